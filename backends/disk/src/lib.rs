@@ -1,0 +1,1 @@
+//! The disk backend: chunks in local folders.

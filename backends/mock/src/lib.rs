@@ -1,0 +1,1 @@
+//! The mock backend: latency, faults and gates for tests.

@@ -1,0 +1,1 @@
+//! The on-disk format and its allocator, over an I/O engine.

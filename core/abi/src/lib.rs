@@ -1,0 +1,1 @@
+//! The C tables between kvrack and its plugins.

@@ -1,0 +1,56 @@
+//! The trait that every backend implements.
+
+use async_trait::async_trait;
+
+use crate::{Buffer, Cursor, Found, Info, Key, Page, Read, Record, Result};
+
+/// A place that stores records.
+///
+/// # Contract
+///
+/// - A batch gets one result for each item, in order, and one item's failure spares the others.
+///   It has at most [`Info::max_batch`] items.
+/// - Calls come concurrently, and must not block the thread.
+/// - The manager polls every call to its end, even after it has stopped waiting for it. Should a
+///   call be dropped all the same, its buffers must stay alive until the I/O on them has ended.
+/// - A buffer is on loan for the call. To hold one for longer, use [`Buffer::keep`].
+/// - A backend need not detect damage, evict or time out. The manager does.
+#[async_trait]
+pub trait Backend: Send + Sync + 'static {
+    /// Limits and notices. The limits never change.
+    fn info(&self) -> Info;
+
+    /// Stores records, replacing any with the same key. After a failure the key has its old
+    /// record or none. Without room, the error is [`Full`](crate::ErrorKind::Full).
+    async fn put(&self, records: Vec<Record>) -> Vec<Result<()>>;
+
+    /// Reads records into the buffers given. An absent key is `None`. A record that is longer than
+    /// its buffer, or that cannot be read whole, is [`Damaged`](crate::ErrorKind::Damaged).
+    async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>>;
+
+    /// Whether each key has a record.
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>>;
+
+    /// Removes records. An absent key is no error.
+    async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>>;
+
+    /// Lists records without reading payloads. Each record that is there for the whole scan
+    /// appears exactly once.
+    async fn scan(&self, cursor: Cursor) -> Result<Page>;
+
+    /// Makes every finished `put` and `remove` survive power loss.
+    async fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits for I/O in flight, and lets go of files, locks and connections, so that the same
+    /// store can be opened again. Later calls may fail with [`Closed`](crate::ErrorKind::Closed).
+    async fn close(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The payload itself, with no copy and no wait. Only for [`Pool`](crate::Storage::Pool).
+    fn lend(&self, _key: &Key) -> Option<Buffer> {
+        None
+    }
+}

@@ -1,0 +1,66 @@
+//! From a tier's settings to an open backend.
+
+use std::{path::PathBuf, sync::Arc};
+
+use async_trait::async_trait;
+use serde_json::{Map, Value};
+
+use crate::{Backend, Options, Result, Storage};
+
+/// What the config says about one tier's backend.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The tier's name.
+    pub tier: String,
+    /// The most bytes that the tier may take.
+    pub capacity: Option<u64>,
+    /// Where relative paths start: the folder of the config file.
+    pub base_dir: PathBuf,
+    /// The tier's `options`, as written. They may hold secrets.
+    pub options: Value,
+}
+
+impl Settings {
+    /// Settings whose relative paths start at the working folder.
+    pub fn new(tier: impl Into<String>, capacity: Option<u64>, options: Value) -> Self {
+        Self { tier: tier.into(), capacity, base_dir: PathBuf::from("."), options }
+    }
+
+    /// A typed reader over the options.
+    pub fn options(&self) -> Result<Options<'_>> {
+        Options::new("options", &self.options, &self.base_dir)
+    }
+}
+
+/// What can be said of a backend without opening it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Description {
+    /// Where it would keep its records.
+    pub storage: Storage,
+    /// Every option with the value in effect, and secrets hidden: what [`Options::finish`] gives.
+    pub options: Map<String, Value>,
+    /// The capacity of a tier that names none. Without this, the config must name one.
+    pub default_capacity: Option<u64>,
+}
+
+impl Description {
+    /// A backend whose tier must name a capacity.
+    pub fn new(storage: Storage, options: Map<String, Value>) -> Self {
+        Self { storage, options, default_capacity: None }
+    }
+}
+
+/// One type of backend, such as `disk`. Any number of tiers may be opened from it.
+#[async_trait]
+pub trait Factory: Send + Sync + 'static {
+    /// The name that a config gives as `type`.
+    fn name(&self) -> &str;
+
+    /// Validates the settings. It creates nothing and connects to nothing.
+    fn describe(&self, settings: &Settings) -> Result<Description>;
+
+    /// Opens a backend.
+    async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>>;
+}

@@ -1,0 +1,29 @@
+//! All that the author of a backend, a listener or an eviction policy sees of kvrack.
+//!
+//! **A backend only stores bytes.** The manager owns keys, checksums, capacity, eviction,
+//! deadlines and recovery. A [`Backend`] maps a [`Key`] to a small opaque [`Header`] and a payload,
+//! and its [`Factory`] makes one from a tier's [`Settings`].
+
+mod backend;
+mod buffer;
+mod error;
+mod factory;
+mod info;
+mod key;
+mod listener;
+mod options;
+mod policy;
+mod record;
+
+pub use async_trait::async_trait;
+
+pub use backend::Backend;
+pub use buffer::{ALIGNMENT, Buffer, BufferMut, Location, Memory, Placement};
+pub use error::{Error, ErrorKind, Result};
+pub use factory::{Description, Factory, Settings};
+pub use info::{Footprint, Info, MAX_PAYLOAD, Storage};
+pub use key::Key;
+pub use listener::{Change, Event, Listener, Reason};
+pub use options::{Options, did_you_mean, parse_size, resolve_path, show_size};
+pub use policy::{Candidate, ChunkId, EvictionPolicy, Parent};
+pub use record::{Cursor, Found, Header, Listing, Page, Read, Record};

@@ -1,0 +1,73 @@
+//! The hook that chooses what a full tier gives up.
+
+use std::time::Duration;
+
+use crate::{Key, Reason};
+
+/// Stands for a chunk while it is cached. Ids are small and are reused, so they can index a `Vec`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ChunkId(pub u32);
+
+/// The chunk without which another is of no use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Parent {
+    /// It needs none: it starts a prompt, or is in no chain.
+    None,
+    /// This tier holds it.
+    Held(ChunkId),
+    /// This tier does not hold it.
+    Absent,
+}
+
+/// A chunk that enters a tier.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// Its id until it is removed.
+    pub id: ChunkId,
+    /// Its name, by which a policy can know it again after an eviction.
+    pub key: Key,
+    /// The chunk before it.
+    pub parent: Parent,
+    /// The bytes that it takes in this tier.
+    pub bytes: u64,
+}
+
+impl Candidate {
+    /// A candidate with these fields.
+    pub fn new(id: ChunkId, key: Key, parent: Parent, bytes: u64) -> Self {
+        Self { id, key, parent, bytes }
+    }
+}
+
+/// Orders the chunks of one tier for eviction.
+///
+/// It is called under the index's lock, so it must be quick. `now` is the time since some fixed
+/// start, on a clock that can be injected, and never runs backward.
+pub trait EvictionPolicy: Send + 'static {
+    /// The tier takes a chunk. If that overfills it, calls to [`victim`](Self::victim) follow, and
+    /// naming the new chunk there turns it away.
+    fn insert(&mut self, chunk: &Candidate, now: Duration);
+
+    /// The tier found a chunk at start. It is older than all that the policy has seen so far, and
+    /// comes after its parent.
+    fn restore(&mut self, chunk: &Candidate, now: Duration) {
+        self.insert(chunk, now);
+    }
+
+    /// A lookup used these chunks: all of its chain that this tier holds, from the head on.
+    fn touch(&mut self, chain: &[ChunkId], now: Duration);
+
+    /// A store is about to add to this chain. That keeps the chain in use, but is no hit.
+    fn extend(&mut self, chain: &[ChunkId], now: Duration) {
+        self.touch(chain, now);
+    }
+
+    /// The chunk to give up next, among those that are `evictable`. It stays in the policy until
+    /// [`remove`](Self::remove).
+    fn victim(&mut self, evictable: &dyn Fn(ChunkId) -> bool, now: Duration) -> Option<ChunkId>;
+
+    /// A chunk has left the tier.
+    fn remove(&mut self, id: ChunkId, reason: Reason, now: Duration);
+}

@@ -1,0 +1,8 @@
+//! Compact collections that the crates of kvrack share. They are no part of its public interface.
+#![forbid(unsafe_code)]
+
+mod free_space;
+mod key_map;
+
+pub use free_space::FreeSpace;
+pub use key_map::KeyMap;

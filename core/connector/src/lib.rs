@@ -1,0 +1,1 @@
+//! Moves chunks between an engine's paged memory and the storage manager.

@@ -1,0 +1,1 @@
+//! Opens a kvrack plugin as a backend.

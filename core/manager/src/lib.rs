@@ -1,0 +1,1 @@
+//! The storage manager: tiers, leases, eviction and recovery.

@@ -1,0 +1,1 @@
+//! The pool: host memory that every chunk passes through.

@@ -1,0 +1,1 @@
+//! A plugin-based store for the KV cache of LLMs.

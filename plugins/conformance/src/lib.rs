@@ -1,0 +1,1 @@
+//! The suite that every kvrack backend must pass.

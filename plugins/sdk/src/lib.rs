@@ -1,0 +1,1 @@
+//! Exports a backend as a kvrack plugin.
