@@ -1,0 +1,187 @@
+//! An open mock. A call passes gates, draws its faults, waits, and only then does its work.
+
+use std::{sync::Arc, time::Duration};
+
+use kvrack_backend::{
+    Backend, Cursor, Error, ErrorKind, Found, Info, Key, Page, Read, Record, Result, async_trait,
+};
+use parking_lot::Mutex;
+
+use crate::{
+    Fault, Gate, Op,
+    config::Config,
+    fault::{Faults, flip},
+    gate::Barrier,
+    link::Link,
+    records::{Records, Stored},
+    script::Script,
+};
+
+/// What a handle shares with every backend opened from it.
+#[derive(Default)]
+pub(crate) struct Device {
+    pub(crate) records: Mutex<Records>,
+    pub(crate) script: Mutex<Script>,
+}
+
+pub(crate) struct MockBackend {
+    device: Arc<Device>,
+    info: Info,
+    config: Config,
+    random: Mutex<fastrand::Rng>,
+    reads: Option<Link>,
+    writes: Option<Link>,
+    /// Opens when the backend is closed.
+    end: (Gate, Barrier),
+}
+
+impl MockBackend {
+    pub(crate) fn new(device: Arc<Device>, info: Info, config: Config) -> Self {
+        Self {
+            device,
+            info,
+            random: Mutex::new(fastrand::Rng::with_seed(config.seed)),
+            reads: config.read_throughput.map(Link::new),
+            writes: config.write_throughput.map(Link::new),
+            end: Gate::closed(),
+            config,
+        }
+    }
+
+    /// Waits as long as a call must. Each item then fails, or goes ahead with these faults.
+    async fn admit(&self, op: Op, keys: &[Option<Key>], bytes: usize) -> Vec<Result<Faults>> {
+        let fail_if_struck = |faults: Faults| match faults.has(Fault::Error) {
+            true => Err(Error::new(ErrorKind::Io, format!("the mock failed a {op:?}, as told"))),
+            false => Ok(faults),
+        };
+        tokio::select! {
+            biased;
+            // A held call must not reach records that have since been opened again.
+            () = self.end.1.opened() => {
+                vec![Err(Error::new(ErrorKind::Closed, "the mock is closed")); keys.len()]
+            }
+            faults = self.wait(op, keys, bytes) => faults.into_iter().map(fail_if_struck).collect(),
+        }
+    }
+
+    async fn admit_keys(&self, op: Op, keys: &[Key]) -> Vec<Result<Faults>> {
+        self.admit(op, &keys.iter().copied().map(Some).collect::<Vec<_>>(), 0).await
+    }
+
+    async fn admit_keyless(&self, op: Op) -> Result<()> {
+        self.admit(op, &[None], 0).await.into_iter().try_for_each(|item| item.map(drop))
+    }
+
+    async fn wait(&self, op: Op, keys: &[Option<Key>], bytes: usize) -> Vec<Faults> {
+        let gates = self.device.script.lock().arrive(op, keys.len() as u64);
+        for gate in gates {
+            gate.opened().await;
+        }
+        // Drawn after the gates, so that a test can choose the fate of a call that it holds.
+        let (faults, hang) = {
+            let script = self.device.script.lock();
+            (keys.iter().map(|&key| self.draw(&script, op, key)).collect::<Vec<_>>(), script.hang())
+        };
+        let strikes = |fault| faults.iter().any(|item| item.has(fault));
+        if strikes(Fault::Hang) {
+            hang.opened().await;
+        }
+        let late_by = if strikes(Fault::Late) { self.config.late_by } else { Duration::ZERO };
+        let delay = self.config.latency + late_by;
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
+        let link = if op == Op::Put { &self.writes } else { &self.reads };
+        if let Some(link) = link.as_ref().filter(|_| bytes > 0) {
+            link.carry(bytes).await;
+        }
+        faults
+    }
+
+    /// Seeded faults spare scans and flushes, so that a faulty tier still starts and stops.
+    fn draw(&self, script: &Script, op: Op, key: Option<Key>) -> Faults {
+        let seeded = key.is_some() && script.allows_seeded_faults();
+        let mut random = self.random.lock();
+        let drawn =
+            self.config.chances.iter().filter(|(_, chance)| seeded && random.f64() < *chance);
+        drawn.map(|&(fault, _)| fault).chain(script.faults(op, key)).collect()
+    }
+
+    fn write(&self, record: Record, faults: Faults) -> Result<()> {
+        let mut payload = Arc::from(record.payload.bytes()?);
+        if faults.has(Fault::Damage) {
+            flip(Arc::make_mut(&mut payload));
+        }
+        let stored = Stored { header: record.header, payload };
+        self.device.records.lock().put(record.key, stored, self.config.capacity)
+    }
+
+    fn read(&self, read: Read, faults: Faults) -> Result<Option<Found>> {
+        let Some(Stored { header, payload }) = self.device.records.lock().get(&read.key).cloned()
+        else {
+            return Ok(None);
+        };
+        read.check_fits(payload.len())?;
+        let len = if faults.has(Fault::ShortRead) { payload.len() / 2 } else { payload.len() };
+        let mut found = read.fill(header, &payload[..len])?;
+        if faults.has(Fault::Damage) {
+            flip(&mut found.buffer.bytes_mut()?[..len]);
+        }
+        Ok(Some(found))
+    }
+}
+
+#[async_trait]
+impl Backend for MockBackend {
+    fn info(&self) -> Info {
+        self.info.clone()
+    }
+
+    async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
+        let keys: Vec<_> = records.iter().map(|record| Some(record.key)).collect();
+        let bytes = records.iter().map(|record| record.payload.len()).sum();
+        let admitted = self.admit(Op::Put, &keys, bytes).await;
+        records.into_iter().zip(admitted).map(|(record, item)| self.write(record, item?)).collect()
+    }
+
+    async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
+        let keys: Vec<_> = reads.iter().map(|read| Some(read.key)).collect();
+        let bytes = reads.iter().map(|read| self.device.records.lock().len_of(&read.key)).sum();
+        let admitted = self.admit(Op::Get, &keys, bytes).await;
+        reads.into_iter().zip(admitted).map(|(read, item)| self.read(read, item?)).collect()
+    }
+
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>> {
+        let admitted = self.admit_keys(Op::Contains, &keys).await;
+        let records = self.device.records.lock();
+        keys.iter()
+            .zip(admitted)
+            .map(|(key, item)| item.map(|_| records.get(key).is_some()))
+            .collect()
+    }
+
+    async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
+        let admitted = self.admit_keys(Op::Remove, &keys).await;
+        let mut records = self.device.records.lock();
+        keys.into_iter()
+            .zip(admitted)
+            .map(|(key, item)| item.map(|_| records.remove(key)))
+            .collect()
+    }
+
+    async fn scan(&self, cursor: Cursor) -> Result<Page> {
+        self.admit_keyless(Op::Scan).await?;
+        Ok(self.device.records.lock().page(&cursor))
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.admit_keyless(Op::Flush).await?;
+        self.device.records.lock().flush();
+        Ok(())
+    }
+
+    async fn close(&self) -> Result<()> {
+        self.end.0.open();
+        Ok(())
+    }
+}

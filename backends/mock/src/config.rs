@@ -1,0 +1,78 @@
+//! The mock's options.
+
+use std::time::Duration;
+
+use kvrack_backend::{Description, Options, Result, Settings, Storage};
+
+use crate::Fault;
+
+const DEFAULT_CAPACITY: u64 = 1 << 30;
+
+/// Longer than a tier's default timeout, so that late means too late.
+const DEFAULT_LATE_BY: Duration = Duration::from_secs(30);
+
+const FAULT_KEYS: [(&str, Fault); 5] = [
+    ("error", Fault::Error),
+    ("hang", Fault::Hang),
+    ("short_read", Fault::ShortRead),
+    ("damage", Fault::Damage),
+    ("late", Fault::Late),
+];
+
+pub(crate) struct Config {
+    pub(crate) latency: Duration,
+    pub(crate) read_throughput: Option<u64>,
+    pub(crate) write_throughput: Option<u64>,
+    pub(crate) capacity: u64,
+    pub(crate) seed: u64,
+    /// Each fault that can strike, with its probability.
+    pub(crate) chances: Vec<(Fault, f64)>,
+    pub(crate) late_by: Duration,
+    pub(crate) description: Description,
+}
+
+impl Config {
+    pub(crate) fn read(settings: &Settings, storage: Storage) -> Result<Self> {
+        let mut options = settings.options()?;
+        let latency = options.duration("latency", Duration::ZERO)?;
+        let read_throughput = throughput(&mut options, "read_throughput")?;
+        let write_throughput = throughput(&mut options, "write_throughput")?;
+        let capacity = options.size("capacity")?.or(settings.capacity).unwrap_or(DEFAULT_CAPACITY);
+        let seed = options.integer("seed", 0, 0..=u64::MAX)?;
+        let late_by = options.duration("late_by", DEFAULT_LATE_BY)?;
+        let section = options.raw("faults")?.cloned().unwrap_or_default();
+        let mut shown = options.finish()?;
+
+        let mut faults = Options::new("options.faults", &section, &settings.base_dir)?;
+        let mut chances = Vec::new();
+        for (key, fault) in FAULT_KEYS {
+            chances.push((fault, faults.number(key, 0.0, 0.0..=1.0)?));
+        }
+        chances.retain(|&(_, chance)| chance > 0.0);
+        // It reads as well beside `late` as beside `latency`.
+        let late_by = faults.duration("late_by", late_by)?;
+        let mut shown_faults = faults.finish()?;
+        shown.extend(shown_faults.shift_remove_entry("late_by"));
+        shown.insert("faults".to_owned(), shown_faults.into());
+
+        let mut description = Description::new(storage, shown);
+        description.default_capacity = Some(DEFAULT_CAPACITY);
+        Ok(Self {
+            latency,
+            read_throughput,
+            write_throughput,
+            capacity,
+            seed,
+            chances,
+            late_by,
+            description,
+        })
+    }
+}
+
+fn throughput(options: &mut Options<'_>, key: &str) -> Result<Option<u64>> {
+    match options.size(key)? {
+        Some(0) => Err(options.error(key, "is zero; leave it out for no limit")),
+        bytes_a_second => Ok(bytes_a_second),
+    }
+}
