@@ -1,1 +1,21 @@
-//! The suite that every kvrack backend must pass.
+//! The suite that every kvrack backend must pass: the contract of [`Backend`], as checks.
+//!
+//! ```
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() {
+//! let settings = kvrack_backend::Settings::new("test", Some(16 << 20), serde_json::json!({}));
+//! kvrack_conformance::run(&kvrack_mock::MockFactory, &settings).await.assert_passed();
+//! # }
+//! ```
+//!
+//! [`Backend`]: kvrack_backend::Backend
+#![forbid(unsafe_code)]
+
+mod checks;
+mod report;
+mod runner;
+mod sample;
+mod subject;
+
+pub use report::{Failure, Report, Skip};
+pub use runner::run;

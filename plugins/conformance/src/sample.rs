@@ -1,0 +1,79 @@
+//! A record of the suite's own, which can tell whether an answer is itself.
+
+use kvrack_backend::{Buffer, BufferMut, Found, Header, Key, Read, Record, Result};
+
+use crate::report::{Outcome, Stop, require};
+
+/// Payloads repeat after this many random bytes. It is prime, so a misplaced block still shows.
+const PERIOD: usize = 65_521;
+
+#[derive(Clone)]
+pub(crate) struct Sample {
+    pub(crate) key: Key,
+    pub(crate) header: Header,
+    payload: Buffer,
+}
+
+impl Sample {
+    /// Random bytes, with a random header of a random length.
+    pub(crate) fn new(key: Key, len: usize) -> Result<Self> {
+        let mut payload = BufferMut::zeroed(len);
+        let period = noise(len.min(PERIOD));
+        for part in payload.bytes_mut()?.chunks_mut(PERIOD) {
+            part.copy_from_slice(&period[..part.len()]);
+        }
+        Self { key, header: Header::default(), payload: payload.seal() }
+            .with_header(fastrand::usize(8..=Header::MAX_LEN))
+    }
+
+    pub(crate) fn with_header(self, len: usize) -> Result<Self> {
+        Ok(Self { header: Header::new(&noise(len))?, ..self })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.payload.len()
+    }
+
+    /// The payload is a copy, so that the backend holds its only handle, as with the manager.
+    pub(crate) fn record(&self) -> Result<Record> {
+        let mut payload = BufferMut::zeroed(self.len());
+        payload.bytes_mut()?.copy_from_slice(self.payload.bytes()?);
+        Ok(Record { key: self.key, header: self.header.clone(), payload: payload.seal() })
+    }
+
+    pub(crate) fn read(&self, room: usize) -> Read {
+        Read { key: self.key, into: BufferMut::zeroed(room) }
+    }
+
+    pub(crate) fn verify(&self, answer: Option<&Found>) -> Outcome {
+        let len = self.len();
+        let found = answer.ok_or_else(|| {
+            Stop::Fail(format!("get found nothing where a record of {len} bytes was stored"))
+        })?;
+        require!(found.len == len, "get reported {} bytes of a record of {len}", found.len);
+        require!(found.header == self.header, "get gave another header than the one stored");
+        let bytes = found.buffer.bytes()?;
+        self.verify_payload(bytes.get(..len).unwrap_or(bytes))
+    }
+
+    pub(crate) fn verify_payload(&self, bytes: &[u8]) -> Outcome {
+        let stored = self.payload.bytes()?;
+        require!(
+            bytes == stored,
+            "a payload of {} bytes came back different from byte {} on",
+            stored.len(),
+            bytes.iter().zip(stored).take_while(|(a, b)| a == b).count()
+        );
+        Ok(())
+    }
+}
+
+fn noise(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::fill(&mut bytes);
+    bytes
+}
+
+pub(crate) fn keys_of(samples: &[Sample]) -> Vec<Key> {
+    samples.iter().map(|sample| sample.key).collect()
+}

@@ -1,0 +1,196 @@
+//! The backend under test, behind calls that keep to its limits and remember the suite's keys.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
+
+use kvrack_backend::{
+    ALIGNMENT, Backend, Factory, Found, Info, Key, Read, Result, Settings, Storage,
+};
+use parking_lot::Mutex;
+
+use crate::{
+    report::{Outcome, Stop, require},
+    sample::{Sample, keys_of},
+};
+
+pub(crate) struct Subject<'a> {
+    factory: &'a dyn Factory,
+    settings: &'a Settings,
+    /// As it was at the first open.
+    pub(crate) info: Info,
+    /// The bytes that one check may take.
+    budget: u64,
+    backend: Mutex<Arc<dyn Backend>>,
+    keys: Mutex<Keys>,
+}
+
+#[derive(Default)]
+struct Keys {
+    all: Vec<Key>,
+    /// How many of them belong to checks that have ended.
+    ended: usize,
+}
+
+impl<'a> Subject<'a> {
+    pub(crate) async fn open(factory: &'a dyn Factory, settings: &'a Settings) -> Outcome<Self> {
+        let description = factory.describe(settings).map_err(|error| error.context("describe"))?;
+        let backend = factory.open(settings).await?;
+        let info = backend.info();
+        let Info { storage, alignment, max_batch, max_payload, .. } = info;
+        let described = description.storage;
+        require!(storage == described, "described as {described:?}, but opened as {storage:?}");
+        require!(max_batch > 0 && max_payload > 0, "max_batch or max_payload is 0");
+        require!(
+            alignment.is_power_of_two() && alignment <= ALIGNMENT,
+            "alignment {alignment} is no power of two up to {ALIGNMENT}"
+        );
+        let capacity = settings.capacity.or(description.default_capacity).unwrap_or(u64::MAX);
+        let budget = capacity.saturating_sub(info.footprint.fixed) / 4;
+        Ok(Self {
+            factory,
+            settings,
+            info,
+            budget,
+            backend: backend.into(),
+            keys: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn backend(&self) -> Arc<dyn Backend> {
+        self.backend.lock().clone()
+    }
+
+    /// Skips the check unless the backend's storage is one of these.
+    pub(crate) fn only_for(&self, kinds: &[Storage]) -> Outcome {
+        match self.info.storage {
+            storage if kinds.contains(&storage) => Ok(()),
+            storage => Err(Stop::Skip(format!("does not apply to {storage:?} storage"))),
+        }
+    }
+
+    /// How many records of `len` bytes a check may hold at once.
+    pub(crate) fn room_for(&self, len: usize) -> usize {
+        let count = self.budget / self.info.footprint.of(len).max(1);
+        if len > self.info.max_payload { 0 } else { count.try_into().unwrap_or(usize::MAX) }
+    }
+
+    /// A record under a new key, not stored yet.
+    pub(crate) fn sample(&self, len: usize) -> Result<Sample> {
+        // Seeded by the system, so that runs on hosts which share a store never meet.
+        let state = RandomState::new();
+        self.sample_at(Key::new(std::array::from_fn(|byte| state.hash_one(byte) as u8)), len)
+    }
+
+    /// A record under `key`, which must come from one of the suite's own.
+    pub(crate) fn sample_at(&self, key: Key, len: usize) -> Result<Sample> {
+        self.keys.lock().all.push(key);
+        Sample::new(key, len)
+    }
+
+    /// New records of up to `len` bytes, and of different lengths. Skips the check without room.
+    pub(crate) fn samples(&self, count: usize, len: usize) -> Outcome<Vec<Sample>> {
+        let len = len.min(self.info.max_payload);
+        if self.room_for(len) < count {
+            let needed = count as u64 * self.info.footprint.of(len) * 4 + self.info.footprint.fixed;
+            return Err(Stop::Skip(format!("needs a capacity of {needed} bytes")));
+        }
+        Ok((0..count).map(|index| self.sample(len - index % len)).collect::<Result<_>>()?)
+    }
+
+    pub(crate) async fn put(&self, samples: &[Sample]) -> Outcome {
+        let records = samples.iter().map(Sample::record).collect::<Result<_>>()?;
+        let call = |backend: Arc<dyn Backend>, batch| async move { backend.put(batch).await };
+        all_ok("put", self.batched("put", records, call).await?).map(drop)
+    }
+
+    pub(crate) async fn get(&self, reads: Vec<Read>) -> Outcome<Vec<Result<Option<Found>>>> {
+        self.batched("get", reads, |backend, batch| async move { backend.get(batch).await }).await
+    }
+
+    pub(crate) async fn remove(&self, keys: Vec<Key>) -> Outcome {
+        let call = |backend: Arc<dyn Backend>, batch| async move { backend.remove(batch).await };
+        all_ok("remove", self.batched("remove", keys, call).await?).map(drop)
+    }
+
+    /// Requires that `get` and `contains` find exactly the samples whose index is `stored`.
+    pub(crate) async fn expect(&self, samples: &[Sample], stored: fn(usize) -> bool) -> Outcome {
+        let reads = samples.iter().map(|sample| sample.read(sample.len())).collect();
+        let answers = all_ok("get", self.get(reads).await?)?;
+        let call = |backend: Arc<dyn Backend>, batch| async move { backend.contains(batch).await };
+        let flags = all_ok("contains", self.batched("contains", keys_of(samples), call).await?)?;
+        for (index, ((sample, answer), flag)) in samples.iter().zip(answers).zip(flags).enumerate()
+        {
+            if stored(index) {
+                sample.verify(answer.as_ref())?;
+                require!(flag, "contains denies a record that get finds");
+            } else {
+                require!(answer.is_none(), "get found a record that was removed or never stored");
+                require!(!flag, "contains affirms a record that was removed or never stored");
+            }
+        }
+        Ok(())
+    }
+
+    /// Requires that every sample is stored.
+    pub(crate) async fn expect_all(&self, samples: &[Sample]) -> Outcome {
+        self.expect(samples, |_| true).await
+    }
+
+    /// Flushes, closes, and opens the same store again.
+    pub(crate) async fn reopen(&self) -> Outcome {
+        self.flush_and_close().await?;
+        let opened = self.factory.open(self.settings).await;
+        *self.backend.lock() = opened.map_err(|error| error.context("open after close"))?;
+        Ok(())
+    }
+
+    /// Removes the records of the check that has just ended.
+    pub(crate) async fn make_room(&self) {
+        let keys = {
+            let Keys { all, ended } = &mut *self.keys.lock();
+            all[std::mem::replace(ended, all.len())..].to_vec()
+        };
+        // A failure is not this check's, and `close` meets it again.
+        let _ = self.remove(keys).await;
+    }
+
+    /// Removes every key once more, since a dropped put may land after its check has ended.
+    pub(crate) async fn close(&self) -> Outcome {
+        let keys = std::mem::take(&mut *self.keys.lock()).all;
+        let removed = self.remove(keys).await;
+        removed.and(self.flush_and_close().await)
+    }
+
+    async fn flush_and_close(&self) -> Outcome {
+        let backend = self.backend();
+        let flushed = backend.flush().await.map_err(|error| error.context("flush"));
+        Ok(flushed.and(backend.close().await.map_err(|error| error.context("close")))?)
+    }
+
+    /// Makes as few calls as `max_batch` allows, and requires one result for each item.
+    async fn batched<T, R, F: Future<Output = Vec<R>>>(
+        &self,
+        operation: &str,
+        mut items: Vec<T>,
+        call: impl Fn(Arc<dyn Backend>, Vec<T>) -> F,
+    ) -> Outcome<Vec<R>> {
+        let mut results = Vec::with_capacity(items.len());
+        while !items.is_empty() {
+            let asked = items.len().min(self.info.max_batch);
+            let answers = call(self.backend(), items.drain(..asked).collect()).await;
+            require!(
+                answers.len() == asked,
+                "{operation} gave {} results for {asked} items",
+                answers.len()
+            );
+            results.extend(answers);
+        }
+        Ok(results)
+    }
+}
+
+pub(crate) fn all_ok<T>(operation: &str, results: Vec<Result<T>>) -> Outcome<Vec<T>> {
+    Ok(results.into_iter().collect::<Result<_>>().map_err(|error| error.context(operation))?)
+}
