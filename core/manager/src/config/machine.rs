@@ -1,0 +1,142 @@
+//! What this machine offers: its memory, its folders, and a default config that fits them.
+
+use std::{
+    env, fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use serde_json::{Value, json};
+
+use super::schema::STAGING;
+
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+/// The memory that this process may use: the host's, or its cgroup's limit if that is less.
+pub fn memory_limit() -> Option<u64> {
+    memory_limit_under(Path::new("/"))
+}
+
+fn memory_limit_under(root: &Path) -> Option<u64> {
+    let read = |path: PathBuf| fs::read_to_string(path).unwrap_or_default();
+    let host = read(root.join("proc/meminfo")).lines().find_map(|line| {
+        let kib = line.strip_prefix("MemTotal:")?.trim().strip_suffix("kB")?;
+        kib.trim().parse::<u64>().ok()?.checked_mul(1024)
+    });
+    let mut limits = Vec::from_iter(host);
+    for line in read(root.join("proc/self/cgroup")).lines() {
+        let (mount, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("sys/fs/cgroup", "memory.max", group),
+            [_, controllers, group] if controllers.split(',').any(|it| it == "memory") => {
+                ("sys/fs/cgroup/memory", "memory.limit_in_bytes", group)
+            }
+            _ => continue,
+        };
+        // Every ancestor's limit binds. A container sees its own group at the top of the mount.
+        limits.extend(Path::new(group.trim_start_matches('/')).ancestors().filter_map(|group| {
+            read(root.join(mount).join(group).join(file)).trim().parse::<u64>().ok()
+        }));
+    }
+    limits.into_iter().min()
+}
+
+/// A `cpu` tier and a `disk` tier in the user's cache folder.
+pub(super) fn default_config() -> Value {
+    let memory = memory_limit().unwrap_or(2 * GIB);
+    let cpu = power_of_two_within(memory / 8, 8 * MIB, 4 * GIB);
+    let staging = power_of_two_within(memory / 8, 8 * MIB, STAGING);
+    // With no home, the `~` makes the disk tier ask for a path.
+    let path = user_dir("XDG_CACHE_HOME", ".cache").unwrap_or_else(|| "~/.cache/kvrack".into());
+    let free = path.ancestors().find_map(|dir| rustix::fs::statvfs(dir).ok());
+    let free = free.map_or(0, |space| space.f_bavail.saturating_mul(space.f_frsize));
+    let disk = disk_capacity(free, allocated(&path, 2));
+    json!({
+        "pool": {"staging": format!("{staging}B")},
+        "tiers": [
+            {"type": "cpu", "capacity": format!("{cpu}B")},
+            {"type": "disk", "capacity": format!("{disk}B"), "options": {"path": path.to_string_lossy()}},
+        ],
+    })
+}
+
+/// A quarter of the room. What the tier holds counts as room, so filling it does not shrink it,
+/// and it is never cut below what it holds, so a run does not evict what the last one stored.
+fn disk_capacity(free: u64, held: u64) -> u64 {
+    const MOST: u64 = 32 * GIB;
+    let least = held.clamp(64 * MIB, MOST).next_power_of_two();
+    power_of_two_within(free.saturating_add(held) / 4, least, MOST)
+}
+
+/// Rounding hides the small changes in a machine from one run to the next.
+fn power_of_two_within(bytes: u64, least: u64, most: u64) -> u64 {
+    1 << bytes.clamp(least, most).ilog2()
+}
+
+/// The space that the files in `dir` take, down to `depth` folders below it.
+fn allocated(dir: &Path, depth: u32) -> u64 {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let size = |entry: fs::DirEntry| match entry.metadata() {
+        Ok(found) if found.is_dir() && depth > 0 => allocated(&entry.path(), depth - 1),
+        Ok(found) => found.blocks() * 512,
+        Err(_) => 0,
+    };
+    entries.map(size).sum()
+}
+
+pub(super) fn state_dir() -> Option<PathBuf> {
+    user_dir("XDG_STATE_HOME", ".local/state")
+}
+
+pub(super) fn command_dir() -> Option<PathBuf> {
+    Some(env::current_exe().ok()?.parent()?.to_owned())
+}
+
+/// `kvrack` in one of the XDG base folders, whose variables count only when they are absolute.
+fn user_dir(variable: &str, in_home: &str) -> Option<PathBuf> {
+    let named = env::var_os(variable).map(PathBuf::from).filter(|dir| dir.is_absolute());
+    Some(named.or_else(|| Some(env::home_dir()?.join(in_home)))?.join("kvrack"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn limit_with(files: &[(&str, &str)]) -> Option<u64> {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in [("proc/meminfo", "MemTotal:    8388608 kB\n")].iter().chain(files) {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        memory_limit_under(root.path())
+    }
+
+    #[test]
+    fn the_tightest_of_the_host_and_every_enclosing_cgroup_is_the_limit() {
+        assert_eq!(limit_with(&[]), Some(8 * GIB));
+        let v2 = [
+            ("proc/self/cgroup", "0::/pod/app\n"),
+            ("sys/fs/cgroup/pod/app/memory.max", "max\n"),
+            ("sys/fs/cgroup/pod/memory.max", "1073741824\n"),
+        ];
+        assert_eq!(limit_with(&v2), Some(GIB));
+        let v1 = |limit| {
+            limit_with(&[
+                ("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/unseen\n"),
+                ("sys/fs/cgroup/memory/memory.limit_in_bytes", limit),
+            ])
+        };
+        assert_eq!(v1("2147483648\n"), Some(2 * GIB));
+        assert_eq!(v1("9223372036854771712\n"), Some(8 * GIB));
+    }
+
+    #[test]
+    fn the_default_disk_tier_keeps_its_size_as_it_fills_and_never_drops_below_its_contents() {
+        assert_eq!(disk_capacity(33 * GIB, 0), 8 * GIB);
+        assert_eq!(disk_capacity(26 * GIB, 7 * GIB), 8 * GIB);
+        assert_eq!(disk_capacity(GIB, 7 * GIB), 8 * GIB);
+        assert_eq!(disk_capacity(u64::MAX, 0), 32 * GIB);
+        assert_eq!(disk_capacity(0, 0), 64 * MIB);
+    }
+}

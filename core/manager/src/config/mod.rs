@@ -1,0 +1,195 @@
+//! The config: a YAML or TOML file, or the default for this machine, under `KVRACK_*` variables.
+//!
+//! Only the shape is checked here. Whether a backend exists and what its options mean is for
+//! `Builder::check`, which knows the backends.
+
+mod file;
+mod limits;
+mod machine;
+mod schema;
+mod variables;
+
+use std::{
+    env,
+    ffi::OsString,
+    fmt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use kvrack_backend::{Error, Result};
+use kvrack_memory::Numa;
+pub use machine::memory_limit;
+use serde_json::Value;
+use variables::{Override, Variables};
+
+/// Everything that a manager is opened from.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The file that it was read from.
+    pub file: Option<PathBuf>,
+    /// The `KVRACK_*` variables that changed it.
+    pub variables: Vec<String>,
+    /// Where relative paths start: the folder of the file, or else the working folder.
+    pub base_dir: PathBuf,
+    /// Where plugins are looked for, in order.
+    pub plugin_dirs: Vec<PathBuf>,
+    /// Where the manager keeps what must outlive every tier.
+    pub state_dir: PathBuf,
+    /// The host memory that chunks pass through.
+    pub pool: PoolConfig,
+    /// The tiers, fastest first.
+    pub tiers: Vec<TierConfig>,
+}
+
+/// The `pool` section.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PoolConfig {
+    /// Bytes for chunks in flight, beyond what the tiers keep in the pool.
+    pub staging: u64,
+    /// Whether all of the pool is faulted in at start.
+    pub preallocate: bool,
+    /// Whether huge pages are required or refused. `None` takes them where there are any.
+    pub hugepages: Option<bool>,
+    /// Which NUMA node the memory comes from.
+    pub numa: Numa,
+}
+
+/// One entry of `tiers`.
+#[derive(Clone, PartialEq)]
+#[non_exhaustive]
+pub struct TierConfig {
+    /// Unique in the config, whatever the case.
+    pub name: String,
+    /// Which backend stores its records.
+    pub source: Source,
+    /// The most bytes that it may take.
+    pub capacity: Option<u64>,
+    /// The name of its eviction policy, in lower case.
+    pub eviction: String,
+    /// The deadline of each operation on it.
+    pub timeout: Duration,
+    /// The backend's options, as written. They may hold secrets, so `Debug` leaves them out.
+    pub options: Value,
+}
+
+/// Where a tier's backend comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// The linked backend of this name, or else its plugin. The name is in lower case.
+    Type(String),
+    /// The plugin in this file.
+    Library(PathBuf),
+}
+
+impl Config {
+    /// Reads `file` and applies this process's `KVRACK_*` variables.
+    ///
+    /// With no file it reads the one that `KVRACK_CONFIG` names, or else starts from a `cpu` and a
+    /// `disk` tier that fit this machine. It creates nothing.
+    pub fn load(file: Option<&Path>) -> Result<Self> {
+        Self::load_with(file, env::vars_os())
+    }
+
+    /// Like [`load`](Self::load), with `KVRACK_*` variables of the caller's choosing.
+    pub fn load_with(
+        file: Option<&Path>,
+        variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+    ) -> Result<Self> {
+        let variables = Variables::new(variables)?;
+        let file = file.map(Path::to_owned).or(variables.config);
+        let (written, base_dir) = match &file {
+            Some(path) => file::read(path).map_err(|error| error.context(path.display()))?,
+            None => (machine::default_config(), working_dir()?),
+        };
+        let layers = Layers { file: file.as_deref(), written, base_dir };
+        let mut config = layers.read(&variables.overrides)?;
+        config.plugin_dirs.splice(0..0, variables.plugin_dirs);
+        config.variables = variables.overrides.into_iter().map(|it| it.variable).collect();
+        config.file = file;
+        Ok(config)
+    }
+
+    /// Reads a config that is already in memory. No `KVRACK_*` variable applies.
+    ///
+    /// ```
+    /// # fn main() -> kvrack_backend::Result<()> {
+    /// use kvrack_manager::config::Config;
+    ///
+    /// let tiers = serde_json::json!([{"type": "cpu", "capacity": "4GiB"}]);
+    /// let config = Config::from_value(serde_json::json!({"tiers": tiers}))?;
+    /// assert_eq!(config.tiers[0].capacity, Some(4 << 30));
+    /// # Ok(()) }
+    /// ```
+    pub fn from_value(value: Value) -> Result<Self> {
+        schema::read(&value, &working_dir()?)
+    }
+
+    /// What to call this config in a message: its file, and the variables that changed it.
+    pub fn origin(&self) -> String {
+        let file = self.file.as_ref().map_or("the config".into(), |file| file.to_string_lossy());
+        match self.variables.as_slice() {
+            [] => file.into_owned(),
+            variables => format!("{file} (with {})", variables.join(", ")),
+        }
+    }
+}
+
+impl fmt::Debug for TierConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TierConfig")
+            .field("name", &self.name)
+            .field("source", &self.source)
+            .field("capacity", &self.capacity)
+            .field("eviction", &self.eviction)
+            .field("timeout", &self.timeout)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A config as written, before any variable.
+struct Layers<'a> {
+    file: Option<&'a Path>,
+    written: Value,
+    base_dir: PathBuf,
+}
+
+impl Layers<'_> {
+    fn read(&self, overrides: &[Override]) -> Result<Config> {
+        let merged = self.merge(overrides)?;
+        schema::read(&merged, &self.base_dir).map_err(|error| self.blame(error, overrides))
+    }
+
+    fn merge(&self, overrides: &[Override]) -> Result<Value> {
+        let mut value = self.written.clone();
+        for each in overrides {
+            each.apply(&mut value).map_err(|error| error.context(&each.variable))?;
+        }
+        Ok(value)
+    }
+
+    /// Names what brought the mistake in: the last layer without which it is not there.
+    fn blame(&self, error: Error, overrides: &[Override]) -> Error {
+        let mut applied = overrides;
+        while let Some((last, earlier)) = applied.split_last() {
+            let without = self.merge(earlier).and_then(|it| schema::read(&it, &self.base_dir));
+            if without.err().as_ref() != Some(&error) {
+                return error.context(&last.variable);
+            }
+            applied = earlier;
+        }
+        match self.file {
+            Some(file) => error.context(file.display()),
+            None => error.context("the default config"),
+        }
+    }
+}
+
+fn working_dir() -> Result<PathBuf> {
+    env::current_dir().map_err(|error| {
+        Error::config(format!("the working folder is unusable: {error}; change to another"))
+    })
+}

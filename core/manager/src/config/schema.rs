@@ -1,0 +1,185 @@
+//! The keys of a config: from a tree of values to a [`Config`].
+
+use std::{path::Path, time::Duration};
+
+use kvrack_backend::{Error, Options, Result};
+use kvrack_memory::Numa;
+use serde_json::Value;
+
+use super::{
+    Config, PoolConfig, Source, TierConfig,
+    limits::{self, MAX_TIERS},
+    machine,
+};
+
+pub(super) const STAGING: u64 = 256 << 20;
+const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_NAME_CHARS: usize = 64;
+const TIERS_EXAMPLE: &str = "write a list, such as [{type: cpu, capacity: 4GiB}]";
+
+pub(super) fn read(value: &Value, base_dir: &Path) -> Result<Config> {
+    limits::check(value)?;
+    refuse_fused_keys(value)?;
+    let mut keys = Options::new("", value, base_dir)?;
+    let mut plugin_dirs = keys.paths("plugin_dirs")?;
+    let state_dir = keys.path("state_dir")?;
+    let pool = keys.raw("pool")?.unwrap_or(&Value::Null);
+    let tiers = keys.raw("tiers")?;
+    keys.finish()?;
+
+    let tiers = match tiers {
+        Some(Value::Array(tiers)) if tiers.len() > MAX_TIERS => {
+            let problem = format!("{} are over the limit of {MAX_TIERS}; remove some", tiers.len());
+            return Err(keys.error("tiers", problem));
+        }
+        Some(Value::Array(tiers)) if !tiers.is_empty() => read_tiers(tiers, base_dir)?,
+        Some(Value::Array(_)) | None => {
+            return Err(keys.error("tiers", format!("there are none; {TIERS_EXAMPLE}")));
+        }
+        Some(_) => return Err(keys.error("tiers", format!("is not a list; {TIERS_EXAMPLE}"))),
+    };
+    let state_dir = state_dir
+        .or_else(machine::state_dir)
+        .ok_or_else(|| keys.error("state_dir", "there is no home folder to default to; set it"))?;
+    plugin_dirs.extend(machine::command_dir());
+    Ok(Config {
+        file: None,
+        variables: Vec::new(),
+        base_dir: base_dir.to_owned(),
+        plugin_dirs,
+        state_dir,
+        pool: read_pool(pool, base_dir)?,
+        tiers,
+    })
+}
+
+/// YAML reads `{token:abc}` as one key with no value. Calling it unknown would print the value.
+fn refuse_fused_keys(value: &Value) -> Result<()> {
+    match value {
+        Value::Array(items) => items.iter().try_for_each(refuse_fused_keys),
+        Value::Object(map) => {
+            map.iter().try_for_each(|(key, item)| match key.split_once([':', '=', ' ']) {
+                Some((key, _)) if item.is_null() => {
+                    let key = key.escape_debug();
+                    Err(Error::config(format!("{key}: write `{key}: value`, with colon and space")))
+                }
+                _ => refuse_fused_keys(item),
+            })
+        }
+        _ => Ok(()),
+    }
+}
+
+fn read_pool(value: &Value, base_dir: &Path) -> Result<PoolConfig> {
+    let mut keys = Options::new("pool", value, base_dir)?;
+    let hugepages = [("auto", None), ("true", Some(true)), ("false", Some(false))];
+    let pool = PoolConfig {
+        staging: positive_size(&mut keys, "staging")?.unwrap_or(STAGING),
+        preallocate: keys.bool("preallocate", false)?,
+        hugepages: keys.choice("hugepages", &hugepages)?,
+        numa: read_numa(&mut keys)?,
+    };
+    keys.finish()?;
+    Ok(pool)
+}
+
+fn read_numa(keys: &mut Options) -> Result<Numa> {
+    let Some(text) = keys.text("numa")? else { return Ok(Numa::Auto) };
+    match text.to_lowercase().as_str() {
+        "auto" | "true" | "yes" | "y" | "on" => Ok(Numa::Auto),
+        "off" | "false" | "no" | "n" => Ok(Numa::Off),
+        node => node.parse().map(Numa::Node).map_err(|_| {
+            keys.error(
+                "numa",
+                format!("unknown value {text:?}; write auto, off or a node's number"),
+            )
+        }),
+    }
+}
+
+fn positive_size(keys: &mut Options, key: &str) -> Result<Option<u64>> {
+    match keys.size(key)? {
+        Some(0) => Err(keys.error(key, "is zero; write a size such as 1GiB")),
+        size => Ok(size),
+    }
+}
+
+fn read_tiers(values: &[Value], base_dir: &Path) -> Result<Vec<TierConfig>> {
+    let mut tiers: Vec<TierConfig> = Vec::new();
+    for (index, (value, name)) in values.iter().zip(tier_names(values)).enumerate() {
+        let mut keys = Options::new(&format!("tiers[{index}]"), value, base_dir)?;
+        let tier = read_tier(&mut keys, name)?;
+        if let Some(first) = tiers.iter().position(|other| same_name(&other.name, &tier.name)) {
+            let problem = format!("{:?} also names tiers[{first}]; rename one", tier.name);
+            return Err(keys.error("name", problem));
+        }
+        tiers.push(tier);
+    }
+    Ok(tiers)
+}
+
+fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
+    let backend = keys.text("type")?;
+    let library = keys.path("library")?;
+    let is_named = keys.text("name")?.is_some();
+    let capacity = positive_size(keys, "capacity")?;
+    let eviction = keys.text("eviction")?.map_or("lru".into(), |name| name.to_lowercase());
+    let timeout = keys.duration("timeout", TIMEOUT)?;
+    let options = keys.raw("options")?.cloned().unwrap_or(Value::Null);
+    keys.finish()?;
+
+    let source = match (backend, library) {
+        (Some(_), Some(_)) => return Err(keys.error("library", "is given with type; keep one")),
+        (None, Some(library)) => Source::Library(library),
+        (Some(backend), None) if backend.contains('/') || backend.ends_with(".so") => {
+            return Err(keys.error("type", "is a path; name a plugin's file with `library`"));
+        }
+        (Some(backend), None) if !backend.is_empty() => Source::Type(backend.to_lowercase()),
+        _ => return Err(keys.error("type", "is missing; add `type: cpu`, say, or `library: FILE`")),
+    };
+    let chars = name.chars().count();
+    if is_named && (!(1..=MAX_NAME_CHARS).contains(&chars) || name.contains(char::is_control)) {
+        let problem = format!("write 1 to {MAX_NAME_CHARS} characters, all of them printable");
+        return Err(keys.error("name", problem));
+    }
+    if timeout.is_zero() {
+        return Err(keys.error("timeout", "is zero; write a duration such as 10s"));
+    }
+    if !(options.is_object() || options.is_null()) {
+        return Err(keys.error("options", "expected keys with values, such as {path: /data}"));
+    }
+    Ok(TierConfig { name, source, capacity, eviction, timeout, options })
+}
+
+/// What each tier is called: its `name`, or else its backend's, numbered if that is taken.
+///
+/// Variables need the names before the tiers are valid, so mistakes are left to [`read_tier`].
+pub(super) fn tier_names(tiers: &[Value]) -> Vec<String> {
+    let text = |tier, key| Options::new("", tier, Path::new("")).ok()?.text(key).ok()?;
+    let mut taken: Vec<String> = tiers.iter().filter_map(|tier| text(tier, "name")).collect();
+    let name = |tier| {
+        text(tier, "name").unwrap_or_else(|| {
+            let library = || text(tier, "library").map(|path| plugin_name(&path));
+            let base = text(tier, "type").or_else(library).unwrap_or_default().to_lowercase();
+            let (mut name, mut number) = (base.clone(), 1);
+            while taken.iter().any(|other| same_name(other, &name)) {
+                number += 1;
+                name = format!("{base}-{number}");
+            }
+            taken.push(name.clone());
+            name
+        })
+    };
+    tiers.iter().take(MAX_TIERS).map(name).collect()
+}
+
+/// `disk` for `libkvrack_disk.so`, and `acme` for `libacme.so.1`.
+fn plugin_name(path: &str) -> String {
+    let file = Path::new(path).file_prefix().unwrap_or_default().to_string_lossy();
+    let short = file.strip_prefix("libkvrack_").or_else(|| file.strip_prefix("lib"));
+    short.filter(|short| !short.is_empty()).unwrap_or(&file).to_owned()
+}
+
+fn same_name(one: &str, other: &str) -> bool {
+    one.to_lowercase() == other.to_lowercase()
+}
