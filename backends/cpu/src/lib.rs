@@ -1,1 +1,10 @@
-//! The cpu backend: chunks in RAM.
+//! The `cpu` backend: chunks in RAM.
+//!
+//! Linked in, it keeps the pool's own buffers and lends them out again, so a chunk is never
+//! copied. As a plugin it keeps copies. It has no options.
+#![forbid(unsafe_code)]
+
+mod backend;
+mod config;
+
+pub use config::CpuFactory;

@@ -1,1 +1,15 @@
-//! The pool: host memory that every chunk passes through.
+//! The pool: the host memory that every chunk passes through.
+//!
+//! It is a list of sealed memfd segments, so that other processes can map it and devices can
+//! register it. It grows on demand, in the background, up to its capacity.
+
+mod block;
+mod fence;
+mod mapping;
+mod placement;
+mod pool;
+mod space;
+
+pub use fence::Fence;
+pub use placement::Numa;
+pub use pool::{Pool, PoolOptions, Shortage, Usage};

@@ -1,0 +1,78 @@
+//! A map from keys to buffers.
+
+use std::mem;
+
+use kvrack_backend::{
+    ALIGNMENT, Backend, Buffer, Cursor, Footprint, Found, Header, Info, Key, Listing, Page, Read,
+    Record, Result, Storage, async_trait,
+};
+use kvrack_collections::KeyMap;
+use parking_lot::RwLock;
+
+const PAGE: usize = 4096;
+
+#[derive(Default)]
+pub(crate) struct CpuBackend {
+    records: RwLock<KeyMap<(Header, Buffer)>>,
+}
+
+#[async_trait]
+impl Backend for CpuBackend {
+    fn info(&self) -> Info {
+        let mut info = Info::new(Storage::Pool);
+        info.footprint = Footprint { block: ALIGNMENT as u64, ..Footprint::EXACT };
+        info
+    }
+
+    async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
+        let put = |Record { key, header, payload }| {
+            let payload = payload.keep()?;
+            self.records.write().insert(*key.as_bytes(), (header, payload));
+            Ok(())
+        };
+        records.into_iter().map(put).collect()
+    }
+
+    async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
+        let get = |read: Read| {
+            let record = self.records.read().get(read.key.as_bytes()).cloned();
+            record.map(|(header, payload)| read.fill(header, payload.bytes()?)).transpose()
+        };
+        reads.into_iter().map(get).collect()
+    }
+
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>> {
+        let records = self.records.read();
+        keys.iter().map(|key| Ok(records.id(key.as_bytes()).is_some())).collect()
+    }
+
+    async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
+        let remove = |key: &Key| {
+            self.records.write().remove(key.as_bytes());
+            Ok(())
+        };
+        keys.iter().map(remove).collect()
+    }
+
+    async fn scan(&self, cursor: Cursor) -> Result<Page> {
+        let records = self.records.read();
+        let mut rest = records.iter_from(cursor.position().try_into().unwrap_or(u32::MAX));
+        let listings = (rest.by_ref().take(PAGE))
+            .map(|(_, key, (header, payload))| Listing {
+                key: Key::new(*key),
+                header: header.clone(),
+                len: payload.len(),
+            })
+            .collect();
+        Ok(Page { listings, next: rest.next().map(|(id, ..)| Cursor::at(id.into())) })
+    }
+
+    async fn close(&self) -> Result<()> {
+        drop(mem::take(&mut *self.records.write()));
+        Ok(())
+    }
+
+    fn lend(&self, key: &Key) -> Option<Buffer> {
+        self.records.read().get(key.as_bytes()).map(|(_, payload)| payload.clone())
+    }
+}

@@ -1,0 +1,72 @@
+//! A range of a segment, as the memory of a buffer.
+#![allow(unsafe_code)]
+
+use std::{
+    ops::Range,
+    ptr::NonNull,
+    sync::{Arc, Weak},
+};
+
+use kvrack_backend::{ALIGNMENT, BufferMut, Memory, Placement};
+
+use crate::{mapping::Mapping, pool::Shared, space::address};
+
+pub(crate) struct Segment {
+    pub(crate) epoch: u64,
+    pub(crate) id: u64,
+    pub(crate) mapping: Mapping,
+    pub(crate) pool: Weak<Shared>,
+}
+
+impl Segment {
+    pub(crate) fn addresses(&self) -> Range<u64> {
+        address(self.id, 0)..address(self.id, self.mapping.len() as u64)
+    }
+}
+
+/// There is one for each cached chunk, so it is kept to 16 bytes. Only [`Space`] makes one, for a
+/// range that lies in the segment and that it gives to no one else until the block drops.
+///
+/// [`Space`]: crate::space::Space
+pub(crate) struct Block {
+    pub(crate) segment: Arc<Segment>,
+    pub(crate) offset: u32,
+    pub(crate) len: u32,
+}
+
+impl Block {
+    /// The padding is zeroed, since direct I/O stores it and it last held another tenant's bytes.
+    pub(crate) fn into_buffer(self) -> BufferMut {
+        let (span, len) = (self.span(), self.len as usize);
+        // SAFETY: the padding lies in the span, which nothing else can reach yet.
+        unsafe { span.cast::<u8>().add(len).write_bytes(0, span.len() - len) };
+        BufferMut::new(self)
+    }
+}
+
+// SAFETY: the span is mapped for as long as the segment is held, and belongs to this block alone.
+unsafe impl Memory for Block {
+    fn span(&self) -> NonNull<[u8]> {
+        // SAFETY: the block lies within its segment.
+        let start = unsafe { self.segment.mapping.start().add(self.offset as usize) };
+        NonNull::slice_from_raw_parts(start, self.payload_len().next_multiple_of(ALIGNMENT))
+    }
+
+    fn payload_len(&self) -> usize {
+        self.len as usize
+    }
+
+    fn placement(&self) -> Option<Placement> {
+        let Segment { epoch, id, .. } = *self.segment;
+        Some(Placement { epoch, segment: id, offset: self.offset.into() })
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some(pool) = self.segment.pool.upgrade() {
+            let start = address(self.segment.id, self.offset.into());
+            pool.release(start..start + self.span().len() as u64);
+        }
+    }
+}

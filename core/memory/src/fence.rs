@@ -1,0 +1,114 @@
+//! Makes one long run out of scattered free space, by choosing which buffers should move.
+//!
+//! Evicting until a long run happens to come free would empty a cache of small chunks.
+
+use std::ops::Range;
+
+use kvrack_backend::Buffer;
+
+use crate::{
+    Pool,
+    space::{address, overlaps, padded},
+};
+
+/// A part of the pool from which no buffer is given out until this drops. A pool has one at a time.
+pub struct Fence<'a> {
+    pool: &'a Pool,
+    ranges: Vec<Range<u64>>,
+}
+
+/// A free range, or a buffer that can move at the cost of copying it.
+struct Piece {
+    range: Range<u64>,
+    cost: u64,
+}
+
+impl Pool {
+    /// Fences off the part that gives room for `len` bytes with the least moving, if there is one
+    /// that holds only buffers from `movable`. Once its buffers are dropped, and then the fence,
+    /// there is that room.
+    pub fn fence<'a>(
+        &self,
+        len: usize,
+        movable: impl IntoIterator<Item = &'a Buffer>,
+    ) -> Option<Fence<'_>> {
+        let len = padded(len);
+        // Moving a buffer that is as long would need the very room that is being made.
+        let mut pieces: Vec<_> = (movable.into_iter().filter_map(addresses))
+            .map(|range| Piece { cost: range.end - range.start, range })
+            .filter(|piece| piece.cost < len)
+            .collect();
+        let (segments, unmapped) = {
+            let space = &self.0.state.lock().space;
+            pieces.extend(space.free_ranges().map(|range| Piece { range, cost: 0 }));
+            (space.segment_ranges().collect(), self.0.capacity - space.mapped)
+        };
+        pieces.sort_unstable_by_key(|piece| piece.range.start);
+        let ranges = match cheapest_run(&pieces, len) {
+            Some(run) => vec![run],
+            None => cheapest_segments(&pieces, segments, len.saturating_sub(unmapped))?,
+        };
+        self.0.state.lock().space.fence(&ranges);
+        Some(Fence { pool: self, ranges })
+    }
+}
+
+impl Fence<'_> {
+    /// Whether `buffer` is one of those that have to go.
+    pub fn encloses(&self, buffer: &Buffer) -> bool {
+        addresses(buffer).is_some_and(|range| overlaps(&self.ranges, &range))
+    }
+}
+
+impl Drop for Fence<'_> {
+    fn drop(&mut self) {
+        self.pool.0.state.lock().space.unfence();
+        self.pool.0.changed.notify_waiters();
+    }
+}
+
+fn addresses(buffer: &Buffer) -> Option<Range<u64>> {
+    let start = buffer.placement().map(|at| address(at.segment, at.offset))?;
+    Some(start..start + padded(buffer.len()))
+}
+
+/// Adjoining pieces that are at least `len` long together.
+fn cheapest_run(pieces: &[Piece], len: u64) -> Option<Range<u64>> {
+    let mut best: Option<Piece> = None;
+    for run in pieces.chunk_by(|a, b| a.range.end == b.range.start) {
+        let (mut first, mut cost) = (0, 0);
+        for last in run {
+            cost += last.cost;
+            while first < run.len() && run[first].range.start + len <= last.range.end {
+                if best.as_ref().is_none_or(|best| cost < best.cost) {
+                    best = Some(Piece { range: run[first].range.start..last.range.end, cost });
+                }
+                cost -= run[first].cost;
+                first += 1;
+            }
+        }
+    }
+    best.map(|best| best.range)
+}
+
+/// Whole segments that add up to `bytes`, and can then make way for a longer one.
+fn cheapest_segments(
+    pieces: &[Piece],
+    segments: Vec<Range<u64>>,
+    bytes: u64,
+) -> Option<Vec<Range<u64>>> {
+    let mut whole: Vec<_> = (pieces.chunk_by(|a, b| a.range.end == b.range.start))
+        .map(|run| Piece {
+            range: run[0].range.start..run[run.len() - 1].range.end,
+            cost: run.iter().map(|piece| piece.cost).sum(),
+        })
+        .filter(|run| segments.contains(&run.range))
+        .collect();
+    whole.sort_unstable_by_key(|segment| segment.cost);
+    let mut total = 0;
+    let last = whole.iter().position(|segment| {
+        total += segment.range.end - segment.range.start;
+        total >= bytes
+    })?;
+    Some(whole.into_iter().take(last + 1).map(|segment| segment.range).collect())
+}

@@ -1,0 +1,82 @@
+//! Which physical pages back the pool: their size and their NUMA node.
+
+use std::{fs, path::Path};
+
+use kvrack_backend::{ALIGNMENT, Error, Result};
+
+pub(crate) const HUGE_PAGE: u64 = 2 << 20;
+
+/// Where the pool's pages lie on a machine with several NUMA nodes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Numa {
+    /// Spread evenly over all nodes.
+    #[default]
+    Auto,
+    /// Wherever the process's own memory policy puts them.
+    Off,
+    /// On this node.
+    Node(u32),
+}
+
+/// The pool's options, resolved against this machine.
+#[derive(Clone, Debug)]
+pub(crate) struct Pages {
+    /// Whether to ask for reserved huge pages before ordinary ones.
+    pub(crate) huge: bool,
+    /// Whether to let the kernel make huge pages out of ordinary ones.
+    pub(crate) transparent: bool,
+    /// The nodes to spread over. None leaves it to the kernel.
+    pub(crate) nodes: Vec<u32>,
+}
+
+impl Pages {
+    pub(crate) fn resolve(hugepages: Option<bool>, numa: Numa, capacity: u64) -> Result<Self> {
+        let free = free_huge_pages();
+        let needed = capacity.div_ceil(HUGE_PAGE);
+        if hugepages == Some(true) && free < needed {
+            return Err(Error::config(format!(
+                "pool.hugepages: the pool needs {needed} huge pages of 2 MiB and {free} are free; \
+                 raise vm.nr_hugepages, or set it to auto"
+            )));
+        }
+        let present = nodes();
+        let nodes = match numa {
+            Numa::Auto if present.len() > 1 => present,
+            Numa::Auto | Numa::Off => Vec::new(),
+            Numa::Node(node) if present.contains(&node) => vec![node],
+            Numa::Node(node) => {
+                return Err(Error::config(format!(
+                    "pool.numa: this machine has no node {node}; choose one of {present:?}, or auto"
+                )));
+            }
+        };
+        Ok(Self {
+            huge: hugepages.unwrap_or(free > 0),
+            transparent: hugepages != Some(false),
+            nodes,
+        })
+    }
+
+    /// A segment's length is a multiple of this.
+    pub(crate) fn granule(&self) -> u64 {
+        if self.huge { HUGE_PAGE } else { ALIGNMENT as u64 }
+    }
+}
+
+fn free_huge_pages() -> u64 {
+    let read = |name| {
+        let path = Path::new("/sys/kernel/mm/hugepages/hugepages-2048kB").join(name);
+        fs::read_to_string(path).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0_u64)
+    };
+    read("free_hugepages").saturating_sub(read("resv_hugepages"))
+}
+
+fn nodes() -> Vec<u32> {
+    let entries = fs::read_dir("/sys/devices/system/node").into_iter().flatten().flatten();
+    let mut nodes: Vec<u32> = entries
+        .filter_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok())
+        .collect();
+    nodes.sort_unstable();
+    nodes
+}

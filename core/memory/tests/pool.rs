@@ -1,0 +1,92 @@
+//! The pool keeps to its capacity, and its buffers to their own bytes.
+#![cfg(test)]
+
+use kvrack_backend::{Buffer, BufferMut, ErrorKind};
+use kvrack_memory::{Numa, Pool, PoolOptions, Shortage};
+use tokio::runtime::Handle;
+
+const MIB: usize = 1 << 20;
+
+fn pool(capacity: usize, preallocate: bool) -> Pool {
+    let capacity = capacity as u64;
+    let options = PoolOptions { capacity, preallocate, hugepages: Some(false), numa: Numa::Auto };
+    Pool::new(&options, Handle::current()).unwrap()
+}
+
+async fn reserve(pool: &Pool, len: usize) -> Option<BufferMut> {
+    loop {
+        let changed = pool.changed();
+        match pool.reserve(len) {
+            Ok(buffer) => return Some(buffer),
+            Err(Shortage::Growing) => changed.await,
+            Err(Shortage::Full) => return None,
+        }
+    }
+}
+
+async fn fill(pool: &Pool, len: usize) -> Vec<Buffer> {
+    let mut buffers = Vec::new();
+    while let Some(mut buffer) = reserve(pool, len).await {
+        buffer.bytes_mut().unwrap().fill(buffers.len() as u8);
+        buffers.push(buffer.seal());
+    }
+    buffers
+}
+
+#[tokio::test]
+async fn grows_to_its_capacity_and_no_further() {
+    let pool = pool(9 * MIB, false);
+    assert_eq!(pool.usage().mapped, 0);
+    let buffers = fill(&pool, 3 * MIB / 4 - 1).await;
+    assert_eq!((buffers.len(), pool.usage().mapped), (12, 9 * MIB as u64));
+    for (number, buffer) in buffers.iter().enumerate() {
+        assert!(buffer.is_aligned());
+        assert!(buffer.bytes().unwrap().iter().all(|byte| *byte == number as u8));
+    }
+    drop(buffers);
+    assert_eq!(pool.usage().used, 0);
+}
+
+#[tokio::test]
+async fn empty_segments_make_way_for_a_longer_one() {
+    let pool = pool(8 * MIB, false);
+    drop(fill(&pool, 4096).await);
+    assert!(reserve(&pool, 8 * MIB).await.is_some());
+    assert!(reserve(&pool, 8 * MIB + 1).await.is_none());
+}
+
+#[tokio::test]
+async fn moving_what_a_fence_encloses_makes_room() {
+    for preallocate in [false, true] {
+        let pool = pool(8 * MIB, preallocate);
+        let mut kept: Vec<_> = fill(&pool, 4096).await.into_iter().step_by(4).collect();
+        assert!(reserve(&pool, 3 * MIB).await.is_none());
+        assert!(pool.fence(3 * MIB, &[]).is_none());
+
+        let fence = pool.fence(3 * MIB, &kept).unwrap();
+        for buffer in kept.iter_mut().filter(|buffer| fence.encloses(buffer)) {
+            *buffer = pool.reserve(4096).unwrap().seal();
+            assert!(!fence.encloses(buffer));
+        }
+        drop(fence);
+        assert!(reserve(&pool, 3 * MIB).await.is_some());
+    }
+}
+
+#[tokio::test]
+async fn a_buffer_outlives_its_pool() {
+    let mut buffer = pool(MIB, true).reserve(100).unwrap();
+    buffer.bytes_mut().unwrap().fill(7);
+    assert_eq!(buffer.seal().bytes().unwrap(), [7; 100]);
+}
+
+#[tokio::test]
+async fn what_the_machine_lacks_is_refused_by_its_key() {
+    let node = PoolOptions { capacity: 4096, numa: Numa::Node(5000), ..PoolOptions::default() };
+    let huge = PoolOptions { capacity: 1 << 60, hugepages: Some(true), ..PoolOptions::default() };
+    for (options, key) in [(node, "pool.numa"), (huge, "pool.hugepages")] {
+        let error = Pool::new(&options, Handle::current()).err().unwrap();
+        assert_eq!(error.kind(), ErrorKind::Config);
+        assert!(error.to_string().starts_with(key), "{error}");
+    }
+}
