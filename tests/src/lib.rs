@@ -1,1 +1,5 @@
 //! Tests that span crates.
+
+mod plugin;
+
+pub use plugin::plugin;

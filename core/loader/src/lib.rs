@@ -1,1 +1,17 @@
-//! Opens a kvrack plugin as a backend.
+//! Opens a shared library as a [`Factory`](kvrack_backend::Factory).
+//!
+//! A plugin is trusted code, but not taken to be right: whatever it answers is checked, and a
+//! wrong answer fails only its call.
+
+mod answer;
+mod backend;
+mod calls;
+mod host;
+mod instance;
+mod library;
+mod plugin;
+mod search;
+mod table;
+
+pub use plugin::Plugin;
+pub use search::{find, names};

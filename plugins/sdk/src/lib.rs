@@ -1,1 +1,84 @@
-//! Exports a backend as a kvrack plugin.
+//! Exports a backend as a kvrack plugin: implement [`Backend`] and [`Factory`], and call
+//! [`export!`] once in a crate of type `cdylib`.
+//!
+//! - Each open backend has a tokio runtime of its own, so timers, sockets and `spawn` work.
+//! - A panic fails the call in which it happens, as [`ErrorKind::Internal`].
+//! - Events of [`tracing`] reach the host's log.
+//! - Buffers are the host's own memory. A call ends only when the last handle to its buffers has
+//!   dropped, so hold a payload for longer with [`Buffer::keep`], never with `clone`.
+
+mod answer;
+mod export;
+mod instance;
+mod log;
+mod request;
+mod setup;
+mod task;
+mod ticket;
+
+pub use kvrack_backend::*;
+pub use {tokio, tracing};
+
+/// What [`export!`] expands to. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use kvrack_abi::{Plugin, layout::current as layout};
+
+    pub use crate::{export::entry, task::Start};
+}
+
+/// Makes this library the plugin of a [`Factory`], given as an expression.
+///
+/// ```
+/// # use std::sync::Arc;
+/// # use kvrack_sdk::{Backend, Description, Factory, Result, Settings, Storage, async_trait};
+/// struct AcmeFactory;
+///
+/// #[async_trait]
+/// impl Factory for AcmeFactory {
+///     fn name(&self) -> &str {
+///         "acme"
+///     }
+///
+///     fn describe(&self, settings: &Settings) -> Result<Description> {
+///         Ok(Description::new(Storage::Shared, settings.options()?.finish()?))
+///     }
+///
+///     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
+///         // Connect, and return the backend.
+/// #       Err(kvrack_sdk::Error::config(&settings.tier))
+///     }
+/// }
+///
+/// kvrack_sdk::export!(AcmeFactory);
+/// ```
+///
+/// Calls run on the plugin's own threads, so one that blocks stalls only its tier.
+/// `export!(AcmeFactory, never_blocks)` runs each call on the host's thread until it first waits.
+/// That saves a thread switch, and a call that does block then stalls the host.
+#[macro_export]
+macro_rules! export {
+    (@start $start:ident, $factory:expr) => {
+        const _: () = {
+            #[unsafe(no_mangle)]
+            extern "C" fn kvrack_plugin() -> *const $crate::__private::Plugin {
+                $crate::__private::entry(
+                    || ::std::boxed::Box::new($factory),
+                    ::std::env!("CARGO_PKG_VERSION"),
+                    $crate::__private::Start::$start,
+                )
+            }
+
+            #[unsafe(no_mangle)]
+            extern "C" fn kvrack_layout_abi_stable_0_11() -> *const ::std::ffi::c_void {
+                $crate::__private::layout()
+            }
+        };
+    };
+    ($factory:expr $(,)?) => {
+        $crate::export!(@start OnRuntime, $factory);
+    };
+    ($factory:expr, never_blocks $(,)?) => {
+        $crate::export!(@start OnCaller, $factory);
+    };
+}

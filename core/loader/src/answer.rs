@@ -1,0 +1,110 @@
+//! Copies what a plugin hands over into the host's own types, and refuses what cannot be right.
+//!
+//! Every unsafe function here asks the same: a pointer that is not null, with a length within the
+//! limit, points at that many values.
+#![allow(unsafe_code)]
+
+use std::fmt::Display;
+
+use kvrack_abi::{self as abi, Bytes, Status};
+use kvrack_backend::{Cursor, Error, ErrorKind, Header, Key, Listing, MAX_PAYLOAD, Result};
+
+/// The most bytes in a text or a cursor. A wild length is refused before it is followed.
+pub(crate) const MAX_TEXT: usize = 16 << 20;
+
+/// The most records in one page of a scan.
+const MAX_LISTINGS: usize = 1 << 24;
+
+/// What a call was completed with.
+pub(crate) struct Answer {
+    /// `None` for an absent key. A listing has only the fields that the operation gives.
+    pub(crate) outcomes: Vec<Result<Option<Listing>>>,
+    pub(crate) next: Option<Cursor>,
+}
+
+/// An answer that breaks the interface's rules.
+pub(crate) fn wrong(what: impl Display) -> Error {
+    Error::new(ErrorKind::Internal, format!("the plugin {what}; report this to its author"))
+}
+
+/// Reads the answer to a request for `op` that had `items` items.
+pub(crate) unsafe fn read(raw: *const abi::Answer, op: u32, items: usize) -> Result<Answer> {
+    // SAFETY: the module's condition.
+    let Some([raw]) = (unsafe { abi::view(raw, 1, 1) }) else {
+        return Err(wrong("completed a call with a null answer"));
+    };
+    // SAFETY: the module's condition.
+    unsafe { status(raw.status) }?;
+    let (count, is_scan) = (raw.outcome_count, op == abi::OP_SCAN);
+    if !is_scan && count != items {
+        return Err(wrong(format_args!("gave {count} results for {items} items")));
+    }
+    // SAFETY: the module's condition.
+    let outcomes = unsafe { abi::view(raw.outcomes, count, items.max(MAX_LISTINGS)) }
+        .ok_or_else(|| wrong(format_args!("gave {count} results: a bad pointer, or too many")))?;
+    // SAFETY: the module's condition.
+    let outcomes = outcomes.iter().map(|raw| unsafe { outcome(raw, op) }).collect();
+    let next = match is_scan && raw.more != 0 {
+        // SAFETY: the module's condition.
+        true => Some(Cursor(unsafe { bytes(raw.cursor, MAX_TEXT, "cursor") }?.to_vec())),
+        false => None,
+    };
+    Ok(Answer { outcomes, next })
+}
+
+unsafe fn outcome(raw: &abi::Outcome, op: u32) -> Result<Option<Listing>> {
+    let may_be_absent = matches!(op, abi::OP_GET | abi::OP_CONTAINS | abi::OP_REMOVE);
+    if may_be_absent && raw.status.code == abi::STATUS_ABSENT {
+        return Ok(None);
+    }
+    // SAFETY: the module's condition.
+    unsafe { status(raw.status) }?;
+    let mut listing = Listing { key: Key::new(raw.key), header: Header::default(), len: 0 };
+    if matches!(op, abi::OP_GET | abi::OP_SCAN) {
+        if raw.len > MAX_PAYLOAD {
+            return Err(wrong(format_args!("reported a payload of {} bytes", raw.len)));
+        }
+        listing.len = raw.len;
+        // SAFETY: the module's condition.
+        listing.header = Header::new(unsafe { bytes(raw.header, Header::MAX_LEN, "header") }?)?;
+    }
+    Ok(Some(listing))
+}
+
+/// Success, or the error that a status stands for.
+pub(crate) unsafe fn status(raw: Status) -> Result<()> {
+    let kind = match raw.code {
+        abi::STATUS_OK => return Ok(()),
+        abi::STATUS_CONFIG => ErrorKind::Config,
+        abi::STATUS_INPUT => ErrorKind::Input,
+        abi::STATUS_INCOMPATIBLE => ErrorKind::Incompatible,
+        abi::STATUS_UNSUPPORTED => ErrorKind::Unsupported,
+        abi::STATUS_FULL => ErrorKind::Full,
+        abi::STATUS_DAMAGED => ErrorKind::Damaged,
+        abi::STATUS_TIMEOUT => ErrorKind::Timeout,
+        abi::STATUS_IO => ErrorKind::Io,
+        abi::STATUS_CLOSED => ErrorKind::Closed,
+        abi::STATUS_INTERNAL => ErrorKind::Internal,
+        abi::STATUS_ABSENT => return Err(wrong("answered \"absent\" where that means nothing")),
+        code => return Err(wrong(format_args!("answered with the unknown status {code}"))),
+    };
+    // SAFETY: the module's condition.
+    let mut message = unsafe { text(raw.message, "message") }?;
+    if message.is_empty() {
+        message = format!("the plugin failed with {kind:?}, and gave no reason");
+    }
+    Err(Error::new(kind, message).with_retryable(raw.flags & abi::FLAG_RETRYABLE != 0))
+}
+
+pub(crate) unsafe fn text(raw: Bytes, what: &str) -> Result<String> {
+    // SAFETY: the module's condition.
+    Ok(String::from_utf8_lossy(unsafe { bytes(raw, MAX_TEXT, what) }?).into_owned())
+}
+
+unsafe fn bytes<'a>(raw: Bytes, limit: usize, what: &str) -> Result<&'a [u8]> {
+    // SAFETY: the module's condition, and each caller copies the bytes at once.
+    unsafe { raw.get(limit) }.ok_or_else(|| match raw.len {
+        len if len > limit => wrong(format_args!("gave a {what} of {len} bytes, over {limit}")),
+        _ => wrong(format_args!("gave a null pointer for a {what}")),
+    })
+}

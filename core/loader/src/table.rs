@@ -1,0 +1,83 @@
+//! A plugin's table, once it is known to be of this interface and whole.
+#![allow(unsafe_code)]
+
+use kvrack_abi::{self as abi, Status, layout};
+use kvrack_backend::{Error, ErrorKind, Result};
+
+use crate::{answer, library::Symbols};
+
+/// The fields are those of [`abi::Plugin`].
+#[derive(Debug)]
+pub(crate) struct Table {
+    pub(crate) interface: abi::Version,
+    pub(crate) name: String,
+    pub(crate) version: String,
+    pub(crate) describe:
+        unsafe extern "C" fn(*const abi::Settings, *mut abi::Description) -> Status,
+    pub(crate) open: unsafe extern "C" fn(*const abi::Settings, *mut *mut abi::Instance) -> Status,
+    pub(crate) info: unsafe extern "C" fn(*mut abi::Instance, *mut abi::Info) -> Status,
+    pub(crate) submit: unsafe extern "C" fn(*mut abi::Instance, *const abi::Request),
+    pub(crate) cancel: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
+    pub(crate) release: unsafe extern "C" fn(*mut abi::Instance),
+}
+
+impl Table {
+    /// Checks the version, then the layout, and only then reads the rest.
+    pub(crate) fn read(symbols: &Symbols) -> Result<Self> {
+        // SAFETY: it takes no arguments, in every version.
+        let raw = unsafe { (symbols.entry)() };
+        if raw.is_null() || !raw.is_aligned() {
+            return Err(incompatible("failed to start, and gave no table; ask its author why"));
+        }
+        // SAFETY: the table of every version starts with this.
+        check_version(unsafe { raw.cast::<abi::Version>().read() })?;
+        // SAFETY: the function is the library's, which is never unloaded.
+        if let Some(Err(details)) = symbols.layout.map(|theirs| unsafe { layout::check(theirs()) })
+        {
+            tracing::debug!("a plugin's layout differs: {details}");
+            return Err(incompatible(
+                "built with tables of another layout than its interface version has; rebuild it \
+                 with a released, unchanged kvrack-sdk",
+            ));
+        }
+        // SAFETY: it is a table of this major version, which lives as long as the process.
+        let raw = unsafe { &*raw };
+        // SAFETY: so do the texts in it.
+        let text = |raw| unsafe { answer::text(raw, "name") }.ok();
+        Ok(Self {
+            interface: raw.interface,
+            name: required(text(raw.name).filter(|name| !name.is_empty()), "name")?,
+            version: required(text(raw.version), "version")?,
+            describe: required(raw.describe, "describe")?,
+            open: required(raw.open, "open")?,
+            info: required(raw.info, "info")?,
+            submit: required(raw.submit, "submit")?,
+            cancel: raw.cancel,
+            release: required(raw.release, "release")?,
+        })
+    }
+}
+
+/// Any minor version will do, since one only adds extensions.
+fn check_version(abi::Version { major, minor }: abi::Version) -> Result<()> {
+    let ours = abi::VERSION_MAJOR;
+    if major == ours {
+        return Ok(());
+    }
+    let or_upgrade = if major > ours { ", or upgrade kvrack" } else { "" };
+    Err(incompatible(format!(
+        "built for plugin interface {major}.{minor}, and this kvrack has {ours}.{}; use a build of \
+         the plugin for interface {ours}{or_upgrade}",
+        abi::VERSION_MINOR
+    )))
+}
+
+fn required<T>(field: Option<T>, name: &str) -> Result<T> {
+    field.ok_or_else(|| {
+        incompatible(format!("its table has no `{name}`; report this to its author"))
+    })
+}
+
+fn incompatible(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Incompatible, message)
+}

@@ -1,0 +1,116 @@
+//! The plugin's table. Each function takes raw arguments to safe code, and lets no panic out.
+#![allow(unsafe_code)]
+
+use std::{ptr, sync::OnceLock};
+
+use kvrack_abi::{self as abi, Bytes, Status};
+use kvrack_backend::{Error, Factory, Result};
+
+use crate::{
+    instance::Instance,
+    request::Request,
+    setup,
+    task::{Start, catch},
+    ticket::Ticket,
+};
+
+struct Export {
+    factory: &'static dyn Factory,
+    start: Start,
+    table: abi::Plugin,
+}
+
+/// Every plugin has its own copy of this crate, and so of this.
+static EXPORT: OnceLock<Export> = OnceLock::new();
+
+/// The table of the factory that `make` gives, or null if that panics.
+pub fn entry(
+    make: fn() -> Box<dyn Factory>,
+    version: &'static str,
+    start: Start,
+) -> *const abi::Plugin {
+    let export = || {
+        let factory: &dyn Factory = Box::leak(make());
+        let table = abi::Plugin {
+            interface: abi::Version::CURRENT,
+            name: Bytes::new(factory.name().as_bytes()),
+            version: Bytes::new(version.as_bytes()),
+            describe: Some(describe),
+            open: Some(open),
+            info: Some(info),
+            submit: Some(submit),
+            cancel: Some(cancel),
+            release: Some(release),
+            extension: None,
+        };
+        Export { factory, start, table }
+    };
+    catch(|| &raw const EXPORT.get_or_init(export).table).unwrap_or(ptr::null())
+}
+
+fn exported() -> Result<&'static Export> {
+    EXPORT.get().ok_or_else(|| Error::input("the plugin's entry function has not been called"))
+}
+
+/// Runs `work`, and gives its error or its panic as a status.
+fn report(work: impl FnOnce() -> Result<()>) -> Status {
+    catch(work).flatten().map_or_else(|error| setup::failure(&error), |()| Status::OK)
+}
+
+unsafe extern "C" fn describe(
+    settings: *const abi::Settings,
+    out: *mut abi::Description,
+) -> Status {
+    report(|| {
+        // SAFETY: the host passes valid settings, and a description that nothing else touches.
+        let ((_, settings), out) = unsafe { (setup::settings(&*settings)?, &mut *out) };
+        *out = setup::description(exported()?.factory.describe(&settings)?)?;
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn open(settings: *const abi::Settings, out: *mut *mut abi::Instance) -> Status {
+    report(|| {
+        // SAFETY: the host passes valid settings, and a pointer that nothing else touches.
+        let ((host, settings), out) = unsafe { (setup::settings(&*settings)?, &mut *out) };
+        let Export { factory, start, .. } = exported()?;
+        *out = Box::into_raw(Box::new(Instance::open(*factory, &settings, host, *start)?)).cast();
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn info(instance: *mut abi::Instance, out: *mut abi::Info) -> Status {
+    report(|| {
+        // SAFETY: the instance came from `open` and is not released, and `out` is ours to write.
+        let (instance, out) = unsafe { (&*instance.cast::<Instance>(), &mut *out) };
+        *out = setup::info(instance.info())?;
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn submit(instance: *mut abi::Instance, request: *const abi::Request) {
+    // SAFETY: the instance came from `open` and is not released, and the request is valid.
+    let (instance, request) = unsafe { (&*instance.cast::<Instance>(), &*request) };
+    let ticket = Ticket::new(instance.host, request.call);
+    let submitted = catch(|| {
+        // SAFETY: the host lends the spans until the call is completed, which the ticket does.
+        let request = unsafe { Request::read(request, &ticket) }?;
+        instance.submit(request, ticket.clone());
+        Ok(())
+    });
+    if let Err(error) = submitted.flatten() {
+        ticket.answer(Err(error));
+    }
+}
+
+unsafe extern "C" fn cancel(instance: *mut abi::Instance, call: u64) {
+    // SAFETY: the instance came from `open` and is not released.
+    let instance = unsafe { &*instance.cast::<Instance>() };
+    drop(catch(|| instance.cancel(call)));
+}
+
+unsafe extern "C" fn release(instance: *mut abi::Instance) {
+    // SAFETY: it came from `Box::into_raw` in `open`, and the host never uses it again.
+    let instance = unsafe { Box::from_raw(instance.cast::<Instance>()) };
+    drop(catch(|| instance.release()));
+}

@@ -1,0 +1,75 @@
+//! An open backend, with its runtime and its calls in flight.
+
+use std::{sync::Arc, thread};
+
+use kvrack_abi::Host;
+use kvrack_backend::{Backend, Error, Factory, Info, Result, Settings};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::{
+    request::Request,
+    task::{Start, Tasks, catch},
+    ticket::Ticket,
+};
+
+/// Backends wait more than they compute, and a host may have hundreds of cores and many tiers.
+const MAX_WORKERS: usize = 8;
+
+pub(crate) struct Instance {
+    pub(crate) host: &'static Host,
+    backend: Arc<dyn Backend>,
+    tasks: Arc<Tasks>,
+    /// One for each instance, so that a stalled tier stalls no other.
+    runtime: Runtime,
+}
+
+impl Instance {
+    /// Blocks until the backend is open.
+    pub(crate) fn open(
+        factory: &dyn Factory,
+        settings: &Settings,
+        host: &'static Host,
+        start: Start,
+    ) -> Result<Self> {
+        let workers = thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
+        let runtime = Builder::new_multi_thread()
+            .worker_threads(workers)
+            .thread_name("kvrack-plugin")
+            .enable_all()
+            .build()
+            .map_err(|error| Error::from(error).context("starting the plugin's threads"))?;
+        match catch(|| runtime.block_on(factory.open(settings))).flatten() {
+            Ok(backend) => {
+                let tasks = Tasks::new(runtime.handle().clone(), start);
+                Ok(Self { host, backend, tasks, runtime })
+            }
+            Err(error) => {
+                runtime.shutdown_background();
+                Err(error)
+            }
+        }
+    }
+
+    pub(crate) fn info(&self) -> Info {
+        let _context = self.runtime.enter();
+        self.backend.info()
+    }
+
+    pub(crate) fn submit(&self, request: Request, ticket: Arc<Ticket>) {
+        self.tasks.start(Box::pin(request.run(self.backend.clone())), ticket);
+    }
+
+    pub(crate) fn cancel(&self, call: u64) {
+        self.tasks.cancel(call);
+    }
+
+    /// Drops the backend, and stops its tasks without waiting for one that is stuck.
+    pub(crate) fn release(self) {
+        let Self { backend, runtime, .. } = self;
+        drop(catch(|| {
+            let _context = runtime.enter();
+            drop(backend);
+        }));
+        runtime.shutdown_background();
+    }
+}

@@ -1,0 +1,98 @@
+//! From the host's request to a call of the backend.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use kvrack_abi::{self as abi, Bytes, Item};
+use kvrack_backend::{
+    Backend, Buffer, BufferMut, Cursor, Error, ErrorKind, Header, Key, Read, Record, Result,
+};
+
+use crate::{
+    answer::{Answer, Outcome},
+    ticket::{Loan, Ticket},
+};
+
+/// A request that borrows nothing but its payloads.
+pub(crate) enum Request {
+    Put(Vec<Record>),
+    Get(Vec<Read>),
+    Contains(Vec<Key>),
+    Remove(Vec<Key>),
+    Scan(Cursor),
+    Flush,
+    Close,
+}
+
+impl Request {
+    /// # Safety
+    ///
+    /// Every pointer in `raw` is valid, and `ticket` is that of its call.
+    pub(crate) unsafe fn read(raw: &abi::Request, ticket: &Arc<Ticket>) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let items = unsafe { abi::view(raw.items, raw.item_count, usize::MAX) };
+        let items = items.ok_or_else(null)?.iter();
+        let key = |item: &Item| Key::new(item.key);
+        // SAFETY: the span is of this call, and each item is visited once.
+        let loan = |item: &Item| unsafe { Loan::new(&item.payload, ticket) };
+        let record = |item: &Item| {
+            // SAFETY: the caller's promise.
+            let header = Header::new(unsafe { bytes(&item.header) }?)?;
+            Ok(Record { key: key(item), header, payload: Buffer::new(loan(item)?) })
+        };
+        let read = |item: &Item| Ok(Read { key: key(item), into: BufferMut::new(loan(item)?) });
+        Ok(match raw.op {
+            abi::OP_PUT => Self::Put(items.map(record).collect::<Result<_>>()?),
+            abi::OP_GET => Self::Get(items.map(read).collect::<Result<_>>()?),
+            abi::OP_CONTAINS => Self::Contains(items.map(key).collect()),
+            abi::OP_REMOVE => Self::Remove(items.map(key).collect()),
+            // SAFETY: the caller's promise.
+            abi::OP_SCAN => Self::Scan(Cursor(unsafe { bytes(&raw.cursor) }?.to_vec())),
+            abi::OP_FLUSH => Self::Flush,
+            abi::OP_CLOSE => Self::Close,
+            other => {
+                let message = format!("the plugin does not know operation {other}");
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+        })
+    }
+
+    /// Calls the backend. Counts and lengths are the host's to check, as it must for any plugin.
+    pub(crate) async fn run(self, backend: Arc<dyn Backend>) -> Result<Answer> {
+        Ok(match self {
+            Self::Put(records) => Answer::each(backend.put(records).await, |()| Ok(Outcome::Done)),
+            Self::Get(reads) => {
+                let asked: Vec<_> = reads.iter().map(|read| read.into.span().addr()).collect();
+                let results = backend.get(reads).await.into_iter().enumerate();
+                Answer::each(results.map(|(at, result)| Ok((at, result?))), |(at, found)| {
+                    let Some(found) = found else { return Ok(Outcome::Absent) };
+                    // Only a length crosses back, so bytes in any other buffer would be lost.
+                    if asked.get(at) != Some(&found.buffer.span().addr()) {
+                        let message = "the plugin answered a get with another buffer than its own";
+                        return Err(Error::new(ErrorKind::Internal, message));
+                    }
+                    Ok(Outcome::Found(found.header, found.len))
+                })
+            }
+            Self::Contains(keys) => Answer::each(backend.contains(keys).await, |present| {
+                Ok(if present { Outcome::Done } else { Outcome::Absent })
+            }),
+            Self::Remove(keys) => Answer::each(backend.remove(keys).await, |()| Ok(Outcome::Done)),
+            Self::Scan(cursor) => backend.scan(cursor).await?.into(),
+            Self::Flush => backend.flush().await.map(|()| Answer::default())?,
+            Self::Close => backend.close().await.map(|()| Answer::default())?,
+        })
+    }
+}
+
+/// # Safety
+///
+/// The bytes are valid for as long as `raw` is borrowed.
+pub(crate) unsafe fn bytes(raw: &Bytes) -> Result<&[u8]> {
+    // SAFETY: the caller's promise.
+    unsafe { raw.get(usize::MAX) }.ok_or_else(null)
+}
+
+fn null() -> Error {
+    Error::input("the host passed a null pointer")
+}
