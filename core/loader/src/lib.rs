@@ -12,6 +12,8 @@ mod library;
 mod plugin;
 mod search;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub use plugin::Plugin;
 pub use search::{find, names};

@@ -1,0 +1,133 @@
+//! kvrack's own backends, opened as plugins.
+#![cfg(test)]
+
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, sync::Arc};
+
+use futures_util::{FutureExt, future::join_all};
+use kvrack_backend::{
+    Backend, BufferMut, ErrorKind, Factory, Header, Key, Read, Record, Settings, Storage,
+};
+use kvrack_loader::Plugin;
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir};
+
+fn load(name: &str) -> Plugin {
+    Plugin::load(&kvrack_tests::plugin(&format!("kvrack-plugin-{name}"))).unwrap()
+}
+
+fn settings(options: Value) -> Settings {
+    Settings::new("tier", Some(256 << 20), options)
+}
+
+fn disk_in(dir: &TempDir) -> Settings {
+    settings(json!({ "path": dir.path() }))
+}
+
+fn record(key: u8, fill: u8) -> Vec<Record> {
+    let mut payload = BufferMut::zeroed(5000);
+    payload.bytes_mut().unwrap().fill(fill);
+    vec![Record { key: Key::new([key; 32]), header: Header::default(), payload: payload.seal() }]
+}
+
+async fn payload(backend: &dyn Backend, key: u8) -> Option<Vec<u8>> {
+    let read = Read { key: Key::new([key; 32]), into: BufferMut::zeroed(5000) };
+    let found = backend.get(vec![read]).await.remove(0).unwrap()?;
+    Some(found.buffer.bytes().unwrap()[..found.len].to_vec())
+}
+
+#[tokio::test]
+async fn cpu_conforms() {
+    kvrack_conformance::run(&load("cpu"), &settings(json!({}))).await.assert_passed();
+}
+
+#[tokio::test]
+async fn disk_conforms() {
+    let dir = tempdir().unwrap();
+    kvrack_conformance::run(&load("disk"), &disk_in(&dir)).await.assert_passed();
+}
+
+/// With a latency, every call waits on a timer of the plugin's runtime.
+#[tokio::test]
+async fn mock_conforms() {
+    kvrack_conformance::run(&load("mock"), &settings(json!({"latency": "1us"})))
+        .await
+        .assert_passed();
+}
+
+#[tokio::test]
+async fn a_pool_backend_counts_as_memory() {
+    let (cpu, settings) = (load("cpu"), settings(json!({})));
+    assert_eq!(cpu.describe(&settings).unwrap().storage, Storage::Memory);
+    assert_eq!(cpu.open(&settings).await.unwrap().info().storage, Storage::Memory);
+}
+
+#[tokio::test]
+async fn a_plugin_says_of_itself_what_the_linked_backend_says() {
+    let dir = tempdir().unwrap();
+    let mut relative = settings(json!({"path": "cache"}));
+    relative.base_dir = dir.path().join(OsStr::from_bytes(b"not \xff text"));
+    let misspelt = settings(json!({"pth": "cache"}));
+    let (plugin, linked) = (load("disk"), kvrack_disk::DiskFactory);
+    assert_eq!(plugin.describe(&relative).unwrap(), linked.describe(&relative).unwrap());
+    assert_eq!(plugin.describe(&misspelt).unwrap_err(), linked.describe(&misspelt).unwrap_err());
+
+    let mut infos = Vec::new();
+    for factory in [&plugin as &dyn Factory, &linked] {
+        let backend = factory.open(&relative).await.unwrap();
+        infos.push(backend.info());
+        backend.close().await.unwrap();
+    }
+    assert_eq!(infos[0], infos[1]);
+}
+
+#[tokio::test]
+async fn instances_and_plugins_side_by_side_keep_their_own_records() {
+    let dirs = [tempdir().unwrap(), tempdir().unwrap()];
+    let mut backends = Vec::new();
+    for dir in &dirs {
+        let none = || settings(json!({}));
+        for (name, settings) in [("cpu", none()), ("mock", none()), ("disk", disk_in(dir))] {
+            let plugin = load(name);
+            assert_eq!(plugin.name(), name);
+            backends.push(plugin.open(&settings).await.unwrap());
+        }
+    }
+    let puts = backends.iter().zip(0..).map(|(backend, fill)| backend.put(record(1, fill)));
+    assert_eq!(join_all(puts).await, vec![[Ok(())]; 6]);
+    for (backend, fill) in backends.iter().zip(0..) {
+        assert_eq!(payload(&**backend, 1).await, Some(vec![fill; 5000]));
+    }
+}
+
+#[tokio::test]
+async fn closing_with_work_in_flight_ends_every_call_and_frees_the_store() {
+    let (dir, disk) = (tempdir().unwrap(), load("disk"));
+    let backend = disk.open(&disk_in(&dir)).await.unwrap();
+    let puts = join_all((0..64).map(|key| backend.put(record(key, key))));
+    let (results, closed) = tokio::join!(biased; puts, backend.close());
+    closed.unwrap();
+
+    let reopened = disk.open(&disk_in(&dir)).await.unwrap();
+    for (result, key) in results.concat().into_iter().zip(0..) {
+        assert!(result.err().is_none_or(|error| error.kind() == ErrorKind::Closed));
+        assert!(payload(&*reopened, key).await.is_none_or(|bytes| bytes == [key; 5000]));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn calls_that_race_with_cancellations_each_get_their_own_answer() {
+    let backend = load("mock").open(&settings(json!({"latency": "1us"}))).await.unwrap();
+    let client = |key: u8| {
+        let backend = Arc::clone(&backend);
+        tokio::spawn(async move {
+            for fill in 0..20 {
+                drop(payload(&*backend, key).now_or_never());
+                assert_eq!(backend.put(record(key, key + fill)).await, [Ok(())]);
+                assert_eq!(payload(&*backend, key).await, Some(vec![key + fill; 5000]));
+            }
+        })
+    };
+    for ended in join_all((0..100).map(client)).await {
+        ended.unwrap();
+    }
+}
