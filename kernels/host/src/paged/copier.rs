@@ -11,7 +11,10 @@ use std::{
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{Pages, Refusal, stream::Instructions};
+use super::{
+    Pages, Refusal,
+    stream::{Instructions, Span},
+};
 
 /// Sizes, in bytes, at which the way of copying changes.
 #[derive(Clone, Copy, Debug)]
@@ -53,14 +56,14 @@ impl Copier {
             .thread_name(|index| format!("kvrack-copy-{index}"));
         Ok(Self {
             helpers: (threads > 1).then(|| pool.build()).transpose().map_err(io::Error::other)?,
-            instructions: Instructions::available().next().unwrap_or(Instructions::PLAIN),
+            instructions: Instructions::available().next().unwrap_or(Instructions::Portable),
             tuning: TUNING,
         })
     }
 
     /// What large copies use on this CPU: `avx512`, `avx2` or `portable`.
     pub fn instruction_set(&self) -> &'static str {
-        self.instructions.name
+        self.instructions.name()
     }
 
     /// Prepares to copy these blocks into `chunk`, which they must fill exactly.
@@ -181,18 +184,18 @@ impl Transfer<'_> {
     /// `part` is within the chunk, and no other thread is copying any of it.
     unsafe fn copy(&self, part: Range<usize>) {
         let streams = self.chunk.len() >= self.copier.tuning.stream_from;
-        let instructions = if streams { self.copier.instructions } else { Instructions::PLAIN };
-        let copies = self.pages.strides().runs_within(self.block_ids, part).map(|run| {
+        let instructions = if streams { self.copier.instructions } else { Instructions::Portable };
+        let spans = self.pages.strides().runs_within(self.block_ids, part).map(|run| {
             let paged = self.pages.address(run);
             let packed = self.chunk.cast::<u8>().as_ptr().wrapping_add(run.position);
             match self.direction {
-                Direction::Gather => (paged.cast_const(), packed, run.len),
-                Direction::Scatter => (packed.cast_const(), paged, run.len),
+                Direction::Gather => Span { from: paged, to: packed, len: run.len },
+                Direction::Scatter => Span { from: packed, to: paged, len: run.len },
             }
         });
         // SAFETY: ids and length were checked, so each run is within the chunk and its allocation.
         // The destination is borrowed exclusively, and no two bytes share one: strides and
         // allocations do not overlap, and a scatter names no block twice.
-        unsafe { instructions.copy_all(copies) };
+        unsafe { instructions.copy(spans) };
     }
 }

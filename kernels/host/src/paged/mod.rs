@@ -6,6 +6,8 @@ mod stream;
 mod strides;
 #[cfg(test)]
 mod tests;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use std::fmt;
 

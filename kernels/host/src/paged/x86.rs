@@ -1,0 +1,112 @@
+//! Streaming stores on x86-64.
+#![allow(unsafe_code)]
+
+use std::{
+    arch::x86_64::{
+        _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
+        _mm512_loadu_si512, _mm512_stream_si512,
+    },
+    ptr,
+};
+
+use super::stream::Span;
+
+const LINE: usize = 64;
+
+/// In a shorter span, the partial lines at the ends cost more than streaming saves.
+const SHORTEST: usize = 4 * LINE;
+
+/// How much of the next span is fetched ahead. The CPU cannot guess where a page is, and needs
+/// about this much of it to notice a stream.
+const AHEAD: usize = 4096;
+
+/// Vector instructions that this CPU has been found to have.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Vectors {
+    pub(super) name: &'static str,
+    /// Streams whole lines to a destination that starts on one. With each line it prefetches one
+    /// from the second argument, which may be any address.
+    stream: unsafe fn(Span, *const u8),
+}
+
+impl Vectors {
+    /// Widest first.
+    pub(super) fn available() -> impl Iterator<Item = Self> {
+        let wide =
+            is_x86_feature_detected!("avx512f").then_some(Self { name: "avx512", stream: avx512 });
+        let narrow =
+            is_x86_feature_detected!("avx2").then_some(Self { name: "avx2", stream: avx2 });
+        wide.into_iter().chain(narrow)
+    }
+
+    /// # Safety
+    ///
+    /// That of [`Instructions::copy`](super::stream::Instructions::copy).
+    pub(super) unsafe fn copy(self, spans: impl Iterator<Item = Span>) {
+        let mut spans = spans.peekable();
+        while let Some(span) = spans.next() {
+            // SAFETY: the caller's promise. Nothing touches a destination again before the fence.
+            unsafe { self.copy_one(span, spans.peek().copied().unwrap_or(span)) };
+        }
+        // No lock or atomic is bound to publish streaming stores. Only their own thread's fence is.
+        // SAFETY: every x86-64 CPU has SSE.
+        unsafe { _mm_sfence() };
+    }
+
+    unsafe fn copy_one(self, Span { from, to, len }: Span, next: Span) {
+        if len < SHORTEST {
+            // SAFETY: the caller's promise.
+            return unsafe { ptr::copy_nonoverlapping(from, to, len) };
+        }
+        // Partial lines take ordinary stores, which would hold up the stream while they miss.
+        for edge in [next.to, next.to.wrapping_add(next.len)] {
+            if !edge.addr().is_multiple_of(LINE) {
+                prefetch(edge);
+            }
+        }
+        let head = to.addr().wrapping_neg() % LINE;
+        let tail = len - (len - head) % LINE;
+        let last = tail - AHEAD.min(tail - head);
+        // SAFETY: the four parts tile the span, the middle two are whole lines of the destination,
+        // and the CPU has the instructions.
+        unsafe {
+            let part = |start, end: usize| Span {
+                from: from.add(start),
+                to: to.add(start),
+                len: end - start,
+            };
+            ptr::copy_nonoverlapping(from, to, head);
+            (self.stream)(part(head, last), from.wrapping_add(head + AHEAD));
+            (self.stream)(part(last, tail), next.from);
+            ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
+        }
+    }
+}
+
+#[inline(always)]
+fn prefetch(address: *const u8) {
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch of any address is harmless.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
+}
+
+#[target_feature(enable = "avx512f")]
+unsafe fn avx512(Span { from, to, len }: Span, ahead: *const u8) {
+    for at in (0..len / LINE).map(|line| line * LINE) {
+        prefetch(ahead.wrapping_add(at));
+        // SAFETY: the line is within the span, and aligned in the destination.
+        unsafe { _mm512_stream_si512(to.add(at).cast(), _mm512_loadu_si512(from.add(at).cast())) };
+    }
+}
+
+#[target_feature(enable = "avx2")]
+unsafe fn avx2(Span { from, to, len }: Span, ahead: *const u8) {
+    for line in (0..len / LINE).map(|line| line * LINE) {
+        prefetch(ahead.wrapping_add(line));
+        for at in [line, line + LINE / 2] {
+            // SAFETY: the half line is within the span, and aligned in the destination.
+            unsafe {
+                _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()))
+            };
+        }
+    }
+}
