@@ -1,1 +1,27 @@
 //! The on-disk format and its allocator, over an I/O engine.
+//!
+//! [`open`] makes a persistent [`Backend`](kvrack_backend::Backend) of some folders. The store
+//! decides where each payload lies and keeps the table that finds it again. An [`IoEngine`] only
+//! moves payloads between buffers and files. `docs/disk-format.md` describes the files.
+//!
+//! To follow a record, read `backend`, `payloads` and `store`, in that order.
+#![forbid(unsafe_code)]
+
+mod backend;
+mod config;
+mod data;
+mod engine;
+mod extent;
+mod folder;
+mod format;
+mod payloads;
+mod recovery;
+mod room;
+mod space;
+mod store;
+mod table;
+mod task;
+
+pub use backend::open;
+pub use config::{Config, Direct};
+pub use engine::{IoEngine, Transfer};

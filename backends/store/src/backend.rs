@@ -1,0 +1,123 @@
+//! A store and an engine as a [`Backend`].
+
+use std::sync::Arc;
+
+use kvrack_backend::{
+    ALIGNMENT, Backend, Cursor, Error, ErrorKind, Found, Info, Key, Page, Read, Record, Result,
+    Storage, async_trait,
+};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+
+use crate::{
+    Config, IoEngine, payloads,
+    recovery::recover,
+    space::footprint,
+    store::Store,
+    task::{blocking, to_the_end},
+};
+
+/// Opens the store in the config's folders, or creates it. The backend's notices start with
+/// `notices`, which are the engine's.
+pub async fn open(
+    config: Config,
+    engine: Box<dyn IoEngine>,
+    notices: Vec<String>,
+) -> Result<Arc<dyn Backend>> {
+    let missing = || Error::config("capacity: missing; give the tier one, such as 100GiB");
+    let footprint = footprint(config.folders.len());
+    let room = config.capacity.ok_or_else(missing)?.min(1 << 62) - footprint.fixed;
+    let (store, found) = blocking(move || recover(&config, room)).await?;
+
+    let mut info = Info::new(Storage::Persistent);
+    info.alignment = ALIGNMENT;
+    info.footprint = footprint;
+    info.store_id = Some(format!("{:016x}", store.id));
+    info.notices = [notices, found].concat();
+    let parts = Parts { engine, store: Arc::new(store) };
+    Ok(Arc::new(StoreBackend { info, parts: Arc::new(RwLock::new(Some(parts))) }))
+}
+
+struct StoreBackend {
+    info: Info,
+    /// Each call holds a read lock to its end, so `close` waits for them all.
+    parts: Arc<RwLock<Option<Parts>>>,
+}
+
+struct Parts {
+    engine: Box<dyn IoEngine>,
+    store: Arc<Store>,
+}
+
+impl StoreBackend {
+    async fn enter(&self) -> Result<OwnedRwLockReadGuard<Option<Parts>, Parts>> {
+        OwnedRwLockReadGuard::try_map(self.parts.clone().read_owned().await, Option::as_ref)
+            .map_err(|_| Error::new(ErrorKind::Closed, "the store is closed"))
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> T + Send + 'static,
+    ) -> Result<T> {
+        let parts = self.enter().await?;
+        Ok(blocking(move || work(&parts.store)).await)
+    }
+}
+
+#[async_trait]
+impl Backend for StoreBackend {
+    fn info(&self) -> Info {
+        self.info.clone()
+    }
+
+    async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
+        match self.enter().await {
+            Ok(it) => {
+                to_the_end(async move { payloads::put(&it.store, &*it.engine, records).await })
+                    .await
+            }
+            Err(error) => fail_all(records.len(), &error),
+        }
+    }
+
+    async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
+        match self.enter().await {
+            Ok(it) => {
+                to_the_end(async move { payloads::get(&it.store, &*it.engine, reads).await }).await
+            }
+            Err(error) => fail_all(reads.len(), &error),
+        }
+    }
+
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>> {
+        match self.enter().await {
+            Ok(parts) => {
+                let index = parts.store.index.read();
+                keys.iter().map(|key| Ok(index.id(key.as_bytes()).is_some())).collect()
+            }
+            Err(error) => fail_all(keys.len(), &error),
+        }
+    }
+
+    async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
+        let count = keys.len();
+        let removed = self.blocking(move |store| store.remove(&keys)).await;
+        removed.unwrap_or_else(|error| fail_all(count, &error))
+    }
+
+    async fn scan(&self, cursor: Cursor) -> Result<Page> {
+        self.blocking(move |store| store.scan(&cursor)).await?
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.blocking(Store::flush).await?
+    }
+
+    async fn close(&self) -> Result<()> {
+        let mut parts = self.parts.clone().write_owned().await;
+        blocking(move || parts.take().map_or(Ok(()), |parts| parts.store.close())).await
+    }
+}
+
+fn fail_all<T>(count: usize, error: &Error) -> Vec<Result<T>> {
+    (0..count).map(|_| Err(error.clone())).collect()
+}

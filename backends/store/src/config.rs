@@ -1,0 +1,63 @@
+//! The options that every backend built on the store shares.
+
+use std::path::PathBuf;
+
+use kvrack_backend::{Error, Options, Result, Settings, show_size};
+
+use crate::space::footprint;
+
+pub(crate) const MAX_FOLDERS: usize = 64;
+
+/// Whether payloads bypass the page cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Direct {
+    /// Where the file system allows it. A refusal becomes a notice.
+    Auto,
+    /// A refusal stops start-up.
+    Always,
+    /// They go through the page cache.
+    Never,
+}
+
+/// Where a store is and how large it may grow.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) tier: String,
+    pub(crate) folders: Vec<PathBuf>,
+    pub(crate) capacity: Option<u64>,
+    pub(crate) direct: Direct,
+}
+
+impl Config {
+    /// Reads `path` and `direct`, and touches no file.
+    ///
+    /// Read the engine's own options first: this refuses any key that is still unread.
+    pub fn read(settings: &Settings, options: &mut Options<'_>) -> Result<Self> {
+        let folders = options.paths("path")?;
+        let modes = [("auto", Direct::Auto), ("true", Direct::Always), ("false", Direct::Never)];
+        let direct = options.choice("direct", &modes)?;
+        options.finish()?;
+
+        let count = folders.len();
+        if count == 0 {
+            return Err(options.error("path", "missing; name a folder, or a list of folders"));
+        }
+        if count > MAX_FOLDERS {
+            let problem = format!("{count} folders are over the limit of {MAX_FOLDERS}");
+            return Err(options.error("path", problem));
+        }
+        if let Some(twice) = (0..count).find(|&at| folders[..at].contains(&folders[at])) {
+            let problem = format!("{} is listed twice; keep one", folders[twice].display());
+            return Err(options.error("path", problem));
+        }
+        let least = footprint(count).fixed + footprint(count).of(1);
+        if let Some(capacity) = settings.capacity.filter(|&capacity| capacity < least) {
+            let (capacity, least) = (show_size(capacity), least.div_ceil(1024));
+            return Err(Error::config(format!(
+                "capacity: {capacity} cannot hold a chunk; give at least {least}KiB"
+            )));
+        }
+        Ok(Self { tier: settings.tier.clone(), folders, capacity: settings.capacity, direct })
+    }
+}

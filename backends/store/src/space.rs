@@ -1,0 +1,273 @@
+//! The allocator: where each payload goes, and what keeps the files within the capacity.
+//! It only keeps the books and plans; `room` makes the system calls.
+//!
+//! A block of a data file is *taken* by a record, *idle* (free, but still backed by the file
+//! system) or a *hole*. A full cache only moves blocks between taken and idle. Idle blocks become
+//! holes when their bytes are needed elsewhere, so fragments never stop a record that fits.
+
+use std::{collections::HashMap, num::NonZeroU32, ops::Range};
+
+use kvrack_backend::Footprint;
+use kvrack_collections::FreeSpace;
+
+use crate::{
+    extent::{Extent, blocks_for},
+    format::{BLOCK, SLOT_LEN},
+};
+
+/// What the file system may spend on mapping one block, in a file that is all fragments.
+const MAPPING: u64 = 32;
+/// Vacant slots that a table may keep uncharged, so that it is not compacted for every record.
+const SPARE_SLOTS: u64 = 128;
+/// The spare slots, the table's first and last page, the folder itself, and the roots of the maps.
+const PER_FOLDER: u64 = 64 << 10;
+/// A file grows by as much as it has, within these numbers of blocks. Growing stalls its I/O.
+const GROWTH: Range<u64> = (4 << 20) / BLOCK..(1 << 30) / BLOCK;
+/// The fewest blocks worth cutting off a longer idle range.
+const LEAST_PUNCH: u64 = (1 << 20) / BLOCK;
+/// Past the last block that a file can have.
+const END: u64 = i64::MAX as u64 / BLOCK;
+
+pub(crate) fn footprint(folders: usize) -> Footprint {
+    let fixed = PER_FOLDER * folders as u64;
+    Footprint { block: BLOCK, per_block: MAPPING, per_record: SLOT_LEN as u64, fixed }
+}
+
+fn charge_for(len: NonZeroU32) -> u64 {
+    footprint(0).of(len.get() as usize)
+}
+
+/// The next thing to do for a record that has no extent yet.
+pub(crate) enum Step {
+    /// Nothing: this is its extent.
+    Taken(Extent),
+    /// Back this extent and this many blocks after it, and report to [`Space::grown`], or to
+    /// [`Space::not_grown`].
+    Grow(Extent, u64),
+    /// Give bytes back to the file system first.
+    Shrink(Shrink),
+    /// Nothing helps.
+    Stuck,
+}
+
+/// A way to give bytes back to the file system.
+pub(crate) enum Shrink {
+    /// Make a hole of these blocks of this folder, and report to [`Space::punched`].
+    Punch(usize, Range<u64>),
+    /// Compact this folder's table, and report to [`Space::set_slots`].
+    Compact(usize),
+}
+
+/// One folder's share of the space.
+#[derive(Default)]
+struct Area {
+    idle: FreeSpace,
+    holes: FreeSpace,
+    /// Blocks that are not holes.
+    backed: u64,
+    /// Extents taken. Each has a slot, or is about to.
+    records: u64,
+    slots: u64,
+    can_punch: bool,
+}
+
+impl Area {
+    fn has_slots_to_spare(&self) -> bool {
+        self.slots > self.records + SPARE_SLOTS
+    }
+
+    /// The bytes that its files take, beyond the fixed part.
+    fn usage(&self) -> u64 {
+        let slots = self.records.max(self.slots.saturating_sub(SPARE_SLOTS));
+        self.backed * (BLOCK + MAPPING) + slots * SLOT_LEN as u64
+    }
+
+    /// What one more record adds to the table's usage.
+    fn slot_cost(&self) -> i64 {
+        if self.has_slots_to_spare() { 0 } else { SLOT_LEN as i64 }
+    }
+
+    /// The longest idle range that can be given back.
+    fn punchable(&self) -> Option<Range<u64>> {
+        let tail = self.holes.by_len().next_back()?.start;
+        self.idle.by_len().rev().find(|idle| self.can_punch || idle.end == tail)
+    }
+}
+
+/// Reads in flight on one extent.
+#[derive(Default)]
+struct Pin {
+    readers: usize,
+    freed: bool,
+}
+
+pub(crate) struct Space {
+    /// The capacity without its fixed part.
+    room: u64,
+    /// The footprints of all records, those being written included.
+    admitted: u64,
+    areas: Vec<Area>,
+    pins: HashMap<Extent, Pin>,
+}
+
+impl Space {
+    pub(crate) fn new(room: u64) -> Self {
+        Self { room, admitted: 0, areas: Vec::new(), pins: HashMap::new() }
+    }
+
+    /// Adds a folder whose data file has this many blocks, all of which count as idle.
+    pub(crate) fn add_folder(&mut self, blocks: u64, can_punch: bool) {
+        let mut area = Area { backed: blocks, can_punch, ..Area::default() };
+        area.idle.free(0..blocks);
+        area.holes.free(blocks..END);
+        self.areas.push(area);
+    }
+
+    /// Takes the extent of a record found at start, unless another has part of it.
+    pub(crate) fn restore(&mut self, extent: Extent) -> bool {
+        let area = &mut self.areas[extent.folder()];
+        let taken = area.idle.take(extent.blocks());
+        if taken {
+            area.records += 1;
+            self.admitted += charge_for(extent.len);
+        }
+        taken
+    }
+
+    /// Counts a new record against the capacity, if it fits. It then needs an extent, or
+    /// [`withdraw`](Self::withdraw).
+    pub(crate) fn admit(&mut self, len: NonZeroU32) -> bool {
+        let fits = self.admitted + charge_for(len) <= self.room;
+        self.admitted += if fits { charge_for(len) } else { 0 };
+        fits
+    }
+
+    pub(crate) fn withdraw(&mut self, len: NonZeroU32) {
+        self.admitted -= charge_for(len);
+    }
+
+    /// An extent that needs no system call, unless growing would spread the records better.
+    pub(crate) fn take_idle(&mut self, len: NonZeroU32, may_grow: &[bool]) -> Option<Extent> {
+        let (slack, emptiest) = (self.slack(), self.emptiest(may_grow));
+        let candidates = match emptiest {
+            Some(folder) if slack >= self.growth_cost(folder, len) => folder..folder + 1,
+            _ => 0..self.areas.len(),
+        };
+        emptiest.into_iter().chain(candidates).find_map(|folder| {
+            let area = &mut self.areas[folder];
+            let start =
+                (slack >= area.slot_cost()).then(|| area.idle.allocate(blocks_for(len)))??;
+            area.records += 1;
+            Some(Extent::new(folder, start, len))
+        })
+    }
+
+    /// The next step towards an extent for an admitted record.
+    pub(crate) fn plan(&mut self, len: NonZeroU32, may_grow: &[bool]) -> Step {
+        if let Some(extent) = self.take_idle(len, may_grow) {
+            return Step::Taken(extent);
+        }
+        let Some(folder) = self.emptiest(may_grow) else { return Step::Stuck };
+        let left = self.slack() - self.growth_cost(folder, len);
+        if left < 0 {
+            return self.shrink(left.unsigned_abs()).map_or(Step::Stuck, Step::Shrink);
+        }
+        // Growing by whole records of this size leaves no useless remainder.
+        let affordable = left as u64 / self.areas.len() as u64 / charge_for(len);
+        let (area, blocks) = (&mut self.areas[folder], blocks_for(len));
+        let wanted = area.backed.max(4 * blocks).clamp(GROWTH.start, GROWTH.end) / blocks;
+        let ahead = wanted.min(affordable) * blocks;
+        let Some(start) = area.holes.allocate(blocks + ahead) else { return Step::Stuck };
+        area.backed += blocks + ahead;
+        area.records += 1;
+        Step::Grow(Extent::new(folder, start, len), ahead)
+    }
+
+    /// The extent of a [`Step::Grow`] is backed, and so are `ahead` of the `planned` blocks after it.
+    pub(crate) fn grown(&mut self, extent: Extent, ahead: u64, planned: u64) {
+        let (folder, end) = (extent.folder(), extent.blocks().end);
+        self.punched(folder, end..end + ahead, false);
+        self.punched(folder, end + ahead..end + planned, true);
+    }
+
+    /// Takes back a [`Step::Grow`].
+    pub(crate) fn not_grown(&mut self, extent: Extent, planned: u64) {
+        let blocks = extent.blocks();
+        self.areas[extent.folder()].records -= 1;
+        self.punched(extent.folder(), blocks.start..blocks.end + planned, true);
+    }
+
+    /// A step towards the capacity, for files that a larger capacity left behind.
+    pub(crate) fn shrink_to_fit(&mut self) -> Option<Shrink> {
+        // Until enough records are removed, every step would be needed again after the next.
+        let over = self.slack() < 0 && self.admitted <= self.room;
+        over.then(|| self.shrink(u64::MAX))?
+    }
+
+    /// A step towards giving back `bytes`, unless there is nothing left to give.
+    pub(crate) fn shrink(&mut self, bytes: u64) -> Option<Shrink> {
+        let punchable =
+            self.areas.iter().enumerate().filter_map(|(at, it)| Some((at, it.punchable()?)));
+        let Some((folder, idle)) = punchable.max_by_key(|(_, idle)| idle.end - idle.start) else {
+            return self.areas.iter().position(Area::has_slots_to_spare).map(Shrink::Compact);
+        };
+        let wanted = bytes.div_ceil(BLOCK).max(LEAST_PUNCH);
+        let blocks = idle.start.max(idle.end.saturating_sub(wanted))..idle.end;
+        self.areas[folder].idle.take(blocks.clone());
+        Some(Shrink::Punch(folder, blocks))
+    }
+
+    /// Blocks that were set aside have become a hole, or else are idle.
+    pub(crate) fn punched(&mut self, folder: usize, blocks: Range<u64>, is_hole: bool) {
+        let area = &mut self.areas[folder];
+        if is_hole {
+            area.backed -= blocks.end - blocks.start;
+            area.holes.free(blocks);
+        } else {
+            area.idle.free(blocks);
+        }
+    }
+
+    pub(crate) fn set_slots(&mut self, folder: usize, slots: u32) {
+        self.areas[folder].slots = slots.into();
+    }
+
+    /// Ends a record. Its extent is reused once nothing reads it.
+    pub(crate) fn free(&mut self, extent: Extent) {
+        if let Some(pin) = self.pins.get_mut(&extent) {
+            pin.freed = true;
+            return;
+        }
+        let area = &mut self.areas[extent.folder()];
+        area.idle.free(extent.blocks());
+        area.records -= 1;
+        self.withdraw(extent.len);
+    }
+
+    /// Keeps an extent from reuse until [`unpin`](Self::unpin).
+    pub(crate) fn pin(&mut self, extent: Extent) {
+        self.pins.entry(extent).or_default().readers += 1;
+    }
+
+    pub(crate) fn unpin(&mut self, extent: Extent) {
+        let Some(pin) = self.pins.get_mut(&extent) else { return };
+        pin.readers -= 1;
+        if pin.readers == 0 && self.pins.remove(&extent).is_some_and(|pin| pin.freed) {
+            self.free(extent);
+        }
+    }
+
+    /// The bytes by which the files may still grow.
+    fn slack(&self) -> i64 {
+        self.room as i64 - self.areas.iter().map(Area::usage).sum::<u64>() as i64
+    }
+
+    fn growth_cost(&self, folder: usize, len: NonZeroU32) -> i64 {
+        (blocks_for(len) * (BLOCK + MAPPING)) as i64 + self.areas[folder].slot_cost()
+    }
+
+    fn emptiest(&self, may_grow: &[bool]) -> Option<usize> {
+        let areas = self.areas.iter().enumerate().filter(|&(folder, _)| may_grow[folder]);
+        areas.min_by_key(|(_, area)| area.backed - area.idle.total()).map(|(folder, _)| folder)
+    }
+}

@@ -1,0 +1,206 @@
+//! The store over an engine whose I/O is short, fails, or ends late.
+#![cfg(test)]
+
+use std::{collections::VecDeque, io, os::unix::fs::FileExt, sync::Arc};
+
+use kvrack_backend::{
+    Backend, Buffer, BufferMut, ErrorKind, Header, Key, Read, Record, Settings, async_trait,
+};
+use kvrack_store::{Config, IoEngine, Transfer};
+use parking_lot::Mutex;
+use tempfile::TempDir;
+use tokio::sync::oneshot;
+
+const LEN: usize = 64 << 10;
+/// Room for two records and no more.
+const CAPACITY: u64 = 200 << 10;
+
+enum Fault {
+    None,
+    /// Moves half of the bytes, and says so.
+    Short,
+    /// Moves half of the bytes, and fails.
+    Fail(io::ErrorKind),
+    /// Says that it has begun, and moves nothing until it is told to.
+    Hold(oneshot::Sender<()>, oneshot::Receiver<()>),
+}
+
+/// Each transfer meets the next fault in the script.
+#[derive(Clone, Default)]
+struct Scripted(Arc<Mutex<VecDeque<Fault>>>);
+
+impl Scripted {
+    /// How many bytes to move, and what to report.
+    async fn next(&self, len: usize) -> (usize, io::Result<usize>) {
+        let fault = self.0.lock().pop_front();
+        match fault.unwrap_or(Fault::None) {
+            Fault::None => (len, Ok(len)),
+            Fault::Short => (len / 2, Ok(len / 2)),
+            Fault::Fail(kind) => (len / 2, Err(kind.into())),
+            Fault::Hold(begun, release) => {
+                begun.send(()).unwrap();
+                release.await.unwrap();
+                (len, Ok(len))
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl IoEngine for Scripted {
+    async fn write(&self, transfers: Vec<Transfer<Buffer>>) -> Vec<io::Result<usize>> {
+        let mut results = Vec::new();
+        for Transfer { file, offset, len, buffer, .. } in transfers {
+            let (moved, result) = self.next(len).await;
+            file.write_all_at(&buffer.bytes().unwrap()[..moved], offset).unwrap();
+            results.push(result);
+        }
+        results
+    }
+
+    async fn read(&self, reads: Vec<Transfer<BufferMut>>) -> Vec<(BufferMut, io::Result<usize>)> {
+        let mut results = Vec::new();
+        for Transfer { file, offset, len, mut buffer, .. } in reads {
+            let (moved, result) = self.next(len).await;
+            file.read_exact_at(&mut buffer.bytes_mut().unwrap()[..moved], offset).unwrap();
+            results.push((buffer, result));
+        }
+        results
+    }
+}
+
+/// Record `n` has the key `[n; 32]`, and a payload that repeats one byte.
+#[derive(Clone)]
+struct Rig {
+    backend: Arc<dyn Backend>,
+    engine: Scripted,
+    folder: Arc<TempDir>,
+}
+
+impl Rig {
+    async fn new() -> Self {
+        Self::open(Arc::new(tempfile::tempdir().unwrap())).await
+    }
+
+    async fn open(folder: Arc<TempDir>) -> Self {
+        let options = serde_json::json!({"path": folder.path(), "direct": false});
+        let (settings, engine) = (Settings::new("t", Some(CAPACITY), options), Scripted::default());
+        let config = Config::read(&settings, &mut settings.options().unwrap()).unwrap();
+        let backend = kvrack_store::open(config, Box::new(engine.clone()), Vec::new());
+        Self { backend: backend.await.unwrap(), engine, folder }
+    }
+
+    async fn reopen(self) -> Self {
+        self.backend.close().await.unwrap();
+        Self::open(self.folder).await
+    }
+
+    fn script(&self, faults: impl IntoIterator<Item = Fault>) {
+        self.engine.0.lock().extend(faults);
+    }
+
+    /// Starts a call, and returns once its I/O is held. The sender lets the I/O go on.
+    async fn hold<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        &self,
+        call: impl FnOnce(Self) -> F,
+    ) -> (tokio::task::JoinHandle<T>, oneshot::Sender<()>) {
+        let ((begin, begun), (release, released)) = (oneshot::channel(), oneshot::channel());
+        self.script([Fault::Hold(begin, released)]);
+        let task = tokio::spawn(call(self.clone()));
+        begun.await.unwrap();
+        (task, release)
+    }
+
+    async fn put(&self, records: &[(u8, u8)]) -> Vec<Result<(), ErrorKind>> {
+        let record = |&(key, byte): &(u8, u8)| Record {
+            key: Key::new([key; 32]),
+            header: Header::default(),
+            payload: vec![byte; LEN].into(),
+        };
+        let results = self.backend.put(records.iter().map(record).collect()).await;
+        results.into_iter().map(|result| result.map_err(|error| error.kind())).collect()
+    }
+
+    /// The byte that each payload repeats.
+    async fn get(&self, keys: &[u8]) -> Vec<Result<Option<u8>, ErrorKind>> {
+        let read = |&key: &u8| Read { key: Key::new([key; 32]), into: BufferMut::zeroed(LEN) };
+        let byte = |buffer: BufferMut| {
+            let bytes = buffer.bytes().unwrap();
+            assert!(bytes == vec![bytes[0]; LEN], "the payload is a mix");
+            bytes[0]
+        };
+        let results = self.backend.get(keys.iter().map(read).collect()).await.into_iter();
+        results.map(|it| Ok(it.map_err(|it| it.kind())?.map(|found| byte(found.buffer)))).collect()
+    }
+
+    async fn remove(&self, key: u8) {
+        assert_eq!(self.backend.remove(vec![Key::new([key; 32])]).await, [Ok(())]);
+    }
+}
+
+fn bad_writes() -> [(Fault, ErrorKind); 3] {
+    [
+        (Fault::Short, ErrorKind::Io),
+        (Fault::Fail(io::ErrorKind::Other), ErrorKind::Io),
+        (Fault::Fail(io::ErrorKind::StorageFull), ErrorKind::Full),
+    ]
+}
+
+#[tokio::test]
+async fn a_bad_write_is_a_miss_also_after_reopening_and_spares_its_batch() {
+    for (fault, kind) in bad_writes() {
+        let rig = Rig::new().await;
+        rig.script([fault]);
+        assert_eq!(rig.put(&[(1, 10), (2, 20)]).await, [Err(kind), Ok(())]);
+        assert_eq!(rig.get(&[1, 2]).await, [Ok(None), Ok(Some(20))]);
+        assert_eq!(rig.reopen().await.get(&[1, 2]).await, [Ok(None), Ok(Some(20))]);
+    }
+}
+
+#[tokio::test]
+async fn a_bad_write_keeps_the_old_record_and_leaks_no_space() {
+    let rig = Rig::new().await;
+    assert_eq!(rig.put(&[(1, 10)]).await, [Ok(())]);
+    for (fault, kind) in bad_writes() {
+        rig.script([fault]);
+        assert_eq!(rig.put(&[(1, 11)]).await, [Err(kind)]);
+    }
+    assert_eq!(rig.put(&[(2, 20), (3, 30)]).await, [Ok(()), Err(ErrorKind::Full)]);
+    assert_eq!(rig.reopen().await.get(&[1, 2]).await, [Ok(Some(10)), Ok(Some(20))]);
+}
+
+#[tokio::test]
+async fn a_bad_read_is_no_hit_and_spares_its_batch() {
+    let rig = Rig::new().await;
+    rig.put(&[(1, 10), (2, 20)]).await;
+    rig.script([Fault::Short, Fault::None, Fault::Fail(io::ErrorKind::Other)]);
+    let expected = [Err(ErrorKind::Damaged), Ok(Some(20)), Err(ErrorKind::Io)];
+    assert_eq!(rig.get(&[1, 2, 1]).await, expected);
+    rig.remove(1).await;
+    assert_eq!(rig.put(&[(3, 30)]).await, [Ok(())]);
+}
+
+#[tokio::test]
+async fn an_extent_is_not_reused_while_it_is_read() {
+    let rig = Rig::new().await;
+    rig.put(&[(1, 10), (2, 20)]).await;
+    let (read, release) = rig.hold(|rig| async move { rig.get(&[1]).await }).await;
+    rig.remove(1).await;
+    assert_eq!(rig.put(&[(3, 30)]).await, [Err(ErrorKind::Full)]);
+    release.send(()).unwrap();
+    assert_eq!(read.await.unwrap(), [Ok(Some(10))]);
+    assert_eq!(rig.put(&[(3, 30)]).await, [Ok(())]);
+}
+
+#[tokio::test]
+async fn a_dropped_put_keeps_its_extent_and_close_waits_for_it() {
+    let rig = Rig::new().await;
+    let (put, release) = rig.hold(|rig| async move { rig.put(&[(1, 10)]).await }).await;
+    put.abort();
+    assert!(put.await.unwrap_err().is_cancelled());
+    assert_eq!(rig.put(&[(2, 20), (3, 30)]).await, [Ok(()), Err(ErrorKind::Full)]);
+    assert_eq!(rig.get(&[1]).await, [Ok(None)]);
+
+    let (rig, ()) = tokio::join!(biased; rig.reopen(), async { release.send(()).unwrap() });
+    assert_eq!(rig.get(&[1, 2]).await, [Ok(Some(10)), Ok(Some(20))]);
+}
