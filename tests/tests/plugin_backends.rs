@@ -114,6 +114,13 @@ async fn closing_with_work_in_flight_ends_every_call_and_frees_the_store() {
     }
 }
 
+#[tokio::test]
+async fn a_hung_call_does_not_keep_a_plugin_from_closing() {
+    let backend = load("mock").open(&settings(json!({"faults": {"hang": 1}}))).await.unwrap();
+    let (hung, closed) = tokio::join!(biased; backend.put(record(1, 1)), backend.close());
+    assert_eq!((hung[0].as_ref().unwrap_err().kind(), closed), (ErrorKind::Closed, Ok(())));
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn calls_that_race_with_cancellations_each_get_their_own_answer() {
     let backend = load("mock").open(&settings(json!({"latency": "1us"}))).await.unwrap();

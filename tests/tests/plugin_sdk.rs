@@ -115,6 +115,15 @@ async fn dropping_a_hung_call_frees_its_buffer_even_with_the_backend_gone() {
 }
 
 #[tokio::test]
+async fn dropping_a_hung_call_that_ran_on_the_host_frees_its_buffer() {
+    let mock = Plugin::load(&kvrack_tests::plugin("kvrack-plugin-mock")).unwrap();
+    let backend = mock.open(&settings(json!({"faults": {"hang": 1}}))).await.unwrap();
+    let (target, freed) = watched();
+    assert!(backend.get(read("", target)).now_or_never().is_none());
+    assert_eq!(freed.await.unwrap(), [0; 8]);
+}
+
+#[tokio::test]
 async fn a_call_that_panicked_ends_only_when_its_buffer_is_back() {
     let backend = open().await;
     let (target, freed) = watched();

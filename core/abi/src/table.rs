@@ -64,6 +64,9 @@ pub struct Host {
     /// Ends a call, and with it the loan of its spans. Call it exactly once for each request,
     /// from any thread, or from within `submit`. It does not wait, nor call the plugin.
     pub complete: unsafe extern "C" fn(call: u64, answer: *const Answer),
+    /// Asks for [`Plugin::resume`] of a call, so that the plugin needs no thread to go on with it.
+    /// A call that is cancelled or completed is not resumed. It does not wait, nor call the plugin.
+    pub wake: extern "C" fn(call: u64),
     /// Not 0 if a message of this `LOG_*` level would be kept.
     pub log_enabled: unsafe extern "C" fn(level: u32) -> u32,
     /// Writes to the host's log. `source` names the plugin, or a part of it.
@@ -72,7 +75,7 @@ pub struct Host {
     pub extension: unsafe extern "C" fn(name: Bytes) -> *const Extension,
 }
 
-/// What a plugin offers. For a backend, only `cancel` and `extension` may be null.
+/// What a plugin offers. For a backend, only `resume`, `cancel` and `extension` may be null.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct Plugin {
@@ -92,6 +95,9 @@ pub struct Plugin {
     pub info: Option<unsafe extern "C" fn(instance: *mut Instance, out: *mut Info) -> Status>,
     /// Starts a call, which ends with [`Host::complete`]. It must not block.
     pub submit: Option<unsafe extern "C" fn(instance: *mut Instance, request: *const Request)>,
+    /// Goes on with a call after [`Host::wake`], on the thread that waits for it. The call may have
+    /// been completed meanwhile. It must not block.
+    pub resume: Option<unsafe extern "C" fn(instance: *mut Instance, call: u64)>,
     /// Says that nobody waits for a call any more. If that has not been completed yet, it still
     /// must be, once nothing touches its spans. It must not block.
     pub cancel: Option<unsafe extern "C" fn(instance: *mut Instance, call: u64)>,

@@ -58,7 +58,7 @@ impl PluginBackend {
             // SAFETY: there are neither headers nor spans.
             unsafe { calls::submit(&self.instance, op, &items, cursor, Lent::default()) }
         };
-        Ok(waiting.completion().await?.0)
+        Ok(waiting.await?.0)
     }
 }
 
@@ -77,13 +77,13 @@ impl Backend for PluginBackend {
         let count = records.len();
         let waiting = self.submit_put(&records);
         drop(records);
-        let completion = waiting.completion().await;
+        let completion = waiting.await;
         each(completion.map(|(answer, _)| answer), count).map(|result| result.map(drop)).collect()
     }
 
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
         let count = reads.len();
-        let (answer, buffers) = match self.submit_get(reads).completion().await {
+        let (answer, buffers) = match self.submit_get(reads).await {
             Ok(completion) => completion,
             Err(error) => return (0..count).map(|_| Err(error.clone())).collect(),
         };

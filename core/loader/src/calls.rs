@@ -7,13 +7,16 @@
 use std::{
     collections::BTreeMap,
     mem,
+    pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
+    task::{Context, Poll},
     thread,
 };
 
+use futures_util::task::AtomicWaker;
 use kvrack_abi as abi;
 use kvrack_backend::{Buffer, BufferMut, Result};
 use parking_lot::Mutex;
@@ -42,19 +45,35 @@ struct Call {
     op: u32,
     items: usize,
     lent: Lent,
+    bell: Arc<Bell>,
     waiter: oneshot::Sender<Completion>,
+}
+
+/// Tells the waiter that the plugin wants its call resumed.
+#[derive(Default)]
+struct Bell {
+    rung: AtomicBool,
+    waker: AtomicWaker,
 }
 
 /// Waits for a call, and cancels it if dropped first.
 pub(crate) struct Waiting<'a> {
     instance: &'a Instance,
     call: u64,
+    bell: Arc<Bell>,
     completion: oneshot::Receiver<Completion>,
 }
 
-impl Waiting<'_> {
-    pub(crate) async fn completion(mut self) -> Completion {
-        (&mut self.completion).await.unwrap_or_else(|_| Err(answer::wrong("lost a call")))
+impl Future for Waiting<'_> {
+    type Output = Completion;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Completion> {
+        self.bell.waker.register(context.waker());
+        if self.bell.rung.swap(false, Ordering::SeqCst) {
+            self.instance.resume(self.call);
+        }
+        let completion = Pin::new(&mut self.completion).poll(context);
+        completion.map(|sent| sent.unwrap_or_else(|_| Err(answer::wrong("lost a call"))))
     }
 }
 
@@ -80,18 +99,36 @@ pub(crate) unsafe fn submit<'a>(
 ) -> Waiting<'a> {
     let call = NEXT_CALL.fetch_add(1, Ordering::Relaxed);
     let (waiter, completion) = oneshot::channel();
-    let record = Call { instance: instance.clone(), op, items: items.len(), lent, waiter };
+    let bell = Arc::<Bell>::default();
+    let record = Call {
+        instance: instance.clone(),
+        op,
+        items: items.len(),
+        lent,
+        bell: bell.clone(),
+        waiter,
+    };
     IN_FLIGHT.lock().insert(call, record);
     let cursor = abi::Bytes::new(cursor);
     let request = abi::Request { call, op, items: items.as_ptr(), item_count: items.len(), cursor };
     // SAFETY: the record keeps the spans and the instance alive until the call is completed.
     unsafe { instance.submit(&request) };
-    Waiting { instance, call, completion }
+    Waiting { instance, call, bell, completion }
+}
+
+/// [`abi::Host::wake`].
+pub(crate) extern "C" fn wake(call: u64) {
+    let bell = IN_FLIGHT.lock().get(&call).map(|call| call.bell.clone());
+    if let Some(bell) = bell {
+        bell.rung.store(true, Ordering::SeqCst);
+        bell.waker.wake();
+    }
 }
 
 /// [`abi::Host::complete`].
 pub(crate) unsafe extern "C" fn complete(call: u64, raw: *const abi::Answer) {
-    let Some(Call { instance, op, items, lent, waiter }) = IN_FLIGHT.lock().remove(&call) else {
+    let Some(Call { instance, op, items, lent, waiter, .. }) = IN_FLIGHT.lock().remove(&call)
+    else {
         return tracing::warn!(call, "a plugin completed a call that is not in flight");
     };
     // SAFETY: the plugin keeps its answer valid until this returns.

@@ -14,6 +14,7 @@ const TARGET: &str = "kvrack::plugin";
 pub(crate) static HOST: abi::Host = abi::Host {
     interface: abi::Version::CURRENT,
     complete: calls::complete,
+    wake: calls::wake,
     log_enabled,
     log,
     extension,

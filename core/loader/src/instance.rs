@@ -90,6 +90,13 @@ impl Instance {
         unsafe { (self.table.submit)(self.raw, request) }
     }
 
+    pub(crate) fn resume(&self, call: u64) {
+        if let Some(resume) = self.table.resume {
+            // SAFETY: the instance is open, and a call that has been completed is ignored.
+            unsafe { resume(self.raw, call) }
+        }
+    }
+
     pub(crate) fn cancel(&self, call: u64) {
         if let Some(cancel) = self.table.cancel {
             // SAFETY: the instance is open, and a call that has been completed is ignored.

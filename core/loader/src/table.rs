@@ -17,6 +17,7 @@ pub(crate) struct Table {
     pub(crate) open: unsafe extern "C" fn(*const abi::Settings, *mut *mut abi::Instance) -> Status,
     pub(crate) info: unsafe extern "C" fn(*mut abi::Instance, *mut abi::Info) -> Status,
     pub(crate) submit: unsafe extern "C" fn(*mut abi::Instance, *const abi::Request),
+    pub(crate) resume: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
     pub(crate) cancel: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
     pub(crate) release: unsafe extern "C" fn(*mut abi::Instance),
 }
@@ -52,6 +53,7 @@ impl Table {
             open: required(raw.open, "open")?,
             info: required(raw.info, "info")?,
             submit: required(raw.submit, "submit")?,
+            resume: raw.resume,
             cancel: raw.cancel,
             release: required(raw.release, "release")?,
         })

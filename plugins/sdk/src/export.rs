@@ -10,13 +10,13 @@ use crate::{
     instance::Instance,
     request::Request,
     setup,
-    task::{Start, catch},
+    task::{Threads, catch},
     ticket::Ticket,
 };
 
 struct Export {
     factory: &'static dyn Factory,
-    start: Start,
+    threads: Threads,
     table: abi::Plugin,
 }
 
@@ -27,7 +27,7 @@ static EXPORT: OnceLock<Export> = OnceLock::new();
 pub fn entry(
     make: fn() -> Box<dyn Factory>,
     version: &'static str,
-    start: Start,
+    threads: Threads,
 ) -> *const abi::Plugin {
     let export = || {
         let factory: &dyn Factory = Box::leak(make());
@@ -39,11 +39,12 @@ pub fn entry(
             open: Some(open),
             info: Some(info),
             submit: Some(submit),
+            resume: Some(resume),
             cancel: Some(cancel),
             release: Some(release),
             extension: None,
         };
-        Export { factory, start, table }
+        Export { factory, threads, table }
     };
     catch(|| &raw const EXPORT.get_or_init(export).table).unwrap_or(ptr::null())
 }
@@ -73,8 +74,8 @@ unsafe extern "C" fn open(settings: *const abi::Settings, out: *mut *mut abi::In
     report(|| {
         // SAFETY: the host passes valid settings, and a pointer that nothing else touches.
         let ((host, settings), out) = unsafe { (setup::settings(&*settings)?, &mut *out) };
-        let Export { factory, start, .. } = exported()?;
-        *out = Box::into_raw(Box::new(Instance::open(*factory, &settings, host, *start)?)).cast();
+        let Export { factory, threads, .. } = exported()?;
+        *out = Box::into_raw(Box::new(Instance::open(*factory, &settings, host, *threads)?)).cast();
         Ok(())
     })
 }
@@ -103,10 +104,16 @@ unsafe extern "C" fn submit(instance: *mut abi::Instance, request: *const abi::R
     }
 }
 
+unsafe extern "C" fn resume(instance: *mut abi::Instance, call: u64) {
+    // SAFETY: the instance came from `open` and is not released.
+    let instance = unsafe { &*instance.cast::<Instance>() };
+    drop(catch(|| instance.tasks.resume(call)));
+}
+
 unsafe extern "C" fn cancel(instance: *mut abi::Instance, call: u64) {
     // SAFETY: the instance came from `open` and is not released.
     let instance = unsafe { &*instance.cast::<Instance>() };
-    drop(catch(|| instance.cancel(call)));
+    drop(catch(|| instance.tasks.cancel(call)));
 }
 
 unsafe extern "C" fn release(instance: *mut abi::Instance) {

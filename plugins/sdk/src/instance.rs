@@ -8,7 +8,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::{
     request::Request,
-    task::{Start, Tasks, catch},
+    task::{Tasks, Threads, catch},
     ticket::Ticket,
 };
 
@@ -18,7 +18,7 @@ const MAX_WORKERS: usize = 8;
 pub(crate) struct Instance {
     pub(crate) host: &'static Host,
     backend: Arc<dyn Backend>,
-    tasks: Arc<Tasks>,
+    pub(crate) tasks: Arc<Tasks>,
     /// One for each instance, so that a stalled tier stalls no other.
     runtime: Runtime,
 }
@@ -29,7 +29,7 @@ impl Instance {
         factory: &dyn Factory,
         settings: &Settings,
         host: &'static Host,
-        start: Start,
+        threads: Threads,
     ) -> Result<Self> {
         let workers = thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
         let runtime = Builder::new_multi_thread()
@@ -40,7 +40,7 @@ impl Instance {
             .map_err(|error| Error::from(error).context("starting the plugin's threads"))?;
         match catch(|| runtime.block_on(factory.open(settings))).flatten() {
             Ok(backend) => {
-                let tasks = Tasks::new(runtime.handle().clone(), start);
+                let tasks = Tasks::new(runtime.handle().clone(), host, threads);
                 Ok(Self { host, backend, tasks, runtime })
             }
             Err(error) => {
@@ -57,10 +57,6 @@ impl Instance {
 
     pub(crate) fn submit(&self, request: Request, ticket: Arc<Ticket>) {
         self.tasks.start(Box::pin(request.run(self.backend.clone())), ticket);
-    }
-
-    pub(crate) fn cancel(&self, call: u64) {
-        self.tasks.cancel(call);
     }
 
     /// Drops the backend, and stops its tasks without waiting for one that is stuck.

@@ -24,7 +24,7 @@ pub use {tokio, tracing};
 pub mod __private {
     pub use kvrack_abi::{Plugin, layout::current as layout};
 
-    pub use crate::{export::entry, task::Start};
+    pub use crate::{export::entry, task::Threads};
 }
 
 /// Makes this library the plugin of a [`Factory`], given as an expression.
@@ -54,18 +54,19 @@ pub mod __private {
 /// ```
 ///
 /// Calls run on the plugin's own threads, so one that blocks stalls only its tier.
-/// `export!(AcmeFactory, never_blocks)` runs each call on the host's thread until it first waits.
-/// That saves a thread switch, and a call that does block then stalls the host.
+/// `export!(AcmeFactory, never_blocks)` runs each on the host's thread that waits for it, as if the
+/// backend were linked in. That saves two thread switches, and a call that does block then
+/// stalls the host.
 #[macro_export]
 macro_rules! export {
-    (@start $start:ident, $factory:expr) => {
+    (@on $threads:ident, $factory:expr) => {
         const _: () = {
             #[unsafe(no_mangle)]
             extern "C" fn kvrack_plugin() -> *const $crate::__private::Plugin {
                 $crate::__private::entry(
                     || ::std::boxed::Box::new($factory),
                     ::std::env!("CARGO_PKG_VERSION"),
-                    $crate::__private::Start::$start,
+                    $crate::__private::Threads::$threads,
                 )
             }
 
@@ -76,9 +77,9 @@ macro_rules! export {
         };
     };
     ($factory:expr $(,)?) => {
-        $crate::export!(@start OnRuntime, $factory);
+        $crate::export!(@on Plugin, $factory);
     };
     ($factory:expr, never_blocks $(,)?) => {
-        $crate::export!(@start OnCaller, $factory);
+        $crate::export!(@on Host, $factory);
     };
 }

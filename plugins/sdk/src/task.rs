@@ -1,7 +1,6 @@
 //! Drives each call's future to its end, its panic or its cancellation.
 //!
-//! A call is not a tokio task, because that would wake a worker just to start it. It can begin on
-//! the host's thread, and goes to the runtime only when it has been woken.
+//! A call is not a tokio task, because its steps may have to run on the host's threads.
 
 use std::{
     collections::HashMap,
@@ -14,6 +13,7 @@ use std::{
     task::{Context, Poll, Wake, Waker},
 };
 
+use kvrack_abi::Host;
 use kvrack_backend::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -22,13 +22,13 @@ use crate::{answer::Answer, ticket::Ticket};
 
 type Call = Pin<Box<dyn Future<Output = Result<Answer>> + Send>>;
 
-/// Where a call is first polled.
+/// Whose threads poll the calls.
 #[derive(Clone, Copy, Debug)]
-pub enum Start {
-    /// On a thread of the plugin.
-    OnRuntime,
-    /// On the host's thread that submits it.
-    OnCaller,
+pub enum Threads {
+    /// Those of the instance's runtime.
+    Plugin,
+    /// The one that waits for the call.
+    Host,
 }
 
 /// Runs `work`, and gives its panic as an error.
@@ -43,44 +43,53 @@ pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T> {
 /// The unfinished calls of one instance.
 pub(crate) struct Tasks {
     runtime: Handle,
-    start: Start,
+    host: &'static Host,
+    threads: Threads,
     by_call: Mutex<HashMap<u64, Arc<Task>>>,
 }
 
 impl Tasks {
-    pub(crate) fn new(runtime: Handle, start: Start) -> Arc<Self> {
-        Arc::new(Self { runtime, start, by_call: Mutex::default() })
+    pub(crate) fn new(runtime: Handle, host: &'static Host, threads: Threads) -> Arc<Self> {
+        Arc::new(Self { runtime, host, threads, by_call: Mutex::default() })
     }
 
     pub(crate) fn start(self: &Arc<Self>, future: Call, ticket: Arc<Ticket>) {
-        let call = ticket.call();
         let task = Arc::new(Task {
             tasks: self.clone(),
+            call: ticket.call(),
             running: Mutex::new(Some((future, ticket))),
             queued: AtomicBool::new(false),
             cancelled: AtomicBool::new(false),
         });
-        self.by_call.lock().insert(call, task.clone());
-        match self.start {
-            Start::OnRuntime => task.wake(),
-            Start::OnCaller => {
-                let _context = self.runtime.enter();
-                task.step();
-            }
+        self.by_call.lock().insert(task.call, task.clone());
+        match self.threads {
+            Threads::Plugin => task.wake(),
+            Threads::Host => task.step(),
         }
     }
 
-    pub(crate) fn cancel(&self, call: u64) {
-        let task = self.by_call.lock().get(&call).cloned();
-        if let Some(task) = task {
-            task.cancelled.store(true, SeqCst);
-            task.wake();
+    pub(crate) fn resume(&self, call: u64) {
+        if let Some(task) = self.find(call) {
+            task.step();
         }
+    }
+
+    /// The host resumes the call no more, so its last step is the runtime's.
+    pub(crate) fn cancel(&self, call: u64) {
+        if let Some(task) = self.find(call) {
+            task.cancelled.store(true, SeqCst);
+            task.step_on_runtime();
+        }
+    }
+
+    fn find(&self, call: u64) -> Option<Arc<Task>> {
+        self.by_call.lock().get(&call).cloned()
     }
 }
 
 struct Task {
     tasks: Arc<Tasks>,
+    call: u64,
     running: Mutex<Option<(Call, Arc<Ticket>)>>,
     /// A step is on its way, and will see whatever a further wake is about.
     queued: AtomicBool,
@@ -88,7 +97,12 @@ struct Task {
 }
 
 impl Task {
+    fn step_on_runtime(self: Arc<Self>) {
+        self.tasks.runtime.clone().spawn(async move { self.step() });
+    }
+
     fn step(self: &Arc<Self>) {
+        let _context = self.tasks.runtime.enter();
         let mut running = self.running.lock();
         self.queued.swap(false, SeqCst);
         let Some((mut future, ticket)) = running.take() else { return };
@@ -105,21 +119,19 @@ impl Task {
         drop(running);
         // The future goes before the ticket, so that a completed call holds nothing of the backend.
         drop(catch(|| drop(future)));
-        self.tasks.by_call.lock().remove(&ticket.call());
+        self.tasks.by_call.lock().remove(&self.call);
         ticket.answer(answer);
     }
 }
 
 impl Wake for Task {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
     /// It never polls here: whoever wakes a future may hold a lock that the future wants.
-    fn wake_by_ref(self: &Arc<Self>) {
+    fn wake(self: Arc<Self>) {
         if !self.queued.swap(true, SeqCst) {
-            let task = self.clone();
-            self.tasks.runtime.spawn(async move { task.step() });
+            match self.tasks.threads {
+                Threads::Plugin => self.step_on_runtime(),
+                Threads::Host => (self.tasks.host.wake)(self.call),
+            }
         }
     }
 }

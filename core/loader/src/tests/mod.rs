@@ -12,7 +12,7 @@ use kvrack_backend::{
 };
 use puppet::{ANSWER, OUTCOME, Puppet};
 
-use crate::library::Symbols;
+use crate::{host::HOST, library::Symbols};
 
 const KEY: Key = Key::new([1; 32]);
 const NULL: Bytes = Bytes { data: ptr::null(), len: 1 };
@@ -90,7 +90,7 @@ async fn a_failure_with_no_message_is_given_one() {
 }
 
 #[tokio::test]
-async fn a_second_completion_reaches_no_call() {
+async fn a_second_completion_or_a_late_wake_reaches_no_call() {
     let mut puppet = Puppet::open().await;
     let mut first = puppet.backend.flush();
     let first_call = puppet.remote.start(&mut first).await;
@@ -99,6 +99,7 @@ async fn a_second_completion_reaches_no_call() {
     let mut second = puppet.backend.flush();
     let second_call = puppet.remote.start(&mut second).await;
     for stray in [first_call, 0, u64::MAX] {
+        (HOST.wake)(stray);
         puppet::complete(stray, &abi::Answer { status: Status::of(abi::STATUS_IO), ..ANSWER });
     }
     puppet::complete(second_call, &ANSWER);
