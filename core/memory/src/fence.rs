@@ -2,18 +2,19 @@
 //!
 //! Evicting until a long run happens to come free would empty a cache of small chunks.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use kvrack_backend::Buffer;
 
 use crate::{
     Pool,
+    pool::Shared,
     space::{address, overlaps, padded},
 };
 
 /// A part of the pool from which no buffer is given out until this drops. A pool has one at a time.
-pub struct Fence<'a> {
-    pool: &'a Pool,
+pub struct Fence {
+    pool: Arc<Shared>,
     ranges: Vec<Range<u64>>,
 }
 
@@ -31,7 +32,7 @@ impl Pool {
         &self,
         len: usize,
         movable: impl IntoIterator<Item = &'a Buffer>,
-    ) -> Option<Fence<'_>> {
+    ) -> Option<Fence> {
         let len = padded(len);
         // Moving a buffer that is as long would need the very room that is being made.
         let mut pieces: Vec<_> = (movable.into_iter().filter_map(addresses))
@@ -49,21 +50,21 @@ impl Pool {
             None => cheapest_segments(&pieces, segments, len.saturating_sub(unmapped))?,
         };
         self.0.state.lock().space.fence(&ranges);
-        Some(Fence { pool: self, ranges })
+        Some(Fence { pool: self.0.clone(), ranges })
     }
 }
 
-impl Fence<'_> {
+impl Fence {
     /// Whether `buffer` is one of those that have to go.
     pub fn encloses(&self, buffer: &Buffer) -> bool {
         addresses(buffer).is_some_and(|range| overlaps(&self.ranges, &range))
     }
 }
 
-impl Drop for Fence<'_> {
+impl Drop for Fence {
     fn drop(&mut self) {
-        self.pool.0.state.lock().space.unfence();
-        self.pool.0.changed.notify_waiters();
+        self.pool.state.lock().space.unfence();
+        self.pool.changed.notify_waiters();
     }
 }
 

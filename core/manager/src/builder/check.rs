@@ -1,0 +1,215 @@
+//! Resolves a config against the backends and the machine. It creates nothing.
+
+use std::{path::PathBuf, sync::Arc};
+
+use kvrack_backend::{
+    Description, Error, Factory, Result, Settings, Storage, did_you_mean, show_size,
+};
+use kvrack_loader::Plugin;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::Builder;
+use crate::{
+    config::{self, Source, TierConfig},
+    policy::MakePolicy,
+    state::TierSet,
+};
+
+/// A config with everything resolved.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Checked {
+    /// The most that the pool would take: staging, and the tiers that keep its buffers.
+    pub pool_bytes: u64,
+    /// The tiers, the fastest first.
+    pub tiers: Vec<CheckedTier>,
+    /// What this machine lacks. Each would stop a start here.
+    pub warnings: Vec<String>,
+}
+
+/// One tier of a [`Checked`] config.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct CheckedTier {
+    /// Its name.
+    pub name: String,
+    /// The type of its backend.
+    #[serde(rename = "type")]
+    pub backend: String,
+    /// The plugin, unless the backend is linked in.
+    pub library: Option<PathBuf>,
+    /// The most that it may take.
+    pub capacity_bytes: Option<u64>,
+    /// Its policy.
+    pub eviction: String,
+    /// Every option in effect, with secrets hidden. Without its plugin, none can be shown.
+    pub options: Map<String, Value>,
+}
+
+/// A tier that is ready to be opened.
+pub(super) struct Plan {
+    pub(super) factory: Arc<dyn Factory>,
+    pub(super) settings: Settings,
+    pub(super) description: Description,
+    pub(super) capacity: u64,
+    pub(super) policy: MakePolicy,
+}
+
+enum Found {
+    Factory(Arc<dyn Factory>, Option<PathBuf>),
+    /// The config may be right for another machine.
+    NotHere(Error),
+}
+
+impl Builder {
+    /// Validates the config and resolves it. It loads plugins, but creates nothing and connects to
+    /// nothing, and what this machine lacks is only a warning.
+    pub fn check(&self) -> Result<Checked> {
+        self.resolve().map(|(checked, _)| checked).map_err(|error| self.blame(error))
+    }
+
+    /// A plan for every tier, and the pool's size.
+    pub(super) fn plan(&self) -> Result<(Vec<Plan>, u64)> {
+        let (checked, plans) = self.resolve()?;
+        match checked.warnings.into_iter().next() {
+            Some(warning) => Err(Error::config(warning)),
+            None => Ok((plans, checked.pool_bytes)),
+        }
+    }
+
+    fn resolve(&self) -> Result<(Checked, Vec<Plan>)> {
+        if !(1..=TierSet::MAX).contains(&self.config.tiers.len()) {
+            return Err(Error::config(format!("tiers: give 1 to {} of them", TierSet::MAX)));
+        }
+        let (mut tiers, mut warnings, mut plans) = (Vec::new(), Vec::new(), Vec::new());
+        for tier in &self.config.tiers {
+            let blame = |error: Error| error.context(format_args!("tier {:?}", tier.name));
+            let policy = self.find_policy(&tier.eviction).map_err(blame)?;
+            let mut checked = CheckedTier::as_written(tier);
+            match self.find_backend(&tier.source).map_err(blame)? {
+                Found::NotHere(error) => warnings.push(blame(error).to_string()),
+                Found::Factory(factory, library) => {
+                    let plan = self.describe(tier, factory, policy).map_err(blame)?;
+                    checked.backend = plan.factory.name().into();
+                    checked.library = library;
+                    checked.capacity_bytes = Some(plan.capacity);
+                    checked.options = plan.description.options.clone();
+                    plans.push(plan);
+                }
+            }
+            tiers.push(checked);
+        }
+        let staging = self.config.pool.staging;
+        let pooled = plans.iter().filter(|plan| plan.description.storage == Storage::Pool);
+        let pool_bytes = pooled.fold(staging, |sum, plan| sum.saturating_add(plan.capacity));
+        warnings.extend(config::memory_limit().and_then(|limit| excess(staging, &plans, limit)));
+        Ok((Checked { pool_bytes, tiers, warnings }, plans))
+    }
+
+    fn find_policy(&self, name: &str) -> Result<MakePolicy> {
+        let found = self.policies.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        found.map(|(_, make)| make.clone()).ok_or_else(|| {
+            let known: Vec<_> = self.policies.iter().map(|(known, _)| known.as_str()).collect();
+            Error::config(format!(
+                "eviction: {name:?} is no policy; {}",
+                did_you_mean(name, &known)
+            ))
+        })
+    }
+
+    fn find_backend(&self, source: &Source) -> Result<Found> {
+        let (key, path) = match source {
+            Source::Library(path) => ("library", path.clone()),
+            Source::Type(name) => {
+                let mut linked = self.factories.iter();
+                if let Some(factory) = linked.find(|known| known.name().eq_ignore_ascii_case(name))
+                {
+                    return Ok(Found::Factory(factory.clone(), None));
+                }
+                match kvrack_loader::find(name, &self.config.plugin_dirs) {
+                    Some(path) => ("type", path),
+                    None => return self.unknown_type(name),
+                }
+            }
+        };
+        match Plugin::load(&path).map_err(|error| error.context(key)) {
+            Ok(plugin) => Ok(Found::Factory(Arc::new(plugin), Some(path))),
+            Err(error) if !path.exists() => Ok(Found::NotHere(error)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A name that is close to a known one is a slip. Any other may be a plugin that is not here.
+    fn unknown_type(&self, name: &str) -> Result<Found> {
+        let dirs = &self.config.plugin_dirs;
+        let plugins = kvrack_loader::names(dirs);
+        let linked = self.factories.iter().map(|factory| factory.name());
+        let mut known: Vec<_> = linked.chain(plugins.iter().map(String::as_str)).collect();
+        known.sort_unstable();
+        known.dedup();
+        let advice = did_you_mean(name, &known);
+        if advice.starts_with("did you mean") {
+            return Err(Error::config(format!("type: {name:?} is no backend; {advice}")));
+        }
+        Ok(Found::NotHere(Error::config(format!(
+            "type: {name:?} is not linked in, and its plugin is in none of {dirs:?}; \
+             add its folder to plugin_dirs, or {advice}"
+        ))))
+    }
+
+    fn describe(
+        &self,
+        tier: &TierConfig,
+        factory: Arc<dyn Factory>,
+        policy: MakePolicy,
+    ) -> Result<Plan> {
+        let mut settings = Settings::new(&tier.name, tier.capacity, tier.options.clone());
+        settings.base_dir = self.config.base_dir.clone();
+        let description = factory.describe(&settings)?;
+        if description.storage == Storage::Shared {
+            return Err(Error::config("this kvrack cannot use a store that other hosts write too"));
+        }
+        settings.capacity = settings.capacity.or(description.default_capacity);
+        let missing =
+            || Error::config("capacity: it is missing; add one, such as `capacity: 4GiB`");
+        let capacity = settings.capacity.ok_or_else(missing)?;
+        Ok(Plan { factory, settings, description, capacity, policy })
+    }
+}
+
+impl CheckedTier {
+    fn as_written(tier: &TierConfig) -> Self {
+        let (backend, library) = match &tier.source {
+            Source::Type(name) => (name.clone(), None),
+            Source::Library(path) => ("unknown".into(), Some(path.clone())),
+        };
+        let (name, eviction) = (tier.name.clone(), tier.eviction.clone());
+        Self {
+            name,
+            backend,
+            library,
+            capacity_bytes: tier.capacity,
+            eviction,
+            options: Map::new(),
+        }
+    }
+}
+
+/// The arithmetic, if the config asks for more RAM than there is.
+fn excess(staging: u64, plans: &[Plan], limit: u64) -> Option<String> {
+    let in_ram = |plan: &&Plan| matches!(plan.description.storage, Storage::Pool | Storage::Memory);
+    let (mut total, mut terms) = (staging, format!("pool.staging {}", show_size(staging)));
+    for plan in plans.iter().filter(in_ram) {
+        total = total.saturating_add(plan.capacity);
+        terms += &format!(" + tier {:?} {}", plan.settings.tier, show_size(plan.capacity));
+    }
+    (total > limit).then(|| {
+        format!(
+            "{terms} = {} of RAM, and the host or its cgroup allows {}; lower a capacity, which \
+             counts once for the whole host",
+            show_size(total),
+            show_size(limit)
+        )
+    })
+}

@@ -1,0 +1,70 @@
+//! From a config to an open manager.
+
+mod check;
+mod open;
+
+use std::sync::Arc;
+
+use kvrack_backend::{Error, EvictionPolicy, Factory, Listener};
+
+pub use self::check::{Checked, CheckedTier};
+use crate::{
+    Clock, Config,
+    policy::{self, MakePolicy},
+};
+
+/// A config, and the backends and hooks that it may name.
+#[must_use]
+pub struct Builder {
+    config: Config,
+    factories: Vec<Arc<dyn Factory>>,
+    policies: Vec<(String, MakePolicy)>,
+    /// In a mutex only so that a builder can be shared between threads.
+    listeners: parking_lot::Mutex<Vec<Box<dyn Listener>>>,
+    clock: Option<Box<dyn Clock>>,
+}
+
+impl Builder {
+    pub(crate) fn new(config: Config) -> Self {
+        let (policies, listeners) = (policy::built_in(), Default::default());
+        Self { config, factories: Vec::new(), policies, listeners, clock: None }
+    }
+
+    /// Links a type of backend in, in place of any with the same name. Other types are looked for
+    /// in the plugin folders.
+    pub fn backend(mut self, factory: impl Factory) -> Self {
+        self.factories.retain(|known| !known.name().eq_ignore_ascii_case(factory.name()));
+        self.factories.push(Arc::new(factory));
+        self
+    }
+
+    /// Adds a policy that a tier can name as its `eviction`, in place of any with the same name.
+    pub fn policy(
+        mut self,
+        name: &str,
+        make: impl Fn() -> Box<dyn EvictionPolicy> + Send + Sync + 'static,
+    ) -> Self {
+        self.policies.retain(|(known, _)| !known.eq_ignore_ascii_case(name));
+        self.policies.push((name.into(), Arc::new(make)));
+        self
+    }
+
+    /// Adds a listener.
+    pub fn listener(mut self, listener: impl Listener) -> Self {
+        self.listeners.get_mut().push(Box::new(listener));
+        self
+    }
+
+    /// Gives the policies another clock than the time since the start.
+    pub fn clock(self, clock: impl Clock) -> Self {
+        Self { clock: Some(Box::new(clock)), ..self }
+    }
+
+    /// Names the config's file in front of an error.
+    fn blame(&self, error: Error) -> Error {
+        match &self.config.file {
+            Some(file) => error.context(file.display()),
+            None => error,
+        }
+    }
+}

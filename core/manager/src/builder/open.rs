@@ -1,0 +1,154 @@
+//! Opens the backends, and recovers what they hold.
+
+use std::{mem, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use kvrack_backend::{Error, ErrorKind, Result, Storage, show_size};
+use kvrack_memory::{Pool, PoolOptions};
+use tokio::{runtime::Handle, time::Instant};
+
+use super::{Builder, check::Plan};
+use crate::{
+    Manager,
+    clock::SinceStart,
+    hub::Hub,
+    manager::close_backends,
+    marks::Marks,
+    state::{Events, Index, Shelf, State},
+    tier::{Tier, blocking, recover, run_writer, within},
+};
+
+/// Opening may have a large index to read, so it gets more time than a tier's other calls.
+const OPENING_TIME: Duration = Duration::from_secs(300);
+
+impl Builder {
+    /// Opens every tier, and returns once what they hold can be looked up.
+    ///
+    /// A tier that cannot be opened is an error. One that opens and cannot be scanned is bypassed.
+    pub async fn open(mut self) -> Result<Manager> {
+        self.start().await.map_err(|error| self.blame(error))
+    }
+
+    /// Opens every backend and closes it again, evicting nothing, and gives their notices.
+    pub async fn probe(self) -> Result<Vec<String>> {
+        let probe = async {
+            let tiers = self.open_tiers(&self.plan()?.0).await?;
+            close_backends(&tiers).await?;
+            Ok(tiers.iter().flat_map(notices).collect())
+        };
+        probe.await.map_err(|error| self.blame(error))
+    }
+
+    async fn start(&mut self) -> Result<Manager> {
+        let (plans, capacity) = self.plan()?;
+        let pool = &self.config.pool;
+        let (preallocate, hugepages, numa) = (pool.preallocate, pool.hugepages, pool.numa);
+        let (options, runtime) =
+            (PoolOptions { capacity, preallocate, hugepages, numa }, Handle::current());
+        let pool = blocking(move || Pool::new(&options, runtime)).await??;
+        let tiers = self.open_tiers(&plans).await?;
+        tiers.iter().flat_map(notices).for_each(|notice| tracing::warn!("{notice}"));
+
+        let mark_files: Vec<_> = (tiers.iter().zip(&plans))
+            .filter(|(tier, _)| tier.info.storage == Storage::Persistent)
+            .map(|(tier, plan)| Marks::file(&self.config.state_dir, &store_name(tier, plan)))
+            .collect();
+        let state = Marks::load(&mark_files).and_then(|marks| self.state(&tiers, &plans, marks));
+        let state = or_close(state, &tiers).await?;
+        let hub = Arc::new(Hub::new(pool, tiers, state, mark_files));
+        or_close(recover_all(&hub).await, &hub.tiers).await?;
+
+        // Writers start only now, so a start that is refused has removed nothing.
+        let manager = Manager::new(hub.clone());
+        let untidy =
+            hub.all_tiers().iter().filter(|tier| !hub.state.lock().lanes[*tier].queue.is_idle());
+        let untidy = untidy.collect();
+        for tier in hub.all_tiers().iter() {
+            tokio::spawn(run_writer(hub.clone(), tier));
+        }
+        hub.settle(untidy).await;
+        Ok(manager)
+    }
+
+    async fn open_tiers(&self, plans: &[Plan]) -> Result<Vec<Tier>> {
+        let mut tiers = Vec::new();
+        for (plan, config) in plans.iter().zip(&self.config.tiers) {
+            let opened = open_tier(plan, config.timeout).await;
+            let opened =
+                opened.map_err(|error| error.context(format_args!("tier {:?}", config.name)));
+            tiers.push(or_close(opened, &tiers).await?);
+        }
+        or_close(tiers.iter().try_for_each(check_capacity), &tiers).await?;
+        Ok(tiers)
+    }
+
+    fn state(&mut self, tiers: &[Tier], plans: &[Plan], marks: Marks) -> Result<State> {
+        let mut events = Events::default();
+        mem::take(self.listeners.get_mut())
+            .into_iter()
+            .try_for_each(|listener| events.add(listener))?;
+        let shelves = (tiers.iter().zip(plans))
+            .map(|(tier, plan)| Shelf::new((plan.policy)(), tier.info.footprint, tier.capacity));
+        let clock = self.clock.take().unwrap_or_else(|| Box::new(SinceStart(Instant::now())));
+        let names = tiers.iter().map(|tier| tier.name.clone()).collect();
+        Ok(State::new(Index::new(shelves.collect(), clock), names, marks, events))
+    }
+}
+
+async fn open_tier(plan: &Plan, timeout: Duration) -> Result<Tier> {
+    let (factory, settings) = (plan.factory.clone(), plan.settings.clone());
+    let open = async move { factory.open(&settings).await };
+    let backend = within(timeout.max(OPENING_TIME), open).await.result?;
+    Ok(Tier {
+        name: plan.settings.tier.as_str().into(),
+        type_name: plan.factory.name().into(),
+        info: backend.info(),
+        backend,
+        capacity: plan.capacity,
+        timeout,
+    })
+}
+
+fn check_capacity(tier: &Tier) -> Result<()> {
+    let least = tier.info.footprint.of(1).saturating_add(tier.info.footprint.fixed);
+    match tier.fits(1) {
+        true => Ok(()),
+        false => Err(tier.blame(Error::config(format!(
+            "capacity: it leaves no room for a chunk; give at least {}",
+            show_size(least)
+        )))),
+    }
+}
+
+/// Lets go of the files and locks of `tiers` if the start has failed.
+async fn or_close<T>(result: Result<T>, tiers: &[Tier]) -> Result<T> {
+    if result.is_err() {
+        let _ = close_backends(tiers).await;
+    }
+    result
+}
+
+async fn recover_all(hub: &Hub) -> Result<()> {
+    let results = join_all(hub.all_tiers().iter().map(|tier| recover(hub, tier))).await;
+    let mut state = hub.state.lock();
+    for (tier, result) in results.into_iter().enumerate() {
+        match result {
+            Ok(()) => state.ready.insert(tier),
+            Err(error) if error.kind() == ErrorKind::Incompatible => {
+                return Err(hub.tiers[tier].blame(error));
+            }
+            Err(error) => state.bypass(tier, &error),
+        }
+    }
+    Ok(())
+}
+
+fn notices(tier: &Tier) -> impl Iterator<Item = String> {
+    tier.info.notices.iter().map(|notice| format!("tier {:?}: {notice}", tier.name))
+}
+
+/// What tells one persistent store from another, from one start to the next.
+fn store_name(tier: &Tier, plan: &Plan) -> String {
+    let by_options = || serde_json::Value::from(plan.description.options.clone()).to_string();
+    format!("{}:{}", tier.type_name, tier.info.store_id.clone().unwrap_or_else(by_options))
+}

@@ -1,0 +1,124 @@
+//! What a manager, its leases, its stores and its tasks share.
+
+use std::{path::PathBuf, time::Duration};
+
+use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_memory::Pool;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, SetOnce, oneshot};
+
+use crate::{
+    state::{State, TierSet},
+    tier::Tier,
+};
+
+pub(crate) struct Hub {
+    pub(crate) pool: Pool,
+    /// The fastest first.
+    pub(crate) tiers: Vec<Tier>,
+    /// It is never held across an `await`, and is taken before the pool's own lock.
+    pub(crate) state: Mutex<State>,
+    /// Told when a write or a lease has ended, which may have made room.
+    pub(crate) progress: Notify,
+    pub(crate) closing: SetOnce<()>,
+    /// Held by whoever evicts or moves chunks to make room in the pool.
+    pub(crate) making_room: tokio::sync::Mutex<()>,
+    /// The files of the marks, held while they are written.
+    pub(crate) mark_files: tokio::sync::Mutex<Vec<PathBuf>>,
+    /// The bytes that one load may read ahead, and that one tier may be reading ahead for all.
+    pub(crate) window: u64,
+    /// The bytes that may wait to be written to one tier outside the pool.
+    queue_limit: u64,
+}
+
+impl Hub {
+    pub(crate) fn new(
+        pool: Pool,
+        tiers: Vec<Tier>,
+        state: State,
+        mark_files: Vec<PathBuf>,
+    ) -> Self {
+        let (pooled, lower): (Vec<_>, Vec<_>) = tiers.iter().partition(|t| t.keeps_pool_buffers());
+        let cached: u64 = pooled.iter().map(|tier| tier.capacity).sum();
+        let window = (pool.usage().capacity.saturating_sub(cached) / 2).max(1);
+        // A queued chunk that RAM caches anyway takes no more of the pool, so a large RAM tier can
+        // absorb a long prompt. A tier that hangs can cost it a quarter of its capacity at most.
+        let queue_limit = (window + cached / 4) / lower.len().max(1) as u64;
+        Self {
+            pool,
+            tiers,
+            state: Mutex::new(state),
+            progress: Notify::new(),
+            closing: SetOnce::new(),
+            making_room: tokio::sync::Mutex::new(()),
+            mark_files: tokio::sync::Mutex::new(mark_files),
+            window,
+            queue_limit,
+        }
+    }
+
+    pub(crate) fn tiers_where(&self, test: impl Fn(&Tier) -> bool) -> TierSet {
+        (0..self.tiers.len()).filter(|tier| test(&self.tiers[*tier])).collect()
+    }
+
+    pub(crate) fn all_tiers(&self) -> TierSet {
+        TierSet::above(self.tiers.len())
+    }
+
+    /// The longest wait for room: by then every call that holds some has met its own deadline.
+    pub(crate) fn patience(&self) -> Duration {
+        self.tiers.iter().map(|tier| tier.timeout).max().unwrap_or_default()
+    }
+
+    /// Whether a tier's queue has no room for `len` more bytes. An empty one takes any chunk.
+    pub(crate) fn is_congested(&self, state: &State, tier: usize, len: usize) -> bool {
+        let queued = state.lanes[tier].queue.bytes();
+        !self.tiers[tier].keeps_pool_buffers()
+            && queued > 0
+            && queued + len as u64 > self.queue_limit
+    }
+
+    /// Queues a flush of each of `tiers`. The future gives their results, by tier.
+    pub(crate) fn queue_flushes(
+        &self,
+        state: &mut State,
+        tiers: TierSet,
+    ) -> impl Future<Output = Vec<(usize, Result<()>)>> + use<> {
+        let mut replies = Vec::new();
+        for tier in tiers.iter() {
+            let (reply, answer) = oneshot::channel();
+            if state.closed {
+                drop(reply);
+            } else if state.ready.contains(tier) {
+                state.retry_leftovers(tier);
+                state.lanes[tier].queue.flush(reply);
+            } else {
+                let _ = reply.send(Err(state.unavailable(tier)));
+            }
+            replies.push((tier, answer));
+        }
+        async {
+            let mut results = Vec::new();
+            for (tier, answer) in replies {
+                results.push((tier, answer.await.unwrap_or_else(|_| Err(closed()))));
+            }
+            results
+        }
+    }
+
+    /// Waits until `tiers` have done, or given up, all that is queued for them now.
+    pub(crate) async fn settle(&self, tiers: TierSet) {
+        let flushes = self.queue_flushes(&mut self.state.lock(), tiers);
+        flushes.await;
+    }
+
+    pub(crate) fn begin_closing(&self, state: &mut State) {
+        state.close();
+        let _ = self.closing.set(());
+        self.progress.notify_waiters();
+    }
+}
+
+pub(crate) fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the storage manager is closed")
+}

@@ -1,0 +1,235 @@
+//! From what a chunk is to its key.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use kvrack_backend::{Error, Key, Result};
+use sha2::{Digest, Sha256};
+
+const MAX_FIELD: usize = 64 << 10;
+const MAX_TOKENS: usize = 16 << 20;
+
+/// The first byte that is hashed, so that no input of one kind can pass for one of another.
+#[derive(Clone, Copy)]
+enum Domain {
+    Namespace = 1,
+    Tokens = 2,
+    BlockHash = 3,
+    Opaque = 4,
+    Model = 5,
+    Tenant = 6,
+}
+
+fn hash(domain: Domain, parts: &[&[u8]]) -> [u8; 32] {
+    let mut digest = Sha256::new_with_prefix([domain as u8]);
+    parts.iter().for_each(|part| digest.update(part));
+    digest.finalize().into()
+}
+
+/// Whose a chunk is: the two things that a clear can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Owner {
+    pub(crate) model: u64,
+    pub(crate) tenant: u64,
+}
+
+impl Owner {
+    pub(crate) fn model_id(model: &[u8]) -> u64 {
+        short(hash(Domain::Model, &[model]))
+    }
+
+    pub(crate) fn tenant_id(salt: &[u8]) -> u64 {
+        short(hash(Domain::Tenant, &[salt]))
+    }
+}
+
+fn short(hash: [u8; 32]) -> u64 {
+    u64::from_le_bytes(hash.as_chunks().0[0])
+}
+
+/// All but the tokens that decides what a chunk's bytes are, and who may have them.
+///
+/// ```
+/// # use kvrack_manager::Namespace;
+/// let namespace = Namespace::builder("llama").dtype("bf16").salt("tenant-a").build()?;
+/// assert_eq!(namespace.chain(&[7; 600])?.len(), 2);
+/// # Ok::<(), kvrack_backend::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Namespace {
+    pub(crate) root: Key,
+    pub(crate) owner: Owner,
+    chunk_tokens: usize,
+}
+
+/// The fields of a [`Namespace`]. Their order does not matter, and an empty one is as one not set.
+#[derive(Clone)]
+#[must_use]
+pub struct NamespaceBuilder {
+    fields: BTreeMap<String, Vec<u8>>,
+    chunk_tokens: usize,
+}
+
+impl NamespaceBuilder {
+    /// The version of the weights.
+    pub fn revision(self, revision: &str) -> Self {
+        self.set("revision", revision)
+    }
+
+    /// The type of the KV's elements.
+    pub fn dtype(self, dtype: &str) -> Self {
+        self.set("dtype", dtype)
+    }
+
+    /// How the KV is arranged within a chunk.
+    pub fn layout(self, layout: &str) -> Self {
+        self.set("layout", layout)
+    }
+
+    /// The LoRA adapter.
+    pub fn adapter(self, adapter: &str) -> Self {
+        self.set("adapter", adapter)
+    }
+
+    /// What keeps one tenant's chunks from all others. Only a hash of it is stored.
+    pub fn salt(self, salt: impl AsRef<[u8]>) -> Self {
+        self.set("salt", salt)
+    }
+
+    /// The tokens in a chunk: 256 unless set.
+    pub fn chunk_tokens(self, chunk_tokens: usize) -> Self {
+        Self { chunk_tokens, ..self }
+    }
+
+    /// Anything else that changes the KV. Its name cannot clash with the fields above.
+    pub fn field(self, name: &str, value: impl AsRef<[u8]>) -> Self {
+        self.set(&format!("field.{name}"), value)
+    }
+
+    /// Checks the fields and hashes them.
+    pub fn build(self) -> Result<Namespace> {
+        let chunk_tokens = self.chunk_tokens;
+        if !(1..=MAX_TOKENS).contains(&chunk_tokens) {
+            let message = format!("chunk_tokens is {chunk_tokens}; give 1 to {MAX_TOKENS}");
+            return Err(Error::input(message));
+        }
+        let field = |name| self.fields.get(name).map_or(&[][..], Vec::as_slice);
+        if field("model").is_empty() {
+            return Err(Error::input("the model's name is empty; name it, to keep models apart"));
+        }
+        let mut encoded = (chunk_tokens as u64).to_le_bytes().to_vec();
+        for (name, value) in self.fields.iter().filter(|(_, value)| !value.is_empty()) {
+            for part in [name.as_bytes(), value] {
+                check_field(name, part)?;
+                encoded.extend((part.len() as u32).to_le_bytes());
+                encoded.extend(part);
+            }
+        }
+        let owner = Owner {
+            model: Owner::model_id(field("model")),
+            tenant: Owner::tenant_id(field("salt")),
+        };
+        Ok(Namespace { root: Key::new(hash(Domain::Namespace, &[&encoded])), owner, chunk_tokens })
+    }
+
+    fn set(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
+        self.fields.insert(name.into(), value.as_ref().into());
+        self
+    }
+}
+
+fn check_field(name: &str, value: &[u8]) -> Result<()> {
+    match value.len() {
+        ..=MAX_FIELD => Ok(()),
+        len => Err(Error::input(format!("{name:.64} has {len} bytes, over the limit of 64 KiB"))),
+    }
+}
+
+fn check_prompt(tokens: usize) -> Result<()> {
+    match tokens {
+        ..=MAX_TOKENS => Ok(()),
+        _ => Err(Error::input(format!("the prompt is over the limit of {MAX_TOKENS} tokens"))),
+    }
+}
+
+impl Namespace {
+    /// Starts a namespace for this model.
+    pub fn builder(model: &str) -> NamespaceBuilder {
+        NamespaceBuilder { fields: [].into(), chunk_tokens: 256 }.set("model", model)
+    }
+
+    /// The tokens in a chunk.
+    pub fn chunk_tokens(&self) -> usize {
+        self.chunk_tokens
+    }
+
+    /// A key for each full chunk of a prompt. Each depends on all tokens up to its end.
+    pub fn chain(&self, tokens: &[u32]) -> Result<Chain> {
+        const { assert!(cfg!(target_endian = "little"), "keys hash tokens as little-endian") };
+        check_prompt(tokens.len())?;
+        let chunks = tokens.chunks_exact(self.chunk_tokens).map(bytemuck::cast_slice::<_, u8>);
+        let keys = chunks.scan(self.root, |key, chunk| {
+            *key = Key::new(hash(Domain::Tokens, &[key.as_bytes(), chunk]));
+            Some(*key)
+        });
+        Ok(Chain { namespace: self.clone(), keys: keys.collect(), linked: true })
+    }
+
+    /// A key for each of an engine's own hashes, which stand for one chunk each.
+    pub fn chain_of_hashes<H: AsRef<[u8]>>(
+        &self,
+        hashes: impl IntoIterator<Item = H>,
+    ) -> Result<Chain> {
+        self.keys_of(Domain::BlockHash, hashes, true)
+    }
+
+    /// A key for each name, for chunks that do not depend on one another.
+    pub fn opaque<K: AsRef<[u8]>>(&self, names: impl IntoIterator<Item = K>) -> Result<Chain> {
+        self.keys_of(Domain::Opaque, names, false)
+    }
+
+    fn keys_of(
+        &self,
+        domain: Domain,
+        names: impl IntoIterator<Item = impl AsRef<[u8]>>,
+        linked: bool,
+    ) -> Result<Chain> {
+        let mut keys: Vec<Key> = Vec::new();
+        for name in names {
+            check_prompt((keys.len() + 1) * self.chunk_tokens)?;
+            check_field("a chunk's name", name.as_ref())?;
+            let before = keys.last().filter(|_| linked).unwrap_or(&self.root);
+            keys.push(Key::new(hash(domain, &[before.as_bytes(), name.as_ref()])));
+        }
+        Ok(Chain { namespace: self.clone(), keys: keys.into(), linked })
+    }
+}
+
+/// The keys of one prompt's chunks, in order. A clone shares them.
+#[derive(Clone, Debug)]
+pub struct Chain {
+    pub(crate) namespace: Namespace,
+    keys: Arc<[Key]>,
+    linked: bool,
+}
+
+impl Chain {
+    /// The keys.
+    pub fn keys(&self) -> &[Key] {
+        &self.keys
+    }
+
+    /// The number of chunks.
+    pub fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    /// Whether there is no chunk.
+    pub fn is_empty(&self) -> bool {
+        self.keys.is_empty()
+    }
+
+    /// The chunk without which the one at `index` is of no use.
+    pub(crate) fn parent(&self, index: usize) -> Option<Key> {
+        self.keys.get(index.checked_sub(1)?).copied().filter(|_| self.linked)
+    }
+}

@@ -1,0 +1,220 @@
+//! The way out: chunks in order, read ahead through a bounded window, and promoted as they pass.
+
+use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
+
+use kvrack_backend::{Buffer, BufferMut, Change, Key, Read, Reason};
+use tokio::sync::SetOnce;
+
+use crate::{
+    Lease,
+    chunk::Chunk,
+    hub::Hub,
+    room::{self, Need},
+    state::{State, TierSet},
+    tier::{CALL_BYTES, Flight, fly},
+};
+
+/// The most chunks in the window, which bounds one hold of the lock.
+const MAX_AHEAD: usize = 512;
+
+/// Where a chunk in the window comes from.
+enum Source {
+    Memory { tier: usize, payload: Buffer },
+    Flight(Arc<Flight>),
+}
+
+/// Why the window cannot take the next chunk.
+enum Obstacle {
+    /// No tier can serve it.
+    Gone,
+    /// It has to be read, and has no buffer of this length yet.
+    NoBuffer(usize),
+}
+
+/// A range of a [`Lease`] on its way out. It can be dropped at any point.
+///
+/// Only a window of it is in memory, so a prompt that is larger than the pool streams through, as
+/// long as the caller drops the buffers that it has been given.
+pub struct Load<'a> {
+    lease: &'a Lease,
+    /// The chunks that have not been given out. The first of them are in the window.
+    rest: Range<usize>,
+    window: VecDeque<(Source, usize)>,
+    window_bytes: u64,
+    /// The tiers that have failed to give the first chunk of `rest`.
+    failed: TierSet,
+}
+
+impl<'a> Load<'a> {
+    pub(crate) fn new(lease: &'a Lease, range: Range<usize>) -> Self {
+        Self { lease, rest: range, window: VecDeque::new(), window_bytes: 0, failed: TierSet::NONE }
+    }
+
+    /// The next chunk, checked. `None` is the end of the range, or a chunk that cannot be had.
+    pub async fn next(&mut self) -> Option<Buffer> {
+        let payload = self.fetch_first().await;
+        if payload.is_none() {
+            self.rest.start = self.rest.end;
+            self.empty_window();
+        }
+        payload
+    }
+
+    async fn fetch_first(&mut self) -> Option<Buffer> {
+        let mut spare = None;
+        while !self.rest.is_empty() {
+            let obstacle = self.fill_window(spare.take());
+            let Some((source, _)) = self.window.front() else {
+                // Only the first chunk waits for memory, so loads cannot starve one another.
+                let Some(Obstacle::NoBuffer(len)) = obstacle else { return None };
+                spare = Some(room::reserve(&self.lease.hub, len, Need::Load).await?);
+                continue;
+            };
+            let (tier, chunk) = match source {
+                Source::Flight(flight) => (flight.tier, flight.chunk.wait().await.clone()),
+                Source::Memory { tier, payload } => {
+                    let Lease { chain, stamp, .. } = self.lease;
+                    (*tier, Some(Chunk::new(chain, self.rest.start, *stamp, payload.clone())))
+                }
+            };
+            if let Some(chunk) = chunk {
+                return self.deliver(tier, &chunk);
+            }
+            self.failed.insert(tier);
+            self.empty_window();
+        }
+        None
+    }
+
+    fn empty_window(&mut self) {
+        self.window.clear();
+        self.window_bytes = 0;
+    }
+
+    /// Starts reads, once the window is half empty, so that they come in batches.
+    fn fill_window(&mut self, mut spare: Option<BufferMut>) -> Option<Obstacle> {
+        let hub = &self.lease.hub;
+        let unplanned = self.rest.start + self.window.len()..self.rest.end;
+        let half_full = self.window_bytes > hub.window / 2 || self.window.len() > MAX_AHEAD / 2;
+        if half_full || unplanned.is_empty() {
+            return None;
+        }
+        let (mut state, mut batch) = (hub.state.lock(), Batch::new(hub));
+        for key in &self.lease.chain.keys()[unplanned] {
+            if self.window_bytes >= hub.window || self.window.len() >= MAX_AHEAD {
+                break;
+            }
+            match self.locate(&mut state, *key, &mut spare, &mut batch) {
+                Ok((source, len)) => {
+                    self.window_bytes += len as u64;
+                    self.window.push_back((source, len));
+                }
+                Err(obstacle) => return Some(obstacle),
+            }
+        }
+        None
+    }
+
+    /// Finds a chunk in memory, joins a read of it, or starts one.
+    fn locate(
+        &self,
+        state: &mut State,
+        key: Key,
+        spare: &mut Option<BufferMut>,
+        batch: &mut Batch<'_>,
+    ) -> Result<(Source, usize), Obstacle> {
+        let (hub, is_first) = (&self.lease.hub, self.window.is_empty());
+        let failed = if is_first { self.failed } else { TierSet::NONE };
+        let (holders, len) = state.index.find(&key).ok_or(Obstacle::Gone)?;
+        for tier in ((holders & state.ready) - failed).iter() {
+            if let Some(chunk) = state.unwritten(&key) {
+                return Ok((Source::Memory { tier, payload: chunk.payload.clone() }, len));
+            }
+            if hub.tiers[tier].keeps_pool_buffers() {
+                match hub.tiers[tier].backend.lend(&key) {
+                    Some(payload) => return Ok((Source::Memory { tier, payload }, len)),
+                    None => state.discard(tier, key, Reason::Missing),
+                };
+                continue;
+            }
+            if let Some(flight) = state.flights.get(&key).filter(|flight| flight.tier == tier) {
+                return Ok((Source::Flight(flight.clone()), len));
+            }
+            let may_read = is_first || state.lanes[tier].reading < hub.window;
+            let into = (spare.take().filter(|buffer| buffer.len() == len))
+                .or_else(|| may_read.then(|| hub.pool.reserve(len).ok())?)
+                .ok_or(Obstacle::NoBuffer(len))?;
+            let flight = Arc::new(Flight { tier, chunk: SetOnce::new() });
+            state.lanes[tier].reading += len as u64;
+            state.flights.insert(key, flight.clone());
+            batch.add(Read { key, into }, flight.clone());
+            return Ok((Source::Flight(flight), len));
+        }
+        Err(Obstacle::Gone)
+    }
+
+    /// Counts the hit, and offers the chunk to the faster tiers. Doing that here, in the chain's
+    /// order, lets each of them see a parent before its child.
+    fn deliver(&mut self, from: usize, chunk: &Arc<Chunk>) -> Option<Buffer> {
+        let (hub, key, len) = (&self.lease.hub, chunk.meta.key, chunk.meta.len);
+        let mut state = hub.state.lock();
+        if state.closed || state.marks.voids(self.lease.chain.namespace.owner, self.lease.stamp) {
+            return None;
+        }
+        state.lanes[from].totals.hit_chunks += 1;
+        state.lanes[from].totals.hit_bytes += len as u64;
+        state.emit(Change::Hit, from, key, len);
+        for tier in (TierSet::above(from) & state.ready).iter() {
+            let stuck = state.lanes[tier].queue.is_stuck(&key);
+            if hub.tiers[tier].fits(len) && !stuck && !hub.is_congested(&state, tier, len) {
+                state.admit(tier, chunk);
+            }
+        }
+        drop(state);
+        self.window_bytes -= self.window.pop_front().map_or(0, |(_, len)| len as u64);
+        self.rest.start += 1;
+        self.failed = TierSet::NONE;
+        Some(chunk.payload.clone())
+    }
+}
+
+/// Neighbouring reads from one tier. They start when it is full, and when it drops.
+struct Batch<'a> {
+    hub: &'a Arc<Hub>,
+    reads: Vec<(Read, Arc<Flight>)>,
+    bytes: usize,
+}
+
+impl<'a> Batch<'a> {
+    fn new(hub: &'a Arc<Hub>) -> Self {
+        Self { hub, reads: Vec::new(), bytes: 0 }
+    }
+
+    fn add(&mut self, read: Read, flight: Arc<Flight>) {
+        if self.tier() != Some(flight.tier)
+            || self.bytes >= CALL_BYTES
+            || self.reads.len() >= self.hub.tiers[flight.tier].max_batch()
+        {
+            self.start();
+        }
+        self.bytes += read.into.len();
+        self.reads.push((read, flight));
+    }
+
+    fn tier(&self) -> Option<usize> {
+        self.reads.first().map(|(_, flight)| flight.tier)
+    }
+
+    fn start(&mut self) {
+        if let Some(tier) = self.tier() {
+            self.bytes = 0;
+            tokio::spawn(fly(self.hub.clone(), tier, mem::take(&mut self.reads)));
+        }
+    }
+}
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        self.start();
+    }
+}

@@ -1,0 +1,125 @@
+//! Gets a pool buffer, making room for it if need be.
+//!
+//! Tiers keep to their capacity by themselves, so the pool runs short only when much is in flight,
+//! when a chunk is larger than the staging area, or when free space lies scattered.
+
+use std::sync::Arc;
+
+use kvrack_backend::{ALIGNMENT, Buffer, BufferMut, Key, Reason};
+use kvrack_memory::{Fence, Shortage};
+
+use crate::{
+    Wait,
+    chunk::Chunk,
+    hub::Hub,
+    tier::{Tier, blocking},
+};
+
+/// Each round evicts about one buffer's worth, so this bounds what a buffer can cost the cache.
+const ROUNDS: u8 = 4;
+
+/// What a buffer is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    Store(Wait),
+    Load,
+}
+
+pub(crate) async fn reserve(hub: &Arc<Hub>, len: usize, need: Need) -> Option<BufferMut> {
+    if let Ok(buffer) = hub.pool.reserve(len) {
+        return Some(buffer);
+    }
+    let mut rounds = 0;
+    let attempts = async {
+        loop {
+            let (changed, progress) = (hub.pool.changed(), hub.progress.notified());
+            match hub.pool.reserve(len) {
+                Ok(buffer) => return Some(buffer),
+                Err(Shortage::Growing) => {}
+                Err(Shortage::Full) if need == Need::Store(Wait::ForRoom) && is_writing(hub) => {}
+                Err(Shortage::Full) if rounds < ROUNDS && make_room(hub, len).await => {
+                    rounds += 1;
+                    continue;
+                }
+                Err(Shortage::Full) if need == Need::Store(Wait::Never) => return None,
+                Err(Shortage::Full) => {}
+            }
+            tokio::select! {
+                () = changed => {}
+                () = progress => {}
+                _ = hub.closing.wait() => return None,
+            }
+        }
+    };
+    tokio::time::timeout(hub.patience(), attempts).await.ok().flatten()
+}
+
+/// Whether writes are under way that will give buffers back by themselves.
+fn is_writing(hub: &Hub) -> bool {
+    let state = hub.state.lock();
+    state.ready.iter().any(|tier| !state.lanes[tier].queue.is_idle())
+}
+
+/// Whether it has done anything that can help.
+async fn make_room(hub: &Arc<Hub>, len: usize) -> bool {
+    let _alone = hub.making_room.lock().await;
+    let pooled = hub.tiers_where(Tier::keeps_pool_buffers);
+    let Some(tier) = pooled.iter().last() else { return false };
+    // Chunks that have been evicted free their buffers only as the queue is worked off.
+    let unsettled = pooled.iter().filter(|tier| !hub.state.lock().lanes[*tier].queue.is_idle());
+    hub.settle(unsettled.collect()).await;
+    if !matches!(hub.pool.reserve(len), Err(Shortage::Full)) {
+        return true;
+    }
+    let usage = hub.pool.usage();
+    let lacking =
+        len.next_multiple_of(ALIGNMENT).saturating_sub((usage.capacity - usage.used) as usize);
+    let fence = match lacking {
+        0 => {
+            let hub = hub.clone();
+            blocking(move || compact(&hub, tier, len)).await.ok().flatten()
+        }
+        _ => None,
+    };
+    let wanted = if lacking > 0 { lacking } else { len };
+    let helped = fence.is_some() || hub.state.lock().evict(tier, wanted, None);
+    if helped {
+        hub.settle(pooled).await;
+    }
+    helped
+}
+
+/// Queues the moves that clear a run of `len` bytes. The fence must stand until they are done.
+fn compact(hub: &Hub, tier: usize, len: usize) -> Option<Fence> {
+    let keys: Vec<_> = {
+        let state = hub.state.lock();
+        let keys = state.index.keys_in(tier).into_iter();
+        keys.filter(|key| state.unwritten(key).is_none()).collect()
+    };
+    let backend = &hub.tiers[tier].backend;
+    let mut cached: Vec<_> =
+        keys.into_iter().filter_map(|key| Some((key, backend.lend(&key)?))).collect();
+    let fence = hub.pool.fence(len, cached.iter().map(|(_, buffer)| buffer))?;
+    cached.retain(|(_, buffer)| fence.encloses(buffer));
+    cached.into_iter().for_each(|(key, buffer)| relocate(hub, tier, key, &buffer));
+    Some(fence)
+}
+
+/// Moves a chunk, or evicts it if no gap is long enough.
+fn relocate(hub: &Hub, tier: usize, key: Key, old: &Buffer) {
+    let copy = hub.pool.reserve(old.len()).ok().and_then(|mut new| {
+        new.bytes_mut().ok()?.copy_from_slice(old.bytes().ok()?);
+        Some(new.seal())
+    });
+    let mut state = hub.state.lock();
+    let unchanged = (state.index.holders(&key) & state.ready).contains(tier)
+        && state.unwritten(&key).is_none()
+        && hub.tiers[tier].backend.lend(&key).is_some_and(|now| now.placement() == old.placement());
+    match copy {
+        Some(copy) if unchanged => state.lanes[tier].queue.put(Chunk::moved(key, copy)),
+        None if unchanged && !state.index.is_leased(&key) => {
+            state.discard(tier, key, Reason::Evicted);
+        }
+        _ => {}
+    }
+}

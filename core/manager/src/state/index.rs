@@ -1,0 +1,240 @@
+//! Which tiers hold which chunks, how full they are, and what each would give up next.
+
+use std::{collections::BTreeMap, num::NonZeroU32, time::Duration};
+
+use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Footprint, Key, Parent, Reason};
+use kvrack_collections::KeyMap;
+use tokio::time::Instant;
+
+use super::TierSet;
+use crate::{Clock, chunk::Meta, marks::Target};
+
+/// How long a lease protects its chunks.
+const LEASE_TIME: Duration = Duration::from_secs(60);
+
+/// It lives for as long as a tier holds the chunk or a lease names it, so a lease's ids stay true.
+#[derive(Clone, Copy)]
+struct Entry {
+    len: NonZeroU32,
+    /// The low halves of the owner's ids. Should two owners share one, a clear takes too much.
+    model: u32,
+    tenant: u32,
+    leases: u16,
+    holders: TierSet,
+}
+
+/// One tier's part of the index.
+pub(crate) struct Shelf {
+    policy: Box<dyn EvictionPolicy>,
+    footprint: Footprint,
+    capacity: u64,
+    pub(crate) used: u64,
+    pub(crate) chunks: u64,
+}
+
+impl Shelf {
+    pub(crate) fn new(
+        policy: Box<dyn EvictionPolicy>,
+        footprint: Footprint,
+        capacity: u64,
+    ) -> Self {
+        Self { policy, footprint, capacity, used: footprint.fixed, chunks: 0 }
+    }
+
+    pub(crate) fn is_overfull(&self) -> bool {
+        self.used > self.capacity
+    }
+}
+
+/// Names a lease. Later ones have later deadlines, so they expire in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct LeaseId(Instant, u64);
+
+pub(crate) struct Index {
+    entries: KeyMap<Entry>,
+    pub(crate) shelves: Vec<Shelf>,
+    leases: BTreeMap<LeaseId, Vec<ChunkId>>,
+    leases_given: u64,
+    clock: Box<dyn Clock>,
+}
+
+impl Index {
+    pub(crate) fn new(shelves: Vec<Shelf>, clock: Box<dyn Clock>) -> Self {
+        Self { entries: KeyMap::default(), shelves, leases: [].into(), leases_given: 0, clock }
+    }
+
+    /// The tiers that hold a chunk, and its length.
+    pub(crate) fn find(&self, key: &Key) -> Option<(TierSet, usize)> {
+        let entry = self.entries.get(key.as_bytes()).filter(|entry| !entry.holders.is_empty())?;
+        Some((entry.holders, entry.len.get() as usize))
+    }
+
+    pub(crate) fn holders(&self, key: &Key) -> TierSet {
+        self.find(key).map_or(TierSet::NONE, |(holders, _)| holders)
+    }
+
+    /// The chunks that some tier holds and that a clear of `target` takes.
+    pub(crate) fn select(&self, target: Target) -> impl Iterator<Item = (Key, TierSet)> {
+        let chosen = self.entries.iter_from(0).filter(move |(.., entry)| match target {
+            Target::All => true,
+            Target::Model(model) => entry.model == model as u32,
+            Target::Tenant(tenant) => entry.tenant == tenant as u32,
+        });
+        chosen.map(|(_, key, entry)| (Key::new(*key), entry.holders))
+    }
+
+    pub(crate) fn keys_in(&self, tier: usize) -> Vec<Key> {
+        let held = self.select(Target::All).filter(|(_, holders)| holders.contains(tier));
+        held.map(|(key, _)| key).collect()
+    }
+
+    /// Adds a chunk to a tier, which may overfill it. `restored` says that the tier had it at start.
+    /// It is refused if the tier has it, or if another tier has it with another length.
+    pub(crate) fn insert(&mut self, tier: usize, meta: &Meta, restored: bool) -> bool {
+        let Some(len) = NonZeroU32::new(meta.len as u32) else { return false };
+        let (leases, mut holders) = match self.entries.get(meta.key.as_bytes()) {
+            Some(old) if old.holders.contains(tier) => return false,
+            Some(old) if old.len != len && !old.holders.is_empty() => return false,
+            Some(old) => (old.leases, old.holders),
+            None => (0, TierSet::NONE),
+        };
+        let parent = meta.parent.map_or(Parent::None, |parent| {
+            self.id_in(tier, &parent).map_or(Parent::Absent, Parent::Held)
+        });
+        holders.insert(tier);
+        let (model, tenant) = (meta.owner.model as u32, meta.owner.tenant as u32);
+        let entry = Entry { len, model, tenant, leases, holders };
+        let (id, _) = self.entries.insert(*meta.key.as_bytes(), entry);
+
+        let shelf = &mut self.shelves[tier];
+        let candidate = Candidate::new(ChunkId(id), meta.key, parent, shelf.footprint.of(meta.len));
+        shelf.used += candidate.bytes;
+        shelf.chunks += 1;
+        match restored {
+            true => shelf.policy.restore(&candidate, self.clock.now()),
+            false => shelf.policy.insert(&candidate, self.clock.now()),
+        }
+        true
+    }
+
+    /// Takes a chunk out of a tier, and gives its length if it was there.
+    pub(crate) fn remove(&mut self, tier: usize, key: &Key, reason: Reason) -> Option<usize> {
+        let id = self.id_in(tier, key)?;
+        let entry = self.entries.at_mut(id.0)?;
+        entry.holders.remove(tier);
+        let (len, shelf) = (entry.len.get() as usize, &mut self.shelves[tier]);
+        shelf.used -= shelf.footprint.of(len);
+        shelf.chunks -= 1;
+        shelf.policy.remove(id, reason, self.clock.now());
+        self.forget_if_unused(id);
+        Some(len)
+    }
+
+    /// What the tier's policy gives up next: the `newcomer`, or a chunk that is `allowed` and has
+    /// no lease. An answer that is neither is passed over, since a policy can be anyone's.
+    pub(crate) fn victim(
+        &mut self,
+        tier: usize,
+        newcomer: Option<&Key>,
+        allowed: impl Fn(&Key) -> bool,
+    ) -> Option<Key> {
+        self.expire_leases();
+        let evictable_key = |id: ChunkId| {
+            let (key, entry) = self.entries.at(id.0)?;
+            let key = Key::new(*key);
+            let free = newcomer == Some(&key) || (entry.leases == 0 && allowed(&key));
+            (free && entry.holders.contains(tier)).then_some(key)
+        };
+        let policy = &mut self.shelves[tier].policy;
+        evictable_key(policy.victim(&|id| evictable_key(id).is_some(), self.clock.now())?)
+    }
+
+    /// Leases the longest prefix of `keys` that the `usable` tiers hold, and gives its length.
+    pub(crate) fn lease(&mut self, keys: &[Key], usable: TierSet) -> (Option<LeaseId>, usize) {
+        self.expire_leases();
+        let mut ids = Vec::with_capacity(keys.len());
+        for key in keys {
+            let Some(id) = self.entries.id(key.as_bytes()) else { break };
+            let servable = |entry: &&mut Entry| {
+                !(entry.holders & usable).is_empty() && entry.leases < u16::MAX
+            };
+            let Some(entry) = self.entries.at_mut(id).filter(servable) else { break };
+            entry.leases += 1;
+            ids.push(ChunkId(id));
+        }
+        if ids.is_empty() {
+            return (None, 0);
+        }
+        self.tell_policies(&ids, |policy, chain, now| policy.touch(chain, now));
+        self.leases_given += 1;
+        let (lease, len) = (LeaseId(Instant::now() + LEASE_TIME, self.leases_given), ids.len());
+        self.leases.insert(lease, ids);
+        (Some(lease), len)
+    }
+
+    /// Ends a lease, unless it has ended already.
+    pub(crate) fn release(&mut self, lease: LeaseId) {
+        for id in self.leases.remove(&lease).unwrap_or_default() {
+            if let Some(entry) = self.entries.at_mut(id.0) {
+                entry.leases -= 1;
+            }
+            self.forget_if_unused(id);
+        }
+    }
+
+    pub(crate) fn is_leased(&self, key: &Key) -> bool {
+        self.entries.get(key.as_bytes()).is_some_and(|entry| entry.leases > 0)
+    }
+
+    pub(crate) fn live_leases(&mut self) -> usize {
+        self.expire_leases();
+        self.leases.len()
+    }
+
+    /// Tells the policies that a store is about to add to these chunks.
+    pub(crate) fn extend(&mut self, keys: &[Key]) {
+        let ids: Vec<_> =
+            keys.iter().filter_map(|key| self.entries.id(key.as_bytes())).map(ChunkId).collect();
+        self.tell_policies(&ids, |policy, chain, now| policy.extend(chain, now));
+    }
+
+    fn tell_policies(
+        &mut self,
+        ids: &[ChunkId],
+        tell: impl Fn(&mut dyn EvictionPolicy, &[ChunkId], Duration),
+    ) {
+        let (mut held, now) = (Vec::with_capacity(ids.len()), self.clock.now());
+        for (tier, shelf) in self.shelves.iter_mut().enumerate() {
+            let holds = |id: &&ChunkId| {
+                self.entries.at(id.0).is_some_and(|(_, entry)| entry.holders.contains(tier))
+            };
+            held.clear();
+            held.extend(ids.iter().filter(holds));
+            if !held.is_empty() {
+                tell(&mut *shelf.policy, &held, now);
+            }
+        }
+    }
+
+    fn id_in(&self, tier: usize, key: &Key) -> Option<ChunkId> {
+        let id = self.entries.id(key.as_bytes())?;
+        self.entries.at(id)?.1.holders.contains(tier).then_some(ChunkId(id))
+    }
+
+    fn expire_leases(&mut self) {
+        while let Some((&lease, _)) = self.leases.first_key_value()
+            && lease.0 <= Instant::now()
+        {
+            self.release(lease);
+        }
+    }
+
+    fn forget_if_unused(&mut self, id: ChunkId) {
+        if let Some((&key, entry)) = self.entries.at(id.0)
+            && entry.leases == 0
+            && entry.holders.is_empty()
+        {
+            self.entries.remove(&key);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! All that changes, under one lock. Nothing here waits or does I/O.
+//!
+//! The index says what each tier *should* hold. A chunk enters and leaves it at once, and the
+//! tier's queue then makes the backend follow. Until its put has ended, a chunk is served from the
+//! queue.
+
+mod breaker;
+mod events;
+mod health;
+mod index;
+mod queue;
+mod tier_set;
+
+use std::{collections::HashMap, sync::Arc};
+
+use kvrack_backend::{Change, Key, Reason};
+
+use self::{breaker::Breaker, queue::Queue};
+pub(crate) use self::{
+    breaker::STRIKES,
+    events::Events,
+    index::{Index, LeaseId, Shelf},
+    queue::{Call, Reply},
+    tier_set::TierSet,
+};
+use crate::{
+    Status, TierStatus,
+    chunk::{Chunk, Meta},
+    marks::{Marks, Stamps},
+    tier::Flight,
+};
+
+pub(crate) struct State {
+    pub(crate) index: Index,
+    /// One for each tier.
+    pub(crate) lanes: Vec<Lane>,
+    /// The tiers that are neither bypassed nor still being scanned.
+    pub(crate) ready: TierSet,
+    /// The reads under way, for others to join.
+    pub(crate) flights: HashMap<Key, Arc<Flight>>,
+    pub(crate) marks: Marks,
+    pub(crate) stamps: Stamps,
+    pub(crate) events: Events,
+    pub(crate) totals: Status,
+    pub(crate) closed: bool,
+}
+
+/// One tier's traffic.
+#[derive(Default)]
+pub(crate) struct Lane {
+    pub(crate) name: Arc<str>,
+    pub(crate) queue: Queue,
+    pub(crate) breaker: Breaker,
+    pub(crate) totals: TierStatus,
+    /// Whether the index has the records that the backend had at start.
+    pub(crate) recovered: bool,
+    /// The bytes of reads that have not ended, on time or late.
+    pub(crate) reading: u64,
+    /// Records that could not be removed. They are tried again with the next put or flush.
+    pub(crate) leftovers: Vec<Key>,
+    /// How often each chunk has failed to read since the tier was last bypassed.
+    pub(crate) read_failures: HashMap<Key, u8>,
+    /// How many of the dropped and failed writes a flush has told of.
+    pub(crate) reported_losses: u64,
+}
+
+impl State {
+    pub(crate) fn new(index: Index, names: Vec<Arc<str>>, marks: Marks, events: Events) -> Self {
+        Self {
+            index,
+            lanes: names.into_iter().map(|name| Lane { name, ..Lane::default() }).collect(),
+            ready: TierSet::NONE,
+            flights: HashMap::new(),
+            stamps: Stamps::after(marks.latest()),
+            marks,
+            events,
+            totals: Status::default(),
+            closed: false,
+        }
+    }
+
+    /// Offers a chunk to a tier, whose policy makes room for it or turns it away.
+    pub(crate) fn admit(&mut self, tier: usize, chunk: &Arc<Chunk>) {
+        let Meta { key, len, .. } = chunk.meta;
+        if !self.index.insert(tier, &chunk.meta, false) {
+            return;
+        }
+        while self.index.shelves[tier].is_overfull() {
+            let victim = self.index.victim(tier, Some(&key), |_| true).unwrap_or(key);
+            if victim == key {
+                self.index.remove(tier, &key, Reason::Evicted);
+                return;
+            }
+            self.discard(tier, victim, Reason::Evicted);
+        }
+        self.retry_leftovers(tier);
+        self.lanes[tier].queue.put(chunk.clone());
+        self.emit(Change::Stored, tier, key, len);
+    }
+
+    /// Takes a chunk out of a tier, and gives its length if it was there.
+    pub(crate) fn discard(&mut self, tier: usize, key: Key, reason: Reason) -> Option<usize> {
+        let len = self.index.remove(tier, &key, reason)?;
+        let lane = &mut self.lanes[tier];
+        lane.queue.remove(key);
+        lane.read_failures.remove(&key);
+        match reason {
+            Reason::Evicted => lane.totals.evicted_chunks += 1,
+            Reason::Damaged => lane.totals.damaged_chunks += 1,
+            Reason::WriteFailed => lane.totals.failed_writes += 1,
+            _ => {}
+        }
+        self.emit(Change::Removed(reason), tier, key, len);
+        Some(len)
+    }
+
+    /// Evicts `bytes` of chunks that take room now, as those in a queue do not, and says whether
+    /// there was any. It stops early if the policy would sooner give up the `newcomer`.
+    pub(crate) fn evict(&mut self, tier: usize, bytes: usize, newcomer: Option<&Key>) -> bool {
+        let mut freed = 0;
+        while freed < bytes {
+            let lanes = &self.lanes;
+            let written = |key: &Key| lanes.iter().all(|lane| lane.queue.unwritten(key).is_none());
+            let Some(victim) = self.index.victim(tier, newcomer, written) else { break };
+            freed += self.discard(tier, victim, Reason::Evicted).unwrap_or(bytes);
+            if Some(&victim) == newcomer {
+                break;
+            }
+        }
+        freed > 0
+    }
+
+    /// A chunk that is still in some queue, and so needs no read.
+    pub(crate) fn unwritten(&self, key: &Key) -> Option<&Arc<Chunk>> {
+        self.lanes.iter().find_map(|lane| lane.queue.unwritten(key))
+    }
+
+    /// Queues the removal of a record that the index does not know, unless it has been stored anew.
+    pub(crate) fn sweep(&mut self, tier: usize, key: Key) {
+        if !self.index.holders(&key).contains(tier) {
+            self.lanes[tier].queue.remove(key);
+        }
+    }
+
+    pub(crate) fn retry_leftovers(&mut self, tier: usize) {
+        while let Some(key) = self.lanes[tier].leftovers.pop() {
+            self.sweep(tier, key);
+        }
+    }
+
+    pub(crate) fn emit(&mut self, change: Change, tier: usize, key: Key, len: usize) {
+        self.events.emit(change, &self.lanes[tier].name, key, len);
+    }
+
+    /// Takes no more chunks, and lets each tier's writer stop once its queue is empty.
+    pub(crate) fn close(&mut self) {
+        self.closed = true;
+        self.lanes.iter().for_each(|lane| lane.queue.wake.notify_one());
+    }
+}

@@ -1,0 +1,66 @@
+//! A set of tiers in one word.
+
+use std::{
+    iter,
+    ops::{BitAnd, Sub},
+};
+
+/// Tiers by their position in the config, of which there are at most 16.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct TierSet(u16);
+
+impl TierSet {
+    pub(crate) const MAX: usize = u16::BITS as usize;
+    pub(crate) const NONE: Self = Self(0);
+
+    /// All tiers that are faster than `tier`.
+    pub(crate) fn above(tier: usize) -> Self {
+        (0..tier).collect()
+    }
+
+    pub(crate) fn is_empty(self) -> bool {
+        self == Self::NONE
+    }
+
+    pub(crate) fn contains(self, tier: usize) -> bool {
+        self.0 >> tier & 1 == 1
+    }
+
+    pub(crate) fn insert(&mut self, tier: usize) {
+        self.0 |= 1 << tier;
+    }
+
+    pub(crate) fn remove(&mut self, tier: usize) {
+        self.0 &= !(1 << tier);
+    }
+
+    pub(crate) fn fastest(self) -> Option<usize> {
+        (!self.is_empty()).then(|| self.0.trailing_zeros() as usize)
+    }
+
+    pub(crate) fn iter(mut self) -> impl Iterator<Item = usize> {
+        iter::from_fn(move || self.fastest().inspect(|tier| self.remove(*tier)))
+    }
+}
+
+impl FromIterator<usize> for TierSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(tiers: I) -> Self {
+        Self(tiers.into_iter().fold(0, |bits, tier| bits | 1 << tier))
+    }
+}
+
+impl BitAnd for TierSet {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+impl Sub for TierSet {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+}

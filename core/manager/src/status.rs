@@ -1,0 +1,135 @@
+//! The manager's counters, at one moment.
+
+use serde::Serialize;
+
+use crate::hub::Hub;
+
+/// Counts since the manager was opened, and how things stand now.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Chunks that lookups asked for.
+    pub looked_up_chunks: u64,
+    /// Chunks that lookups found.
+    pub hit_chunks: u64,
+    /// Chunks that were committed.
+    pub stored_chunks: u64,
+    /// Chunks that stores gave up, for lack of room or because of a clear.
+    pub dropped_chunks: u64,
+    /// Leases that hold now.
+    pub leases: u64,
+    /// Events that listeners were too slow for.
+    pub lost_events: u64,
+    /// The pool.
+    pub pool: PoolStatus,
+    /// The tiers, the fastest first.
+    pub tiers: Vec<TierStatus>,
+}
+
+/// The pool's size.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct PoolStatus {
+    /// What it may grow to.
+    pub capacity_bytes: u64,
+    /// What it takes from the system.
+    pub mapped_bytes: u64,
+    /// What is cached in it or in flight.
+    pub used_bytes: u64,
+}
+
+/// Whether a tier is in use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TierState {
+    /// It serves and takes chunks.
+    Ready,
+    /// Its records have not been scanned yet.
+    #[default]
+    Recovering,
+    /// It has failed, and is tried from time to time.
+    Bypassed,
+}
+
+/// One tier's counts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct TierStatus {
+    /// Its name in the config.
+    pub name: String,
+    /// The type of its backend.
+    #[serde(rename = "type")]
+    pub backend: String,
+    /// Whether it is in use.
+    pub state: TierState,
+    /// The most that it may take.
+    pub capacity_bytes: u64,
+    /// What it takes, with the backend's overhead.
+    pub used_bytes: u64,
+    /// The chunks that it holds.
+    pub chunks: u64,
+    /// Chunks that loads got from it.
+    pub hit_chunks: u64,
+    /// Their length.
+    pub hit_bytes: u64,
+    /// Chunks that its backend has taken.
+    pub written_chunks: u64,
+    /// Their length.
+    pub written_bytes: u64,
+    /// Chunks that it gave up to make room.
+    pub evicted_chunks: u64,
+    /// Stored chunks that it never got, because it was behind, bypassed or too small for them.
+    pub dropped_writes: u64,
+    /// Chunks whose write failed or missed its deadline.
+    pub failed_writes: u64,
+    /// Chunks whose read failed or missed its deadline.
+    pub failed_reads: u64,
+    /// Records that failed the check, at start or on a read, and were dropped.
+    pub damaged_chunks: u64,
+    /// The length of the chunks that wait to be written, or are being written.
+    pub queued_bytes: u64,
+    /// What its backend wants the operator to know, such as a fallback that it took.
+    pub notices: Vec<String>,
+    /// The latest thing that went wrong.
+    pub last_error: Option<String>,
+}
+
+impl Status {
+    pub(crate) fn of(hub: &Hub) -> Self {
+        let notices: Vec<_> = hub.tiers.iter().map(|tier| tier.backend.info().notices).collect();
+        let mut state = hub.state.lock();
+        let leases = state.index.live_leases() as u64;
+        let tiers = hub.tiers.iter().zip(notices).enumerate().map(|(number, (tier, notices))| {
+            let (lane, shelf) = (&state.lanes[number], &state.index.shelves[number]);
+            TierStatus {
+                name: tier.name.to_string(),
+                backend: tier.type_name.clone(),
+                state: match (state.ready.contains(number), &lane.totals.last_error) {
+                    (true, _) => TierState::Ready,
+                    (false, None) => TierState::Recovering,
+                    (false, Some(_)) => TierState::Bypassed,
+                },
+                capacity_bytes: tier.capacity,
+                used_bytes: shelf.used,
+                chunks: shelf.chunks,
+                queued_bytes: lane.queue.bytes(),
+                notices,
+                ..lane.totals.clone()
+            }
+        });
+        let usage = hub.pool.usage();
+        let pool = PoolStatus {
+            capacity_bytes: usage.capacity,
+            mapped_bytes: usage.mapped,
+            used_bytes: usage.used,
+        };
+        Self {
+            leases,
+            lost_events: state.events.lost,
+            pool,
+            tiers: tiers.collect(),
+            ..state.totals
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! An open backend, and every call that the manager makes to one.
+
+mod reader;
+mod recovery;
+mod writer;
+
+use std::{sync::Arc, time::Duration};
+
+use kvrack_backend::{Backend, Error, ErrorKind, Info, Result, Storage};
+use tokio::task::{self, JoinError, JoinHandle};
+
+pub(crate) use self::{
+    reader::{Flight, fetch, fly},
+    recovery::recover,
+    writer::run_writer,
+};
+
+/// A batch ends once it has this many bytes, so that its first chunks need not wait for many more.
+pub(crate) const CALL_BYTES: usize = 4 << 20;
+
+/// What never changes about a tier. The rest is in its [`Lane`](crate::state::Lane).
+pub(crate) struct Tier {
+    pub(crate) name: Arc<str>,
+    pub(crate) type_name: String,
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) info: Info,
+    pub(crate) capacity: u64,
+    pub(crate) timeout: Duration,
+}
+
+/// How a call turned out by its deadline.
+pub(crate) struct Outcome<T> {
+    pub(crate) result: T,
+    /// The call, if it is still running. It keeps its buffers until it ends.
+    pub(crate) overdue: Option<JoinHandle<()>>,
+}
+
+impl Tier {
+    pub(crate) fn keeps_pool_buffers(&self) -> bool {
+        self.info.storage == Storage::Pool
+    }
+
+    pub(crate) fn max_batch(&self) -> usize {
+        self.info.max_batch.max(1)
+    }
+
+    pub(crate) fn fits(&self, len: usize) -> bool {
+        let footprint = self.info.footprint;
+        len <= self.info.max_payload
+            && footprint.of(len).saturating_add(footprint.fixed) <= self.capacity
+    }
+
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("tier {:?}", self.name))
+    }
+
+    /// Makes a call under the tier's deadline.
+    pub(crate) async fn call<T, F>(
+        &self,
+        call: impl FnOnce(Arc<dyn Backend>) -> F,
+    ) -> Outcome<Result<T>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        within(self.timeout, call(self.backend.clone())).await
+    }
+
+    /// Makes a call for several `items`, and gives exactly one result for each, whatever happens.
+    pub(crate) async fn batch<T, F>(
+        &self,
+        items: usize,
+        call: impl FnOnce(Arc<dyn Backend>) -> F,
+    ) -> Outcome<Vec<Result<T>>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<Vec<Result<T>>>> + Send + 'static,
+    {
+        let Outcome { result, overdue } = self.call(call).await;
+        let error = match result {
+            Ok(results) if results.len() == items => return Outcome { result: results, overdue },
+            Ok(results) => {
+                let message =
+                    format!("the backend gave {} results for {items} items", results.len());
+                Error::new(ErrorKind::Internal, message)
+            }
+            Err(error) => error,
+        };
+        Outcome { result: (0..items).map(|_| Err(error.clone())).collect(), overdue }
+    }
+}
+
+/// Waits for `call` until a deadline. The call is a task of its own and is never dropped, since
+/// that could free memory that a device is still using.
+pub(crate) async fn within<T: Send + 'static>(
+    time: Duration,
+    call: impl Future<Output = Result<T>> + Send + 'static,
+) -> Outcome<Result<T>> {
+    let mut task = tokio::spawn(call);
+    match tokio::time::timeout(time, &mut task).await {
+        Ok(ended) => Outcome { result: ended.map_err(panicked).flatten(), overdue: None },
+        Err(_) => Outcome {
+            result: Err(Error::new(ErrorKind::Timeout, format!("no answer within {time:?}"))),
+            overdue: Some(tokio::spawn(async { drop(task.await) })),
+        },
+    }
+}
+
+/// Runs blocking work off the runtime's own threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    task::spawn_blocking(work).await.map_err(panicked)
+}
+
+/// Runs a pass over `bytes` of payload: here if it is short, since a change of thread costs more.
+async fn pass_over<T: Send + 'static>(
+    bytes: u64,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    if bytes <= CALL_BYTES as u64 { Ok(work()) } else { blocking(work).await }
+}
+
+fn panicked(error: JoinError) -> Error {
+    Error::new(ErrorKind::Internal, error.to_string())
+}

@@ -1,0 +1,108 @@
+//! Reads records, checks them, and drops those that fail.
+
+use std::sync::Arc;
+
+use kvrack_backend::{Error, ErrorKind, Key, Read, Reason, Result};
+use tokio::sync::SetOnce;
+
+use super::{Outcome, pass_over};
+use crate::{
+    chunk::Chunk,
+    hub::Hub,
+    state::{STRIKES, State},
+};
+
+/// One read of one chunk, for all who wait for it. It goes on when they leave.
+pub(crate) struct Flight {
+    pub(crate) tier: usize,
+    pub(crate) chunk: SetOnce<Option<Arc<Chunk>>>,
+}
+
+/// Reads a batch, and wakes those who wait for its flights.
+pub(crate) async fn fly(hub: Arc<Hub>, tier: usize, batch: Vec<(Read, Arc<Flight>)>) {
+    let (reads, flights): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+    let keys: Vec<_> = reads.iter().map(|read| read.key).collect();
+    let results = fetch(&hub, tier, reads).await;
+    let mut state = hub.state.lock();
+    for ((key, flight), result) in keys.iter().zip(flights).zip(results) {
+        if state.flights.get(key).is_some_and(|listed| Arc::ptr_eq(listed, &flight)) {
+            state.flights.remove(key);
+        }
+        let _ = flight.chunk.set(result.ok().flatten());
+    }
+}
+
+/// Reads a batch whose bytes the caller has added to the lane's `reading`. `None` is a chunk that
+/// is not there.
+pub(crate) async fn fetch(
+    hub: &Arc<Hub>,
+    tier: usize,
+    reads: Vec<Read>,
+) -> Vec<Result<Option<Arc<Chunk>>>> {
+    let keys: Vec<_> = reads.iter().map(|read| read.key).collect();
+    let bytes = reads.iter().map(|read| read.into.len() as u64).sum();
+    let asked = keys.clone();
+    let read = hub.tiers[tier].batch(keys.len(), |backend| async move {
+        let answers = backend.get(reads).await;
+        let check = move || {
+            let check = |(key, found): (Key, Result<Option<_>>)| {
+                found?.map(|found| Chunk::check(key, found)).transpose()
+            };
+            asked.into_iter().zip(answers).map(check).collect()
+        };
+        pass_over(bytes, check).await
+    });
+    let Outcome { result: mut results, overdue } = read.await;
+
+    let mut state = hub.state.lock();
+    state.judge(tier, &results, overdue.is_some());
+    keys.iter().zip(&mut results).for_each(|(key, result)| settle(&mut state, tier, *key, result));
+    match overdue {
+        None => state.lanes[tier].reading -= bytes,
+        Some(call) => {
+            let hub = hub.clone();
+            tokio::spawn(async move {
+                let _ = call.await;
+                hub.state.lock().lanes[tier].reading -= bytes;
+            });
+        }
+    }
+    results
+}
+
+fn settle(state: &mut State, tier: usize, key: Key, result: &mut Result<Option<Arc<Chunk>>>) {
+    let reason = match result {
+        Ok(Some(chunk)) if state.marks.voids(chunk.meta.owner, chunk.meta.stamp) => {
+            *result = Ok(None);
+            Reason::Cleared
+        }
+        Ok(Some(_)) => {
+            state.lanes[tier].read_failures.remove(&key);
+            return;
+        }
+        Ok(None) => Reason::Missing,
+        Err(error) if is_lost(state, tier, key, error) => Reason::Damaged,
+        Err(_) => return,
+    };
+    // A chunk that has been stored anew since the read began is not the one that failed.
+    if state.lanes[tier].queue.unwritten(&key).is_none() {
+        state.discard(tier, key, reason);
+    }
+}
+
+/// An outage must not cost a tier its chunks, and a bad sector must not keep a chunk from being
+/// stored again. So a chunk is given up once it has failed more often than it takes to bypass a
+/// tier, and the tier has not been.
+fn is_lost(state: &mut State, tier: usize, key: Key, error: &Error) -> bool {
+    if error.kind() == ErrorKind::Damaged {
+        return true;
+    }
+    let counts = state.ready.contains(tier) && state.index.holders(&key).contains(tier);
+    let lane = &mut state.lanes[tier];
+    lane.totals.failed_reads += 1;
+    counts && {
+        let failures = lane.read_failures.entry(key).or_default();
+        *failures = failures.saturating_add(1);
+        *failures > STRIKES
+    }
+}

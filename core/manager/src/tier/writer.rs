@@ -1,0 +1,181 @@
+//! The task that works off one tier's queue, and brings the tier back after it was bypassed.
+
+use std::{slice, sync::Arc, time::Duration};
+
+use kvrack_backend::{ErrorKind, Key, Reason, Result};
+
+use super::{Outcome, pass_over, recover};
+use crate::{
+    chunk::Chunk,
+    hub::Hub,
+    state::{Call, Reply, State},
+};
+
+/// How often a put that found the backend full is tried again, after more has been evicted.
+const RETRIES_WHEN_FULL: u8 = 3;
+
+enum Step {
+    Start(Call),
+    Wait,
+    Heal(Duration),
+    Stop,
+}
+
+pub(crate) async fn run_writer(hub: Arc<Hub>, tier: usize) {
+    let wake = hub.state.lock().lanes[tier].queue.wake.clone();
+    loop {
+        match next_step(&hub, tier) {
+            Step::Start(call) => drop(tokio::spawn(make(hub.clone(), tier, call))),
+            Step::Wait => wake.notified().await,
+            Step::Heal(pause) => tokio::select! {
+                () = heal(&hub, tier, pause) => {}
+                _ = hub.closing.wait() => {}
+            },
+            Step::Stop => return,
+        }
+    }
+}
+
+fn next_step(hub: &Hub, tier: usize) -> Step {
+    let mut state = hub.state.lock();
+    let (ready, closed) = (state.ready.contains(tier), state.closed);
+    let lane = &mut state.lanes[tier];
+    if !ready {
+        return if closed { Step::Stop } else { Step::Heal(lane.breaker.next_pause()) };
+    }
+    match lane.queue.next(hub.tiers[tier].max_batch()) {
+        Some(call) => Step::Start(call),
+        None if closed && lane.queue.is_idle() => Step::Stop,
+        None => Step::Wait,
+    }
+}
+
+async fn make(hub: Arc<Hub>, tier: usize, call: Call) {
+    match call {
+        Call::Put(call, chunks) => put(&hub, tier, call, chunks).await,
+        Call::Remove(keys) => remove(&hub, tier, keys).await,
+        Call::Flush(reply) => flush(&hub, tier, reply).await,
+    }
+    hub.progress.notify_waiters();
+}
+
+async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
+    let keys: Vec<_> = chunks.iter().map(|chunk| chunk.meta.key).collect();
+    let bytes = chunks.iter().map(|chunk| chunk.meta.len as u64).sum();
+    let bare = hub.tiers[tier].keeps_pool_buffers();
+    let write = hub.tiers[tier].batch(keys.len(), |backend| async move {
+        let records = match bare {
+            true => chunks.into_iter().map(|chunk| Ok(chunk.bare_record())).collect(),
+            false => {
+                let sum = move || chunks.iter().map(|chunk| chunk.record()).collect::<Result<_>>();
+                pass_over(bytes, sum).await?
+            }
+        };
+        Ok(backend.put(records?).await)
+    });
+    let Outcome { result: results, overdue } = write.await;
+    {
+        let mut state = hub.state.lock();
+        state.lanes[tier].queue.put_settled(call, &keys);
+        state.judge(tier, &results, overdue.is_some());
+        keys.iter().zip(results).for_each(|(key, result)| settle(&mut state, tier, *key, result));
+        if overdue.is_none() {
+            return state.lanes[tier].queue.put_ended(bytes);
+        }
+        state.lanes[tier].queue.stick(&keys);
+    }
+    outwait(hub, tier, keys, overdue).await;
+    hub.state.lock().lanes[tier].queue.put_ended(bytes);
+}
+
+fn settle(state: &mut State, tier: usize, key: Key, result: Result<()>) {
+    let lane = &mut state.lanes[tier];
+    let Some(len) = lane.queue.awaited_len(&key) else { return };
+    let Err(error) = result else {
+        lane.queue.confirm(&key);
+        lane.totals.written_chunks += 1;
+        lane.totals.written_bytes += len as u64;
+        return;
+    };
+    // The device has less room than the tier was promised, so the tier makes do with less.
+    let retried = error.kind() == ErrorKind::Full
+        && state.ready.contains(tier)
+        && state.evict(tier, len, Some(&key))
+        && state.lanes[tier].queue.retry(&key, RETRIES_WHEN_FULL);
+    if !retried {
+        state.discard(tier, key, Reason::WriteFailed);
+    }
+}
+
+async fn remove(hub: &Hub, tier: usize, keys: Vec<Key>) {
+    let sent = keys.clone();
+    let call =
+        hub.tiers[tier].batch(keys.len(), |backend| async move { Ok(backend.remove(sent).await) });
+    let Outcome { result: results, overdue } = call.await;
+    {
+        let mut state = hub.state.lock();
+        // Removing needs no room and little else, so its success says nothing of a tier's health.
+        if results.iter().any(Result::is_err) {
+            state.judge(tier, &results, overdue.is_some());
+        }
+        let lane = &mut state.lanes[tier];
+        lane.queue.remove_settled();
+        if overdue.is_none() {
+            let failed = keys.iter().zip(&results).filter(|(_, result)| result.is_err());
+            return lane.leftovers.extend(failed.map(|(key, _)| key));
+        }
+        lane.queue.stick(&keys);
+    }
+    outwait(hub, tier, keys, overdue).await;
+}
+
+/// Waits for a call that was given up on, and then removes whatever it has left behind.
+async fn outwait(hub: &Hub, tier: usize, keys: Vec<Key>, call: Option<impl Future>) {
+    hub.progress.notify_waiters();
+    if let Some(call) = call {
+        call.await;
+    }
+    let mut state = hub.state.lock();
+    for key in keys {
+        state.lanes[tier].queue.unstick(&key);
+        state.sweep(tier, key);
+    }
+}
+
+async fn flush(hub: &Hub, tier: usize, reply: Reply) {
+    let call = hub.tiers[tier].call(|backend| async move { backend.flush().await });
+    let Outcome { result, overdue } = call.await;
+    if result.is_err() {
+        hub.state.lock().judge(tier, slice::from_ref(&result), overdue.is_some());
+    }
+    let _ = reply.send(result);
+}
+
+/// Tries a bypassed tier with a call of its own, so that no request has to wait to find out.
+async fn heal(hub: &Hub, tier: usize, pause: Duration) {
+    tokio::time::sleep(pause).await;
+    let (recovered, reading) = {
+        let lane = &hub.state.lock().lanes[tier];
+        (lane.recovered, lane.reading)
+    };
+    // Reads that never ended still hold pool memory, and more of them would take it all.
+    if reading >= hub.window {
+        return;
+    }
+    let probe = hub.tiers[tier]
+        .batch(1, |backend| async move { Ok(backend.contains(vec![Key::new([0; 32])]).await) });
+    let result = match recovered {
+        true => probe.await.result.into_iter().try_for_each(|result| result.map(drop)),
+        false => recover(hub, tier).await,
+    };
+    let mut state = hub.state.lock();
+    match result {
+        Ok(()) => {
+            tracing::info!("tier {:?} is back", hub.tiers[tier].name);
+            state.lanes[tier].breaker.healed();
+            state.ready.insert(tier);
+            state.retry_leftovers(tier);
+        }
+        Err(error) => state.lanes[tier].totals.last_error = Some(error.to_string()),
+    }
+}
