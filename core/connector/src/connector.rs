@@ -1,0 +1,130 @@
+//! Stores and loads: the manager's buffers on one side, a gather or a scatter on the other.
+//!
+//! A copy runs within the caller's own poll, in short steps with a yield between them. So a small
+//! chunk meets no other thread, a large one keeps no task of the runtime waiting for long, and a
+//! future that is dropped, or even leaked, leaves nothing behind that could touch the engine.
+
+use std::{io, ops::Range, sync::Arc};
+
+use kvrack_backend::{Error, Result};
+use kvrack_kernels::{Copier, Transfer};
+use kvrack_manager::{Chain, Lease, Manager, Wait};
+
+use crate::{PagedMemory, refused};
+
+/// Small chunks that never wait yield after this many bytes in all.
+const YIELD_BYTES: usize = 4 << 20;
+
+/// Stores an engine's blocks as chunks, and loads them back. A clone shares the threads.
+#[derive(Clone)]
+pub struct Connector {
+    manager: Manager,
+    copier: Arc<Copier>,
+}
+
+impl Connector {
+    /// Large chunks are copied by up to `threads` threads, from 1 to 64, the caller's among them.
+    pub fn new(manager: Manager, threads: usize) -> Result<Self> {
+        let copier = Copier::new(threads).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidInput => Error::input(error.to_string()),
+            _ => Error::from(error).context("starting the threads that copy"),
+        })?;
+        Ok(Self { manager, copier: Arc::new(copier) })
+    }
+
+    /// The manager, for lookups.
+    pub fn manager(&self) -> &Manager {
+        &self.manager
+    }
+
+    /// What large copies use on this CPU: `avx512`, `avx2` or `portable`.
+    pub fn instruction_set(&self) -> &'static str {
+        self.copier.instruction_set()
+    }
+
+    /// Stores the chunks of `range` that are not cached yet, and says how many of the range were
+    /// stored or cached already.
+    ///
+    /// `block_ids` has exactly the blocks of `range`, from its first chunk on. They may be reused
+    /// once the call has returned or been dropped. A chunk that was copied in part is never stored.
+    pub async fn store(
+        &self,
+        chain: &Chain,
+        range: Range<usize>,
+        memory: &PagedMemory<'_>,
+        block_ids: &[u32],
+        wait: Wait,
+    ) -> Result<usize> {
+        let PagedMemory { layout, pages } = memory;
+        layout.check_count(&range, block_ids)?;
+        layout.strides().check_source(block_ids).map_err(refused)?;
+        let (first, each) = (range.start, layout.chunk_blocks());
+        let mut store = self.manager.store(chain, range, layout.chunk_bytes(), wait)?;
+        let mut pace = Pace::default();
+        while let Some(mut slot) = store.next().await {
+            let blocks = &block_ids[(slot.index - first) * each..][..each];
+            let gather = self.copier.gather(pages, blocks, slot.buffer.bytes_mut()?);
+            run(gather.map_err(refused)?).await;
+            store.commit(slot);
+            pace.after(layout.chunk_bytes()).await;
+        }
+        Ok(store.accepted())
+    }
+
+    /// Loads the chunks of `range`, and says how many, from its first, are now valid. The blocks
+    /// of the others are untouched: those past the lease, and all from the first that was lost.
+    ///
+    /// `block_ids` has exactly the blocks of `range`, from its first chunk on, and none twice.
+    /// Nothing writes them once the call has returned or been dropped. After an error or a drop,
+    /// none counts as valid. A chunk whose length is not the layout's is an error.
+    pub async fn load(
+        &self,
+        lease: &Lease,
+        range: Range<usize>,
+        memory: &mut PagedMemory<'_>,
+        block_ids: &[u32],
+    ) -> Result<usize> {
+        let PagedMemory { layout, pages } = memory;
+        layout.check_count(&range, block_ids)?;
+        layout.strides().check_destination(block_ids).map_err(refused)?;
+        let mut load = lease.load(range.clone());
+        let (mut valid, mut pace) = (0, Pace::default());
+        for blocks in block_ids.chunks_exact(layout.chunk_blocks()) {
+            let Some(chunk) = load.next().await else { break };
+            if chunk.len() != layout.chunk_bytes() {
+                return Err(Error::input(format!(
+                    "chunk {} has {} bytes, but layout {:?} has {}; put the layout's name in the namespace",
+                    range.start + valid,
+                    chunk.len(),
+                    layout.name(),
+                    layout.chunk_bytes()
+                )));
+            }
+            run(self.copier.scatter(pages, blocks, chunk.bytes()?).map_err(refused)?).await;
+            drop(chunk);
+            valid += 1;
+            pace.after(layout.chunk_bytes()).await;
+        }
+        Ok(valid)
+    }
+}
+
+async fn run(mut transfer: Transfer<'_>) {
+    while transfer.step() {
+        tokio::task::yield_now().await;
+    }
+}
+
+/// The bytes of whole chunks that were copied since the last yield between two.
+#[derive(Default)]
+struct Pace(usize);
+
+impl Pace {
+    async fn after(&mut self, bytes: usize) {
+        self.0 += bytes;
+        if self.0 >= YIELD_BYTES {
+            self.0 = 0;
+            tokio::task::yield_now().await;
+        }
+    }
+}
