@@ -39,12 +39,13 @@ pub(crate) async fn verify(
 ) -> Result<Vec<Verified>> {
     let tiers = hub.tiers_where(|tier| !tier.keeps_pool_buffers());
     hub.settle(tiers).await;
+    if hub.state.lock().closed {
+        return Err(closed());
+    }
     let mut work = Vec::new();
     for tier in tiers.iter() {
         let state = hub.state.lock();
-        if state.closed {
-            return Err(closed());
-        } else if !state.lanes[tier].recovered {
+        if !state.lanes[tier].recovered {
             return Err(hub.tiers[tier].blame(state.unavailable(tier)));
         }
         let sized = |key| Some((key, state.index.find(&key)?.1));

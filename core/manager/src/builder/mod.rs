@@ -60,11 +60,9 @@ impl Builder {
         Self { clock: Some(Box::new(clock)), ..self }
     }
 
-    /// Names the config's file in front of an error.
+    /// Names the config's file, and the variables that changed it, in front of an error.
     fn blame(&self, error: Error) -> Error {
-        match &self.config.file {
-            Some(file) => error.context(file.display()),
-            None => error,
-        }
+        let has_origin = self.config.file.is_some() || !self.config.variables.is_empty();
+        if has_origin { error.context(self.config.origin()) } else { error }
     }
 }

@@ -1,0 +1,106 @@
+//! Nothing that was cleared returns.
+
+use kvrack_manager::{Namespace, Scope, Wait};
+use kvrack_mock::{Fault, Op};
+
+use crate::rig::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_clear_takes_its_scope_and_no_more_also_from_a_tier_that_removes_nothing() {
+    let owners = [("m", "a"), ("m", "b"), ("n", "a"), ("n", "")];
+    let chains = owners.map(|(model, salt)| {
+        chain_in(&Namespace::builder(model).salt(salt).build().unwrap(), 1, 2)
+    });
+    let scopes = [
+        (Scope::All, [0, 0, 0, 0]),
+        (Scope::Model("m".into()), [0, 0, 2, 2]),
+        (Scope::Tenant("a".into()), [0, 2, 0, 2]),
+    ];
+    for (scope, left) in scopes {
+        let (rig, tiers) = (Rig::new(), [cpu(MIB), slow(MIB)]);
+        let mut manager = rig.open(&tiers).await;
+        for chain in &chains {
+            put(&manager, chain, PAGE).await;
+        }
+        manager.flush().await.unwrap();
+        rig.slow.fail(Op::Remove, Fault::Error);
+        manager.clear(scope).await.unwrap();
+        assert_eq!(rig.slow.keys().len(), 8);
+        for _ in 0..2 {
+            for (chain, left) in chains.iter().zip(left) {
+                assert_eq!(get(&manager, chain, PAGE).await, left);
+            }
+            let _ = manager.close().await;
+            rig.slow.heal();
+            manager = rig.open(&tiers).await;
+        }
+        assert_at_rest(&rig, &manager).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_lands_after_a_clear_does_not_return_after_a_restart() {
+    let (rig, prompt) = (Rig::new(), chain(1, 3));
+    let manager = rig.open(&[cpu(MIB), slow(MIB)]).await;
+    let gate = rig.slow.gate(Op::Put);
+    put(&manager, &prompt, PAGE).await;
+    gate.arrived(3).await;
+    manager.clear(Scope::All).await.unwrap();
+    gate.open();
+    tokio::task::yield_now().await;
+    let _ = manager.close().await;
+    assert_eq!(rig.slow.keys().len(), 3);
+
+    let manager = rig.open(&[slow(MIB)]).await;
+    assert_eq!(hits(&manager, &prompt).await, 0);
+    assert_at_rest(&rig, &manager).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_or_a_load_that_is_under_way_brings_nothing_back() {
+    let (rig, old, new) = (Rig::new(), chain(1, 3), chain(2, 3));
+    let manager = rig.cold(&[cpu(MIB), slow(MIB)], &old, PAGE).await;
+    let mut store = manager.store(&new, 0..3, PAGE, Wait::ForRoom).unwrap();
+    let slot = store.next().await.unwrap();
+    let lease = manager.lookup(&old).await;
+    let mut load = lease.load(0..3);
+    assert!(load.next().await.is_some());
+
+    manager.clear(Scope::All).await.unwrap();
+    store.commit(slot);
+    assert!(store.next().await.is_none() && load.next().await.is_none());
+    assert_eq!((store.accepted(), manager.status().dropped_chunks), (0, 3));
+    assert!(manager.status().tiers.iter().all(|tier| tier.chunks == 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_stored_after_a_clear_has_the_new_bytes_and_survives() {
+    let (rig, prompt, tiers) = (Rig::new(), chain(1, 2), [slow(MIB)]);
+    let manager = rig.open(&tiers).await;
+    let gate = rig.slow.gate(Op::Put);
+    manager.put(&prompt, &[b"old", b"old"], Wait::ForRoom).await.unwrap();
+    gate.arrived(2).await;
+    let store_anew = async {
+        pass(1).await;
+        assert_eq!(put(&manager, &prompt, PAGE).await, 2);
+        assert_eq!(get(&manager, &prompt, PAGE).await, 2);
+        gate.open();
+    };
+    tokio::join!(manager.clear(Scope::All), store_anew).0.unwrap();
+    manager.close().await.unwrap();
+    assert_eq!(get(&rig.open(&tiers).await, &prompt, PAGE).await, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_of_clears_that_is_damaged_or_newer_stops_the_start() {
+    let rig = Rig::new();
+    rig.open(&[slow(MIB)]).await.clear(Scope::All).await.unwrap();
+    let file = std::fs::read_dir(rig.state.path()).unwrap().next().unwrap().unwrap().path();
+    for (text, fix) in [("{\"all\": ", "clear again"), ("{\"version\": 2}", "newer kvrack")] {
+        std::fs::write(&file, text).unwrap();
+        let error = rig.builder(&[slow(MIB)]).open().await.unwrap_err().to_string();
+        assert!(error.starts_with(file.to_str().unwrap()) && error.ends_with(fix), "{error}");
+    }
+    std::fs::write(&file, r#"{"version":1,"all":1,"models":{"2":3},"tenants":{}}"#).unwrap();
+    rig.open(&[slow(MIB)]).await;
+}

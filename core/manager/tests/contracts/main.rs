@@ -1,0 +1,14 @@
+//! The manager's promises, held against the mock. Time is paused, so deadlines pass at once.
+#![cfg(test)]
+
+mod clearing;
+mod eviction;
+mod hooks;
+mod identity;
+mod outages;
+mod pressure;
+mod random;
+mod recovery;
+mod rig;
+mod start_up;
+mod wrong_bytes;

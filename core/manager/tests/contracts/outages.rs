@@ -1,0 +1,139 @@
+//! A failing tier costs hits, and never a wait without end.
+
+use std::time::Duration;
+
+use kvrack_backend::ErrorKind;
+use kvrack_manager::{TierState, Wait};
+use kvrack_mock::{Fault, Op};
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::rig::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_never_answers_costs_one_deadline_and_is_then_bypassed() {
+    let (rig, prompt) = (Rig::new(), chain(1, 4));
+    let manager =
+        rig.cold(&[cpu(MIB), with(slow(MIB), "timeout", json!("2s"))], &prompt, PAGE).await;
+    rig.slow.fail(Op::Get, Fault::Hang);
+    let start = Instant::now();
+    assert_eq!(get(&manager, &prompt, PAGE).await, 0);
+    assert_eq!(start.elapsed(), Duration::from_secs(2));
+    assert_eq!(hits(&manager, &prompt).await, 0);
+    assert_eq!(tier(&manager, "slow").state, TierState::Bypassed);
+    assert_eq!(put(&manager, &chain(2, 4), PAGE).await, 4);
+    assert_eq!(get(&manager, &chain(2, 4), PAGE).await, 4);
+    assert_eq!(start.elapsed(), Duration::from_secs(2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn flush_and_close_end_whichever_call_hangs() {
+    for op in [Op::Put, Op::Remove, Op::Flush] {
+        let rig = Rig::new();
+        let manager = rig.cold(&[slow(2 * PAGE)], &chain(1, 2), PAGE).await;
+        rig.slow.fail(op, Fault::Hang);
+        put(&manager, &chain(2, 2), PAGE).await;
+        let error = manager.flush().await.unwrap_err();
+        assert!(error.to_string().contains("no answer within 10s"), "{op:?}: {error}");
+        assert!(manager.close().await.is_err());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_read_lands_in_its_own_buffer_and_not_in_the_next_owners() {
+    let (rig, old, new) = (Rig { staging: MIB, ..Rig::new() }, chain(1, 2), chain(2, 4));
+    let manager = rig.cold(&[cpu(MIB), slow(4 * MIB)], &old, MIB / 4).await;
+    rig.slow.fail(Op::Get, Fault::Late);
+    assert_eq!(get(&manager, &old, MIB / 4).await, 0);
+    assert_eq!(manager.status().pool.used_bytes, MIB as u64 / 2);
+    assert_eq!(put(&manager, &new, MIB / 4).await, 4);
+    pass(60).await;
+    assert_eq!(get(&manager, &new, MIB / 4).await, 4);
+    assert_at_rest(&rig, &manager).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_write_is_a_miss_and_its_record_is_removed() {
+    let (rig, prompt) = (Rig::new(), chain(1, 3));
+    let manager = rig.open(&[slow(MIB)]).await;
+    rig.slow.fail(Op::Put, Fault::Late);
+    put(&manager, &prompt, PAGE).await;
+    pass(20).await;
+    assert_eq!(hits(&manager, &prompt).await, 0);
+    assert_eq!(tier(&manager, "slow").queued_bytes, 3 * PAGE as u64);
+    assert_at_rest(&rig, &manager).await;
+    assert_eq!(rig.slow.keys(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tier_returns_by_itself_with_all_its_chunks_however_long_it_was_down() {
+    let (rig, prompt) = (Rig::new(), chain(1, 4));
+    let manager = rig.cold(&[slow(MIB)], &prompt, PAGE).await;
+    rig.slow.fail(Op::Get, Fault::Error);
+    rig.slow.fail(Op::Contains, Fault::Error);
+    for _ in 0..10 {
+        assert_eq!(get(&manager, &prompt, PAGE).await, 0);
+    }
+    pass(45 * 3600).await;
+    assert_eq!((tier(&manager, "slow").state, rig.slow.count(Op::Get)), (TierState::Bypassed, 12));
+    assert_eq!(put(&manager, &chain(2, 1), PAGE).await, 0);
+
+    rig.slow.heal();
+    pass(31).await;
+    assert_eq!(get(&manager, &prompt, PAGE).await, 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_tier_loses_writes_and_neither_holds_up_an_engine_nor_starves_ram() {
+    let rig = Rig::new();
+    let manager = rig.open(&[cpu(4 * MIB), slow(64 * MIB)]).await;
+    let (gate, start) = (rig.slow.gate(Op::Put), Instant::now());
+    for prompt in (0..20).map(|prompt| chain(prompt, 4)) {
+        assert_eq!(put_as(&manager, &prompt, MIB / 4, Wait::Never).await, 4);
+        assert_eq!(get(&manager, &prompt, MIB / 4).await, 4);
+    }
+    let behind = tier(&manager, "slow");
+    assert_eq!((behind.queued_bytes, behind.dropped_writes), (3 * MIB as u64, 68));
+    assert_eq!(start.elapsed(), Duration::ZERO);
+
+    gate.open();
+    assert!(manager.flush().await.unwrap_err().to_string().contains("68 chunks were not written"));
+    // Storing a prompt again makes up for it.
+    put(&manager, &chain(19, 4), MIB / 4).await;
+    manager.flush().await.unwrap();
+    assert!(chain(19, 4).keys().iter().all(|key| rig.slow.keys().contains(key)));
+    assert_at_rest(&rig, &manager).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_device_that_is_smaller_than_its_tier_holds_the_latest_prompts() {
+    let rig = Rig::new();
+    let manager =
+        rig.open(&[with(slow(MIB), "options", json!({"capacity": bytes(6 * PAGE)}))]).await;
+    for prompt in 0..10 {
+        put(&manager, &chain(prompt, 3), PAGE).await;
+        manager.flush().await.unwrap();
+    }
+    for (prompt, left) in [(7, 0), (8, 3), (9, 3)] {
+        assert_eq!(get(&manager, &chain(prompt, 3), PAGE).await, left);
+    }
+    assert_at_rest(&rig, &manager).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_close_lookups_miss_and_all_else_says_so() {
+    let (rig, prompt) = (Rig::new(), chain(1, 2));
+    let manager = rig.open(&[cpu(MIB)]).await;
+    put(&manager, &prompt, PAGE).await;
+    let lease = manager.lookup(&prompt).await;
+    manager.clone().close().await.unwrap();
+    assert_eq!((load(&lease, &prompt, PAGE).await, hits(&manager, &prompt).await), (0, 0));
+    let errors = [
+        manager.store(&prompt, 0..2, PAGE, Wait::Never).unwrap_err(),
+        manager.flush().await.unwrap_err(),
+        manager.clear(kvrack_manager::Scope::All).await.unwrap_err(),
+        manager.verify(|_, _| {}).await.unwrap_err(),
+    ];
+    assert!(errors.iter().all(|error| error.kind() == ErrorKind::Closed), "{errors:?}");
+    manager.close().await.unwrap();
+}

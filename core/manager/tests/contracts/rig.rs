@@ -1,0 +1,130 @@
+//! A manager over `cpu` and mocks, and the one oracle: a payload is a function of its key.
+
+use kvrack_backend::Key;
+use kvrack_cpu::CpuFactory;
+use kvrack_manager::{Builder, Chain, Config, Lease, Manager, Namespace, TierStatus, Wait};
+use kvrack_mock::Mock;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub(crate) const PAGE: usize = 4096;
+pub(crate) const MIB: usize = 1 << 20;
+
+/// What outlives a manager: a persistent mock of type `slow`, and the state folder.
+pub(crate) struct Rig {
+    pub(crate) slow: Mock,
+    pub(crate) state: TempDir,
+    pub(crate) staging: usize,
+}
+
+impl Rig {
+    pub(crate) fn new() -> Self {
+        let state = tempfile::tempdir().unwrap();
+        Self { slow: Mock::new("slow").persistent(), state, staging: 4 * MIB }
+    }
+
+    pub(crate) fn builder(&self, tiers: &[Value]) -> Builder {
+        let pool = json!({"staging": bytes(self.staging)});
+        let config = json!({"state_dir": self.state.path(), "pool": pool, "tiers": tiers});
+        let builder = Manager::builder(Config::from_value(config).unwrap());
+        builder.backend(CpuFactory).backend(self.slow.clone())
+    }
+
+    pub(crate) async fn open(&self, tiers: &[Value]) -> Manager {
+        self.builder(tiers).open().await.unwrap()
+    }
+
+    /// A manager with `chain` in the mock alone.
+    pub(crate) async fn cold(&self, tiers: &[Value], chain: &Chain, len: usize) -> Manager {
+        let manager = self.open(&[slow(chain.len() * len)]).await;
+        assert_eq!(put(&manager, chain, len).await, chain.len());
+        manager.close().await.unwrap();
+        self.open(tiers).await
+    }
+}
+
+pub(crate) fn bytes(count: usize) -> String {
+    format!("{count} B")
+}
+
+pub(crate) fn cpu(capacity: usize) -> Value {
+    json!({"type": "cpu", "capacity": bytes(capacity)})
+}
+
+pub(crate) fn slow(capacity: usize) -> Value {
+    json!({"type": "slow", "capacity": bytes(capacity)})
+}
+
+pub(crate) fn with(mut tier: Value, key: &str, value: Value) -> Value {
+    tier[key] = value;
+    tier
+}
+
+pub(crate) fn chain_in(namespace: &Namespace, prompt: u32, chunks: usize) -> Chain {
+    namespace.chain(&vec![prompt; chunks * namespace.chunk_tokens()]).unwrap()
+}
+
+/// The first `chunks` chunks of a prompt that shares nothing with any other.
+pub(crate) fn chain(prompt: u32, chunks: usize) -> Chain {
+    chain_in(&Namespace::builder("model").chunk_tokens(1).build().unwrap(), prompt, chunks)
+}
+
+pub(crate) fn payload(key: &Key, len: usize) -> Vec<u8> {
+    // A period that divides no page, so that a page in the wrong place shows.
+    let mut bytes = key.as_bytes()[..31].repeat(len.div_ceil(31));
+    bytes.truncate(len);
+    bytes
+}
+
+pub(crate) async fn put_as(manager: &Manager, chain: &Chain, len: usize, wait: Wait) -> usize {
+    let mut store = manager.store(chain, 0..chain.len(), len, wait).unwrap();
+    while let Some(mut slot) = store.next().await {
+        slot.buffer.bytes_mut().unwrap().copy_from_slice(&payload(&chain.keys()[slot.index], len));
+        store.commit(slot);
+    }
+    store.accepted()
+}
+
+pub(crate) async fn put(manager: &Manager, chain: &Chain, len: usize) -> usize {
+    put_as(manager, chain, len, Wait::ForRoom).await
+}
+
+/// How many chunks a lease loads. Each must have exactly the right bytes.
+pub(crate) async fn load(lease: &Lease, chain: &Chain, len: usize) -> usize {
+    let (mut load, mut loaded) = (lease.load(0..chain.len()), 0);
+    while let Some(chunk) = load.next().await {
+        assert!(chunk.bytes().unwrap() == payload(&chain.keys()[loaded], len), "chunk {loaded}");
+        loaded += 1;
+    }
+    loaded
+}
+
+pub(crate) async fn get(manager: &Manager, chain: &Chain, len: usize) -> usize {
+    load(&manager.lookup(chain).await, chain, len).await
+}
+
+pub(crate) async fn hits(manager: &Manager, chain: &Chain) -> usize {
+    manager.lookup(chain).await.chunks()
+}
+
+pub(crate) fn tier(manager: &Manager, name: &str) -> TierStatus {
+    manager.status().tiers.into_iter().find(|tier| tier.name == name).unwrap()
+}
+
+/// Lets every task run until it waits, and moves the paused clock on.
+pub(crate) async fn pass(seconds: u64) {
+    tokio::time::sleep(std::time::Duration::from_secs(seconds)).await;
+}
+
+/// No lease, no queued byte, no buffer but those that RAM caches, and no record but the index's.
+pub(crate) async fn assert_at_rest(rig: &Rig, manager: &Manager) {
+    pass(100).await;
+    let _ = manager.flush().await;
+    let status = manager.status();
+    let of_type = |name: &'static str| status.tiers.iter().filter(move |tier| tier.backend == name);
+    assert_eq!(status.leases, 0);
+    assert!(status.tiers.iter().all(|tier| tier.queued_bytes == 0), "{status:?}");
+    assert!(status.tiers.iter().all(|tier| tier.used_bytes <= tier.capacity_bytes), "{status:?}");
+    assert_eq!(status.pool.used_bytes, of_type("cpu").map(|tier| tier.used_bytes).sum::<u64>());
+    assert_eq!(rig.slow.keys().len() as u64, of_type("slow").map(|tier| tier.chunks).sum::<u64>());
+}
