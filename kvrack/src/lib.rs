@@ -1,1 +1,68 @@
-//! A plugin-based store for the KV cache of LLMs.
+//! kvrack keeps the KV cache of an LLM in RAM, on disk and wherever a plugin puts it, and hands it
+//! back when a prompt starts the same way again. A load gives the right bytes or a miss.
+//!
+//! [`open`] a config to get a [`Manager`]. A [`Namespace`] turns a prompt into a [`Chain`] of keys,
+//! one for each chunk. Store chunks under the chain, and look it up for a [`Lease`] on its longest
+//! cached prefix:
+//!
+//! ```
+//! use kvrack::{Config, Namespace, Wait};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> kvrack::Result<()> {
+//! # let folder = tempfile::tempdir()?;
+//! # let folder = folder.path();
+//! let config = Config::from_value(serde_json::json!({
+//!     "state_dir": folder.join("state"),
+//!     "tiers": [
+//!         {"type": "cpu", "capacity": "64MiB"},
+//!         {"type": "disk", "capacity": "1GiB", "options": {"path": folder.join("chunks")}},
+//!     ],
+//! }))?;
+//! let manager = kvrack::builder(config).open().await?;
+//! let namespace = Namespace::builder("llama-3-8b").dtype("bf16").chunk_tokens(4).build()?;
+//!
+//! let first = namespace.chain(&[1, 2, 3, 4, 5, 6, 7, 8])?;
+//! manager.put(&first, &[b"KV of 1..4", b"KV of 5..8"], Wait::ForRoom).await?;
+//!
+//! // This prompt shares its first chunk with that one.
+//! let second = namespace.chain(&[1, 2, 3, 4, 9, 9, 9, 9])?;
+//! let mut chunks = [[0; 10]; 2];
+//! assert_eq!(manager.lookup(&second).await.read_into(&mut chunks).await?, 1);
+//! assert_eq!(&chunks[0], b"KV of 1..4");
+//! manager.close().await
+//! # }
+//! ```
+//!
+//! An engine with paged memory stores and loads through a [`Connector`] instead, with one copy each
+//! way. [`backend`] has what a backend, a listener or an eviction policy implements, and [`mock`] is
+//! a backend for tests.
+#![forbid(unsafe_code)]
+
+#[doc(hidden)]
+pub mod cli;
+
+use std::path::Path;
+
+#[doc(inline)]
+pub use kvrack_backend as backend;
+pub use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Key, Result};
+pub use kvrack_connector::{Connector, Layout, PagedMemory};
+pub use kvrack_manager::*;
+pub use kvrack_memory::Numa;
+#[doc(inline)]
+pub use kvrack_mock as mock;
+
+/// A manager's builder with `cpu`, `disk` and `mock` linked in. Any other type is a plugin.
+pub fn builder(config: Config) -> Builder {
+    Manager::builder(config)
+        .backend(kvrack_cpu::CpuFactory)
+        .backend(kvrack_disk::DiskFactory)
+        .backend(kvrack_mock::MockFactory)
+}
+
+/// Opens the tiers of a YAML or TOML config, under the `KVRACK_*` variables, and returns once they
+/// have recovered what they hold.
+pub async fn open(config: impl AsRef<Path>) -> Result<Manager> {
+    builder(Config::load(Some(config.as_ref()))?).open().await
+}

@@ -1,0 +1,90 @@
+//! `kvrack check`: validates a config and shows it resolved.
+
+use std::{fmt, path::PathBuf};
+
+use kvrack_backend::{Result, show_size};
+use kvrack_manager::{Checked, Config};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{output, table::Table};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
+    #[arg(value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// The same as FILE
+    #[arg(long, short, value_name = "FILE", conflicts_with = "file")]
+    config: Option<PathBuf>,
+    /// Also open and close every tier, and fail on what this machine lacks
+    #[arg(long)]
+    probe: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    file: Option<String>,
+    variables: Vec<String>,
+    plugin_dirs: Vec<String>,
+    state_dir: String,
+    #[serde(flatten)]
+    checked: Checked,
+    probed: bool,
+    notices: Vec<String>,
+}
+
+pub(super) async fn run(args: Args, json: bool) -> Result<()> {
+    let config = Config::load(args.file.or(args.config).as_deref())?;
+    let text = |path: &PathBuf| path.display().to_string();
+    let builder = crate::builder(config.clone());
+    let report = Report {
+        file: config.file.as_ref().map(text),
+        variables: config.variables,
+        plugin_dirs: config.plugin_dirs.iter().map(text).collect(),
+        state_dir: text(&config.state_dir),
+        checked: builder.check()?,
+        probed: args.probe,
+        notices: if args.probe { builder.probe().await? } else { Vec::new() },
+    };
+    for warning in &report.checked.warnings {
+        output::note(format_args!("warning: {warning}"));
+    }
+    output::report(&report, json)
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut about = Table::new(&["config", self.file.as_deref().unwrap_or("the default")], &[]);
+        if !self.variables.is_empty() {
+            about.row(["variables", &self.variables.join(", ")]);
+        }
+        about.row(["plugin_dirs", &self.plugin_dirs.join(", ")]);
+        about.row(["state_dir", &self.state_dir]);
+        about.row(["pool", &show_size(self.checked.pool_bytes)]);
+
+        let mut tiers = Table::new(&["tier", "type", "capacity", "eviction", "options"], &[]);
+        for tier in &self.checked.tiers {
+            let library = tier.library.iter().map(|path| format!("(from {})", path.display()));
+            let options = tier.options.iter().map(|(key, value)| match value {
+                Value::String(text) => format!("{key}: {text}"),
+                other => format!("{key}: {other}"),
+            });
+            let mut lines = options.chain(library);
+            let capacity = tier.capacity_bytes.map_or("-".to_owned(), show_size);
+            let first = lines.next().unwrap_or_default();
+            tiers.row([&tier.name, &tier.backend, &capacity, &tier.eviction, &first]);
+            lines.for_each(|line| tiers.row(["", "", "", "", &line]));
+        }
+        writeln!(f, "{about}\n{tiers}")?;
+
+        for notice in &self.notices {
+            writeln!(f, "note: {}", output::plain(notice))?;
+        }
+        if self.probed {
+            writeln!(f, "The config is valid, and every tier opens.")
+        } else {
+            writeln!(f, "The config is valid. Add --probe to open its tiers.")
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! The command line: arguments in, an exit status out.
+
+mod check;
+mod interrupt;
+mod output;
+mod progress;
+mod replay;
+mod table;
+mod trace;
+mod verify;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_manager::{Builder, Manager};
+
+const SUCCESS: u8 = 0;
+const FAILURE: u8 = 1;
+const MISTAKE: u8 = 2;
+
+/// Keeps the KV cache of LLMs in RAM, on disk and wherever a plugin puts it.
+#[derive(Parser)]
+#[command(name = "kvrack", version, arg_required_else_help = true)]
+#[command(after_help = "Exit status: 0 for success, 1 for a failed run or check, \
+                        2 for a mistake in the arguments, the config or the trace.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a trace through the real tiers and check every byte
+    Replay(replay::Args),
+    /// Validate a config and show it resolved
+    Check(check::Args),
+    /// Read every stored chunk, and drop those that are damaged
+    Verify(verify::Args),
+}
+
+/// Runs the command with these arguments, of which the first is its own name, and gives its exit
+/// status.
+pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let cli = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(mistake) if mistake.use_stderr() => {
+            mistake.to_string().lines().for_each(output::note);
+            return MISTAKE;
+        }
+        Err(help) => return exit_status(output::print(&help.to_string())),
+    };
+    exit_status(run(cli))
+}
+
+fn run(Cli { command, json }: Cli) -> Result<()> {
+    output::start_logging()?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Replay(args) => replay::run(args, json).await,
+            Command::Check(args) => check::run(args, json).await,
+            Command::Verify(args) => verify::run(args, json).await,
+        }
+    });
+    // A backend that hangs must not keep the command from ending.
+    runtime.shutdown_background();
+    result
+}
+
+fn exit_status(result: Result<()>) -> u8 {
+    let Err(error) = result else { return SUCCESS };
+    output::note(format_args!("error: {error}"));
+    match error.kind() {
+        ErrorKind::Config | ErrorKind::Input | ErrorKind::Incompatible => MISTAKE,
+        _ => FAILURE,
+    }
+}
+
+/// A run that found bad data.
+fn damaged(message: String) -> Error {
+    Error::new(ErrorKind::Damaged, message)
+}
+
+/// Opens the tiers, showing that recovery is under way.
+async fn open(builder: Builder) -> Result<Manager> {
+    let _progress = progress::Progress::new("opening");
+    builder.open().await
+}

@@ -1,0 +1,64 @@
+//! How far a long run is: a bar in a terminal, and otherwise a line now and then.
+
+use std::{
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::output;
+
+const REDRAW: Duration = Duration::from_millis(100);
+const LINE_EVERY: Duration = Duration::from_secs(5);
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Runs `write` with the bars off the screen.
+pub(super) fn hidden<T>(write: impl FnOnce() -> T) -> T {
+    BARS.suspend(write)
+}
+
+/// One stage of a run. It leaves the screen when dropped.
+pub(super) struct Progress {
+    stage: &'static str,
+    bar: ProgressBar,
+    shown_at: Instant,
+}
+
+impl Progress {
+    pub(super) fn new(stage: &'static str) -> Self {
+        let bar = ProgressBar::new(100).with_prefix(stage).with_finish(ProgressFinish::AndClear);
+        let bar = BARS.add(bar.with_style(style("{prefix} {spinner} {elapsed}")));
+        if !BARS.is_hidden() {
+            bar.enable_steady_tick(REDRAW);
+        }
+        Self { stage, bar, shown_at: Instant::now() }
+    }
+
+    /// Says what share is done, if that is known. `detail` is called only when it will be shown.
+    pub(super) fn update(&mut self, done: Option<f64>, detail: impl FnOnce() -> String) {
+        let is_bar = !BARS.is_hidden();
+        if self.shown_at.elapsed() < if is_bar { REDRAW } else { LINE_EVERY } {
+            return;
+        }
+        self.shown_at = Instant::now();
+        let percent = done.map(|done| (done.clamp(0.0, 1.0) * 100.0) as u64);
+        if is_bar {
+            self.bar.set_style(style(match percent {
+                Some(_) => "{prefix} [{bar:24}] {percent}% {wide_msg}",
+                None => "{prefix} {spinner} {wide_msg}",
+            }));
+            self.bar.set_position(percent.unwrap_or(0));
+            self.bar.set_message(detail());
+        } else {
+            let percent = percent.map(|percent| format!("{percent}%, ")).unwrap_or_default();
+            output::note(format_args!("{}: {percent}{}", self.stage, detail()));
+        }
+    }
+}
+
+fn style(template: &str) -> ProgressStyle {
+    let style = ProgressStyle::with_template(template);
+    style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ")
+}

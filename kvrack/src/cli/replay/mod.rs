@@ -1,0 +1,129 @@
+//! `kvrack replay`: runs a trace through the real tiers and checks every byte.
+
+mod engine;
+mod pages;
+mod payload;
+mod report;
+
+use std::{path::PathBuf, thread, time::Instant};
+
+use engine::Engine;
+use kvrack_backend::{Error, MAX_PAYLOAD, Result, parse_size};
+use kvrack_manager::{Config, ManualClock};
+use report::Report;
+use tokio::sync::mpsc;
+
+use super::{
+    damaged,
+    interrupt::Interrupt,
+    output::{self, count},
+    progress::Progress,
+    trace::{Chat, Reader, Request},
+};
+
+const CHAT_REQUESTS: usize = 2_000;
+const READ_AHEAD: usize = 64;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// A trace in the Mooncake format, or - for standard input [default: generated chats]
+    trace: Option<PathBuf>,
+    /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The size of a chunk, in bytes or with a unit
+    #[arg(long, value_name = "SIZE", default_value = "64KiB", value_parser = chunk_bytes)]
+    chunk_bytes: usize,
+    /// Stop after this many requests [default: all of a trace, or 2000 generated]
+    #[arg(long, value_name = "N")]
+    requests: Option<usize>,
+    /// Which chats to generate
+    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "trace")]
+    seed: u64,
+}
+
+fn chunk_bytes(text: &str) -> Result<usize> {
+    let bytes = text.trim().parse().or_else(|_| parse_size(text))?;
+    let bytes = usize::try_from(bytes).ok().filter(|bytes| (1..=MAX_PAYLOAD).contains(bytes));
+    bytes.ok_or_else(|| Error::input("write a size from 1 byte to the limit of 1 GiB"))
+}
+
+pub(super) async fn run(args: Args, json: bool) -> Result<()> {
+    let config = Config::load(args.config.as_deref())?;
+    let limit = args.requests.or(args.trace.is_none().then_some(CHAT_REQUESTS));
+    let requests = match &args.trace {
+        Some(path) => read_ahead(Reader::open(path)?, limit)?,
+        None => read_ahead(Chat::new(args.seed).map(Ok), limit)?,
+    };
+    let clock = ManualClock::default();
+    let manager = super::open(crate::builder(config).clock(clock.clone())).await?;
+    let mut engine = Engine::new(manager.clone(), clock, args.chunk_bytes)?;
+    let mut interrupt = Interrupt::listen()?;
+
+    let started = Instant::now();
+    let replayed = replay(&mut engine, requests, limit, &mut interrupt).await;
+    // However the replay ended, what it stored is kept.
+    let flushing = Progress::new("flushing");
+    let flushed = manager.flush().await;
+    let (status, seconds) = (manager.status(), started.elapsed().as_secs_f64());
+    let closed = manager.close().await;
+    drop(flushing);
+
+    let tally = engine.tally();
+    if replayed.is_ok() || tally.requests > 0 {
+        let report = Report {
+            tally,
+            complete: replayed.is_ok(),
+            hit_ratio: tally.share(tally.hit_chunks),
+            stored_chunks: status.stored_chunks,
+            dropped_chunks: status.dropped_chunks,
+            chunk_bytes: args.chunk_bytes as u64,
+            seconds,
+            tiers: status.tiers,
+        };
+        output::report(&report, json)?;
+    }
+    if tally.wrong_chunks > 0 {
+        let wrong = count(tally.wrong_chunks);
+        return Err(damaged(format!("chunks with wrong bytes: {wrong}; do not use these tiers")));
+    }
+    replayed.and(flushed).and(closed)
+}
+
+async fn replay(
+    engine: &mut Engine,
+    mut requests: mpsc::Receiver<Result<Request>>,
+    limit: Option<usize>,
+    interrupt: &mut Interrupt,
+) -> Result<()> {
+    let mut progress = Progress::new("replaying");
+    // A request that has begun is finished, so that the counts stay whole.
+    while let Some(request) = interrupt.unless(async { requests.recv().await.transpose() }).await? {
+        engine.serve(&request).await?;
+        let tally = engine.tally();
+        let of_limit = limit.map(|limit| tally.requests as f64 / limit as f64);
+        let done = [of_limit, request.read].into_iter().flatten().reduce(f64::max);
+        progress.update(done, || tally.to_string());
+    }
+    if engine.tally().requests == 0 {
+        output::note("warning: there was no request to replay");
+    }
+    Ok(())
+}
+
+/// Reads on a thread of its own, since a silent pipe must not keep Ctrl-C waiting.
+fn read_ahead(
+    requests: impl Iterator<Item = Result<Request>> + Send + 'static,
+    limit: Option<usize>,
+) -> Result<mpsc::Receiver<Result<Request>>> {
+    let (sender, receiver) = mpsc::channel(READ_AHEAD);
+    thread::Builder::new().name("kvrack-trace".to_owned()).spawn(move || {
+        for request in requests.take(limit.unwrap_or(usize::MAX)) {
+            let is_last = request.is_err();
+            if sender.blocking_send(request).is_err() || is_last {
+                break;
+            }
+        }
+    })?;
+    Ok(receiver)
+}

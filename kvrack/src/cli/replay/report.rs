@@ -1,0 +1,110 @@
+//! What a replay found.
+
+use std::fmt;
+
+use kvrack_backend::show_size;
+use kvrack_manager::TierStatus;
+use serde::Serialize;
+
+use crate::cli::{
+    output::{count, plain},
+    table::Table,
+};
+
+/// What the replay counted for itself, without asking the manager.
+#[derive(Clone, Copy, Default, Serialize)]
+pub(super) struct Tally {
+    pub(super) requests: u64,
+    pub(super) chunks: u64,
+    pub(super) hit_chunks: u64,
+    pub(super) wrong_chunks: u64,
+}
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    #[serde(flatten)]
+    pub(super) tally: Tally,
+    pub(super) complete: bool,
+    pub(super) hit_ratio: f64,
+    pub(super) stored_chunks: u64,
+    pub(super) dropped_chunks: u64,
+    pub(super) chunk_bytes: u64,
+    pub(super) seconds: f64,
+    pub(super) tiers: Vec<TierStatus>,
+}
+
+impl Tally {
+    pub(super) fn share(&self, chunks: u64) -> f64 {
+        chunks as f64 / self.chunks.max(1) as f64
+    }
+
+    fn percent(&self, chunks: u64) -> String {
+        format!("{:.1}%", self.share(chunks) * 100.0)
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} requests, {} hits", count(self.requests), self.percent(self.hit_chunks))
+    }
+}
+
+impl Report {
+    fn summary(&self) -> Table {
+        let Self { tally, chunk_bytes, seconds, .. } = *self;
+        let moved = (tally.hit_chunks + self.stored_chunks).saturating_mul(chunk_bytes);
+        let rate = show_size((moved as f64 / seconds) as u64);
+        let hits = format!("{} ({})", count(tally.hit_chunks), tally.percent(tally.hit_chunks));
+
+        let mut table = Table::new(&["requests", &count(tally.requests)], &[]);
+        table.row(["chunks", &format!("{} of {}", count(tally.chunks), show_size(chunk_bytes))]);
+        table.row(["hits", &hits]);
+        table.row(["stored", &count(self.stored_chunks)]);
+        if self.dropped_chunks > 0 {
+            table.row(["dropped", &count(self.dropped_chunks)]);
+        }
+        table.row(["wrong", &count(tally.wrong_chunks)]);
+        table.row(["time", &format!("{seconds:.2} s, {rate}/s loaded and stored")]);
+        table
+    }
+
+    fn by_tier(&self) -> Table {
+        let figures = ["hits", "share", "read", "written", "evicted", "used", "capacity"];
+        let mut table = Table::new(&["tier", "type"], &figures);
+        for tier in &self.tiers {
+            table.row([
+                tier.name.clone(),
+                tier.backend.clone(),
+                count(tier.hit_chunks),
+                self.tally.percent(tier.hit_chunks),
+                show_size(tier.hit_bytes),
+                show_size(tier.written_bytes),
+                count(tier.evicted_chunks),
+                show_size(tier.used_bytes),
+                show_size(tier.capacity_bytes),
+            ]);
+        }
+        table
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}\n{}", self.summary(), self.by_tier())?;
+        for tier in &self.tiers {
+            let counted = [
+                ("failed reads", tier.failed_reads),
+                ("failed writes", tier.failed_writes),
+                ("dropped writes", tier.dropped_writes),
+                ("damaged chunks", tier.damaged_chunks),
+            ];
+            let troubles = counted.iter().filter(|(_, number)| *number > 0);
+            let troubles = troubles.map(|(what, number)| format!("{what}: {}", count(*number)));
+            let last_error = tier.last_error.iter().map(|error| format!("last error: {error}"));
+            for note in troubles.chain(last_error) {
+                writeln!(f, "{}: {}", plain(&tier.name), plain(note))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,24 @@
+//! Requests to replay, from a trace file or from a generated workload.
+
+mod chat;
+mod line;
+mod reader;
+
+use std::time::Duration;
+
+pub(super) use chat::Chat;
+pub(super) use reader::Reader;
+
+/// The tokens that one id of a trace stands for.
+pub(super) const CHUNK_TOKENS: usize = 512;
+
+/// One prompt.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Request {
+    /// When it arrived.
+    pub(super) at: Duration,
+    /// An id for each full chunk. A chunk's identity is its id with all those before it.
+    pub(super) ids: Vec<u64>,
+    /// The share of the trace that has been read, if its size is known.
+    pub(super) read: Option<f64>,
+}

@@ -1,0 +1,73 @@
+//! `kvrack verify`: reads every stored chunk against its checksum.
+
+use std::{fmt, path::PathBuf};
+
+use kvrack_backend::{Result, show_size};
+use kvrack_manager::{Config, Verified};
+use serde::Serialize;
+
+use super::{
+    damaged,
+    interrupt::Interrupt,
+    output::{self, count},
+    progress::Progress,
+    table::Table,
+};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    chunks: u64,
+    bad_chunks: u64,
+    tiers: Vec<Verified>,
+}
+
+pub(super) async fn run(args: Args, json: bool) -> Result<()> {
+    let config = Config::load(args.config.as_deref())?;
+    let manager = super::open(crate::builder(config)).await?;
+    let mut interrupt = Interrupt::listen()?;
+    let mut progress = Progress::new("verifying");
+    let verify = manager.verify(move |done, total| {
+        let share = done as f64 / total.max(1) as f64;
+        progress.update(Some(share), || format!("{} of {} chunks", count(done), count(total)));
+    });
+    let verified = interrupt.unless(verify).await;
+    let closed = manager.close().await;
+
+    let tiers = verified?;
+    let report = Report {
+        chunks: tiers.iter().map(|tier| tier.chunks).sum(),
+        bad_chunks: tiers.iter().map(|tier| tier.damaged + tier.missing + tier.unreadable).sum(),
+        tiers,
+    };
+    output::report(&report, json)?;
+    if report.bad_chunks > 0 {
+        let bad = count(report.bad_chunks);
+        return Err(damaged(format!("bad chunks: {bad}; if more appear, check the device")));
+    }
+    closed
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut table =
+            Table::new(&["tier"], &["chunks", "read", "damaged", "missing", "unreadable"]);
+        for tier in &self.tiers {
+            table.row([
+                tier.name.clone(),
+                count(tier.chunks),
+                show_size(tier.bytes),
+                count(tier.damaged),
+                count(tier.missing),
+                count(tier.unreadable),
+            ]);
+        }
+        table.fmt(f)
+    }
+}

@@ -1,0 +1,9 @@
+//! The `kvrack` command, run as a user runs it.
+#![cfg(test)]
+
+mod check;
+mod examples;
+mod replay;
+mod sandbox;
+mod trace;
+mod verify;

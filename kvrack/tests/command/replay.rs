@@ -1,0 +1,145 @@
+//! `kvrack replay`.
+
+use std::{fs::File, io::Write, process::Stdio};
+
+use kvrack::{Config, Namespace, Wait};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::sandbox::{Run, Sandbox, request};
+
+#[test]
+fn only_a_shared_prefix_hits_and_the_next_process_hits_everything() {
+    let sandbox = Sandbox::new();
+    let trace = [request([1, 2, 3]), request([1, 2, 4]), request([9, 2, 3]), request([])].concat();
+    let first = sandbox.replay(&trace).ok();
+    assert_eq!(first.counts(), [4, 9, 2, 0]);
+    assert_eq!(first.json()["tiers"][0]["hit_chunks"], 2);
+
+    let second = sandbox.replay(&trace).ok();
+    assert_eq!(second.counts(), [4, 9, 9, 0]);
+    assert_eq!(second.json()["tiers"][1]["name"], "disk");
+    assert_eq!(second.json()["tiers"][1]["hit_chunks"], 7);
+}
+
+#[test]
+fn a_prompt_larger_than_the_engines_memory_and_the_cpu_tier_streams_through() {
+    let trace = request(0..2500).repeat(2);
+    assert_eq!(Sandbox::new().replay(trace).ok().counts(), [2, 5000, 2500, 0]);
+}
+
+#[test]
+fn chunks_of_any_size_round_trip_and_share_no_key_with_another_size() {
+    let sandbox = Sandbox::new();
+    sandbox.write("trace", request([1, 2]).repeat(2));
+    for size in ["1", "4097", "6KiB", "1MB", "2MiB"] {
+        let run = sandbox.run(&format!("replay trace -c kv.yaml --chunk-bytes {size} --json"));
+        assert_eq!(run.ok().counts(), [2, 4, 2, 0], "{size}");
+    }
+}
+
+#[test]
+fn with_no_trace_and_no_config_it_replays_chats_into_the_users_cache_folder() {
+    let sandbox = Sandbox::new();
+    let args = "replay --requests 60 --chunk-bytes 4KiB";
+    let table = sandbox.run(args).ok().stdout;
+    assert!(table.contains("\ncpu ") && table.contains("\ndisk "), "{table}");
+    assert!(!sandbox.list(".cache/kvrack").is_empty());
+
+    let [requests, chunks, hits, _] = sandbox.run(&format!("{args} --json")).ok().counts();
+    assert_eq!((requests, hits), (60, chunks));
+    let [_, chunks, hits, _] = sandbox.run(&format!("{args} --json --seed 1")).ok().counts();
+    assert!(0 < hits && hits < chunks);
+}
+
+#[test]
+fn small_tiers_evict_and_a_faulty_one_only_costs_hits() {
+    let sandbox = Sandbox::new();
+    let tiers = "[{type: cpu, capacity: 256KiB}, \
+                 {type: mock, capacity: 1MiB, options: {faults: {damage: 0.05}}}]";
+    sandbox.write("kv.yaml", format!("tiers: {tiers}"));
+    let report =
+        sandbox.run("replay -c kv.yaml --requests 200 --chunk-bytes 4KiB --json").ok().json();
+    assert_eq!(report["wrong_chunks"], 0);
+    let mock = &report["tiers"][1];
+    assert!(mock["evicted_chunks"] != 0 && mock["damaged_chunks"] != 0, "{report}");
+}
+
+#[tokio::test]
+async fn wrong_bytes_under_a_right_key_fail_the_run() {
+    let sandbox = Sandbox::new();
+    let state = [("KVRACK_STATE_DIR", sandbox.path(".local/state/kvrack"))];
+    let config = Config::load_with(Some(&sandbox.path("kv.yaml")), state).unwrap();
+    let manager = kvrack::builder(config).open().await.unwrap();
+    let namespace = Namespace::builder("kvrack-replay").revision("1").layout("L2 B1 C2048");
+    let namespace = namespace.chunk_tokens(512).build().unwrap();
+    let chain = namespace.chain_of_hashes([7u64.to_le_bytes()]).unwrap();
+    manager.put(&chain, &[[0; 4096]], Wait::ForRoom).await.unwrap();
+    manager.close().await.unwrap();
+
+    let run = sandbox.replay(request([7, 8])).ends(1, &["wrong bytes: 1"]);
+    assert_eq!(run.counts(), [1, 2, 1, 1]);
+}
+
+#[test]
+fn a_dash_reads_standard_input_and_no_further_than_asked() {
+    let sandbox = Sandbox::new();
+    sandbox.write("trace", request([1]).repeat(2) + "broken");
+    let mut command = sandbox.command("replay - -c kv.yaml --requests 2 --json");
+    let run = Run::of(command.stdin(File::open(sandbox.path("trace")).unwrap()));
+    assert_eq!(run.ok().counts(), [2, 2, 1, 0]);
+}
+
+#[test]
+fn a_signal_flushes_and_reports_even_while_the_input_is_silent() {
+    for signal in [Signal::INT, Signal::TERM] {
+        let sandbox = Sandbox::new();
+        let mut command = sandbox.command("replay - -c kv.yaml --chunk-bytes 4096 --json");
+        let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+        // This is more than all buffers hold, so the write returns only once the replay has begun.
+        let trace = (request([1, 2]) + &" ".repeat(4096)).repeat(1000);
+        let mut stdin = child.stdin.take().unwrap();
+        stdin.write_all(trace.as_bytes()).unwrap();
+        kill_process(Pid::from_child(&child), signal).unwrap();
+
+        let run = Run::from(child.wait_with_output().unwrap()).ends(1, &["interrupted"]);
+        assert_eq!(run.json()["complete"], false);
+        assert_eq!(sandbox.replay(request([1, 2])).ok().counts(), [1, 2, 2, 0]);
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_no_failure_but_a_full_disk_is() {
+    let sandbox = Sandbox::new();
+    let closed = || Stdio::from(std::io::pipe().unwrap().1);
+    for args in ["replay -c kv.yaml --requests 1", "check kv.yaml", "--help"] {
+        Run::of(sandbox.command(args).stdout(closed()).stderr(closed())).ok();
+    }
+    Run::of(sandbox.command("check none.yaml").stderr(closed())).ends(2, &[]);
+    let full = File::create("/dev/full").unwrap();
+    Run::of(sandbox.command("check kv.yaml").stdout(full)).ends(1, &["standard output"]);
+}
+
+#[test]
+fn a_mistake_in_the_arguments_is_status_2_and_creates_nothing() {
+    let sandbox = Sandbox::new();
+    for (args, message) in [
+        ("", "Usage"),
+        ("repaly", "replay"),
+        ("replay --chunk-bytes 0", "from 1 byte"),
+        ("replay --chunk-bytes 2GiB", "limit of 1 GiB"),
+        ("replay --chunk-bytes big", "not a size"),
+        ("replay --requests many", "--requests"),
+        ("replay none.jsonl", "none.jsonl: cannot be read"),
+        ("replay .", "is a directory"),
+        ("replay -c none.yaml", "none.yaml: cannot be read"),
+    ] {
+        assert_eq!(sandbox.run(args).ends(2, &[message]).stdout, "");
+    }
+    assert_eq!(sandbox.list("."), [sandbox.path("./kv.yaml")]);
+}
+
+#[test]
+fn a_chunk_that_cannot_fit_the_pool_is_status_2() {
+    let run = Sandbox::new().run("replay -c kv.yaml --chunk-bytes 32MiB --requests 1");
+    assert_eq!(run.ends(2, &["pool"]).stdout, "");
+}
