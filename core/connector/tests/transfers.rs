@@ -147,7 +147,7 @@ async fn a_large_copy_yields_midway_and_a_store_dropped_there_stores_nothing() {
     let mut engine = Engine::new(None, 1, 12 << 20).await;
     let manager = engine.connector.manager().clone();
     {
-        // Until the store has its buffer, and has had one more turn to begin the copy.
+        // The poll that gets the buffer also makes the first step of the copy.
         let mut store = pin!(engine.store(0..1));
         while manager.status().pool.used_bytes == 0 {
             assert!(store.as_mut().now_or_never().is_none(), "the copy never yielded");
@@ -157,6 +157,7 @@ async fn a_large_copy_yields_midway_and_a_store_dropped_there_stores_nothing() {
     assert_eq!(manager.lookup(&engine.chain).await.chunks(), 0);
     assert_eq!(manager.status().pool.used_bytes, 0);
     assert_eq!(engine.store(0..1).await, Ok(1));
+    assert_eq!(engine.load(0..1).now_or_never(), None);
     assert_eq!(engine.load(0..1).await, Ok(1));
     engine.assert_holds(0..1);
 }
