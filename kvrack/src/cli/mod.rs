@@ -1,5 +1,6 @@
 //! The command line: arguments in, an exit status out.
 
+mod bench;
 mod check;
 mod interrupt;
 mod output;
@@ -40,6 +41,8 @@ enum Command {
     Check(check::Args),
     /// Read every stored chunk, and drop those that are damaged
     Verify(verify::Args),
+    /// Measure speed beside a baseline
+    Bench(bench::Args),
 }
 
 /// Runs the command with these arguments, of which the first is its own name, and gives its exit
@@ -64,6 +67,7 @@ fn run(Cli { command, json }: Cli) -> Result<()> {
             Command::Replay(args) => replay::run(args, json).await,
             Command::Check(args) => check::run(args, json).await,
             Command::Verify(args) => verify::run(args, json).await,
+            Command::Bench(args) => bench::run(args, json).await,
         }
     });
     // A backend that hangs must not keep the command from ending.
@@ -78,6 +82,14 @@ fn exit_status(result: Result<()>) -> u8 {
         ErrorKind::Config | ErrorKind::Input | ErrorKind::Incompatible => MISTAKE,
         _ => FAILURE,
     }
+}
+
+/// The first error, which decides the exit status. The others are printed, so that none is lost.
+fn gravest(results: impl IntoIterator<Item = Result<()>>) -> Result<()> {
+    let mut errors = results.into_iter().filter_map(Result::err);
+    let first = errors.next();
+    errors.for_each(|error| output::note(format_args!("error: {error}")));
+    first.map_or(Ok(()), Err)
 }
 
 /// A run that found bad data.
