@@ -122,6 +122,8 @@ fn a_mistake_names_the_file_the_place_and_the_fix() {
         ("tiers: [{type: cpu, timeout: 0s}]", "tiers[0].timeout", "write a duration"),
         ("tiers: [{type: cpu, library: a.so}]", "tiers[0].library", "keep one"),
         ("tiers: [{type: ./a.so}]", "tiers[0].type", "`library`"),
+        ("tiers: [{type: ｃｐｕ}]", "tiers[0].type", "in ASCII"),
+        ("pool:\u{a0}{}\ntiers: []", "line 1", "no-break space"),
         ("tiers: [{capacity: 1GiB}]", "tiers[0].type", "add `type"),
         ("tiers: [{type: cpu, options: fast}]", "tiers[0].options", "such as"),
         ("tiers: [{type: a, name: \"\\e[2J\"}]", "tiers[0].name", "printable"),

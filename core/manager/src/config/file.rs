@@ -30,10 +30,11 @@ pub(super) fn read(path: &Path) -> Result<(Value, PathBuf)> {
     let text = decode(&bytes)?;
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     let value = match extension.to_str() {
-        Some("toml") => parse::<Toml>(&text)?,
-        Some("yaml" | "yml" | "json") => parse::<Yaml>(&text)?,
-        _ => parse::<Toml>(&text).or_else(|_| parse::<Yaml>(&text))?,
+        Some("toml") => parse::<Toml>(&text),
+        Some("yaml" | "yml" | "json") => parse::<Yaml>(&text),
+        _ => parse::<Toml>(&text).or_else(|_| parse::<Yaml>(&text)),
     };
+    let value = value.map_err(|error| with_invisible_cause(error, &text))?;
 
     // A pipe has no folder to speak of.
     let is_file = file.metadata().map_err(unreadable)?.is_file() && !path.starts_with("/dev");
@@ -60,6 +61,13 @@ fn decode(bytes: &[u8]) -> Result<String> {
             Error::config(format!("line {line}: not UTF-8; save the file as UTF-8"))
         }),
     }
+}
+
+/// Text pasted from a web page has no-break spaces, which no parser's message would reveal.
+fn with_invisible_cause(error: Error, text: &str) -> Error {
+    let Some(offset) = text.find('\u{a0}') else { return error };
+    let line = line_at(text.as_bytes(), offset);
+    Error::config(format!("{error} (line {line} has a no-break space; retype it as a plain one)"))
 }
 
 fn line_at(text: &[u8], offset: usize) -> usize {

@@ -134,6 +134,9 @@ fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
         (Some(backend), None) if backend.contains('/') || backend.ends_with(".so") => {
             return Err(keys.error("type", "is a path; name a plugin's file with `library`"));
         }
+        (Some(backend), None) if !backend.chars().all(|c| c.is_ascii_graphic()) => {
+            return Err(keys.error("type", "is no backend's name; write one word, in ASCII"));
+        }
         (Some(backend), None) if !backend.is_empty() => Source::Type(backend.to_lowercase()),
         _ => return Err(keys.error("type", "is missing; add `type: cpu`, say, or `library: FILE`")),
     };
