@@ -7,7 +7,7 @@ use kvrack_manager::{Config, Verified};
 use serde::Serialize;
 
 use super::{
-    damaged,
+    damaged, gravest,
     interrupt::Interrupt,
     output::{self, count},
     progress::Progress,
@@ -47,11 +47,13 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
         tiers,
     };
     output::report(&report, json)?;
-    if report.bad_chunks > 0 {
-        let bad = count(report.bad_chunks);
-        return Err(damaged(format!("bad chunks: {bad}; if more appear, check the device")));
-    }
-    closed
+    let checked = match report.bad_chunks {
+        0 => Ok(()),
+        bad => {
+            Err(damaged(format!("bad chunks: {}; if more appear, check the device", count(bad))))
+        }
+    };
+    gravest([checked, closed])
 }
 
 impl fmt::Display for Report {
@@ -67,6 +69,9 @@ impl fmt::Display for Report {
                 count(tier.missing),
                 count(tier.unreadable),
             ]);
+        }
+        if self.tiers.is_empty() {
+            return writeln!(f, "There is nothing to verify: a cpu tier keeps no checksums.");
         }
         table.fmt(f)
     }

@@ -14,7 +14,7 @@ use report::Report;
 use tokio::sync::mpsc;
 
 use super::{
-    damaged,
+    damaged, gravest,
     interrupt::Interrupt,
     output::{self, count},
     progress::Progress,
@@ -83,11 +83,14 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
         };
         output::report(&report, json)?;
     }
-    if tally.wrong_chunks > 0 {
-        let wrong = count(tally.wrong_chunks);
-        return Err(damaged(format!("chunks with wrong bytes: {wrong}; do not use these tiers")));
-    }
-    replayed.and(flushed).and(closed)
+    let checked = match tally.wrong_chunks {
+        0 => Ok(()),
+        wrong => Err(damaged(format!(
+            "chunks with wrong bytes: {}; do not use these tiers",
+            count(wrong)
+        ))),
+    };
+    gravest([checked, replayed, flushed.and(closed)])
 }
 
 async fn replay(
