@@ -187,8 +187,9 @@ impl Recovery {
             index: RwLock::new(self.index),
             space: Mutex::new(self.space),
         };
-        // Which free blocks are backed is not recorded. Making holes of them all settles it.
-        store.give_back_all(&mut store.tables.lock())?;
+        // Which free blocks are backed is not recorded, so they all count until they are punched.
+        store.trim()?;
+        store.shrink_to_fit()?;
         Ok((store, self.notices))
     }
 }

@@ -1,7 +1,7 @@
 //! Carries out the allocator's plans: grows data files, punches holes and compacts tables.
 //!
-//! All of it blocks, and runs under the lock on the tables, so that one thread at a time changes
-//! the length of a file.
+//! All of it blocks. Each step holds the lock on the tables, so that one thread at a time changes
+//! the length of a file, and other calls go on between the steps.
 
 use std::{io, num::NonZeroU32};
 
@@ -17,31 +17,31 @@ use crate::{
 impl Store {
     /// Finds an extent for an admitted record. After a failure the record is withdrawn.
     pub(crate) fn place(&self, len: NonZeroU32) -> Result<Extent> {
-        let tables = &mut self.tables.lock();
-        let placed = self.try_to_place(tables, len).or_else(|error| {
+        let placed = self.try_to_place(len).or_else(|error| {
             // On a full disk, the idle blocks may be just what is missing.
-            if error.kind() != ErrorKind::Full || !self.give_back_all(tables)? {
+            if error.kind() != ErrorKind::Full || !self.trim()? {
                 return Err(error);
             }
-            self.try_to_place(tables, len)
+            self.try_to_place(len)
         });
         placed.inspect_err(|_| self.space.lock().withdraw(len))
     }
 
     /// Gives back what the files have over the capacity.
-    pub(crate) fn shrink_to_fit(&self, tables: &mut Tables) -> Result<()> {
-        self.shrink_while(tables, Space::shrink_to_fit).map(drop)
+    pub(crate) fn shrink_to_fit(&self) -> Result<()> {
+        self.shrink_while(Space::shrink_to_fit).map(drop)
     }
 
-    /// Gives back all that no record uses, and says whether there was any.
-    pub(crate) fn give_back_all(&self, tables: &mut Tables) -> Result<bool> {
-        self.shrink_while(tables, |space| space.shrink(u64::MAX))
+    /// Gives back what no record uses, fragments aside, and says whether there was any.
+    pub(crate) fn trim(&self) -> Result<bool> {
+        self.shrink_while(Space::trim)
     }
 
-    fn try_to_place(&self, tables: &mut Tables, len: NonZeroU32) -> Result<Extent> {
+    fn try_to_place(&self, len: NonZeroU32) -> Result<Extent> {
         let mut may_grow = [true; MAX_FOLDERS];
         let mut refusal = Error::new(ErrorKind::Full, "no free extent is long enough");
         loop {
+            let tables = &mut self.tables.lock();
             let step = self.space.lock().plan(len, &may_grow);
             match step {
                 Step::Taken(extent) => return Ok(extent),
@@ -75,13 +75,13 @@ impl Store {
         reserved.map(drop)
     }
 
-    fn shrink_while(
-        &self,
-        tables: &mut Tables,
-        next: impl Fn(&mut Space) -> Option<Shrink>,
-    ) -> Result<bool> {
-        let mut steps = std::iter::from_fn(|| next(&mut self.space.lock()));
-        steps.try_fold(false, |_, shrink| self.shrink(tables, shrink).map(|()| true))
+    fn shrink_while(&self, plan: impl Fn(&mut Space) -> Option<Shrink>) -> Result<bool> {
+        let mut steps = std::iter::from_fn(|| {
+            let tables = &mut self.tables.lock();
+            let shrink = plan(&mut self.space.lock())?;
+            Some(self.shrink(tables, shrink))
+        });
+        steps.try_fold(false, |_, shrunk| shrunk.map(|()| true))
     }
 
     fn shrink(&self, tables: &mut Tables, shrink: Shrink) -> Result<()> {

@@ -23,7 +23,7 @@ const SPARE_SLOTS: u64 = 128;
 const PER_FOLDER: u64 = 64 << 10;
 /// A file grows by as much as it has, within these numbers of blocks. Growing stalls its I/O.
 const GROWTH: Range<u64> = (4 << 20) / BLOCK..(1 << 30) / BLOCK;
-/// The fewest blocks worth cutting off a longer idle range.
+/// The fewest blocks worth a punch, where there is a choice.
 const LEAST_PUNCH: u64 = (1 << 20) / BLOCK;
 /// Past the last block that a file can have.
 const END: u64 = i64::MAX as u64 / BLOCK;
@@ -204,17 +204,30 @@ impl Space {
         over.then(|| self.shrink(u64::MAX))?
     }
 
+    /// A step that gives back much for one system call. Punching a hole can take a millisecond,
+    /// and a store can have a million fragments.
+    pub(crate) fn trim(&mut self) -> Option<Shrink> {
+        self.punch(LEAST_PUNCH, u64::MAX).or_else(|| self.compact())
+    }
+
     /// A step towards giving back `bytes`, unless there is nothing left to give.
-    pub(crate) fn shrink(&mut self, bytes: u64) -> Option<Shrink> {
-        let punchable =
-            self.areas.iter().enumerate().filter_map(|(at, it)| Some((at, it.punchable()?)));
-        let Some((folder, idle)) = punchable.max_by_key(|(_, idle)| idle.end - idle.start) else {
-            return self.areas.iter().position(Area::has_slots_to_spare).map(Shrink::Compact);
-        };
-        let wanted = bytes.div_ceil(BLOCK).max(LEAST_PUNCH);
-        let blocks = idle.start.max(idle.end.saturating_sub(wanted))..idle.end;
+    fn shrink(&mut self, bytes: u64) -> Option<Shrink> {
+        self.punch(1, bytes.div_ceil(BLOCK).max(LEAST_PUNCH)).or_else(|| self.compact())
+    }
+
+    /// Sets aside up to `most` blocks of the longest idle range, if that has `least`.
+    fn punch(&mut self, least: u64, most: u64) -> Option<Shrink> {
+        let areas = self.areas.iter().enumerate();
+        let (folder, idle) = (areas.filter_map(|(folder, area)| Some((folder, area.punchable()?))))
+            .filter(|(_, idle)| idle.end - idle.start >= least)
+            .max_by_key(|(_, idle)| idle.end - idle.start)?;
+        let blocks = idle.start.max(idle.end.saturating_sub(most))..idle.end;
         self.areas[folder].idle.take(blocks.clone());
         Some(Shrink::Punch(folder, blocks))
+    }
+
+    fn compact(&self) -> Option<Shrink> {
+        self.areas.iter().position(Area::has_slots_to_spare).map(Shrink::Compact)
     }
 
     /// Blocks that were set aside have become a hole, or else are idle.

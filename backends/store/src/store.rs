@@ -93,12 +93,14 @@ impl Store {
 
     /// Blocks.
     pub(crate) fn remove(&self, keys: &[Key]) -> Vec<Result<()>> {
-        let tables = &mut *self.tables.lock();
+        let mut tables = self.tables.lock();
         let mut index = self.index.write();
         let entries: Vec<_> = keys.iter().map(|key| index.remove(key.as_bytes())).collect();
         drop(index);
-        let erased = self.discard(tables, &entries.iter().flatten().copied().collect::<Vec<_>>());
-        let shrunk = self.shrink_to_fit(tables);
+        let erased =
+            self.discard(&mut tables, &entries.iter().flatten().copied().collect::<Vec<_>>());
+        drop(tables);
+        let shrunk = self.shrink_to_fit();
         let result = |entry: Entry| erased[entry.extent.folder()].clone().and(shrunk.clone());
         entries.into_iter().map(|entry| entry.map_or(Ok(()), result)).collect()
     }
@@ -158,19 +160,18 @@ impl Store {
 
     /// Blocks.
     pub(crate) fn flush(&self) -> Result<()> {
-        let mut tables = self.tables.lock();
-        self.discard(&mut tables, &[]).into_iter().collect::<Result<()>>()?;
-        self.shrink_to_fit(&mut tables)?;
-        drop(tables);
+        // Slots that could not be erased before must be gone before their removal is acknowledged.
+        self.discard(&mut self.tables.lock(), &[]).into_iter().collect::<Result<()>>()?;
+        self.shrink_to_fit()?;
         self.folders.iter().enumerate().try_for_each(|(folder, files)| {
             let synced = files.data.0.sync_data().and_then(|()| files.table.0.sync_data());
             synced.map_err(|error| self.failed(folder, "flushing", error))
         })
     }
 
-    /// Leaves the files as small as they can be, and flushed. No I/O may be in flight. Blocks.
+    /// Leaves the files trimmed and flushed. No I/O may be in flight. Blocks.
     pub(crate) fn close(&self) -> Result<()> {
-        let shrunk = self.give_back_all(&mut self.tables.lock());
+        let shrunk = self.trim();
         let flushed = self.flush();
         for files in &self.folders {
             // Closing would not be enough while a forked child shares the descriptor.

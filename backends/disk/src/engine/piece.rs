@@ -32,8 +32,8 @@ pub(super) struct Piece {
 unsafe impl Send for Piece {}
 
 impl Piece {
-    /// With parts of at least a block, this also keeps their number under the kernel's limit.
-    pub(super) const MAX_LEN: usize = 1 << 20;
+    /// With parts of at least a block, this also keeps to the kernel's limit of 1024 parts.
+    pub(super) const MAX_LEN: usize = 4 << 20;
 
     pub(super) fn new(tally: Arc<dyn Tally>, direction: Direction, fd: RawFd, offset: u64) -> Self {
         Self { tally, direction, fd, offset, len: 0, parts: Vec::new(), transfers: Vec::new() }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use kvrack_backend::ErrorKind;
 use serde_json::json;
 
-use crate::rig::{Disk, KIB, MIB, Sample, folder, samples, usage};
+use crate::rig::{Disk, KIB, MIB, Sample, file, folder, samples, usage};
 
 /// As many records of one length as the manager's account lets in.
 fn a_fill(disk: &Disk, capacity: usize, len: usize) -> Vec<Sample> {
@@ -96,13 +96,26 @@ fn a_smaller_capacity_keeps_what_fits_and_gives_back_the_rest() {
 }
 
 #[test]
+fn a_smaller_capacity_that_the_records_fit_holds_from_the_start() {
+    let folder = folder();
+    let (disk, records) = (Disk::open(&folder, 8 * MIB), samples(0..40, 100 * KIB));
+    disk.put(&records);
+    let (kept, evicted): (Vec<_>, Vec<_>) = records.iter().partition(|sample| sample.0 % 5 == 0);
+    disk.remove(&evicted);
+    drop(disk);
+
+    let disk = Disk::open(&folder, MIB);
+    assert!(usage(&folder) <= MIB);
+    disk.assert_holds(&kept);
+}
+
+#[test]
 fn a_full_store_of_equal_chunks_reuses_their_extents() {
     let folder = folder();
     let disk = Disk::open(&folder, 2 * MIB);
     let fill = a_fill(&disk, 2 * MIB, 64 * KIB);
     disk.put(&fill);
-    let lens =
-        || ["data", "table"].map(|it| crate::rig::file(&folder, it).metadata().unwrap().len());
+    let lens = || ["data", "table"].map(|it| file(&folder, it).metadata().unwrap().len());
     let before = lens();
     for &(number, len) in &fill {
         disk.remove(&[(number, len)]);

@@ -1,12 +1,17 @@
-//! `kill -9` during writes loses nothing that was flushed, and leaves no wrong byte.
+//! An abrupt end during writes loses nothing that was flushed, and leaves no wrong byte.
 
 use std::{
     env,
+    future::poll_fn,
     io::{BufRead, BufReader},
+    pin::pin,
     process::{Command, Stdio},
+    task::Poll,
 };
 
-use crate::rig::{Disk, KIB, MIB, Sample, folder, usage};
+use serde_json::json;
+
+use crate::rig::{Disk, KIB, MIB, Sample, folder, record, samples, usage};
 
 const CAPACITY: usize = 8 * MIB;
 /// Tells a copy of this test to be the writer, and where.
@@ -52,6 +57,28 @@ fn what_was_flushed_survives_a_kill() {
         assert!((0..=last).all(|round| held.contains(&batch(round)[0])));
         let mut removed = (0..=last - 2).flat_map(|round| batch(round).split_off(1));
         assert!(!removed.any(|sample| held.contains(&sample)));
-        assert!(usage(&folder) <= disk.charge(held.iter().map(|sample| sample.1)));
+        assert!(usage(&folder) <= CAPACITY);
+    }
+}
+
+#[test]
+fn a_runtime_that_ends_during_writes_leaves_whole_records_or_none() {
+    for io in ["auto", "threads"] {
+        let folder = folder();
+        let disk = Disk::open_with(json!({"path": folder.path(), "io": io}), 64 * MIB).unwrap();
+        // The file grows now, so that the first poll of the next put starts its I/O.
+        disk.put(&[(0, 8 * MIB)]);
+        let backend = disk.backend.clone();
+        let records = samples(1..5, 4 * MIB).into_iter().map(record).collect();
+        disk.runtime.block_on(async move {
+            let mut put = pin!(backend.put(records));
+            let _ = poll_fn(|context| Poll::Ready(put.as_mut().poll(context))).await;
+        });
+        drop(disk);
+
+        let disk = Disk::open(&folder, 64 * MIB);
+        let held = disk.scan();
+        assert_eq!(held[0], (0, 8 * MIB));
+        disk.assert_holds(&held);
     }
 }

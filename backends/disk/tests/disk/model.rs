@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kvrack_backend::ErrorKind;
 use serde_json::json;
 
-use crate::rig::{Disk, KIB, MIB, Sample, folder, usage};
+use crate::rig::{Disk, KIB, MIB, Sample, folder, samples, usage};
 
 fn agrees_with_a_map(seed: u64, io: &str, folders: usize) {
     let (folder, mut random) = (folder(), fastrand::Rng::with_seed(seed));
@@ -75,7 +75,7 @@ fn readers_see_whole_records_while_others_churn_a_full_store() {
                 for _ in 0..100 {
                     let first = random.u64(..80) * 20;
                     let count = if len_of(first) > 100 { 2 } else { 20 };
-                    let batch = crate::rig::samples(first..first + count, len_of(first));
+                    let batch = samples(first..first + count, len_of(first));
                     let mut errors = disk.try_put(&batch).into_iter().filter_map(Result::err);
                     assert_eq!(errors.find(|error| error.kind() != ErrorKind::Full), None);
                     let others: Vec<_> = (0..1600).step_by(20).map(|it| (it, len_of(it))).collect();

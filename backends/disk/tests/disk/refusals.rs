@@ -95,12 +95,12 @@ fn a_disk_with_no_room_ahead_still_takes_what_fits() {
 
 #[test]
 fn a_write_that_fails_halfway_is_a_miss_also_after_reopening() {
-    let (folder, past_1_mib) = (folder(), Some((3, SeccompCmpOp::Ge, MIB)));
-    refusing(libc::SYS_pwritev, past_1_mib, libc::ENOSPC, || {
+    let (folder, past_4_mib) = (folder(), Some((3, SeccompCmpOp::Ge, 4 * MIB)));
+    refusing(libc::SYS_pwritev, past_4_mib, libc::ENOSPC, || {
         let disk = Disk::open_with(json!({"path": folder.path(), "io": "threads"}), 64 * MIB);
         let disk = disk.unwrap();
         disk.put(&[(1, 10)]);
-        assert_eq!(disk.try_put(&[(2, 2 * MIB)]).remove(0).unwrap_err().kind(), ErrorKind::Full);
+        assert_eq!(disk.try_put(&[(2, 8 * MIB)]).remove(0).unwrap_err().kind(), ErrorKind::Full);
         disk.assert_holds(&[(1, 10)]);
     });
     Disk::open(&folder, 64 * MIB).assert_holds(&[(1, 10)]);

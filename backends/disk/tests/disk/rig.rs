@@ -9,7 +9,7 @@ use std::{
 };
 
 use kvrack_backend::{
-    Backend, BufferMut, Cursor, Error, Factory, Header, Key, Read, Record, Result, Settings,
+    Backend, BufferMut, Cursor, Error, Factory, Found, Header, Key, Read, Record, Result, Settings,
 };
 use kvrack_disk::DiskFactory;
 use serde_json::{Value, json};
@@ -41,6 +41,12 @@ fn payload((number, len): Sample) -> Vec<u8> {
     let mut bytes = format!("{number:011}/{len:010};").repeat(len.div_ceil(23)).into_bytes();
     bytes.truncate(len);
     bytes
+}
+
+pub(crate) fn record(sample: Sample) -> Record {
+    let mut buffer = BufferMut::zeroed(sample.1);
+    buffer.bytes_mut().unwrap().copy_from_slice(&payload(sample));
+    Record { key: key(sample.0), header: header(sample), payload: buffer.seal() }
 }
 
 /// Not in the system's temporary folder, which may be in RAM.
@@ -111,12 +117,7 @@ impl Disk {
     }
 
     pub(crate) fn try_put(&self, samples: &[Sample]) -> Vec<Result<()>> {
-        let record = |&sample: &Sample| {
-            let mut buffer = BufferMut::zeroed(sample.1);
-            buffer.bytes_mut().unwrap().copy_from_slice(&payload(sample));
-            Record { key: key(sample.0), header: header(sample), payload: buffer.seal() }
-        };
-        let put = |batch: &[Sample]| self.backend.put(batch.iter().map(record).collect());
+        let put = |batch: &[Sample]| self.backend.put(batch.iter().copied().map(record).collect());
         samples.chunks(1024).flat_map(|batch| self.runtime.block_on(put(batch))).collect()
     }
 
@@ -132,7 +133,7 @@ impl Disk {
         let get = |batch: &[Sample]| self.backend.get(batch.iter().map(read).collect());
         let results = samples.chunks(1024).flat_map(|batch| self.runtime.block_on(get(batch)));
         let check = |(result, &sample): (Result<_>, _)| {
-            let Some(kvrack_backend::Found { header: found, buffer, len }) = result? else {
+            let Some(Found { header: found, buffer, len }) = result? else {
                 return Ok(false);
             };
             assert_eq!((found, len), (header(sample), sample.1));
