@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    ffi::c_void,
     io,
     os::fd::OwnedFd,
     ptr::{self, NonNull},
@@ -13,9 +14,13 @@ use rustix::{
     mm::{self, Advice, MapFlags, ProtFlags},
 };
 
-use crate::placement::Pages;
+use crate::placement::{HUGE_PAGE, Pages};
+
+const HUGE: usize = HUGE_PAGE as usize;
 
 pub(crate) struct Mapping {
+    /// Where the reserved addresses begin. They are a huge page longer than the file.
+    base: *mut c_void,
     start: NonNull<u8>,
     len: usize,
     file: OwnedFd,
@@ -56,12 +61,24 @@ impl Mapping {
         fs::ftruncate(&file, len as u64)?;
         // No process that is given the file can then shrink it under the others.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping, at an address of the kernel's choice.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0)? };
-        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let mapping = Self { start, len, file };
+        let mapping = Self::map(file, len)?;
         mapping.place(pages)?;
+        Ok(mapping)
+    }
+
+    /// Maps `file` at a multiple of the huge page size, without which it could have no huge pages.
+    fn map(file: OwnedFd, len: usize) -> io::Result<Self> {
+        let (reach, access) = (len + HUGE, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: a new mapping, at an address of the kernel's choice.
+        let base = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), reach, ProtFlags::empty(), MapFlags::PRIVATE)?
+        };
+        let start = base.map_addr(|address| address.next_multiple_of(HUGE));
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let mapping = Self { base, start, len, file };
+        let (at, flags) = (start.as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: it replaces a part of the addresses that were reserved just now.
+        unsafe { mm::mmap(at, len, access, flags, &mapping.file, 0)? };
         Ok(mapping)
     }
 
@@ -74,7 +91,7 @@ impl Mapping {
         let _ = self.advise(Advice::LinuxDontFork);
         let _ = self.advise(Advice::LinuxDontDump);
         if pages.transparent {
-            let _ = self.advise(Advice::LinuxHugepage);
+            self.collapse();
         }
         match self.advise(Advice::LinuxPopulateWrite) {
             // Before Linux 5.14.
@@ -82,6 +99,24 @@ impl Mapping {
                 Ok(fs::fallocate(&self.file, FallocateFlags::empty(), 0, self.len as u64)?)
             }
             result => Ok(result?),
+        }
+    }
+
+    /// Asks for transparent huge pages, which most hosts give to shared memory only on request
+    /// (Linux 6.1). They fault in ten times faster, and let a disk take a chunk in few pieces.
+    fn collapse(&self) {
+        const MADV_COLLAPSE: i32 = 25;
+        let _ = self.advise(Advice::LinuxHugepage);
+        for offset in (0..self.len / HUGE).map(|page| page * HUGE) {
+            // SAFETY: both ranges lie in this mapping, and neither advice changes its bytes.
+            unsafe {
+                let page = self.start.add(offset).as_ptr().cast();
+                // The kernel collapses only where there is a small page already.
+                let _ = mm::madvise(page, 1, Advice::LinuxPopulateWrite);
+                if libc::madvise(page, HUGE, MADV_COLLAPSE) != 0 {
+                    return;
+                }
+            }
         }
     }
 
@@ -110,6 +145,6 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: every buffer in the mapping holds it alive, so none is left.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        let _ = unsafe { mm::munmap(self.base, self.len + HUGE) };
     }
 }
