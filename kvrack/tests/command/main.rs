@@ -1,6 +1,7 @@
 //! The `kvrack` command, run as a user runs it.
 #![cfg(test)]
 
+mod bench;
 mod check;
 mod examples;
 mod replay;
