@@ -62,6 +62,8 @@ pub struct Info {
     pub store_id: Option<String>,
     /// What the operator should know: each fallback taken, and damage found at start.
     pub notices: Vec<String>,
+    /// How many records were found damaged, and dropped, at open.
+    pub lost_records: u64,
 }
 
 impl Info {
@@ -75,6 +77,7 @@ impl Info {
             footprint: Footprint::EXACT,
             store_id: None,
             notices: Vec::new(),
+            lost_records: 0,
         }
     }
 }
