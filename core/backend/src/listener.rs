@@ -61,6 +61,6 @@ pub trait Listener: Send + 'static {
     /// The next event.
     fn on_event(&mut self, event: &Event);
 
-    /// This many events were lost just before the next one.
+    /// This many events were lost just before the next one, or before the manager closed.
     fn on_lost(&mut self, _count: u64) {}
 }

@@ -5,7 +5,10 @@ use std::{path::PathBuf, time::Duration};
 use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_memory::Pool;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, SetOnce, oneshot};
+use tokio::{
+    runtime::Handle,
+    sync::{Notify, SetOnce, oneshot},
+};
 
 use crate::{
     state::{State, TierSet},
@@ -14,6 +17,8 @@ use crate::{
 
 pub(crate) struct Hub {
     pub(crate) pool: Pool,
+    /// Runs all I/O, so that none depends on the runtime of whoever asked for it.
+    pub(crate) runtime: Handle,
     /// The fastest first.
     pub(crate) tiers: Vec<Tier>,
     /// It is never held across an `await`, and is taken before the pool's own lock.
@@ -46,6 +51,7 @@ impl Hub {
         let queue_limit = (window + cached / 4) / lower.len().max(1) as u64;
         Self {
             pool,
+            runtime: Handle::current(),
             tiers,
             state: Mutex::new(state),
             progress: Notify::new(),
@@ -90,7 +96,7 @@ impl Hub {
             if state.closed {
                 drop(reply);
             } else if state.ready.contains(tier) {
-                state.retry_leftovers(tier);
+                state.retry_leftovers(tier, usize::MAX);
                 state.lanes[tier].queue.flush(reply);
             } else {
                 let _ = reply.send(Err(state.unavailable(tier)));

@@ -3,7 +3,6 @@
 use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
 
 use kvrack_backend::{Buffer, BufferMut, Change, Key, Read, Reason};
-use tokio::sync::SetOnce;
 
 use crate::{
     Lease,
@@ -43,11 +42,20 @@ pub struct Load<'a> {
     window_bytes: u64,
     /// The tiers that have failed to give the first chunk of `rest`.
     failed: TierSet,
+    /// The tiers that have turned a chunk away, and so have no use for those after it.
+    full: TierSet,
 }
 
 impl<'a> Load<'a> {
     pub(crate) fn new(lease: &'a Lease, range: Range<usize>) -> Self {
-        Self { lease, rest: range, window: VecDeque::new(), window_bytes: 0, failed: TierSet::NONE }
+        Self {
+            lease,
+            rest: range,
+            window: VecDeque::new(),
+            window_bytes: 0,
+            failed: TierSet::NONE,
+            full: TierSet::NONE,
+        }
     }
 
     /// The next chunk, checked. `None` is the end of the range, or a chunk that cannot be had.
@@ -137,17 +145,15 @@ impl<'a> Load<'a> {
                 };
                 continue;
             }
-            if let Some(flight) = state.flights.get(&key).filter(|flight| flight.tier == tier) {
+            if let Some(flight) = state.lanes[tier].flights.get(&key) {
                 return Ok((Source::Flight(flight.clone()), len));
             }
             let may_read = is_first || state.lanes[tier].reading < hub.window;
             let into = (spare.take().filter(|buffer| buffer.len() == len))
                 .or_else(|| may_read.then(|| hub.pool.reserve(len).ok())?)
                 .ok_or(Obstacle::NoBuffer(len))?;
-            let flight = Arc::new(Flight { tier, chunk: SetOnce::new() });
-            state.lanes[tier].reading += len as u64;
-            state.flights.insert(key, flight.clone());
-            batch.add(Read { key, into }, flight.clone());
+            let (read, flight) = Flight::book(state, tier, Read { key, into });
+            batch.add(read, flight.clone());
             return Ok((Source::Flight(flight), len));
         }
         Err(Obstacle::Gone)
@@ -164,10 +170,11 @@ impl<'a> Load<'a> {
         state.lanes[from].totals.hit_chunks += 1;
         state.lanes[from].totals.hit_bytes += len as u64;
         state.emit(Change::Hit, from, key, len);
-        for tier in (TierSet::above(from) & state.ready).iter() {
+        for tier in ((TierSet::above(from) & state.ready) - self.full).iter() {
             let stuck = state.lanes[tier].queue.is_stuck(&key);
-            if hub.tiers[tier].fits(len) && !stuck && !hub.is_congested(&state, tier, len) {
-                state.admit(tier, chunk);
+            let open = hub.tiers[tier].fits(len) && !stuck && !hub.is_congested(&state, tier, len);
+            if open && !state.admit(tier, chunk) {
+                self.full.insert(tier);
             }
         }
         drop(state);
@@ -208,7 +215,7 @@ impl<'a> Batch<'a> {
     fn start(&mut self) {
         if let Some(tier) = self.tier() {
             self.bytes = 0;
-            tokio::spawn(fly(self.hub.clone(), tier, mem::take(&mut self.reads)));
+            self.hub.runtime.spawn(fly(self.hub.clone(), tier, mem::take(&mut self.reads)));
         }
     }
 }

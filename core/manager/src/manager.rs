@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range, sync::Arc};
 
-use kvrack_backend::{Error, ErrorKind, Reason, Result, Storage};
+use kvrack_backend::{Error, ErrorKind, Result, Storage};
 use tokio::sync::OnceCell;
 
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     marks::Target,
     state::State,
     store::check_len,
-    tier::{Tier, blocking},
+    tier::{Tier, blocking, within},
     verify::verify,
 };
 
@@ -86,19 +86,17 @@ impl Manager {
         let lens: Vec<_> = chunks.iter().map(|chunk| chunk.as_ref().len()).collect();
         let runs: Vec<_> = lens.chunk_by(|a, b| a == b).map(|run| (run[0], run.len())).collect();
         runs.iter().try_for_each(|(len, _)| check_len(&self.0.hub, *len))?;
-        let (mut start, mut accepted, mut stamp) = (0, 0, None);
+        let first_len = lens.first().copied().unwrap_or(1);
+        let (mut store, mut start) = (self.store(chain, 0..chain.len(), first_len, wait)?, 0);
         for (len, count) in runs {
-            let mut store = self.store(chain, start..start + count, len, wait)?;
-            // A clear in the middle must void the whole put.
-            store.stamp = *stamp.get_or_insert(store.stamp);
+            store.go_on(start..start + count, len);
             while let Some(mut slot) = store.next().await {
                 slot.buffer.bytes_mut()?.copy_from_slice(chunks[slot.index].as_ref());
                 store.commit(slot);
             }
             start += count;
-            accepted += store.accepted();
         }
-        Ok(accepted)
+        Ok(store.accepted())
     }
 
     /// Waits until all that was committed before is written, and durable on persistent tiers.
@@ -118,8 +116,11 @@ impl Manager {
             Scope::Model(model) => Target::Model(Owner::model_id(model.as_bytes())),
             Scope::Tenant(salt) => Target::Tenant(Owner::tenant_id(salt)),
         };
-        // A task, so that a caller who gives up cannot leave the marks half written.
-        tokio::spawn(clear(self.0.hub.clone(), target)).await.map_err(|_| closed())?
+        let hub = &self.0.hub;
+        hub.state.lock().clear(target)?;
+        let saved = within(hub.patience(), save_marks(hub.clone())).await.result;
+        hub.settle(hub.all_tiers()).await;
+        saved.map_err(|error| error.context("recording the clear in state_dir"))
     }
 
     /// Reads every record, and drops those that fail the check. `progress` hears how many chunks
@@ -136,7 +137,9 @@ impl Manager {
     /// Flushes, closes the backends, and lets listeners hear the last events. From then on lookups
     /// miss and stores fail, through every handle.
     pub async fn close(&self) -> Result<()> {
-        let close = async || tokio::spawn(close(self.0.hub.clone())).await.map_err(|_| closed())?;
+        let close = async || {
+            self.0.hub.runtime.spawn(close(self.0.hub.clone())).await.map_err(|_| closed())?
+        };
         self.0.closed.get_or_init(close).await.clone()
     }
 }
@@ -149,15 +152,19 @@ impl fmt::Debug for Manager {
 }
 
 fn flush<'a>(hub: &'a Hub, state: &mut State) -> impl Future<Output = Result<()>> + use<'a> {
-    // Taken now, so that two flushes at once both hear of a loss.
-    let reported: Vec<_> = state.lanes.iter().map(|lane| lane.reported_losses).collect();
+    // Taken now, so that two flushes at once both hear of a loss, and a later drop is left to a
+    // later flush.
+    let before: Vec<_> =
+        state.lanes.iter().map(|lane| (lane.reported_losses, lane.totals.dropped_writes)).collect();
     let (flushes, was_closed) = (hub.queue_flushes(state, hub.all_tiers()), state.closed);
     async move {
         let mut outcome = if was_closed { Err(closed()) } else { Ok(()) };
         for (number, result) in flushes.await {
             let (tier, lane) = (&hub.tiers[number], &mut hub.state.lock().lanes[number]);
-            lane.reported_losses = lane.totals.dropped_writes + lane.totals.failed_writes;
-            let complete = match lane.reported_losses - reported[number] {
+            let (reported, dropped) = before[number];
+            let losses = dropped + lane.totals.failed_writes;
+            lane.reported_losses = lane.reported_losses.max(losses);
+            let complete = match losses - reported {
                 0 => Ok(()),
                 lost => {
                     let why =
@@ -173,31 +180,10 @@ fn flush<'a>(hub: &'a Hub, state: &mut State) -> impl Future<Output = Result<()>
     }
 }
 
-async fn clear(hub: Arc<Hub>, target: Target) -> Result<()> {
+async fn save_marks(hub: Arc<Hub>) -> Result<()> {
     let files = hub.mark_files.lock().await;
-    let marks = {
-        let mut state = hub.state.lock();
-        if state.closed {
-            return Err(closed());
-        }
-        let stamp = state.stamps.next();
-        state.marks.add(target, stamp);
-        state.flights.clear();
-        for (key, holders) in state.index.select(target).collect::<Vec<_>>() {
-            for tier in holders.iter() {
-                state.discard(tier, key, Reason::Cleared);
-            }
-        }
-        state.marks.clone()
-    };
-    let saved = blocking({
-        let files = files.clone();
-        move || marks.save(&files)
-    });
-    let saved = saved.await.flatten();
-    drop(files);
-    hub.settle(hub.all_tiers()).await;
-    saved
+    let (marks, paths) = (hub.state.lock().marks.clone(), files.clone());
+    blocking(move || marks.save(&paths)).await?
 }
 
 async fn close(hub: Arc<Hub>) -> Result<()> {

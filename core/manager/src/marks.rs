@@ -6,7 +6,11 @@
 use std::{
     collections::BTreeMap,
     fs::{DirBuilder, File},
-    io::{self, Write},
+    io::{
+        self,
+        ErrorKind::{NotADirectory, NotFound},
+        Write,
+    },
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::SystemTime,
@@ -123,7 +127,9 @@ impl Marks {
             ))
         };
         let text = match std::fs::read(file) {
-            Err(_) if !file.exists() => return Ok(Self::default()),
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => {
+                return Ok(Self::default());
+            }
             other => other.map_err(|error| unreadable(&error))?,
         };
         let json: serde_json::Value = serde_json::from_slice(&text).map_err(|e| unreadable(&e))?;
@@ -136,11 +142,15 @@ impl Marks {
 
     fn write(&self, file: &Path) -> io::Result<()> {
         let folder = file.parent().unwrap_or(Path::new("."));
+        let new_folders = folder.ancestors().take_while(|folder| !folder.exists()).count();
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let mut draft = tempfile::NamedTempFile::new_in(folder)?;
         draft.write_all(&serde_json::to_vec(self)?)?;
         draft.as_file().sync_all()?;
         draft.persist(file)?;
-        File::open(folder)?.sync_all()
+        folder
+            .ancestors()
+            .take(new_folders + 1)
+            .try_for_each(|folder| File::open(folder)?.sync_all())
     }
 }

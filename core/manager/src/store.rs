@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range, sync::Arc};
 
-use kvrack_backend::{BufferMut, Error, MAX_PAYLOAD, Result, show_size};
+use kvrack_backend::{BufferMut, Error, MAX_PAYLOAD, Result, Storage, show_size};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
@@ -58,7 +58,7 @@ pub struct Store {
     rest: Range<usize>,
     len: usize,
     wait: Wait,
-    pub(crate) stamp: Stamp,
+    stamp: Stamp,
     accepted: usize,
     slots_out: u64,
 }
@@ -84,6 +84,11 @@ impl Store {
         state.index.extend(so_far);
         let (hub, chain, stamp) = (hub.clone(), chain.clone(), state.stamps.next());
         Ok(Self { hub, chain, rest: range, len, wait, stamp, accepted: 0, slots_out: 0 })
+    }
+
+    /// Goes on, in the same store, with chunks of another length that has been checked.
+    pub(crate) fn go_on(&mut self, range: Range<usize>, len: usize) {
+        (self.rest, self.len) = (range, len);
     }
 
     /// The next chunk that has to be stored, passing over those that are cached. `None` is the end
@@ -129,18 +134,19 @@ impl Store {
             return;
         }
         let chunk = Chunk::new(&self.chain, route.index, self.stamp, buffer.seal());
+        let mut kept = false;
         for tier in route.wanted.iter() {
             if takers.contains(tier) && !state.lanes[tier].queue.is_stuck(&chunk.meta.key) {
-                state.admit(tier, &chunk);
+                kept |= state.admit(tier, &chunk);
             } else {
                 state.lanes[tier].totals.dropped_writes += 1;
             }
         }
         state.totals.stored_chunks += 1;
-        self.accepted += 1;
+        self.accepted += usize::from(kept || !state.index.holders(&chunk.meta.key).is_empty());
     }
 
-    /// How many chunks of the range have been committed or were cached already.
+    /// How many chunks of the range a tier has taken, or had already.
     pub fn accepted(&self) -> usize {
         self.accepted
     }
@@ -162,13 +168,19 @@ impl Store {
         let fitting = hub.tiers_where(|tier| tier.fits(self.len)) & state.ready;
         let congested: TierSet =
             fitting.iter().filter(|tier| hub.is_congested(&state, *tier, self.len)).collect();
+        // A queue that only late calls hold up may stay full for ever.
+        let draining: TierSet =
+            congested.iter().filter(|tier| !state.lanes[*tier].queue.is_idle()).collect();
+        let persistent = hub.tiers_where(|tier| tier.info.storage == Storage::Persistent);
         while let Some(index) = self.rest.clone().next().filter(|_| !self.is_void(&state)) {
             let holders = state.index.holders(&self.chain.keys()[index]);
-            // A faster tier gets a cached chunk when it is loaded. A slower one has no other chance.
+            // A faster tier can wait until the chunk is loaded, unless it alone would keep it.
             let fastest = (holders & state.ready).fastest();
-            let wanted = hub.all_tiers() - holders - TierSet::above(fastest.unwrap_or(0));
+            let urgent = if (holders & persistent).is_empty() { persistent } else { TierSet::NONE };
+            let wanted =
+                hub.all_tiers() - holders - (TierSet::above(fastest.unwrap_or(0)) - urgent);
             let takers = (wanted & fitting) - congested;
-            if patient && !(wanted & congested).is_empty() {
+            if patient && !(wanted & draining).is_empty() {
                 return Next::Congested;
             } else if !takers.is_empty() {
                 return Next::Write(Route { store: self.stamp, index, wanted, takers });

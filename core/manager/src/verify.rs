@@ -1,6 +1,6 @@
 //! Reads every record and checks it.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
 use futures_util::{StreamExt, stream};
 use kvrack_backend::{ErrorKind, Key, Read, Result};
@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::{
     hub::{Hub, closed},
     room::{self, Need},
-    tier::{CALL_BYTES, fetch},
+    tier::{CALL_BYTES, Flight, fly},
 };
 
 const CALLS_AT_ONCE: usize = 4;
@@ -24,7 +24,7 @@ pub struct Verified {
     pub chunks: u64,
     /// Their length.
     pub bytes: u64,
-    /// Those that failed the check. They have been dropped.
+    /// Those that failed the check, now or at start. They have been dropped.
     pub damaged: u64,
     /// Those that the backend did not have. They have been dropped.
     pub missing: u64,
@@ -61,9 +61,14 @@ pub(crate) async fn verify(
         let batch = (CALL_BYTES / longest).clamp(1, hub.tiers[tier].max_batch());
         // Tasks, so that giving up on the verification leaves no read half done.
         let tasks = chunks.chunks(batch).map(<[_]>::to_vec).collect::<Vec<_>>();
-        let tasks = tasks.into_iter().map(|batch| tokio::spawn(check(hub.clone(), tier, batch)));
+        let tasks =
+            tasks.into_iter().map(|batch| hub.runtime.spawn(check(hub.clone(), tier, batch)));
         let mut parts = stream::iter(tasks).buffer_unordered(CALLS_AT_ONCE);
-        let mut report = Verified { name: hub.tiers[tier].name.to_string(), ..Verified::default() };
+        let (name, lost) = (
+            hub.tiers[tier].name.to_string(),
+            mem::take(&mut hub.state.lock().lanes[tier].lost_at_start),
+        );
+        let mut report = Verified { name, chunks: lost, damaged: lost, ..Verified::default() };
         while let Some(part) = parts.next().await {
             let part = part.map_err(|_| closed())?;
             report.chunks += part.chunks;
@@ -98,17 +103,16 @@ async fn check(hub: Arc<Hub>, tier: usize, chunks: Vec<(Key, usize)>) -> Verifie
             reads.push(Read { key, into });
             rest.next();
         }
-        {
+        let batch = {
             let mut state = hub.state.lock();
             // What has been evicted or stored anew in the meantime is not missing.
             let queue = &state.lanes[tier].queue;
             reads.retain(|Read { key, .. }| {
                 state.index.holders(key).contains(tier) && queue.unwritten(key).is_none()
             });
-            state.lanes[tier].reading +=
-                reads.iter().map(|read| read.into.len() as u64).sum::<u64>();
-        }
-        for result in fetch(&hub, tier, reads).await {
+            reads.into_iter().map(|read| Flight::book(&mut state, tier, read)).collect()
+        };
+        for result in fly(hub.clone(), tier, batch).await {
             match result {
                 Ok(Some(_)) => {}
                 Ok(None) => report.missing += 1,

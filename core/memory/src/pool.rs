@@ -16,7 +16,7 @@ use tokio::{
 
 use crate::{
     Numa,
-    block::Segment,
+    block::{Block, Segment},
     mapping::Mapping,
     placement::{HUGE_PAGE, Pages},
     space::{Space, padded},
@@ -112,16 +112,17 @@ impl Pool {
             return Err(Shortage::Full);
         }
         let mut state = self.0.state.lock();
-        let Some(block) = state.space.allocate(len) else {
-            self.0.grow(&mut state, padded(len), true);
-            return Err(if state.growing { Shortage::Growing } else { Shortage::Full });
-        };
+        let block = state.space.allocate(len);
         // Growing ahead of need hides the time that faulting a segment in takes.
-        if state.space.mapped - state.space.used < self.0.segment_len(padded(len)) / 2 {
-            self.0.grow(&mut state, padded(len), false);
-        }
+        let is_low = state.space.mapped - state.space.used < self.0.segment_len(padded(len)) / 2;
+        let growth = (block.is_none() || is_low)
+            .then(|| self.0.plan_growth(&mut state, padded(len), block.is_none()));
+        let shortage = if state.growing { Shortage::Growing } else { Shortage::Full };
         drop(state);
-        Ok(block.into_buffer())
+        if let Some(growth) = growth.flatten() {
+            self.0.runtime.spawn_blocking(growth);
+        }
+        block.map(Block::into_buffer).ok_or(shortage)
     }
 
     /// Resolves once a buffer has returned or the pool has grown, counting from this call.
@@ -148,19 +149,24 @@ impl Shared {
         ((target / buffer).max(1) * buffer).next_multiple_of(self.pages.granule())
     }
 
-    /// Starts to map a segment for buffers of this size. If it is `needed`, empty segments, which
-    /// must be too short, make way for it.
-    fn grow(self: &Arc<Self>, state: &mut State, buffer: u64, needed: bool) {
+    /// The blocking work that maps a segment for buffers of this size. If it is `needed`, empty
+    /// segments, which must be too short, make way for it.
+    fn plan_growth(
+        self: &Arc<Self>,
+        state: &mut State,
+        buffer: u64,
+        needed: bool,
+    ) -> Option<impl FnOnce() + use<>> {
         let lacking = buffer.saturating_sub(self.capacity - state.space.mapped);
         let paused = state.refused_at.is_some_and(|at| at.elapsed() < PAUSE);
         if state.growing || paused || (lacking > 0 && !needed) {
-            return;
+            return None;
         }
-        let Some(retired) = state.space.retire(lacking) else { return };
+        let retired = state.space.retire(lacking)?;
         let len = self.segment_len(buffer).min(self.capacity - state.space.mapped);
         state.growing = true;
         let pool = self.clone();
-        self.runtime.spawn_blocking(move || {
+        Some(move || {
             drop(retired);
             let refusal = pool.add_segment(len).err();
             if let Some(error) = &refusal {
@@ -170,7 +176,7 @@ impl Shared {
             (state.growing, state.refused_at) = (false, refusal.map(|_| Instant::now()));
             drop(state);
             pool.changed.notify_waiters();
-        });
+        })
     }
 
     fn add_segment(self: &Arc<Self>, len: u64) -> io::Result<()> {

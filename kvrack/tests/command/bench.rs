@@ -25,5 +25,6 @@ fn a_mistake_in_the_arguments_names_the_fix() {
     let sandbox = Sandbox::new();
     sandbox.run("bench disk --dir missing").ends(2, &["--dir", "writable folder"]);
     sandbox.run("bench disk --data 1MiB").ends(2, &["at least 32MiB"]);
+    sandbox.run("bench paged --data 1PiB").ends(2, &["of RAM", "lower --data"]);
     sandbox.run("bench dsk").ends(2, &["disk"]);
 }

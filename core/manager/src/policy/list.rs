@@ -38,6 +38,10 @@ impl List {
         self.0[behind as usize].ahead = ahead;
     }
 
+    pub(super) fn back(&self) -> Option<ChunkId> {
+        self.back_to_front().next()
+    }
+
     pub(super) fn front_to_back(&self) -> impl Iterator<Item = ChunkId> {
         self.walk(|node| node.behind)
     }

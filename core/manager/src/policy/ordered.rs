@@ -57,7 +57,14 @@ impl EvictionPolicy for Ordered {
 
     fn victim(&mut self, evictable: &dyn Fn(ChunkId) -> bool, _: Duration) -> Option<ChunkId> {
         match self.order {
-            Order::Lru | Order::Fifo => self.list.back_to_front().find(|id| evictable(*id)),
+            Order::Lru | Order::Fifo => {
+                let victim = self.list.back_to_front().find(|id| evictable(*id))?;
+                // Those behind it are in use. Left there, every eviction would walk past them.
+                while let Some(in_use) = self.list.back().filter(|id| *id != victim) {
+                    self.move_to_front(&in_use);
+                }
+                Some(victim)
+            }
             Order::Mru => (self.list.front_to_back().filter(|id| Some(*id) != self.newest))
                 .chain(self.newest)
                 .find(|id| evictable(*id)),

@@ -16,6 +16,8 @@ struct Channel {
     /// Each event comes with the number that were lost just before it.
     events: mpsc::SyncSender<(u64, Event)>,
     lost: u64,
+    /// Carries the number that were lost after the last event.
+    farewell: mpsc::Sender<u64>,
     ended: oneshot::Receiver<()>,
 }
 
@@ -28,7 +30,7 @@ pub(crate) struct Events {
 impl Events {
     pub(crate) fn add(&mut self, mut listener: Box<dyn Listener>) -> Result<()> {
         let (events, inbox) = mpsc::sync_channel(BACKLOG);
-        let (end, ended) = oneshot::channel();
+        let ((end, ended), (farewell, last_lost)) = (oneshot::channel(), mpsc::channel());
         thread::Builder::new().name("kvrack-listener".into()).spawn(move || {
             for (lost, event) in inbox {
                 if lost > 0 {
@@ -36,9 +38,10 @@ impl Events {
                 }
                 listener.on_event(&event);
             }
+            last_lost.into_iter().filter(|lost| *lost > 0).for_each(|lost| listener.on_lost(lost));
             drop((listener, end));
         })?;
-        self.channels.push(Channel { events, lost: 0, ended });
+        self.channels.push(Channel { events, lost: 0, farewell, ended });
         Ok(())
     }
 
@@ -58,7 +61,11 @@ impl Events {
     /// Sends no more. The future resolves once every listener has heard all and has been dropped.
     pub(crate) fn close(&mut self) -> impl Future<Output = ()> + use<> {
         let channels = mem::take(&mut self.channels);
-        let ends: Vec<_> = channels.into_iter().map(|channel| channel.ended).collect();
+        let end = |channel: Channel| {
+            let _ = channel.farewell.send(channel.lost);
+            channel.ended
+        };
+        let ends: Vec<_> = channels.into_iter().map(end).collect();
         async {
             for ended in ends {
                 let _ = ended.await;

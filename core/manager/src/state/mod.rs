@@ -11,9 +11,12 @@ mod index;
 mod queue;
 mod tier_set;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
 
-use kvrack_backend::{Change, Key, Reason};
+use kvrack_backend::{Change, Key, Reason, Result};
 
 use self::{breaker::Breaker, queue::Queue};
 pub(crate) use self::{
@@ -26,7 +29,8 @@ pub(crate) use self::{
 use crate::{
     Status, TierStatus,
     chunk::{Chunk, Meta},
-    marks::{Marks, Stamps},
+    hub::closed,
+    marks::{Marks, Stamps, Target},
     tier::Flight,
 };
 
@@ -36,8 +40,7 @@ pub(crate) struct State {
     pub(crate) lanes: Vec<Lane>,
     /// The tiers that are neither bypassed nor still being scanned.
     pub(crate) ready: TierSet,
-    /// The reads under way, for others to join.
-    pub(crate) flights: HashMap<Key, Arc<Flight>>,
+
     pub(crate) marks: Marks,
     pub(crate) stamps: Stamps,
     pub(crate) events: Events,
@@ -54,10 +57,14 @@ pub(crate) struct Lane {
     pub(crate) totals: TierStatus,
     /// Whether the index has the records that the backend had at start.
     pub(crate) recovered: bool,
+    /// The reads under way, for others to join. One whose chunk has left the tier is not listed.
+    pub(crate) flights: HashMap<Key, Arc<Flight>>,
+    /// The records that were found damaged at start, until a verification has told of them.
+    pub(crate) lost_at_start: u64,
     /// The bytes of reads that have not ended, on time or late.
     pub(crate) reading: u64,
-    /// Records that could not be removed. They are tried again with the next put or flush.
-    pub(crate) leftovers: Vec<Key>,
+    /// Records that could not be removed. They are tried again with later puts and flushes.
+    pub(crate) leftovers: VecDeque<Key>,
     /// How often each chunk has failed to read since the tier was last bypassed.
     pub(crate) read_failures: HashMap<Key, u8>,
     /// How many of the dropped and failed writes a flush has told of.
@@ -70,7 +77,7 @@ impl State {
             index,
             lanes: names.into_iter().map(|name| Lane { name, ..Lane::default() }).collect(),
             ready: TierSet::NONE,
-            flights: HashMap::new(),
+
             stamps: Stamps::after(marks.latest()),
             marks,
             events,
@@ -79,23 +86,26 @@ impl State {
         }
     }
 
-    /// Offers a chunk to a tier, whose policy makes room for it or turns it away.
-    pub(crate) fn admit(&mut self, tier: usize, chunk: &Arc<Chunk>) {
+    /// Offers a chunk to a tier, and says whether the tier now has it. Its policy makes room, or
+    /// gives up the new chunk itself, which counts as an eviction.
+    pub(crate) fn admit(&mut self, tier: usize, chunk: &Arc<Chunk>) -> bool {
         let Meta { key, len, .. } = chunk.meta;
         if !self.index.insert(tier, &chunk.meta, false) {
-            return;
+            return self.index.holders(&key).contains(tier);
         }
         while self.index.shelves[tier].is_overfull() {
             let victim = self.index.victim(tier, Some(&key), |_| true).unwrap_or(key);
             if victim == key {
                 self.index.remove(tier, &key, Reason::Evicted);
-                return;
+                self.lanes[tier].totals.evicted_chunks += 1;
+                return false;
             }
             self.discard(tier, victim, Reason::Evicted);
         }
-        self.retry_leftovers(tier);
+        self.retry_leftovers(tier, 2);
         self.lanes[tier].queue.put(chunk.clone());
         self.emit(Change::Stored, tier, key, len);
+        true
     }
 
     /// Takes a chunk out of a tier, and gives its length if it was there.
@@ -103,6 +113,7 @@ impl State {
         let len = self.index.remove(tier, &key, reason)?;
         let lane = &mut self.lanes[tier];
         lane.queue.remove(key);
+        lane.flights.remove(&key);
         lane.read_failures.remove(&key);
         match reason {
             Reason::Evicted => lane.totals.evicted_chunks += 1,
@@ -115,19 +126,31 @@ impl State {
     }
 
     /// Evicts `bytes` of chunks that take room now, as those in a queue do not, and says whether
-    /// there was any. It stops early if the policy would sooner give up the `newcomer`.
+    /// there was any. It stops if the policy would sooner give up the `newcomer`, which it leaves.
     pub(crate) fn evict(&mut self, tier: usize, bytes: usize, newcomer: Option<&Key>) -> bool {
         let mut freed = 0;
         while freed < bytes {
             let lanes = &self.lanes;
             let written = |key: &Key| lanes.iter().all(|lane| lane.queue.unwritten(key).is_none());
-            let Some(victim) = self.index.victim(tier, newcomer, written) else { break };
+            let victim = self.index.victim(tier, newcomer, written);
+            let Some(victim) = victim.filter(|victim| Some(victim) != newcomer) else { break };
             freed += self.discard(tier, victim, Reason::Evicted).unwrap_or(bytes);
-            if Some(&victim) == newcomer {
-                break;
-            }
         }
         freed > 0
+    }
+
+    /// Marks `target` as cleared, and takes its chunks out of every tier.
+    pub(crate) fn clear(&mut self, target: Target) -> Result<()> {
+        if self.closed {
+            return Err(closed());
+        }
+        self.marks.add(target, self.stamps.next());
+        for (key, holders) in self.index.select(target).collect::<Vec<_>>() {
+            for tier in holders.iter() {
+                self.discard(tier, key, Reason::Cleared);
+            }
+        }
+        Ok(())
     }
 
     /// A chunk that is still in some queue, and so needs no read.
@@ -142,8 +165,9 @@ impl State {
         }
     }
 
-    pub(crate) fn retry_leftovers(&mut self, tier: usize) {
-        while let Some(key) = self.lanes[tier].leftovers.pop() {
+    pub(crate) fn retry_leftovers(&mut self, tier: usize, at_most: usize) {
+        for _ in 0..at_most {
+            let Some(key) = self.lanes[tier].leftovers.pop_front() else { break };
             self.sweep(tier, key);
         }
     }

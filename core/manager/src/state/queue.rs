@@ -19,7 +19,7 @@ use crate::{chunk::Chunk, tier::CALL_BYTES};
 
 /// Enough calls and bytes to keep a device busy, and few enough that each meets its deadline.
 const MAX_CALLS: usize = 8;
-const MAX_RUNNING_BYTES: usize = 96 << 20;
+const MAX_RUNNING_BYTES: usize = 128 << 20;
 
 pub(crate) type Reply = oneshot::Sender<Result<()>>;
 

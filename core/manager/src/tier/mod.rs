@@ -10,7 +10,7 @@ use kvrack_backend::{Backend, Error, ErrorKind, Info, Result, Storage};
 use tokio::task::{self, JoinError, JoinHandle};
 
 pub(crate) use self::{
-    reader::{Flight, fetch, fly},
+    reader::{Flight, fly},
     recovery::recover,
     writer::run_writer,
 };

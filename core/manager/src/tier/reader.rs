@@ -18,27 +18,23 @@ pub(crate) struct Flight {
     pub(crate) chunk: SetOnce<Option<Arc<Chunk>>>,
 }
 
-/// Reads a batch, and wakes those who wait for its flights.
-pub(crate) async fn fly(hub: Arc<Hub>, tier: usize, batch: Vec<(Read, Arc<Flight>)>) {
-    let (reads, flights): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-    let keys: Vec<_> = reads.iter().map(|read| read.key).collect();
-    let results = fetch(&hub, tier, reads).await;
-    let mut state = hub.state.lock();
-    for ((key, flight), result) in keys.iter().zip(flights).zip(results) {
-        if state.flights.get(key).is_some_and(|listed| Arc::ptr_eq(listed, &flight)) {
-            state.flights.remove(key);
-        }
-        let _ = flight.chunk.set(result.ok().flatten());
+impl Flight {
+    /// Lists a read, which the caller must then pass to [`fly`].
+    pub(crate) fn book(state: &mut State, tier: usize, read: Read) -> (Read, Arc<Self>) {
+        let flight = Arc::new(Self { tier, chunk: SetOnce::new() });
+        state.lanes[tier].reading += read.into.len() as u64;
+        state.lanes[tier].flights.insert(read.key, flight.clone());
+        (read, flight)
     }
 }
 
-/// Reads a batch whose bytes the caller has added to the lane's `reading`. `None` is a chunk that
-/// is not there.
-pub(crate) async fn fetch(
-    hub: &Arc<Hub>,
+/// Reads a batch, and wakes those who wait for it. `None` is a chunk that is not there.
+pub(crate) async fn fly(
+    hub: Arc<Hub>,
     tier: usize,
-    reads: Vec<Read>,
+    batch: Vec<(Read, Arc<Flight>)>,
 ) -> Vec<Result<Option<Arc<Chunk>>>> {
+    let (reads, flights): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
     let keys: Vec<_> = reads.iter().map(|read| read.key).collect();
     let bytes = reads.iter().map(|read| read.into.len() as u64).sum();
     let asked = keys.clone();
@@ -56,7 +52,15 @@ pub(crate) async fn fetch(
 
     let mut state = hub.state.lock();
     state.judge(tier, &results, overdue.is_some());
-    keys.iter().zip(&mut results).for_each(|(key, result)| settle(&mut state, tier, *key, result));
+    for ((key, flight), result) in keys.into_iter().zip(flights).zip(&mut results) {
+        // Otherwise the chunk has left the tier, and what has come in its place did not fail.
+        let listed = &mut state.lanes[tier].flights;
+        if listed.get(&key).is_some_and(|listed| Arc::ptr_eq(listed, &flight)) {
+            listed.remove(&key);
+            settle(&mut state, tier, key, result);
+        }
+        let _ = flight.chunk.set(result.clone().ok().flatten());
+    }
     match overdue {
         None => state.lanes[tier].reading -= bytes,
         Some(call) => {
@@ -84,10 +88,7 @@ fn settle(state: &mut State, tier: usize, key: Key, result: &mut Result<Option<A
         Err(error) if is_lost(state, tier, key, error) => Reason::Damaged,
         Err(_) => return,
     };
-    // A chunk that has been stored anew since the read began is not the one that failed.
-    if state.lanes[tier].queue.unwritten(&key).is_none() {
-        state.discard(tier, key, reason);
-    }
+    state.discard(tier, key, reason);
 }
 
 /// An outage must not cost a tier its chunks, and a bad sector must not keep a chunk from being
@@ -97,7 +98,7 @@ fn is_lost(state: &mut State, tier: usize, key: Key, error: &Error) -> bool {
     if error.kind() == ErrorKind::Damaged {
         return true;
     }
-    let counts = state.ready.contains(tier) && state.index.holders(&key).contains(tier);
+    let counts = state.ready.contains(tier);
     let lane = &mut state.lanes[tier];
     lane.totals.failed_reads += 1;
     counts && {

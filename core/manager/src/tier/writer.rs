@@ -174,7 +174,7 @@ async fn heal(hub: &Hub, tier: usize, pause: Duration) {
             tracing::info!("tier {:?} is back", hub.tiers[tier].name);
             state.lanes[tier].breaker.healed();
             state.ready.insert(tier);
-            state.retry_leftovers(tier);
+            state.retry_leftovers(tier, usize::MAX);
         }
         Err(error) => state.lanes[tier].totals.last_error = Some(error.to_string()),
     }

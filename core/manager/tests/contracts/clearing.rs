@@ -101,6 +101,27 @@ async fn a_list_of_clears_that_is_damaged_or_newer_stops_the_start() {
         let error = rig.builder(&[slow(MIB)]).open().await.unwrap_err().to_string();
         assert!(error.starts_with(file.to_str().unwrap()) && error.ends_with(fix), "{error}");
     }
+    std::fs::remove_file(&file).unwrap();
+    std::os::unix::fs::symlink(&file, &file).unwrap();
+    assert!(rig.builder(&[slow(MIB)]).open().await.is_err());
+
+    std::fs::remove_file(&file).unwrap();
     std::fs::write(&file, r#"{"version":1,"all":1,"models":{"2":3},"tenants":{}}"#).unwrap();
     rig.open(&[slow(MIB)]).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_from_before_a_clear_cannot_cost_what_was_stored_after_it() {
+    let (rig, prompt) = (Rig::new(), chain(1, 1));
+    let manager = rig.cold(&[slow(MIB)], &prompt, PAGE).await;
+    let gate = rig.slow.gate(Op::Get);
+    let store_anew = async {
+        gate.arrived(1).await;
+        manager.clear(Scope::All).await.unwrap();
+        put(&manager, &prompt, 2 * PAGE).await;
+        manager.flush().await.unwrap();
+        gate.open();
+    };
+    assert_eq!(tokio::join!(get(&manager, &prompt, PAGE), store_anew).0, 0);
+    assert_eq!(get(&manager, &prompt, 2 * PAGE).await, 1);
 }

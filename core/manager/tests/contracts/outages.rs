@@ -137,3 +137,34 @@ async fn after_close_lookups_miss_and_all_else_says_so() {
     assert!(errors.iter().all(|error| error.kind() == ErrorKind::Closed), "{errors:?}");
     manager.close().await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_device_with_no_room_at_all_fails_the_flush() {
+    let manager = Rig::new().open(&[with(slow(MIB), "options", json!({"capacity": "1B"}))]).await;
+    put(&manager, &chain(1, 3), PAGE).await;
+    assert!(manager.flush().await.unwrap_err().to_string().contains("3 chunks were not written"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn writes_that_never_end_hold_up_a_patient_store_only_once() {
+    let rig = Rig::new();
+    let manager = rig.open(&[cpu(4 * MIB), slow(64 * MIB)]).await;
+    rig.slow.fail(Op::Put, Fault::Hang);
+    put(&manager, &chain(1, 3), MIB).await;
+    pass(100).await;
+    let start = Instant::now();
+    assert_eq!(put(&manager, &chain(2, 2), MIB).await, 2);
+    assert_eq!((start.elapsed(), tier(&manager, "slow").dropped_writes), (Duration::ZERO, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn storing_again_reaches_a_persistent_tier_that_stands_above_the_one_with_the_chunk() {
+    let (rig, prompt) = (Rig::new(), chain(1, 1));
+    let manager = rig.open(&[slow(MIB), cpu(MIB)]).await;
+    rig.slow.fail(Op::Put, Fault::Error);
+    put(&manager, &prompt, PAGE).await;
+    assert!(manager.flush().await.is_err());
+    rig.slow.heal();
+    put(&manager, &prompt, PAGE).await;
+    assert_eq!((manager.flush().await, &*rig.slow.keys()), (Ok(()), prompt.keys()));
+}

@@ -118,3 +118,30 @@ async fn going_from_4_kib_to_32_mib_chunks_in_a_full_tier_evicts_no_more_than_it
     assert_eq!(tier(&manager, "cpu").chunks as usize, SMALL);
     assert_at_rest(&rig, &manager).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_tier_that_is_full_of_leased_chunks_accepts_none() {
+    let manager = Rig::new().open(&[slow(2 * PAGE)]).await;
+    put(&manager, &chain(1, 2), PAGE).await;
+    let _lease = manager.lookup(&chain(1, 2)).await;
+    assert_eq!(
+        (put(&manager, &chain(2, 3), PAGE).await, tier(&manager, "slow").evicted_chunks),
+        (0, 3)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_call_can_run_in_a_task_of_its_own() {
+    let (rig, prompt) = (Rig::new(), chain(1, 2));
+    let task = tokio::spawn(async move {
+        let manager = rig.builder(&[cpu(PAGE), slow(MIB)]).open().await?;
+        manager.put(&prompt, &[[1], [2]], Wait::ForRoom).await?;
+        manager.flush().await?;
+        let mut chunks = [[0]; 2];
+        manager.lookup(&prompt).await.read_into(&mut chunks).await?;
+        manager.verify(|_, _| {}).await?;
+        manager.clear(kvrack_manager::Scope::All).await?;
+        manager.close().await.map(|()| chunks)
+    });
+    assert_eq!(task.await.unwrap(), Ok([[1], [2]]));
+}

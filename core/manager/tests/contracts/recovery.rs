@@ -51,6 +51,7 @@ async fn a_record_with_a_bad_header_is_dropped_and_counted() {
     let manager = rig.open(&[slow(MIB)]).await;
     assert_eq!((hits(&manager, &chain(1, 1)).await, tier(&manager, "slow").damaged_chunks), (0, 1));
     assert_eq!(rig.slow.keys(), []);
+    assert_eq!(manager.verify(|_, _| {}).await.unwrap()[0].damaged, 1);
 }
 
 #[tokio::test(start_paused = true)]

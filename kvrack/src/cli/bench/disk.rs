@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use kvrack_backend::{Buffer, BufferMut, Error, Result};
+use kvrack_backend::{BufferMut, Result};
 use kvrack_connector::{Connector, Layout, PagedMemory};
 use kvrack_manager::{Manager, Namespace, Wait};
 use serde_json::json;
@@ -16,14 +16,18 @@ use super::{
 
 pub(super) async fn against_raw(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     let (mut data, mut rows) = (random_data(args)?, Vec::new());
-    let raw_data: Buffer = random_data(args)?.seal();
+
     for chunk_mib in [1, 32] {
         let tier = json!({"type": "disk", "options": {"path": format!("tier-{chunk_mib}")}});
         let mut ours = Driver::new(open(scratch, tier, capacity(args)).await?, chunk_mib * MIB)?;
-        let mut file = RawFile::create(&scratch.join(format!("raw-{chunk_mib}")), chunk_mib * MIB)?;
+        let mut file = RawFile::create(
+            &scratch.join(format!("raw-{chunk_mib}")),
+            data.bytes()?,
+            chunk_mib * MIB,
+        )?;
         let raw = async || {
-            let ((), write) = timed(async { file.write_and_flush(raw_data.bytes()?) }).await?;
-            let ((), read) = timed(async { file.read(args.data) }).await?;
+            let ((), write) = timed(async { file.write_and_flush() }).await?;
+            let ((), read) = timed(async { file.read() }).await?;
             Ok([write.wall, read.wall])
         };
         let round = async || Ok(ours.round(data.bytes_mut()?).await?.map(|spent| spent.wall));
@@ -41,10 +45,6 @@ pub(super) async fn as_plugin(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     let tier = |path: &str| json!({"type": "disk", "options": {"path": path}});
     // With nothing linked in, `disk` is the plugin.
     let plugin = Manager::builder(config(scratch, tier("plugin"), capacity(args))?);
-    if !plugin.check()?.warnings.is_empty() {
-        let fix = "`cargo build --release` puts it there";
-        return Err(Error::config(format!("libkvrack_disk.so is not beside the command; {fix}")));
-    }
     let mut plugin = Driver::new(plugin.open().await?, MIB)?;
     let mut linked = Driver::new(open(scratch, tier("linked"), capacity(args)).await?, MIB)?;
     let (mut data, mut same_data) = (random_data(args)?, random_data(args)?);

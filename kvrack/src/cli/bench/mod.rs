@@ -7,18 +7,22 @@ mod raw;
 mod report;
 mod rounds;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    slice,
+};
 
 use clap::ValueEnum;
-use kvrack_backend::{Error, Result, parse_size};
-use kvrack_manager::{Config, Manager};
+use kvrack_backend::{Error, Result, parse_size, show_size};
+use kvrack_manager::{Config, Manager, config::memory_limit};
 use serde_json::{Value, json};
 
-use self::report::Report;
+use self::report::{Report, Row};
 use super::{damaged, interrupt::Interrupt, output, progress::Progress};
 
 const MIB: usize = 1 << 20;
 
+// `lookup` is first: it weighs the heap, which memory that others have freed would flatter.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Case {
     /// Look up 128k tokens, and weigh the index
@@ -35,7 +39,7 @@ enum Case {
 pub(super) struct Args {
     /// What to measure [default: all]
     case: Option<Case>,
-    /// A folder on the disk to measure. Nothing is left in it
+    /// A folder on the disk to measure. The files are removed afterwards
     #[arg(long, value_name = "DIR", default_value = ".")]
     dir: PathBuf,
     /// How many pairs of rounds make a figure
@@ -60,27 +64,57 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     if cfg!(debug_assertions) {
         output::note("this is a debug build, so the figures say little; build with --release");
     }
-    let mut interrupt = Interrupt::listen()?;
-    let mut report = Report::default();
-    // `lookup` is first: it weighs the heap, which memory that others have freed would flatter.
-    for case in Case::value_variants().iter().filter(|case| args.case.is_none_or(|it| it == **case))
-    {
+    let cases = args.case.as_ref().map_or(Case::value_variants(), slice::from_ref);
+    cases.iter().try_for_each(|case| case.check(&args))?;
+    let (mut interrupt, mut report) = (Interrupt::listen()?, Report::default());
+    let all = async {
+        for case in cases {
+            report.0.extend(case.measure(&args).await?);
+        }
+        Ok(())
+    };
+    let outcome = interrupt.unless(all).await;
+    if !report.0.is_empty() {
+        output::report(&report, json)?;
+    }
+    outcome
+}
+
+impl Case {
+    /// Refuses at once what would fail minutes later.
+    fn check(self, args: &Args) -> Result<()> {
+        let (needed, flag) = match self {
+            Self::Lookup => (u64::from(args.entries) * 5000, "--entries"),
+            _ => ((args.data as u64).saturating_mul(5), "--data"),
+        };
+        if let Some(limit) = memory_limit().filter(|limit| needed > *limit) {
+            let (needed, limit) = (show_size(needed), show_size(limit));
+            return Err(Error::input(format!(
+                "this needs {needed} of RAM, and there is {limit}; lower {flag}"
+            )));
+        }
+        let disk = config(&args.dir, json!({"type": "disk", "options": {"path": "."}}), MIB)?;
+        if self == Self::Plugin && Manager::builder(disk).check()?.tiers[0].library.is_none() {
+            let fix = "`cargo build --release` puts it there";
+            return Err(Error::config(format!(
+                "libkvrack_disk.so is not beside the command; {fix}"
+            )));
+        }
+        Ok(())
+    }
+
+    async fn measure(self, args: &Args) -> Result<Vec<Row>> {
         let _progress = Progress::new("measuring");
         let scratch = tempfile::Builder::new().prefix("kvrack-bench-").tempdir_in(&args.dir);
-        let scratch = scratch.map_err(|error| {
-            Error::input(format!("{error}; give a writable folder")).context("--dir")
-        })?;
-        let rows = async {
-            match case {
-                Case::Lookup => lookup::run(&args, scratch.path()).await,
-                Case::Paged => paged::run(&args, scratch.path()).await,
-                Case::Disk => disk::against_raw(&args, scratch.path()).await,
-                Case::Plugin => disk::as_plugin(&args, scratch.path()).await,
-            }
-        };
-        report.0.extend(interrupt.unless(rows).await?);
+        let scratch = scratch
+            .map_err(|error| Error::input(format!("--dir: {error}; give a writable folder")))?;
+        match self {
+            Self::Lookup => lookup::run(args, scratch.path()).await,
+            Self::Paged => paged::run(args, scratch.path()).await,
+            Self::Disk => disk::against_raw(args, scratch.path()).await,
+            Self::Plugin => disk::as_plugin(args, scratch.path()).await,
+        }
     }
-    output::report(&report, json)
 }
 
 /// A config of one tier, whose relative paths start at `scratch`.

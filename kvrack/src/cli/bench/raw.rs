@@ -1,4 +1,6 @@
 //! The baseline for a disk: O_DIRECT on one file, from several threads, and nothing else.
+//!
+//! Its memory is a pool's, so that it has huge pages whenever kvrack has.
 
 use std::{
     fs::File,
@@ -7,63 +9,109 @@ use std::{
     path::Path,
     sync::atomic::{AtomicUsize, Ordering},
     thread,
+    time::Instant,
 };
 
-use kvrack_backend::{BufferMut, Error, Result};
+use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Result};
+use kvrack_memory::{Pool, PoolOptions};
 use rustix::fs::OFlags;
 
-const THREADS: usize = 4;
+use super::MIB;
+
+const THREAD_COUNTS: [usize; 3] = [4, 16, 64];
+const MOST_IN_FLIGHT: usize = 512 * MIB;
 
 pub(super) struct RawFile {
     file: File,
-    chunk_bytes: usize,
+    chunks: Vec<Buffer>,
     /// One for each thread to read into.
     buffers: Vec<BufferMut>,
+    writers: usize,
+    readers: usize,
 }
 
 impl RawFile {
-    pub(super) fn create(path: &Path, chunk_bytes: usize) -> Result<Self> {
+    /// A file for `data`, with as many threads for each way as suit this disk best.
+    pub(super) fn create(path: &Path, data: &[u8], chunk_bytes: usize) -> Result<Self> {
         let mut options = File::options();
         options.read(true).write(true).create_new(true).custom_flags(OFlags::DIRECT.bits() as i32);
         let file = options.open(path).map_err(|error| {
             Error::input(format!("--dir: {error}; give a folder on a disk that allows O_DIRECT"))
         })?;
-        let buffers = (0..THREADS).map(|_| BufferMut::zeroed(chunk_bytes)).collect();
-        Ok(Self { file, chunk_bytes, buffers })
+        let most = (MOST_IN_FLIGHT.min(data.len()) / chunk_bytes).min(THREAD_COUNTS[2]);
+        let capacity = (data.len() + most * chunk_bytes) as u64;
+        let options = PoolOptions { capacity, preallocate: true, ..PoolOptions::default() };
+        let pool = Pool::new(&options, tokio::runtime::Handle::current())?;
+        let reserve = || {
+            pool.reserve(chunk_bytes).map_err(|_| Error::new(ErrorKind::Full, "the pool is full"))
+        };
+        let copy = |chunk| {
+            let mut buffer = reserve()?;
+            buffer.bytes_mut()?.copy_from_slice(chunk);
+            Ok(buffer.seal())
+        };
+        let chunks = data.chunks(chunk_bytes).map(copy).collect::<Result<_>>()?;
+        let buffers = (0..most).map(|_| reserve()).collect::<Result<_>>()?;
+        let mut raw = Self { file, chunks, buffers, writers: 1, readers: 1 };
+        raw.write_and_flush()?;
+        raw.writers = fastest(|threads| {
+            raw.writers = threads;
+            raw.write_and_flush()
+        })?;
+        raw.readers = fastest(|threads| {
+            raw.readers = threads;
+            raw.read()
+        })?;
+        Ok(raw)
     }
 
-    /// `data` must be aligned.
-    pub(super) fn write_and_flush(&mut self, data: &[u8]) -> Result<()> {
-        self.each_chunk(data.len(), |file, at, buffer| {
-            file.write_all_at(&data[at..][..buffer.len()], at as u64)
-        })?;
+    pub(super) fn write_and_flush(&mut self) -> Result<()> {
+        self.each_chunk(self.writers, |file, at, chunk, _| file.write_all_at(chunk, at))?;
         Ok(self.file.sync_data()?)
     }
 
-    pub(super) fn read(&mut self, bytes: usize) -> Result<()> {
-        self.each_chunk(bytes, |file, at, buffer| file.read_exact_at(buffer, at as u64))
+    pub(super) fn read(&mut self) -> Result<()> {
+        self.each_chunk(self.readers, |file, at, _, buffer| file.read_exact_at(buffer, at))
     }
 
     fn each_chunk(
         &mut self,
-        bytes: usize,
-        work: impl Fn(&File, usize, &mut [u8]) -> io::Result<()> + Sync,
+        threads: usize,
+        work: fn(&File, u64, &[u8], &mut [u8]) -> io::Result<()>,
     ) -> Result<()> {
         let next = AtomicUsize::new(0);
         let run = |buffer: &mut BufferMut| -> Result<()> {
             loop {
-                match next.fetch_add(self.chunk_bytes, Ordering::Relaxed) {
-                    at if at < bytes => work(&self.file, at, buffer.bytes_mut()?)?,
-                    _ => return Ok(()),
-                }
+                let index = next.fetch_add(1, Ordering::Relaxed);
+                let Some(chunk) = self.chunks.get(index) else { return Ok(()) };
+                work(
+                    &self.file,
+                    (index * chunk.len()) as u64,
+                    chunk.bytes()?,
+                    buffer.bytes_mut()?,
+                )?;
             }
         };
         thread::scope(|scope| {
-            let threads: Vec<_> =
-                self.buffers.iter_mut().map(|it| scope.spawn(|| run(it))).collect();
+            let buffers = self.buffers.iter_mut().take(threads);
+            let threads: Vec<_> = buffers.map(|buffer| scope.spawn(|| run(buffer))).collect();
             threads.into_iter().try_for_each(|thread| {
                 thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })
         })
     }
+}
+
+/// The number of threads that takes the least time over three tries of each.
+fn fastest(mut run: impl FnMut(usize) -> Result<()>) -> Result<usize> {
+    let mut totals = THREAD_COUNTS.map(|threads| (0, threads));
+    for _ in 0..3 {
+        for (nanos, threads) in &mut totals {
+            let start = Instant::now();
+            run(*threads)?;
+            *nanos += start.elapsed().as_nanos();
+        }
+    }
+    totals.sort_unstable();
+    Ok(totals[0].1)
 }
