@@ -26,13 +26,14 @@ pub async fn open(
     let missing = || Error::config("capacity: missing; give the tier one, such as 100GiB");
     let footprint = footprint(config.folders.len());
     let room = config.capacity.ok_or_else(missing)?.min(1 << 62) - footprint.fixed;
-    let (store, found) = blocking(move || recover(&config, room)).await?;
 
     let mut info = Info::new(Storage::Persistent);
     info.alignment = ALIGNMENT;
     info.footprint = footprint;
+    info.notices = notices;
+    let (store, mut info) =
+        blocking(move || recover(&config, room, &mut info).map(|store| (store, info))).await?;
     info.store_id = Some(format!("{:016x}", store.id));
-    info.notices = [notices, found].concat();
     let parts = Parts { engine, store: Arc::new(store) };
     Ok(Arc::new(StoreBackend { info, parts: Arc::new(RwLock::new(Some(parts))) }))
 }

@@ -1,7 +1,8 @@
 //! A folder's data file: which of its blocks the file system backs. The engine moves its bytes.
 
-use std::{fs::File, io, ops::Range, sync::Arc};
+use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
+use kvrack_backend::BufferMut;
 use rustix::{
     fs::{FallocateFlags, OFlags, fallocate, fcntl_getfl, fcntl_setfl},
     io::{Errno, retry_on_intr},
@@ -13,7 +14,36 @@ pub(crate) struct DataFile(pub(crate) Arc<File>);
 
 impl DataFile {
     pub(crate) fn bypass_page_cache(&self) -> io::Result<()> {
-        Ok(fcntl_setfl(&self.0, fcntl_getfl(&self.0)? | OFlags::DIRECT)?)
+        self.bypass_unless_refused(|| self.move_a_block())
+    }
+
+    /// Some file systems accept the flag, and then refuse the I/O.
+    fn bypass_unless_refused(&self, probe: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let flags = fcntl_getfl(&self.0)?;
+        fcntl_setfl(&self.0, flags | OFlags::DIRECT)?;
+        match probe() {
+            Err(error)
+                if matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::INVAL | Errno::OPNOTSUPP)
+                ) =>
+            {
+                fcntl_setfl(&self.0, flags)?;
+                Err(error)
+            }
+            // A full disk or a bad sector says nothing of the flag.
+            _ => Ok(()),
+        }
+    }
+
+    fn move_a_block(&self) -> io::Result<()> {
+        let mut buffer = BufferMut::zeroed(BLOCK as usize);
+        let block = buffer.bytes_mut().map_err(io::Error::other)?;
+        if self.len()? >= BLOCK {
+            return self.0.read_exact_at(block, 0);
+        }
+        // A read past the end would prove nothing, and a file this short holds no record.
+        self.0.write_all_at(block, 0).and(self.0.set_len(0))
     }
 
     pub(crate) fn len(&self) -> io::Result<u64> {
@@ -47,5 +77,17 @@ impl DataFile {
     fn fallocate(&self, flags: FallocateFlags, blocks: &Range<u64>) -> rustix::io::Result<()> {
         let (offset, len) = (blocks.start * BLOCK, (blocks.end - blocks.start) * BLOCK);
         retry_on_intr(|| fallocate(&self.0, flags, offset, len))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_refuses_direct_io_only_when_it_is_tried_goes_back_to_the_page_cache() {
+        let data = DataFile(Arc::new(tempfile::tempfile().unwrap()));
+        data.bypass_unless_refused(|| Err(Errno::INVAL.into())).unwrap_err();
+        assert!(!fcntl_getfl(&data.0).unwrap().contains(OFlags::DIRECT));
     }
 }

@@ -8,7 +8,10 @@ use std::{
     collections::BTreeSet,
     fmt::Display,
     fs::{self, DirBuilder, File, TryLockError},
-    io,
+    io::{
+        self,
+        ErrorKind::{NotFound, UnexpectedEof},
+    },
     os::unix::fs::{DirBuilderExt, FileExt},
     path::{Path, PathBuf},
     process, thread,
@@ -50,7 +53,12 @@ impl Folder {
     pub(crate) fn store_id(&self) -> Result<Option<u64>> {
         let ids = self.ids().map_err(|error| unusable(&self.path, error))?;
         for &id in &ids {
-            let superblock = self.peek::<SUPERBLOCK_LEN>(id, 0).unwrap_or_default();
+            let superblock = match self.peek::<SUPERBLOCK_LEN>(id, 0) {
+                Ok(superblock) => superblock,
+                Err(error) if matches!(error.kind(), NotFound | UnexpectedEof) => continue,
+                // What cannot be read may be of a newer version, which a repair would destroy.
+                Err(error) => return Err(unusable(&self.file_path(id, TABLE), error)),
+            };
             if let Some(version) = format::version_of(&superblock).filter(|&it| it > VERSION) {
                 let message = format!(
                     "options.path: {} holds a store of format version {version}, and this kvrack \

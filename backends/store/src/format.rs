@@ -12,6 +12,9 @@ pub(crate) const SUPERBLOCK_LEN: usize = 32;
 /// The owner's name is in a sector of its own, so that rewriting it cannot tear the superblock.
 pub(crate) const OWNER_AT: u64 = 512;
 pub(crate) const OWNER_LEN: usize = 256;
+/// So is the mark.
+pub(crate) const MARK_AT: u64 = 1024;
+pub(crate) const MARK_LEN: usize = 24;
 pub(crate) const SLOTS_AT: u64 = 4096;
 pub(crate) const SLOT_LEN: usize = 256;
 
@@ -29,6 +32,32 @@ pub(crate) fn superblock(store_id: u64) -> Vec<u8> {
 /// The version that a superblock states. Only the magic and this field are the same in all versions.
 pub(crate) fn version_of(superblock: &[u8]) -> Option<u32> {
     superblock.strip_prefix(MAGIC)?.first_chunk().copied().map(u32::from_le_bytes)
+}
+
+/// How far a folder's payloads are known to be on the disk.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark {
+    /// The last sequence number that a flush covered.
+    pub(crate) synced: u64,
+    /// The boot whose page cache holds what came later.
+    pub(crate) boot: u64,
+}
+
+impl Mark {
+    pub(crate) const UNKNOWN_BOOT: u64 = 0;
+    /// In place of a boot: the page cache may hold what the disk does not.
+    pub(crate) const SYNC_FAILED: u64 = 1;
+
+    pub(crate) fn encode(self, store_id: u64) -> Vec<u8> {
+        let fields = [self.synced.to_le_bytes(), self.boot.to_le_bytes()].concat();
+        [&fields[..], &checksum(&[&store_id.to_le_bytes(), &fields]).to_le_bytes()].concat()
+    }
+
+    pub(crate) fn decode(bytes: &[u8], store_id: u64) -> Option<Self> {
+        let (&synced, rest) = bytes.split_first_chunk()?;
+        let (synced, boot) = (u64::from_le_bytes(synced), u64::from_le_bytes(*rest.first_chunk()?));
+        Some(Self { synced, boot }).filter(|mark| mark.encode(store_id) == bytes)
+    }
 }
 
 /// All that the table says of one record.

@@ -7,6 +7,7 @@
 //! To follow a record, read `backend`, `payloads` and `store`, in that order.
 #![forbid(unsafe_code)]
 
+mod area;
 mod backend;
 mod config;
 mod data;
@@ -14,6 +15,7 @@ mod engine;
 mod extent;
 mod folder;
 mod format;
+mod ledger;
 mod payloads;
 mod recovery;
 mod room;

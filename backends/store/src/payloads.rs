@@ -3,7 +3,7 @@
 //! Each step takes a whole batch, and an item that has failed is carried through the later steps
 //! as its error. A step leaves the async thread only if some item needs that.
 
-use std::{io, num::NonZeroU32, sync::Arc};
+use std::{io, num::NonZeroU32, sync::Arc, time::Instant};
 
 use kvrack_backend::{
     Buffer, BufferMut, Error, ErrorKind, Found, MAX_PAYLOAD, Read, Record, Result,
@@ -53,7 +53,11 @@ pub(crate) async fn put(
         *result = check_count(store, &stored, "writing", count, ErrorKind::Io);
         match result {
             Ok(()) => written.push(stored),
-            Err(_) => store.space.lock().free(stored.extent),
+            Err(_) => {
+                let mut space = store.space.lock();
+                space.free(stored.extent);
+                space.avoid(stored.extent.folder(), Instant::now());
+            }
         }
     }
     if !written.is_empty() {

@@ -3,7 +3,7 @@
 
 use std::{cmp::Reverse, io, os::unix::fs::FileExt, sync::Arc};
 
-use kvrack_backend::{Error, Result};
+use kvrack_backend::{Error, Info, Result};
 use kvrack_collections::KeyMap;
 use parking_lot::{Mutex, RwLock};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -13,15 +13,16 @@ use crate::{
     data::DataFile,
     extent::{Extent, blocks_for},
     folder::Folder,
-    format::{self, BLOCK, SUPERBLOCK_LEN, Slot},
+    format::{self, BLOCK, Mark, SUPERBLOCK_LEN, Slot},
+    ledger::Ledger,
     space::Space,
     store::{Entry, Files, Store, Tables},
     table::{Table, TableFile},
 };
 
-/// Opens the store, with what the operator should know of it. `room` is the capacity without its
-/// fixed part. Blocks.
-pub(crate) fn recover(config: &Config, room: u64) -> Result<(Store, Vec<String>)> {
+/// Opens the store, and adds to `info` what the operator should know of it. `room` is the capacity
+/// without its fixed part. Blocks.
+pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<Store> {
     // Every folder is checked before any is written.
     let locked = config.folders.iter().map(|path| Folder::lock(path));
     let locked = locked.collect::<Result<Vec<_>>>()?;
@@ -32,13 +33,16 @@ pub(crate) fn recover(config: &Config, room: u64) -> Result<(Store, Vec<String>)
     for (folder, found) in locked.into_iter().zip(found) {
         let (table, data) = folder.open_files(recovery.id, &config.tier)?;
         let (table, data) = (TableFile(Arc::new(table)), DataFile(Arc::new(data)));
-        let files = Files { data, table, folder };
+        let ledger =
+            Ledger::read(table.0.clone(), recovery.id).map_err(|it| failed(&folder, it))?;
+        let files = Files { data, table, ledger, folder };
         recovery.choose_caching(&files, config.direct)?;
-        recovery.load(&files, found.is_none()).map_err(|error| failed(&files, error))?;
+        recovery.load(&files, found.is_none()).map_err(|error| failed(&files.folder, error))?;
         folders.push(files);
     }
     recovery.settle_overlaps();
-    recovery.finish(folders)
+    recovery.drop_unflushed(&folders);
+    recovery.finish(folders, info)
 }
 
 /// The id that the folders share. New ones join the store of the others.
@@ -58,8 +62,8 @@ fn agree_on_id(folders: &[Folder], found: &[Option<u64>]) -> Result<u64> {
     }
 }
 
-fn failed(files: &Files, error: io::Error) -> Error {
-    Error::from(error).context("opening the store").context(files.folder.path().display())
+fn failed(folder: &Folder, error: io::Error) -> Error {
+    Error::from(error).context("opening the store").context(folder.path().display())
 }
 
 struct Recovery {
@@ -69,10 +73,11 @@ struct Recovery {
     sequences: Vec<u64>,
     /// For each folder, with the slots that are to be erased.
     tables: Vec<(Table, Vec<u32>)>,
-    /// Records that a later one has replaced or overwritten.
+    /// Records that a later one has replaced or overwritten, or that may lack their payload.
     outranked: Vec<Entry>,
     space: Space,
     notices: Vec<String>,
+    lost_records: u64,
 }
 
 impl Recovery {
@@ -85,6 +90,7 @@ impl Recovery {
             outranked: Vec::new(),
             space: Space::new(room),
             notices: Vec::new(),
+            lost_records: 0,
         }
     }
 
@@ -136,7 +142,11 @@ impl Recovery {
         })?;
         if !damaged.is_empty() {
             let count = damaged.len();
+            self.lost_records += count as u64;
             self.notice(files, &format!("records dropped as torn, damaged or cut off: {count}"));
+        }
+        if files.ledger.found.is_some_and(|mark| mark.boot == Mark::SYNC_FAILED) {
+            table.rewrite()?;
         }
         self.tables.push((table, damaged));
         Ok(())
@@ -167,19 +177,43 @@ impl Recovery {
         }
     }
 
-    fn finish(mut self, folders: Vec<Files>) -> Result<(Store, Vec<String>)> {
+    /// Drops slots that may have reached the disk without their payloads. This comes last, since
+    /// their writes may still have destroyed the records that they outrank.
+    fn drop_unflushed(&mut self, folders: &[Files]) {
+        let mut counts = vec![0; folders.len()];
+        for (id, &sequence) in (0..).zip(&self.sequences) {
+            if let Some((&key, &Entry { extent, .. })) = self.index.at(id)
+                && folders[extent.folder()].ledger.doubts(sequence)
+            {
+                self.outranked.extend(self.index.remove(&key));
+                self.space.free(extent);
+                counts[extent.folder()] += 1;
+            }
+        }
+        for (files, count) in folders.iter().zip(counts).filter(|&(_, count)| count > 0) {
+            let why = "not flushed before a reboot or a failed sync";
+            self.notice(files, &format!("records dropped as {why}: {count}"));
+        }
+    }
+
+    fn finish(mut self, folders: Vec<Files>, info: &mut Info) -> Result<Store> {
+        // A new record must never pass for one that a flush has covered.
+        let marks = folders.iter().filter_map(|files| Some(files.ledger.found?.synced));
+        let last_sequence = marks.chain(self.sequences).max().unwrap_or(0);
         for entry in self.outranked {
             self.tables[entry.extent.folder()].1.push(entry.slot);
         }
         let mut by_folder = Vec::new();
         for (folder, (mut table, dropped)) in self.tables.into_iter().enumerate() {
-            // Were a dropped slot to come back, its extent could by then hold other bytes.
-            let erased = table.erase(dropped).and_then(|()| folders[folder].table.0.sync_data());
-            erased.map_err(|error| failed(&folders[folder], error))?;
+            let Files { data, table: file, ledger, folder: home } = &folders[folder];
+            // Were a dropped slot to come back, its extent could by then hold other bytes, and
+            // the new mark would vouch for it.
+            let erased = table.erase(dropped).and_then(|()| ledger.sync(&file.0));
+            let marked = erased.and_then(|()| ledger.flush(&data.0, last_sequence));
+            marked.map_err(|error| failed(home, error))?;
             self.space.set_slots(folder, table.len());
             by_folder.push(table);
         }
-        let last_sequence = self.sequences.into_iter().max().unwrap_or(0);
         let store = Store {
             id: self.id,
             folders,
@@ -190,6 +224,13 @@ impl Recovery {
         // Which free blocks are backed is not recorded, so they all count until they are punched.
         store.trim()?;
         store.shrink_to_fit()?;
-        Ok((store, self.notices))
+        info.notices.extend(self.notices);
+        info.lost_records = self.lost_records;
+        if store.space.lock().is_slow_to_shrink() {
+            let notice = "the files are over the capacity; without holes they shrink only as the \
+                          records at their ends are removed";
+            info.notices.push(notice.to_owned());
+        }
+        Ok(store)
     }
 }

@@ -89,11 +89,11 @@ impl Store {
             Shrink::Punch(folder, blocks) => {
                 let punched = self.folders[folder].data.punch(&blocks);
                 self.space.lock().punched(folder, blocks, punched.is_ok());
-                punched.map_err(|error| self.failed(folder, "punching a hole", error))
+                punched.map_err(|error| self.write_failed(folder, "punching a hole", error))
             }
             Shrink::Compact(folder) => self
                 .compact(tables, folder)
-                .map_err(|error| self.failed(folder, "compacting the table", error)),
+                .map_err(|error| self.write_failed(folder, "compacting the table", error)),
         }
     }
 
@@ -104,7 +104,7 @@ impl Store {
             .filter(|(_, _, entry)| entry.extent.folder() == folder && entry.slot >= used)
             .map(|(id, _, entry)| (id, entry.slot))
             .unzip();
-        let moved = table.compact(&beyond)?;
+        let moved = table.compact(&beyond, &self.folders[folder].ledger)?;
         let mut index = self.index.write();
         for (id, slot) in ids.into_iter().zip(moved) {
             if let Some(entry) = index.at_mut(id) {

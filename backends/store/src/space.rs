@@ -5,20 +5,21 @@
 //! system) or a *hole*. A full cache only moves blocks between taken and idle. Idle blocks become
 //! holes when their bytes are needed elsewhere, so fragments never stop a record that fits.
 
-use std::{collections::HashMap, num::NonZeroU32, ops::Range};
+use std::{
+    collections::HashMap,
+    num::NonZeroU32,
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use kvrack_backend::Footprint;
-use kvrack_collections::FreeSpace;
 
 use crate::{
+    area::{Area, MAPPING},
     extent::{Extent, blocks_for},
     format::{BLOCK, SLOT_LEN},
 };
 
-/// What the file system may spend on mapping one block, in a file that is all fragments.
-const MAPPING: u64 = 32;
-/// Vacant slots that a table may keep uncharged, so that it is not compacted for every record.
-const SPARE_SLOTS: u64 = 128;
 /// The spare slots, the table's first and last page, the folder itself, and the roots of the maps.
 const PER_FOLDER: u64 = 64 << 10;
 /// A file grows by as much as it has, within these numbers of blocks. Growing stalls its I/O.
@@ -27,6 +28,8 @@ const GROWTH: Range<u64> = (4 << 20) / BLOCK..(1 << 30) / BLOCK;
 const LEAST_PUNCH: u64 = (1 << 20) / BLOCK;
 /// Past the last block that a file can have.
 const END: u64 = i64::MAX as u64 / BLOCK;
+/// How long new records avoid a folder after an error. Failed writes would keep it the emptiest.
+const AVOIDANCE: Duration = Duration::from_secs(10);
 
 pub(crate) fn footprint(folders: usize) -> Footprint {
     let fixed = PER_FOLDER * folders as u64;
@@ -56,42 +59,6 @@ pub(crate) enum Shrink {
     Punch(usize, Range<u64>),
     /// Compact this folder's table, and report to [`Space::set_slots`].
     Compact(usize),
-}
-
-/// One folder's share of the space.
-#[derive(Default)]
-struct Area {
-    idle: FreeSpace,
-    holes: FreeSpace,
-    /// Blocks that are not holes.
-    backed: u64,
-    /// Extents taken. Each has a slot, or is about to.
-    records: u64,
-    slots: u64,
-    can_punch: bool,
-}
-
-impl Area {
-    fn has_slots_to_spare(&self) -> bool {
-        self.slots > self.records + SPARE_SLOTS
-    }
-
-    /// The bytes that its files take, beyond the fixed part.
-    fn usage(&self) -> u64 {
-        let slots = self.records.max(self.slots.saturating_sub(SPARE_SLOTS));
-        self.backed * (BLOCK + MAPPING) + slots * SLOT_LEN as u64
-    }
-
-    /// What one more record adds to the table's usage.
-    fn slot_cost(&self) -> i64 {
-        if self.has_slots_to_spare() { 0 } else { SLOT_LEN as i64 }
-    }
-
-    /// The longest idle range that can be given back.
-    fn punchable(&self) -> Option<Range<u64>> {
-        let tail = self.holes.by_len().next_back()?.start;
-        self.idle.by_len().rev().find(|idle| self.can_punch || idle.end == tail)
-    }
 }
 
 /// Reads in flight on one extent.
@@ -146,6 +113,16 @@ impl Space {
         self.admitted -= charge_for(len);
     }
 
+    /// Sends new records elsewhere for a while, as long as another folder remains.
+    pub(crate) fn avoid(&mut self, folder: usize, failed_at: Instant) {
+        self.areas[folder].avoided_until = Some(failed_at + AVOIDANCE);
+    }
+
+    /// Whether the files are over the capacity, and some can shrink only from their end.
+    pub(crate) fn is_slow_to_shrink(&self) -> bool {
+        self.slack() < 0 && self.areas.iter().any(|area| !area.can_punch)
+    }
+
     /// An extent that needs no system call, unless growing would spread the records better.
     pub(crate) fn take_idle(&mut self, len: NonZeroU32, may_grow: &[bool]) -> Option<Extent> {
         let (slack, emptiest) = (self.slack(), self.emptiest(may_grow));
@@ -153,13 +130,27 @@ impl Space {
             Some(folder) if slack >= self.growth_cost(folder, len) => folder..folder + 1,
             _ => 0..self.areas.len(),
         };
+        let has_choice = emptiest.is_some_and(|folder| self.areas[folder].is_sound());
         emptiest.into_iter().chain(candidates).find_map(|folder| {
             let area = &mut self.areas[folder];
-            let start =
-                (slack >= area.slot_cost()).then(|| area.idle.allocate(blocks_for(len)))??;
+            let may_take = slack >= area.slot_cost() && (area.is_sound() || !has_choice);
+            let start = may_take.then(|| area.idle.allocate(blocks_for(len)))??;
             area.records += 1;
             Some(Extent::new(folder, start, len))
         })
+    }
+
+    /// The lowest idle extent, whatever the slack, so that the ends of the files come free.
+    fn take_lowest(&mut self, len: NonZeroU32) -> Option<Extent> {
+        let lowest = |(folder, area): (usize, &Area)| {
+            let long_enough = area.idle.by_len().filter(|it| it.end - it.start >= blocks_for(len));
+            Some((!area.is_sound(), long_enough.map(|idle| idle.start).min()?, folder))
+        };
+        let (_, start, folder) = self.areas.iter().enumerate().filter_map(lowest).min()?;
+        let extent = Extent::new(folder, start, len);
+        self.areas[folder].idle.take(extent.blocks());
+        self.areas[folder].records += 1;
+        Some(extent)
     }
 
     /// The next step towards an extent for an admitted record.
@@ -170,7 +161,11 @@ impl Space {
         let Some(folder) = self.emptiest(may_grow) else { return Step::Stuck };
         let left = self.slack() - self.growth_cost(folder, len);
         if left < 0 {
-            return self.shrink(left.unsigned_abs()).map_or(Step::Stuck, Step::Shrink);
+            // Without holes, the files can be over the capacity with nothing to give back.
+            let shrink = self.shrink(left.unsigned_abs()).map(Step::Shrink);
+            return shrink
+                .or_else(|| self.take_lowest(len).map(Step::Taken))
+                .unwrap_or(Step::Stuck);
         }
         // Growing by whole records of this size leaves no useless remainder.
         let affordable = left as u64 / self.areas.len() as u64 / charge_for(len);
@@ -220,7 +215,7 @@ impl Space {
         let areas = self.areas.iter().enumerate();
         let (folder, idle) = (areas.filter_map(|(folder, area)| Some((folder, area.punchable()?))))
             .filter(|(_, idle)| idle.end - idle.start >= least)
-            .max_by_key(|(_, idle)| idle.end - idle.start)?;
+            .max_by_key(|(folder, idle)| (self.areas[*folder].is_sound(), idle.end - idle.start))?;
         let blocks = idle.start.max(idle.end.saturating_sub(most))..idle.end;
         self.areas[folder].idle.take(blocks.clone());
         Some(Shrink::Punch(folder, blocks))
@@ -281,6 +276,11 @@ impl Space {
 
     fn emptiest(&self, may_grow: &[bool]) -> Option<usize> {
         let areas = self.areas.iter().enumerate().filter(|&(folder, _)| may_grow[folder]);
-        areas.min_by_key(|(_, area)| area.backed - area.idle.total()).map(|(folder, _)| folder)
+        areas
+            .min_by_key(|(_, area)| (!area.is_sound(), area.backed - area.idle.total()))
+            .map(|(folder, _)| folder)
     }
 }
+
+#[cfg(test)]
+mod tests;

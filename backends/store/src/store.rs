@@ -3,7 +3,7 @@
 //! Locks are taken in the order `tables`, `index`, `space`. Only `tables` is held during system
 //! calls, so only functions that say "Blocks" take it. Whoever changes the index holds it too.
 
-use std::io;
+use std::{io, time::Instant};
 
 use kvrack_backend::{Cursor, Error, ErrorKind, Header, Key, Listing, Page, Result};
 use kvrack_collections::KeyMap;
@@ -14,6 +14,7 @@ use crate::{
     extent::Extent,
     folder::Folder,
     format::{Slot, SlotBytes},
+    ledger::Ledger,
     space::Space,
     table::{Table, TableFile},
 };
@@ -33,6 +34,7 @@ pub(crate) struct Store {
 pub(crate) struct Files {
     pub(crate) data: DataFile,
     pub(crate) table: TableFile,
+    pub(crate) ledger: Ledger,
     pub(crate) folder: Folder,
 }
 
@@ -160,13 +162,17 @@ impl Store {
 
     /// Blocks.
     pub(crate) fn flush(&self) -> Result<()> {
+        let mut tables = self.tables.lock();
         // Slots that could not be erased before must be gone before their removal is acknowledged.
-        self.discard(&mut self.tables.lock(), &[]).into_iter().collect::<Result<()>>()?;
-        self.shrink_to_fit()?;
-        self.folders.iter().enumerate().try_for_each(|(folder, files)| {
-            let synced = files.data.0.sync_data().and_then(|()| files.table.0.sync_data());
-            synced.map_err(|error| self.failed(folder, "flushing", error))
-        })
+        let (erased, sequence) = (self.discard(&mut tables, &[]), tables.last_sequence);
+        drop(tables);
+        let shrunk = self.shrink_to_fit();
+        // One folder's failure does not keep the others from the disk.
+        let synced = self.folders.iter().enumerate().map(|(folder, files)| {
+            let synced = files.ledger.flush(&files.data.0, sequence);
+            synced.map_err(|error| self.write_failed(folder, "flushing", error))
+        });
+        erased.into_iter().chain([shrunk]).chain(synced).fold(Ok(()), Result::and)
     }
 
     /// Leaves the files trimmed and flushed. No I/O may be in flight. Blocks.
@@ -183,6 +189,12 @@ impl Store {
     /// An error that says what failed in which folder.
     pub(crate) fn failed(&self, folder: usize, what: &str, error: impl Into<Error>) -> Error {
         error.into().context(what).context(self.folders[folder].folder.path().display())
+    }
+
+    /// As [`failed`](Self::failed), and new records avoid the folder for a while.
+    pub(crate) fn write_failed(&self, folder: usize, what: &str, error: io::Error) -> Error {
+        self.space.lock().avoid(folder, Instant::now());
+        self.failed(folder, what, error)
     }
 
     /// Erases the slots of records that have left the index, and only then frees their extents.
@@ -205,7 +217,7 @@ impl Store {
         let write = |(folder, table): (usize, &mut Table)| {
             let written = write(folder, table);
             self.space.lock().set_slots(folder, table.len());
-            written.map_err(|error| self.failed(folder, "writing the table", error))
+            written.map_err(|error| self.write_failed(folder, "writing the table", error))
         };
         tables.by_folder.iter_mut().enumerate().map(write).collect()
     }

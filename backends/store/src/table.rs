@@ -10,7 +10,10 @@ use std::{
 use kvrack_collections::FreeSpace;
 use rustix::io::{ReadWriteFlags, preadv2};
 
-use crate::format::{SLOT_LEN, SLOTS_AT, SlotBytes, VACANT};
+use crate::{
+    format::{SLOT_LEN, SLOTS_AT, SlotBytes, VACANT},
+    ledger::Ledger,
+};
 
 /// The most slots in one read or write.
 const RUN: usize = 1024;
@@ -120,15 +123,23 @@ impl Table {
         Ok(())
     }
 
+    /// Writes every slot again, so that the next sync covers pages whose write-back once failed.
+    pub(crate) fn rewrite(&self) -> io::Result<()> {
+        (0..self.len).step_by(RUN).try_for_each(|first| {
+            let numbers: Vec<u32> = (first..self.len).take(RUN).collect();
+            self.file.write(&numbers, &self.file.read(&numbers)?)
+        })
+    }
+
     /// Cuts the file down to the slots in use. `beyond` are all of those that are numbered
     /// [`used`](Self::used) or higher; the result is where each of them went.
-    pub(crate) fn compact(&mut self, beyond: &[u32]) -> io::Result<Vec<u32>> {
+    pub(crate) fn compact(&mut self, beyond: &[u32], ledger: &Ledger) -> io::Result<Vec<u32>> {
         self.erase([])?;
         let used = self.used();
         let vacant = self.vacant.by_len().flatten().map(|number| number as u32);
         let mut targets: Vec<u32> = vacant.filter(|&number| number < used).collect();
         targets.sort_unstable();
-        if let Err(error) = self.move_and_cut(beyond, &targets, used) {
+        if let Err(error) = self.move_and_cut(beyond, &targets, used, ledger) {
             for &number in &targets {
                 self.vacant.take(number.into()..u64::from(number) + 1);
             }
@@ -138,13 +149,13 @@ impl Table {
         Ok(targets)
     }
 
-    fn move_and_cut(&self, from: &[u32], to: &[u32], len: u32) -> io::Result<()> {
+    fn move_and_cut(&self, from: &[u32], to: &[u32], len: u32, ledger: &Ledger) -> io::Result<()> {
         for (from, to) in from.chunks(RUN).zip(to.chunks(RUN)) {
             self.file.write(to, &self.file.read(from)?)?;
         }
         if !from.is_empty() {
             // The originals may have been flushed, so the copies must be safe before they go.
-            self.file.0.sync_data()?;
+            ledger.sync(&self.file.0)?;
         }
         self.file.0.set_len(offset(len))
     }

@@ -83,8 +83,13 @@ impl Rig {
     }
 
     async fn open(folder: Arc<TempDir>) -> Self {
-        let options = serde_json::json!({"path": folder.path(), "direct": false});
-        let (settings, engine) = (Settings::new("t", Some(CAPACITY), options), Scripted::default());
+        Self::open_in(folder, &["a"], CAPACITY).await
+    }
+
+    async fn open_in(folder: Arc<TempDir>, names: &[&str], capacity: u64) -> Self {
+        let paths: Vec<_> = names.iter().map(|name| folder.path().join(name)).collect();
+        let options = serde_json::json!({"path": paths, "direct": false});
+        let (settings, engine) = (Settings::new("t", Some(capacity), options), Scripted::default());
         let config = Config::read(&settings, &mut settings.options().unwrap()).unwrap();
         let backend = kvrack_store::open(config, Box::new(engine.clone()), Vec::new());
         Self { backend: backend.await.unwrap(), engine, folder }
@@ -203,4 +208,15 @@ async fn a_dropped_put_keeps_its_extent_and_close_waits_for_it() {
 
     let (rig, ()) = tokio::join!(biased; rig.reopen(), async { release.send(()).unwrap() });
     assert_eq!(rig.get(&[1, 2]).await, [Ok(Some(10)), Ok(Some(20))]);
+}
+
+#[tokio::test]
+async fn after_a_bad_write_new_records_go_to_another_folder() {
+    let rig = Rig::open_in(Arc::new(tempfile::tempdir().unwrap()), &["a", "b"], 8 << 20).await;
+    rig.script([Fault::Fail(io::ErrorKind::Other)]);
+    assert_eq!(rig.put(&[(1, 10)]).await, [Err(ErrorKind::Io)]);
+    assert_eq!(rig.put(&[(2, 20), (3, 30)]).await, [Ok(()), Ok(())]);
+    rig.backend.close().await.unwrap();
+    let other = Rig::open_in(rig.folder, &["b"], 8 << 20).await;
+    assert_eq!(other.get(&[2, 3]).await, [Ok(Some(20)), Ok(Some(30))]);
 }

@@ -26,6 +26,8 @@ pub(super) struct Piece {
     /// The memory that is still to be moved, and the transfer that each part belongs to.
     parts: Vec<libc::iovec>,
     transfers: Vec<usize>,
+    /// After an error each part is tried alone, so that a bad sector fails only its own transfer.
+    one_by_one: bool,
 }
 
 // SAFETY: the pointers lead to memory that `tally` owns, and that may be sent.
@@ -36,7 +38,16 @@ impl Piece {
     pub(super) const MAX_LEN: usize = 4 << 20;
 
     pub(super) fn new(tally: Arc<dyn Tally>, direction: Direction, fd: RawFd, offset: u64) -> Self {
-        Self { tally, direction, fd, offset, len: 0, parts: Vec::new(), transfers: Vec::new() }
+        Self {
+            tally,
+            direction,
+            fd,
+            offset,
+            len: 0,
+            parts: Vec::new(),
+            transfers: Vec::new(),
+            one_by_one: false,
+        }
     }
 
     pub(super) fn direction(&self) -> Direction {
@@ -67,7 +78,7 @@ impl Piece {
             Direction::Read => libc::preadv,
             Direction::Write => libc::pwritev,
         };
-        let (parts, count) = (self.parts.as_ptr(), self.parts.len() as i32);
+        let (parts, count) = (self.parts.as_ptr(), self.parts_to_try() as i32);
         // SAFETY: `append` was promised that the file and the parts are fit for this.
         let moved = unsafe { call(self.fd, parts, count, self.offset as libc::off_t) };
         usize::try_from(moved).map_err(|_| io::Error::last_os_error())
@@ -76,7 +87,7 @@ impl Piece {
     /// A request to move the rest. It points into the piece's heap, so the piece may move, but
     /// must be neither changed nor dropped until the request has completed.
     pub(super) fn request(&self) -> squeue::Entry {
-        let (fd, parts, count) = (Fd(self.fd), self.parts.as_ptr(), self.parts.len() as u32);
+        let (fd, parts, count) = (Fd(self.fd), self.parts.as_ptr(), self.parts_to_try() as u32);
         match self.direction {
             Direction::Read => opcode::Readv::new(fd, parts, count).offset(self.offset).build(),
             Direction::Write => opcode::Writev::new(fd, parts, count).offset(self.offset).build(),
@@ -93,13 +104,18 @@ impl Piece {
                 (self.len > 0).then_some(self)
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => Some(self),
+            Err(_) if self.parts_to_try() > 1 => Some(Self { one_by_one: true, ..self }),
             Err(error) => {
-                for &transfer in &self.transfers {
-                    self.tally.add(transfer, Err(io::Error::new(error.kind(), error.to_string())));
-                }
-                None
+                // A transfer keeps its error, whatever is added later.
+                self.tally.add(*self.transfers.first()?, Err(error));
+                self.skip(self.parts.first()?.iov_len);
+                (self.len > 0).then_some(self)
             }
         }
+    }
+
+    fn parts_to_try(&self) -> usize {
+        if self.one_by_one { 1 } else { self.parts.len() }
     }
 
     fn skip(&mut self, mut moved: usize) {
@@ -130,6 +146,34 @@ mod tests {
         fn add(&self, transfer: usize, count: io::Result<usize>) {
             self.lock()[transfer] += count.unwrap();
         }
+    }
+
+    impl Tally for Mutex<[Option<usize>; 3]> {
+        fn add(&self, transfer: usize, count: io::Result<usize>) {
+            let total = &mut self.lock()[transfer];
+            *total = total.zip(count.ok()).map(|(total, count)| total + count);
+        }
+    }
+
+    #[test]
+    fn a_bad_sector_fails_only_the_transfer_that_has_it() {
+        let mut file = tempfile::tempfile().unwrap();
+        io::Write::write_all(&mut file, b"012345").unwrap();
+        let (mut buffers, tally) = ([[b'.'; 2]; 3], Arc::new(Mutex::new([Some(0); 3])));
+        let mut piece = Piece::new(tally.clone(), Direction::Read, file.as_raw_fd(), 0);
+        for (transfer, buffer) in buffers.iter_mut().enumerate() {
+            // SAFETY: the piece ends before the file does, and before the buffers are used again.
+            unsafe { piece.append(transfer, NonNull::from(buffer).cast(), 2) };
+        }
+        let mut rest = Some(piece);
+        while let Some(mut piece) = rest {
+            let is_bad =
+                (piece.offset..piece.offset + 2 * piece.parts_to_try() as u64).contains(&3);
+            let outcome = if is_bad { Err(io::ErrorKind::Other.into()) } else { piece.call() };
+            rest = piece.advance(outcome);
+        }
+        assert_eq!(*tally.lock(), [Some(2), None, Some(2)]);
+        assert_eq!(buffers.as_flattened(), b"01..45");
     }
 
     #[test]

@@ -23,6 +23,8 @@ fn ten_records() -> (TempDir, Vec<Sample>) {
 fn assert_recovers(folder: &TempDir, kept: &[Sample], notice: &str) {
     let disk = Disk::open(folder, MIB);
     assert!(disk.notices().contains(notice), "{}", disk.notices());
+    let lost = notice.split_once("cut off: ").map_or(0, |(_, count)| count.parse().unwrap());
+    assert_eq!(disk.backend.info().lost_records, lost);
     disk.assert_holds(kept);
     disk.put(&samples(0..10, LEN));
     drop(disk);

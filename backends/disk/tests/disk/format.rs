@@ -41,3 +41,13 @@ fn a_newer_version_is_refused_and_left_intact() {
     assert!(contents() == before);
     assert_eq!(fs::read_dir(&empty).unwrap().count(), 0);
 }
+
+#[test]
+fn a_table_whose_version_cannot_be_read_is_refused_before_anything_is_written() {
+    let (unreadable, empty) = (version_1(), folder());
+    let table = file(&unreadable, "table");
+    fs::remove_file(&table).unwrap();
+    fs::create_dir(&table).unwrap();
+    assert_says(&Disk::refusal(json!({"path": [empty.path(), unreadable.path()]})), &[".table"]);
+    assert_eq!(fs::read_dir(&empty).unwrap().count(), 0);
+}

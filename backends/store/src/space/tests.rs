@@ -1,0 +1,34 @@
+//! The allocator on folders that fail, or that cannot punch holes.
+
+use super::*;
+
+const LEN: NonZeroU32 = NonZeroU32::MIN;
+
+fn take(space: &mut Space) -> Extent {
+    assert!(space.admit(LEN));
+    let Step::Taken(extent) = space.plan(LEN, &[true; 2]) else { panic!("no idle extent") };
+    extent
+}
+
+#[test]
+fn a_folder_is_avoided_for_a_while_and_only_if_another_remains() {
+    let mut space = Space::new(1 << 20);
+    space.add_folder(10, true);
+    space.add_folder(10, true);
+    space.avoid(0, Instant::now());
+    assert_eq!([(); 3].map(|()| take(&mut space).folder()), [1; 3]);
+    space.avoid(0, Instant::now().checked_sub(AVOIDANCE).unwrap());
+    assert_eq!(take(&mut space).folder(), 0);
+    space.avoid(0, Instant::now());
+    space.avoid(1, Instant::now());
+    assert_eq!(take(&mut space).folder(), 0);
+}
+
+#[test]
+fn files_that_cannot_shrink_to_the_capacity_take_records_in_their_lowest_gaps() {
+    let mut space = Space::new(10 * charge_for(LEN));
+    space.add_folder(100, false);
+    assert!([97, 99].iter().all(|&start| space.restore(Extent::new(0, start, LEN))));
+    assert!(space.is_slow_to_shrink());
+    assert_eq!([(); 3].map(|()| take(&mut space).blocks().start), [0, 1, 2]);
+}
