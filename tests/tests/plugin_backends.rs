@@ -81,6 +81,17 @@ async fn a_plugin_says_of_itself_what_the_linked_backend_says() {
 }
 
 #[tokio::test]
+async fn records_lost_at_open_are_counted_across_the_interface() {
+    let (dir, disk) = (tempdir().unwrap(), load("disk"));
+    let backend = disk.open(&disk_in(&dir)).await.unwrap();
+    assert_eq!(backend.put(record(1, 1)).await, [Ok(())]);
+    let data = format!("kvrack-{}.data", backend.info().store_id.unwrap());
+    drop(backend);
+    std::fs::remove_file(dir.path().join(data)).unwrap();
+    assert_eq!(disk.open(&disk_in(&dir)).await.unwrap().info().lost_records, 1);
+}
+
+#[tokio::test]
 async fn instances_and_plugins_side_by_side_keep_their_own_records() {
     let dirs = [tempdir().unwrap(), tempdir().unwrap()];
     let mut backends = Vec::new();

@@ -93,16 +93,16 @@ pub struct Plugin {
         Option<unsafe extern "C" fn(settings: *const Settings, out: *mut *mut Instance) -> Status>,
     /// Gives limits and notices. It must not block.
     pub info: Option<unsafe extern "C" fn(instance: *mut Instance, out: *mut Info) -> Status>,
-    /// Starts a call, which ends with [`Host::complete`]. It must not block.
+    /// Starts a call, which ends with [`Host::complete`]. It may block, unless the instance sets
+    /// [`Info::never_blocks`], and so may `resume` and `cancel`.
     pub submit: Option<unsafe extern "C" fn(instance: *mut Instance, request: *const Request)>,
-    /// Goes on with a call after [`Host::wake`], on the thread that waits for it. The call may have
-    /// been completed meanwhile. It must not block.
+    /// Goes on with a call after [`Host::wake`]. The call may have been completed meanwhile.
     pub resume: Option<unsafe extern "C" fn(instance: *mut Instance, call: u64)>,
     /// Says that nobody waits for a call any more. If that has not been completed yet, it still
-    /// must be, once nothing touches its spans. It must not block.
+    /// must be, once nothing touches its spans.
     pub cancel: Option<unsafe extern "C" fn(instance: *mut Instance, call: u64)>,
     /// Frees an instance, closed or not, once `complete` has been entered for each of its calls.
-    /// It never runs on a thread that is inside the plugin, so it may join the plugin's threads.
+    /// It runs on a thread of its own, so it may block, and join the plugin's threads.
     pub release: Option<unsafe extern "C" fn(instance: *mut Instance)>,
     /// The table of this name, or null. With a null instance it asks the plugin as a whole.
     pub extension:

@@ -5,20 +5,18 @@
 #![allow(unsafe_code)]
 
 use std::{
-    collections::BTreeMap,
-    mem,
+    collections::{BTreeMap, btree_map::Entry},
     pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
     task::{Context, Poll},
-    thread,
 };
 
 use futures_util::task::AtomicWaker;
 use kvrack_abi as abi;
-use kvrack_backend::{Buffer, BufferMut, Result};
+use kvrack_backend::{Buffer, BufferMut, Header, Result};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -44,6 +42,8 @@ struct Call {
     instance: Arc<Instance>,
     op: u32,
     items: usize,
+    /// Whether it still waits for the instance's thread, unknown to the plugin.
+    is_queued: bool,
     lent: Lent,
     bell: Arc<Bell>,
     waiter: oneshot::Sender<Completion>,
@@ -58,7 +58,7 @@ struct Bell {
 
 /// Waits for a call, and cancels it if dropped first.
 pub(crate) struct Waiting<'a> {
-    instance: &'a Instance,
+    instance: &'a Arc<Instance>,
     call: u64,
     bell: Arc<Bell>,
     completion: oneshot::Receiver<Completion>,
@@ -79,7 +79,15 @@ impl Future for Waiting<'_> {
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        if !self.completion.is_terminated() && self.completion.is_empty() {
+        if self.completion.is_terminated() || !self.completion.is_empty() {
+            return;
+        }
+        // Taking back a queued call keeps buffers from piling up behind one that hangs.
+        let queued = match IN_FLIGHT.lock().entry(self.call) {
+            Entry::Occupied(call) if call.get().is_queued => Some(call.remove()),
+            _ => None,
+        };
+        if queued.is_none() {
             self.instance.cancel(self.call);
         }
     }
@@ -104,16 +112,66 @@ pub(crate) unsafe fn submit<'a>(
         instance: instance.clone(),
         op,
         items: items.len(),
+        is_queued: instance.caller().is_some(),
         lent,
         bell: bell.clone(),
         waiter,
     };
     IN_FLIGHT.lock().insert(call, record);
-    let cursor = abi::Bytes::new(cursor);
-    let request = abi::Request { call, op, items: items.as_ptr(), item_count: items.len(), cursor };
-    // SAFETY: the record keeps the spans and the instance alive until the call is completed.
-    unsafe { instance.submit(&request) };
+    if let Some(caller) = instance.caller() {
+        // SAFETY: the caller's promise.
+        let queued = unsafe { Queued::copy(call, op, items, cursor) };
+        caller.run(move || queued.submit());
+    } else {
+        // SAFETY: the record keeps the spans and the instance alive until the call is completed.
+        unsafe { instance.submit(&request(call, op, items, cursor)) };
+    }
     Waiting { instance, call, bell, completion }
+}
+
+fn request(call: u64, op: u32, items: &[abi::Item], cursor: &[u8]) -> abi::Request {
+    let cursor = abi::Bytes::new(cursor);
+    abi::Request { call, op, items: items.as_ptr(), item_count: items.len(), cursor }
+}
+
+/// A request on its way to the instance's thread.
+struct Queued {
+    call: u64,
+    op: u32,
+    items: Vec<abi::Item>,
+    headers: Vec<Vec<u8>>,
+    cursor: Vec<u8>,
+}
+
+// SAFETY: of the items' pointers only the spans are used, and buffers may be sent.
+unsafe impl Send for Queued {}
+
+impl Queued {
+    /// # Safety
+    ///
+    /// As for [`submit`].
+    unsafe fn copy(call: u64, op: u32, items: &[abi::Item], cursor: &[u8]) -> Self {
+        let header = |item: &abi::Item| {
+            // SAFETY: the caller's promise.
+            unsafe { item.header.get(Header::MAX_LEN) }.unwrap_or_default().to_vec()
+        };
+        let headers = items.iter().map(header).collect();
+        Self { call, op, items: items.to_vec(), headers, cursor: cursor.to_vec() }
+    }
+
+    /// Gives the request to the plugin, unless its call has been taken back.
+    fn submit(mut self) {
+        let instance = IN_FLIGHT.lock().get_mut(&self.call).map(|call| {
+            call.is_queued = false;
+            call.instance.clone()
+        });
+        let Some(instance) = instance else { return };
+        for (item, header) in self.items.iter_mut().zip(&self.headers) {
+            item.header = abi::Bytes::new(header);
+        }
+        // SAFETY: the record now stays, and keeps the spans alive, until the call is completed.
+        unsafe { instance.submit(&request(self.call, self.op, &self.items, &self.cursor)) };
+    }
 }
 
 /// [`abi::Host::wake`].
@@ -133,21 +191,8 @@ pub(crate) unsafe extern "C" fn complete(call: u64, raw: *const abi::Answer) {
     };
     // SAFETY: the plugin keeps its answer valid until this returns.
     let answer = unsafe { answer::read(raw, op, items) };
-    // Both go before the waiter wakes, which may count on its memory and its files being free.
-    drop(lent.sources);
-    if let Some(last) = Arc::into_inner(instance) {
-        release_elsewhere(last);
-    }
+    // These go before the waiter wakes, which may count on its memory being free.
+    drop((lent.sources, instance));
     // If nobody waits any more, this frees the buffers.
     drop(waiter.send(answer.map(|answer| (answer, lent.targets))));
-}
-
-/// This thread is inside the plugin, whose `release` may well join it.
-fn release_elsewhere(instance: Instance) {
-    // Without a thread, a leak is the only safe way.
-    let instance = mem::ManuallyDrop::new(instance);
-    let release = move || drop(mem::ManuallyDrop::into_inner(instance));
-    if let Err(error) = thread::Builder::new().name("kvrack-release".to_owned()).spawn(release) {
-        tracing::warn!(%error, "no thread to release a plugin's backend, which stays open");
-    }
 }

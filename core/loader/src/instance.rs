@@ -1,7 +1,11 @@
 //! Safe calls of the plugin's functions that answer at once, and the instance that `open` makes.
 #![allow(unsafe_code)]
 
-use std::{os::unix::ffi::OsStrExt, ptr, sync::Arc};
+use std::{
+    os::unix::ffi::OsStrExt,
+    ptr,
+    sync::{Arc, atomic::AtomicPtr},
+};
 
 use kvrack_abi::{self as abi, Bytes};
 use kvrack_backend::{
@@ -12,6 +16,7 @@ use crate::{
     answer::{self, wrong},
     host::HOST,
     table::Table,
+    threads::{self, Caller},
 };
 
 const MAX_NOTICES: usize = 1 << 16;
@@ -38,6 +43,8 @@ pub(crate) fn describe(table: &Table, settings: &Settings) -> Result<Description
 pub(crate) struct Instance {
     table: Arc<Table>,
     raw: *mut abi::Instance,
+    /// Makes the calls that may block, unless the plugin says that none does.
+    caller: Option<Caller>,
 }
 
 // SAFETY: the interface lets any thread use an instance.
@@ -48,13 +55,23 @@ unsafe impl Sync for Instance {}
 impl Instance {
     /// Blocks for as long as the plugin takes.
     pub(crate) fn open(table: Arc<Table>, settings: &Settings) -> Result<Self> {
+        threads::outwait_releases();
         let mut raw = ptr::null_mut();
         // SAFETY: the arguments are valid, and the status is copied before this thread's next call.
         with_raw(settings, |settings| unsafe { answer::status((table.open)(settings, &mut raw)) })?;
-        Ok(Self { table, raw })
+        let mut instance = Self { table, raw, caller: None };
+        if instance.raw_info()?.never_blocks == 0 {
+            instance.caller = Some(Caller::start()?);
+        }
+        Ok(instance)
     }
 
-    pub(crate) fn info(&self) -> Result<Info> {
+    pub(crate) fn caller(&self) -> Option<&Caller> {
+        self.caller.as_ref()
+    }
+
+    /// Its pointers are valid until this thread next calls the plugin.
+    fn raw_info(&self) -> Result<abi::Info> {
         let mut out = abi::Info {
             storage: abi::STORAGE_MEMORY,
             alignment: 1,
@@ -67,10 +84,18 @@ impl Instance {
             store_id: Bytes::EMPTY,
             notices: ptr::null(),
             notice_count: 0,
+            lost_records: 0,
+            never_blocks: 0,
         };
-        // SAFETY: the arguments are valid, and results are copied before this thread's next call.
+        // SAFETY: the arguments are valid, and the status is copied before this thread's next call.
+        unsafe { answer::status((self.table.info)(self.raw, &raw mut out)) }?;
+        Ok(out)
+    }
+
+    pub(crate) fn info(&self) -> Result<Info> {
+        let out = self.raw_info()?;
+        // SAFETY: the results are copied before this thread's next call.
         let (store_id, notices) = unsafe {
-            answer::status((self.table.info)(self.raw, &raw mut out))?;
             let notices = abi::view(out.notices, out.notice_count, MAX_NOTICES)
                 .ok_or_else(|| wrong("gave a bad pointer for its notices, or too many"))?;
             let notices = notices.iter().map(|&notice| answer::text(notice, "notice"));
@@ -79,6 +104,7 @@ impl Instance {
         let mut info = limits(&out)?;
         info.store_id = Some(store_id).filter(|id| !id.is_empty());
         info.notices = notices;
+        info.lost_records = out.lost_records;
         Ok(info)
     }
 
@@ -90,25 +116,38 @@ impl Instance {
         unsafe { (self.table.submit)(self.raw, request) }
     }
 
-    pub(crate) fn resume(&self, call: u64) {
-        if let Some(resume) = self.table.resume {
-            // SAFETY: the instance is open, and a call that has been completed is ignored.
-            unsafe { resume(self.raw, call) }
-        }
+    pub(crate) fn resume(self: &Arc<Self>, call: u64) {
+        self.tell(self.table.resume, call);
     }
 
-    pub(crate) fn cancel(&self, call: u64) {
-        if let Some(cancel) = self.table.cancel {
-            // SAFETY: the instance is open, and a call that has been completed is ignored.
-            unsafe { cancel(self.raw, call) }
+    pub(crate) fn cancel(self: &Arc<Self>, call: u64) {
+        self.tell(self.table.cancel, call);
+    }
+
+    fn tell(
+        self: &Arc<Self>,
+        function: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
+        call: u64,
+    ) {
+        let Some(function) = function else { return };
+        // SAFETY: the instance is open, and a call that has been completed is ignored.
+        let tell = move |instance: &Self| unsafe { function(instance.raw, call) };
+        match self.caller() {
+            None => tell(self),
+            Some(caller) => {
+                let instance = self.clone();
+                caller.run(move || tell(&instance));
+            }
         }
     }
 }
 
 impl Drop for Instance {
+    /// This thread may be the runtime's, or inside the plugin, whose `release` may well join it.
     fn drop(&mut self) {
+        let (release, raw) = (self.table.release, AtomicPtr::new(self.raw));
         // SAFETY: no call is in flight, or it would share this.
-        unsafe { (self.table.release)(self.raw) }
+        threads::release_elsewhere(move || unsafe { release(raw.into_inner()) });
     }
 }
 

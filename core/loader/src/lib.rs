@@ -14,6 +14,7 @@ mod search;
 mod table;
 #[cfg(test)]
 mod tests;
+mod threads;
 
 pub use plugin::Plugin;
 pub use search::{find, names};

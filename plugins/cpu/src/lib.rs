@@ -1,4 +1,4 @@
 //! The `cpu` backend as `libkvrack_cpu.so`.
 #![forbid(unsafe_code)]
 
-kvrack_sdk::export!(kvrack_cpu::CpuFactory, never_blocks);
+kvrack_sdk::export!(kvrack_cpu::CpuFactory);

@@ -73,6 +73,9 @@ pub(crate) fn info(info: Info) -> Result<abi::Info> {
         store_id: info.store_id.as_ref().map_or(Bytes::EMPTY, text),
         notices: notices.as_ptr(),
         notice_count: notices.len(),
+        lost_records: info.lost_records,
+        // A call either goes to the plugin's own threads, or was exported as never blocking.
+        never_blocks: 1,
     };
     retain((info, notices));
     Ok(raw)

@@ -6,9 +6,11 @@ mod puppet;
 use std::{ffi::c_void, ptr, thread};
 
 use abi_stable::StableAbi;
+use futures_util::FutureExt;
 use kvrack_abi::{self as abi, Bytes, Status};
 use kvrack_backend::{
-    BufferMut, Cursor, Error, ErrorKind, Factory, Found, Info, Key, Read, Result, Settings, Storage,
+    BufferMut, Cursor, Error, ErrorKind, Factory, Found, Header, Info, Key, Read, Record, Result,
+    Settings, Storage,
 };
 use puppet::{ANSWER, OUTCOME, Puppet};
 
@@ -108,10 +110,10 @@ async fn a_second_completion_or_a_late_wake_reaches_no_call() {
 }
 
 #[tokio::test]
-async fn an_idle_instance_is_released_by_its_drop() {
+async fn an_idle_instance_is_released_on_another_thread() {
     let Puppet { backend, mut remote } = Puppet::open().await;
     drop(backend);
-    assert_eq!(remote.released.try_recv(), Ok(thread::current().id()));
+    assert_ne!(remote.released.recv().await.unwrap(), thread::current().id());
 }
 
 #[tokio::test]
@@ -119,11 +121,45 @@ async fn a_busy_instance_is_released_after_its_last_call_and_on_another_thread()
     let Puppet { backend, mut remote } = Puppet::open().await;
     let call = remote.start(&mut backend.contains(vec![KEY])).await;
     drop(backend);
-    assert_eq!(remote.cancelled.try_recv(), Ok(call));
+    assert_eq!(remote.cancelled.recv().await, Some(call));
     assert!(remote.released.is_empty());
 
     puppet::complete(call, &ANSWER);
     assert_ne!(remote.released.recv().await.unwrap(), thread::current().id());
+}
+
+#[tokio::test]
+async fn a_submit_that_blocks_stalls_only_its_instance_and_queued_calls_can_be_dropped() {
+    let Puppet { backend, mut remote } = Puppet::open().await;
+    let gate = remote.gate.clone();
+    let shut = gate.lock().await;
+    let mut stuck = backend.flush();
+    let stuck_call = remote.start(&mut stuck).await;
+    assert!(backend.flush().now_or_never().is_none());
+    assert!(get(&answer(&OUTCOME)).await.is_ok());
+
+    drop(shut);
+    puppet::complete(stuck_call, &ANSWER);
+    assert_eq!(stuck.await, Ok(()));
+    // The dropped call never reaches the plugin, so the next that does is this one.
+    assert_eq!(remote.answer(backend.flush(), &ANSWER).await, Ok(()));
+    assert!(remote.cancelled.is_empty());
+}
+
+#[tokio::test]
+async fn a_plugin_that_never_blocks_is_called_on_the_thread_that_waits() {
+    let Puppet { backend, mut remote } = Puppet::open_with(|it| it.never_blocks = 1).await.unwrap();
+    assert!(backend.flush().now_or_never().is_none());
+    puppet::complete(remote.cancelled.try_recv().unwrap(), &ANSWER);
+}
+
+#[tokio::test]
+async fn a_queued_request_keeps_its_header() {
+    let Puppet { backend, mut remote } = Puppet::open().await;
+    let record =
+        Record { key: KEY, header: Header::new(b"kept").unwrap(), payload: vec![1].into() };
+    assert_eq!(remote.answer(backend.put(vec![record]), &answer(&OUTCOME)).await, [Ok(())]);
+    assert_eq!(*remote.header.lock(), b"kept");
 }
 
 #[tokio::test]

@@ -38,6 +38,10 @@ pub(super) struct Puppet {
 
 /// The test's end of an instance.
 pub(super) struct Remote {
+    /// `submit` blocks while the test holds this.
+    pub(super) gate: Arc<tokio::sync::Mutex<()>>,
+    /// The latest header that was submitted.
+    pub(super) header: Arc<Mutex<Vec<u8>>>,
     submitted: UnboundedReceiver<u64>,
     pub(super) cancelled: UnboundedReceiver<u64>,
     pub(super) released: UnboundedReceiver<ThreadId>,
@@ -46,6 +50,8 @@ pub(super) struct Remote {
 /// The plugin's end.
 struct State {
     edit_info: fn(&mut abi::Info),
+    gate: Arc<tokio::sync::Mutex<()>>,
+    header: Arc<Mutex<Vec<u8>>>,
     submitted: UnboundedSender<u64>,
     cancelled: UnboundedSender<u64>,
     released: UnboundedSender<ThreadId>,
@@ -64,9 +70,18 @@ impl Puppet {
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         let (calls, cancels, ends) =
             (unbounded_channel(), unbounded_channel(), unbounded_channel());
-        let state = State { edit_info, submitted: calls.0, cancelled: cancels.0, released: ends.0 };
+        let (gate, header) = (Arc::default(), Arc::default());
+        let state = State {
+            edit_info,
+            gate: Arc::clone(&gate),
+            header: Arc::clone(&header),
+            submitted: calls.0,
+            cancelled: cancels.0,
+            released: ends.0,
+        };
         PREPARED.lock().insert(number, state);
-        let remote = Remote { submitted: calls.1, cancelled: cancels.1, released: ends.1 };
+        let remote =
+            Remote { gate, header, submitted: calls.1, cancelled: cancels.1, released: ends.1 };
         let settings = Settings::new("tier", Some(number), serde_json::Value::Null);
         Ok(Self { backend: plugin().open(&settings).await?, remote })
     }
@@ -139,7 +154,15 @@ unsafe extern "C" fn info(instance: *mut abi::Instance, out: *mut abi::Info) -> 
 
 unsafe extern "C" fn submit(instance: *mut abi::Instance, request: *const abi::Request) {
     // SAFETY: the host's pointers are valid.
-    unsafe { (*instance.cast::<State>()).submitted.send((*request).call) }.ok();
+    let (state, request) = unsafe { (&*instance.cast::<State>(), &*request) };
+    if request.item_count > 0 {
+        // SAFETY: so are those in its request.
+        *state.header.lock() = unsafe { (*request.items).header.get(usize::MAX) }.unwrap().to_vec();
+    }
+    state.submitted.send(request.call).ok();
+    if state.gate.try_lock().is_err() {
+        drop(state.gate.blocking_lock());
+    }
 }
 
 unsafe extern "C" fn cancel(instance: *mut abi::Instance, call: u64) {

@@ -1,0 +1,54 @@
+//! The threads that call what may block in a plugin, so that it never stalls the host's runtime.
+//!
+//! None is joined, and none is in tokio's blocking pool: a plugin that hangs would hang the host.
+
+use std::{sync::mpsc, thread, time::Duration};
+
+use kvrack_backend::{Error, Result};
+use parking_lot::{Condvar, Mutex};
+
+/// How long an open waits for releases, one of which may hold the store that it wants.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+static RELEASING: Mutex<usize> = Mutex::new(0);
+static RELEASED: Condvar = Condvar::new();
+
+/// A thread that runs jobs in order, and ends once this is dropped.
+pub(crate) struct Caller(mpsc::Sender<Box<dyn FnOnce() + Send>>);
+
+impl Caller {
+    pub(crate) fn start() -> Result<Self> {
+        let (sender, jobs) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        thread::Builder::new()
+            .name("kvrack-submit".to_owned())
+            .spawn(move || jobs.into_iter().for_each(|job| job()))
+            .map_err(|error| Error::from(error).context("starting a thread to call the plugin"))?;
+        Ok(Self(sender))
+    }
+
+    pub(crate) fn run(&self, job: impl FnOnce() + Send + 'static) {
+        // The thread outlives the sender.
+        let _ = self.0.send(Box::new(job));
+    }
+}
+
+/// Runs `release` on a thread of its own. Without one, a leak is the only safe way.
+pub(crate) fn release_elsewhere(release: impl FnOnce() + Send + 'static) {
+    let mut releasing = RELEASING.lock();
+    let spawned = thread::Builder::new().name("kvrack-release".to_owned()).spawn(|| {
+        release();
+        *RELEASING.lock() -= 1;
+        RELEASED.notify_all();
+    });
+    match spawned {
+        Ok(_) => *releasing += 1,
+        Err(error) => {
+            tracing::warn!(%error, "no thread to release a plugin's backend, which stays open");
+        }
+    }
+}
+
+/// Lets a store be opened right after its last backend was dropped. Blocks.
+pub(crate) fn outwait_releases() {
+    RELEASED.wait_while_for(&mut RELEASING.lock(), |count| *count > 0, PATIENCE);
+}
