@@ -1,0 +1,135 @@
+//! Tokens and block ids, from a list or from any buffer of integers.
+
+use std::borrow::Cow;
+
+use kvrack::Error;
+use pyo3::{
+    prelude::*,
+    types::{PyList, PyRange, PyTuple},
+};
+
+use crate::{
+    error::{InputError, OrRaise, type_name},
+    tensor::{Element, Tensor},
+};
+
+/// The limit of a prompt. Checked here too, so that nothing larger is converted first.
+const MAX_LEN: usize = 16 << 20;
+
+/// Numbers that should each fit 32 bits.
+pub(crate) struct Integers {
+    name: &'static str,
+    source: Source,
+}
+
+enum Source {
+    List(Vec<u32>),
+    Buffer(Tensor),
+}
+
+impl Integers {
+    /// `name` is the argument's, for errors.
+    pub(crate) fn of(object: &Bound<'_, PyAny>, name: &'static str) -> PyResult<Self> {
+        let listed = object.is_instance_of::<PyList>()
+            || object.is_instance_of::<PyTuple>()
+            || object.is_instance_of::<PyRange>();
+        let source = match listed {
+            true => Source::List(from_list(object, name)?),
+            false => Source::Buffer(Tensor::of(object, name).map_err(|error| {
+                let problem = error.value(object.py());
+                InputError::new_err(format!("{problem}, or a list of integers"))
+            })?),
+        };
+        Ok(Self { name, source })
+    }
+
+    /// It needs no GIL. A contiguous buffer of `u32` or `i32` is not copied.
+    pub(crate) fn read(&self) -> kvrack::Result<Cow<'_, [u32]>> {
+        match &self.source {
+            Source::List(numbers) => Ok(numbers.into()),
+            Source::Buffer(tensor) => from_buffer(tensor, self.name),
+        }
+    }
+}
+
+fn from_list(list: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<u32>> {
+    let len = list.len().unwrap_or(usize::MAX);
+    check_len(len, name).or_raise()?;
+    let mut numbers = Vec::with_capacity(len);
+    let mut push = |item: Bound<'_, PyAny>| {
+        let index = numbers.len();
+        match item.extract() {
+            Ok(number) => numbers.push(number),
+            Err(_) if item.hasattr("__index__")? => {
+                return Err(out_of_range(name, index, item)).or_raise();
+            }
+            Err(_) => {
+                let message = format!("{name}[{index}] is a {}; give integers", type_name(&item));
+                return Err(InputError::new_err(message));
+            }
+        }
+        Ok(())
+    };
+    match list.cast::<PyList>() {
+        Ok(list) => list.iter().try_for_each(push)?,
+        Err(_) => list.try_iter()?.try_for_each(|item| push(item?))?,
+    }
+    Ok(numbers)
+}
+
+fn from_buffer<'a>(tensor: &'a Tensor, name: &str) -> kvrack::Result<Cow<'a, [u32]>> {
+    let (Element::Integer { signed, big_endian }, ..=8) = (tensor.element, tensor.item_bytes)
+    else {
+        return Err(Error::input(format!("{name} must be integers; convert the array to uint32")));
+    };
+    let elements = tensor.elements().ok_or_else(|| {
+        let axes = tensor.axes.len();
+        Error::input(format!("{name} has {axes} dimensions; give an array with one"))
+    })?;
+    check_len(tensor.len(), name)?;
+
+    // These two are what engines have. The search for a number out of range is left to the slow way.
+    let native = tensor.bytes().filter(|_| !big_endian);
+    match (tensor.item_bytes, native) {
+        (4, Some(bytes)) => {
+            if let Ok(numbers) = bytemuck::try_cast_slice::<_, u32>(bytes)
+                && (!signed || numbers.iter().fold(0, |all, each| all | each) >> 31 == 0)
+            {
+                return Ok(numbers.into());
+            }
+        }
+        (8, Some(bytes)) => {
+            let wide = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes);
+            if wide.clone().fold(0, |all, each| all | each) >> 32 == 0 {
+                return Ok(wide.map(|number| number as u32).collect());
+            }
+        }
+        _ => {}
+    }
+    let narrow = |(index, bytes)| {
+        let number = widen(bytes, signed, big_endian);
+        u32::try_from(number).map_err(|_| out_of_range(name, index, number))
+    };
+    elements.enumerate().map(narrow).collect()
+}
+
+fn widen(bytes: &[u8], signed: bool, big_endian: bool) -> i128 {
+    let append = |number: i128, byte: &u8| number << 8 | i128::from(*byte);
+    let number = match big_endian {
+        true => bytes.iter().fold(0, append),
+        false => bytes.iter().rfold(0, append),
+    };
+    let unused = 128 - 8 * bytes.len();
+    if signed { number << unused >> unused } else { number }
+}
+
+fn check_len(len: usize, name: &str) -> kvrack::Result<()> {
+    match len {
+        ..=MAX_LEN => Ok(()),
+        _ => Err(Error::input(format!("{name} is over the limit of {MAX_LEN} numbers"))),
+    }
+}
+
+fn out_of_range(name: &str, index: usize, number: impl std::fmt::Display) -> Error {
+    Error::input(format!("{name}[{index}] is {number}, out of the range 0 to {}", u32::MAX))
+}

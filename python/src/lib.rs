@@ -1,0 +1,22 @@
+//! `kvrack._native`, the compiled part of the Python package. `_native.pyi` has its interface.
+//!
+//! No thread of Rust ever takes the GIL, and no lock is held while one is waited for.
+
+mod command;
+mod error;
+mod integers;
+mod logs;
+mod paged;
+mod process;
+mod store;
+mod tensor;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(store::open, module)?)?;
+    module.add_class::<store::Store>()
+}

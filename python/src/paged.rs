@@ -1,0 +1,159 @@
+//! From the shapes and strides of an engine's tensors to a layout.
+#![allow(unsafe_code)]
+
+use std::cmp::Reverse;
+
+use kvrack::{Error, Layout, PagedMemory, Result};
+
+use crate::tensor::{Axis, Tensor, span};
+
+/// For the axes besides layers, blocks and content. What an axis means is unknown here.
+const SPARE_LETTERS: &str = "KPHN";
+
+/// Tensors of one shape, each with an axis that block ids index.
+///
+/// A chunk has the tensors in their order, and within each the axes in the order of their strides,
+/// so that a page is copied in runs as long as its memory allows.
+pub(crate) struct Paged {
+    layout: Layout,
+    name: String,
+    /// The address and length of each allocation.
+    allocations: Vec<(usize, usize)>,
+    tensors: Vec<Tensor>,
+}
+
+impl Paged {
+    /// A chunk is `chunk_blocks` blocks. Tensors may be views that interleave in one allocation.
+    pub(crate) fn new(
+        tensors: Vec<Tensor>,
+        block_axis: usize,
+        chunk_blocks: usize,
+    ) -> Result<Self> {
+        let first = check_alike(&tensors, block_axis)?;
+        let mut order: Vec<_> = (0..first.axes.len()).collect();
+        order.retain(|&axis| axis == block_axis || first.axes[axis].len != 1);
+        order.sort_by_key(|&axis| Reverse(first.axes[axis].stride));
+        let name = name(&tensors, &order, block_axis, chunk_blocks);
+
+        let mut width = first.item_bytes;
+        let dense =
+            |axis: usize, width| axis != block_axis && first.axes[axis].stride == width as isize;
+        while let Some(axis) = order.pop_if(|axis| dense(*axis, width)) {
+            width *= first.axes[axis].len;
+        }
+        let mut spare = SPARE_LETTERS.chars();
+        let letter = |&axis| if axis == block_axis { Some('B') } else { spare.next() };
+        let letters: String = order.iter().map(letter).collect::<Option<_>>().ok_or_else(|| {
+            Error::input("the tensors have gaps along more than four axes; give denser ones")
+        })?;
+        let mut sizes = vec![tensors.len()];
+        sizes.extend(order.iter().map(|&axis| first.axes[axis].len).chain([width]));
+        let mut strides: Vec<_> = order.iter().map(|&it| first.axes[it].stride as usize).collect();
+
+        let (order, allocations) = match interleaving(&tensors)? {
+            Some(step) => {
+                strides.insert(0, step);
+                let len = (tensors.len() - 1) * step + first.extent();
+                (format!("L{letters}C"), vec![(first.address, len)])
+            }
+            None => {
+                let each = tensors.iter().map(|tensor| (tensor.address, first.extent()));
+                (format!("L|{letters}C"), each.collect())
+            }
+        };
+        let layout = Layout::strided(&order, &sizes, &strides, 0, chunk_blocks)?;
+        Ok(Self { layout, name, allocations, tensors })
+    }
+
+    /// For the namespace: all that decides where an element is in a chunk, and nothing else. So
+    /// padding, the number of blocks and the split into allocations are not in it.
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Refuses tensors that a load may not write.
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        match self.tensors.iter().position(|tensor| !tensor.writable) {
+            None => Ok(()),
+            Some(index) => {
+                Err(Error::input(format!("tensor {index} is read-only; load into writable ones")))
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The result is dropped before `self`, and is loaded into only after
+    /// [`check_writable`](Self::check_writable). While a transfer runs, the engine does not write
+    /// the blocks that it names, or read those that it loads.
+    pub(crate) unsafe fn memory<'a>(&self) -> Result<PagedMemory<'a>> {
+        let allocations = self.allocations.iter().filter_map(|&(start, len)| span(start, len));
+        // SAFETY: the layout reaches just the elements of the tensors, which `self` keeps
+        // allocated. The rest is the caller's promise.
+        unsafe { PagedMemory::from_raw(&self.layout, allocations) }
+    }
+}
+
+/// Gives the first tensor.
+fn check_alike(tensors: &[Tensor], block_axis: usize) -> Result<&Tensor> {
+    let refuse = |message| Err(Error::input(message));
+    let Some(first) = tensors.first() else {
+        return refuse("there is no tensor; give one, or one for each layer".into());
+    };
+    if block_axis >= first.axes.len() {
+        let axes = first.axes.len();
+        return refuse(format!("block_axis is {block_axis}, and the tensors have {axes} axes"));
+    }
+    if first.axes.iter().any(|axis| axis.len == 0 || axis.stride < 0) {
+        return refuse(format!("the tensors are empty or reversed: {}", describe(first)));
+    }
+    // The stride of an axis with one entry means nothing.
+    let key = |axis: &Axis| (axis.len, if axis.len > 1 { axis.stride } else { 0 });
+    let differs = |other: &Tensor| {
+        other.item_bytes != first.item_bytes
+            || other.axes.iter().map(key).ne(first.axes.iter().map(key))
+    };
+    match tensors.iter().position(differs) {
+        None => Ok(first),
+        Some(index) => refuse(format!(
+            "tensor {index} has {}, and tensor 0 has {}; give each kind a cache of its own",
+            describe(&tensors[index]),
+            describe(first)
+        )),
+    }
+}
+
+fn describe(tensor: &Tensor) -> String {
+    let (shape, strides): (Vec<_>, Vec<_>) = tensor.axes.iter().map(|a| (a.len, a.stride)).unzip();
+    format!("shape {shape:?} with byte strides {strides:?}")
+}
+
+/// Such as `32 x [2, B16, 16, 8, 128] x 2 in order [0, 1, 3, 2, 4]`. It is part of every key, so
+/// any change to it turns all stored chunks into misses.
+fn name(tensors: &[Tensor], order: &[usize], block_axis: usize, chunk_blocks: usize) -> String {
+    let size = |(index, axis): (usize, &Axis)| match index == block_axis {
+        true => format!("B{chunk_blocks}"),
+        false => axis.len.to_string(),
+    };
+    let (count, first) = (tensors.len(), &tensors[0]);
+    let shape = first.axes.iter().enumerate().map(size).collect::<Vec<_>>().join(", ");
+    format!("{count} x [{shape}] x {} in order {order:?}", first.item_bytes)
+}
+
+/// The step from each tensor to the next, if they reach into one another.
+fn interleaving(tensors: &[Tensor]) -> Result<Option<usize>> {
+    let starts: Vec<_> = tensors.iter().map(|tensor| tensor.address).collect();
+    let mut sorted = starts.clone();
+    sorted.sort_unstable();
+    if sorted.array_windows().all(|[low, high]| high - low >= tensors[0].extent()) {
+        return Ok(None);
+    }
+    let step = sorted[1] - sorted[0];
+    match step > 0 && starts.array_windows().all(|[this, next]| this + step == *next) {
+        true => Ok(Some(step)),
+        false => Err(Error::input(
+            "the tensors overlap; views that interleave in one allocation must be evenly spaced, \
+             and in the order of their addresses",
+        )),
+    }
+}

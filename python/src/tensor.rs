@@ -1,0 +1,187 @@
+//! Where the bytes of a Python object are: a torch tensor, a NumPy array or any other buffer.
+#![allow(unsafe_code)]
+
+use std::{
+    ptr::{self, NonNull},
+    slice,
+};
+
+use pyo3::{
+    buffer::{ElementType, PyUntypedBuffer},
+    intern,
+    prelude::*,
+};
+
+use crate::error::{InputError, type_name};
+
+/// One dimension of a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Axis {
+    pub(crate) len: usize,
+    /// In bytes.
+    pub(crate) stride: isize,
+}
+
+/// A strided array in host memory, which stays allocated while this lives.
+pub(crate) struct Tensor {
+    /// Of the first element.
+    pub(crate) address: usize,
+    pub(crate) axes: Vec<Axis>,
+    pub(crate) item_bytes: usize,
+    pub(crate) writable: bool,
+    pub(crate) element: Element,
+    _owner: Owner,
+}
+
+/// As much of an element's type as it takes to read tokens.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Element {
+    Integer { signed: bool, big_endian: bool },
+    Other,
+}
+
+enum Owner {
+    Buffer { _export: PyUntypedBuffer },
+    Storage { _storage: Py<PyAny> },
+}
+
+impl Tensor {
+    /// `what` names the object in an error.
+    pub(crate) fn of(object: &Bound<'_, PyAny>, what: impl std::fmt::Display) -> PyResult<Self> {
+        let py = object.py();
+        let described = match PyUntypedBuffer::get(object) {
+            Ok(buffer) => Self::of_buffer(buffer),
+            Err(_) if object.hasattr(intern!(py, "untyped_storage"))? => Self::of_torch(object),
+            Err(_) if object.hasattr(intern!(py, "__array_interface__"))? => Self::of_array(object),
+            Err(_) => Err(InputError::new_err(format!(
+                "a {} is no buffer; give bytes, a NumPy array or a torch tensor",
+                type_name(object)
+            ))),
+        };
+        described.map_err(|error| InputError::new_err(format!("{what}: {}", error.value(py))))
+    }
+
+    fn of_buffer(buffer: PyUntypedBuffer) -> PyResult<Self> {
+        let format = buffer.format().to_bytes();
+        // Field names stand between colons.
+        let has_objects = format.split(|&c| c == b':').step_by(2).any(|part| part.contains(&b'O'));
+        if has_objects || buffer.suboffsets().is_some() {
+            return Err(InputError::new_err("it holds pointers; give an array of numbers"));
+        }
+        let big_endian = matches!(format.first(), Some(b'>' | b'!'));
+        let element = match ElementType::from_format(buffer.format()) {
+            ElementType::SignedInteger { .. } => Element::Integer { signed: true, big_endian },
+            ElementType::UnsignedInteger { .. } => Element::Integer { signed: false, big_endian },
+            _ => Element::Other,
+        };
+        let axes = buffer.shape().iter().zip(buffer.strides());
+        Ok(Self {
+            address: buffer.buf_ptr().expose_provenance(),
+            axes: axes.map(|(&len, &stride)| Axis { len, stride }).collect(),
+            item_bytes: buffer.item_size(),
+            writable: !buffer.readonly(),
+            element,
+            _owner: Owner::Buffer { _export: buffer },
+        })
+    }
+
+    /// NumPy exports no buffer of a type that was added to it, such as bfloat16.
+    fn of_array(array: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let unsigned = format!("u{}", array.getattr("itemsize")?);
+        let buffer = PyUntypedBuffer::get(&array.call_method1("view", (unsigned,))?)?;
+        Ok(Self { element: Element::Other, ..Self::of_buffer(buffer)? })
+    }
+
+    fn of_torch(tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let py = tensor.py();
+        if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            return Err(InputError::new_err(format!(
+                "it is on {}, and only tensors in host memory are supported; copy it with .cpu()",
+                tensor.getattr("device")?
+            )));
+        }
+        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+        let number = |of: &Bound<'_, PyAny>, name| of.call_method0(name)?.extract::<usize>();
+        let item_bytes = number(tensor, intern!(py, "element_size"))?;
+        let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
+        let strides: Vec<isize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
+        let axis = |(len, stride): (usize, isize)| Axis {
+            len,
+            stride: stride.saturating_mul(item_bytes as isize),
+        };
+        let dtype = dtype(tensor)?;
+        let element = match dtype.trim_end_matches(char::is_numeric) {
+            kind @ ("int" | "uint") => {
+                Element::Integer { signed: kind == "int", big_endian: false }
+            }
+            _ => Element::Other,
+        };
+        let start = number(&storage, intern!(py, "data_ptr"))?;
+        let end = start + number(&storage, intern!(py, "nbytes"))?;
+        let tensor = Self {
+            address: number(tensor, intern!(py, "data_ptr"))?,
+            axes: shape.into_iter().zip(strides).map(axis).collect(),
+            item_bytes,
+            writable: true,
+            element,
+            _owner: Owner::Storage { _storage: storage.unbind() },
+        };
+        let inside = start != 0 && tensor.address.saturating_add(tensor.extent()) <= end;
+        match inside || tensor.len() == 0 {
+            true => Ok(tensor),
+            false => Err(InputError::new_err("its storage has been freed or shrunk")),
+        }
+    }
+
+    /// The number of elements.
+    pub(crate) fn len(&self) -> usize {
+        self.axes.iter().fold(1, |len, axis| len.saturating_mul(axis.len))
+    }
+
+    /// From the first element to the end of the last, if no stride is negative.
+    pub(crate) fn extent(&self) -> usize {
+        let reach = |axis: &Axis| axis.len.saturating_sub(1).saturating_mul(axis.stride as usize);
+        self.axes.iter().map(reach).fold(self.item_bytes, usize::saturating_add)
+    }
+
+    /// All of its bytes, if they lie in C order with no gaps.
+    pub(crate) fn contiguous(&self) -> Option<NonNull<[u8]>> {
+        if self.len() == 0 {
+            return Some(NonNull::slice_from_raw_parts(NonNull::dangling(), 0));
+        }
+        let mut moving = self.axes.iter().rev().filter(|axis| axis.len > 1);
+        let len = moving.try_fold(self.item_bytes, |inside, axis| {
+            (axis.stride == inside as isize).then(|| inside * axis.len)
+        })?;
+        span(self.address, len)
+    }
+
+    /// The bytes of each element of a tensor with one axis.
+    pub(crate) fn elements(&self) -> Option<impl Iterator<Item = &[u8]>> {
+        let [Axis { len, stride }] = self.axes[..] else { return None };
+        let first = ptr::with_exposed_provenance::<u8>(self.address);
+        Some((0..len as isize).map(move |index| {
+            // SAFETY: it is an element, which the owner keeps allocated. As with any call that
+            // lets go of the GIL, the caller does not write what it has lent.
+            unsafe { slice::from_raw_parts(first.offset(index * stride), self.item_bytes) }
+        }))
+    }
+
+    /// As [`contiguous`](Self::contiguous), to read.
+    pub(crate) fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: as for `elements`.
+        self.contiguous().map(|bytes| unsafe { bytes.as_ref() })
+    }
+}
+
+/// The name that torch and NumPy both give to the type of an array's elements.
+pub(crate) fn dtype(array: &Bound<'_, PyAny>) -> PyResult<String> {
+    let dtype = array.getattr(intern!(array.py(), "dtype"))?.str()?;
+    Ok(dtype.to_str()?.trim_start_matches("torch.").to_owned())
+}
+
+/// `None` for a null address.
+pub(crate) fn span(address: usize, len: usize) -> Option<NonNull<[u8]>> {
+    let start = NonNull::new(ptr::with_exposed_provenance_mut(address))?;
+    Some(NonNull::slice_from_raw_parts(start, len))
+}
