@@ -58,7 +58,7 @@ async fn a_full_tier_keeps_to_its_capacity_through_kills_and_then_to_a_smaller_o
         assert!(allocated(folder.path()) <= 16 << 20);
     }
     let manager = open(folder.path(), "8MiB").await.unwrap();
-    let used = manager.status().tiers[1].used_bytes;
+    let used = manager.status().await.unwrap().tiers[1].used_bytes;
     assert!(7 << 20 < used && used <= 8 << 20 && allocated(folder.path()) <= 8 << 20, "{used}");
     assert_eq!(load(&manager, flushed).await, Ok(CHUNKS));
     assert_eq!(load(&manager, 1).await, Ok(0));

@@ -13,7 +13,8 @@ const PAGE: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct CpuBackend {
-    records: RwLock<KeyMap<(Header, Buffer)>>,
+    /// The manager gives this tier empty headers, which then take only a word.
+    records: RwLock<KeyMap<(Option<Box<Header>>, Buffer)>>,
 }
 
 #[async_trait]
@@ -26,7 +27,8 @@ impl Backend for CpuBackend {
 
     async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
         let put = |Record { key, header, payload }| {
-            let payload = payload.keep()?;
+            let (header, payload) =
+                ((header != Header::default()).then(|| header.into()), payload.keep()?);
             self.records.write().insert(*key.as_bytes(), (header, payload));
             Ok(())
         };
@@ -36,7 +38,9 @@ impl Backend for CpuBackend {
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
         let get = |read: Read| {
             let record = self.records.read().get(read.key.as_bytes()).cloned();
-            record.map(|(header, payload)| read.fill(header, payload.bytes()?)).transpose()
+            record
+                .map(|(header, payload)| read.fill(*header.unwrap_or_default(), payload.bytes()?))
+                .transpose()
         };
         reads.into_iter().map(get).collect()
     }
@@ -60,7 +64,7 @@ impl Backend for CpuBackend {
         let listings = (rest.by_ref().take(PAGE))
             .map(|(_, key, (header, payload))| Listing {
                 key: Key::new(*key),
-                header: header.clone(),
+                header: header.as_deref().cloned().unwrap_or_default(),
                 len: payload.len(),
             })
             .collect();

@@ -68,7 +68,7 @@ impl Connector {
             store.commit(slot);
             pace.after(layout.chunk_bytes()).await;
         }
-        Ok(store.accepted())
+        store.finish().await
     }
 
     /// Loads the chunks of `range`, and says how many, from its first, are now valid. The blocks

@@ -96,7 +96,7 @@ async fn ranges_take_their_own_block_ids_and_cached_chunks_are_passed_over() {
     let mut engine = Engine::new(None, 8, 4096).await;
     assert_eq!(engine.store(0..3).await, Ok(3));
     assert_eq!(engine.store(1..6).await, Ok(5));
-    assert_eq!(engine.connector.manager().status().stored_chunks, 6);
+    assert_eq!(engine.connector.manager().status().await.unwrap().stored_chunks, 6);
     assert_eq!(engine.load(7..8).await, Ok(0));
     assert_eq!(engine.load(3..3).await, Ok(0));
     assert_eq!(engine.load(2..8).await, Ok(4));
@@ -139,7 +139,7 @@ async fn a_read_that_ends_after_its_load_was_dropped_never_reaches_the_engine() 
     assert_eq!(lease.read_into(&mut [[0; 4096]; 4]).await, Ok(4));
     drop(lease);
     engine.assert_holds(0..0);
-    assert_eq!(engine.connector.manager().status().leases, 0);
+    assert_eq!(engine.connector.manager().status().await.unwrap().leases, 0);
 }
 
 #[tokio::test]
@@ -149,13 +149,13 @@ async fn a_large_copy_yields_midway_and_a_store_dropped_there_stores_nothing() {
     {
         // The poll that gets the buffer also makes the first step of the copy.
         let mut store = pin!(engine.store(0..1));
-        while manager.status().pool.used_bytes == 0 {
+        while manager.status().await.unwrap().pool.used_bytes == 0 {
             assert!(store.as_mut().now_or_never().is_none(), "the copy never yielded");
             tokio::task::yield_now().await;
         }
     }
     assert_eq!(manager.lookup(&engine.chain).await.chunks(), 0);
-    assert_eq!(manager.status().pool.used_bytes, 0);
+    assert_eq!(manager.status().await.unwrap().pool.used_bytes, 0);
     assert_eq!(engine.store(0..1).await, Ok(1));
     assert_eq!(engine.load(0..1).now_or_never(), None);
     assert_eq!(engine.load(0..1).await, Ok(1));
@@ -196,7 +196,7 @@ async fn wrong_block_ids_are_refused_before_any_chunk_moves() {
     );
     assert_refused(store(0..2, &[0, 1, 2, 4]).await, "block id 4, at index 3, is past the end");
     assert_refused(store(1..3, &[0, 1, 2, 3]).await, "1..3");
-    assert_eq!(connector.manager().status().stored_chunks, 0);
+    assert_eq!(connector.manager().status().await.unwrap().stored_chunks, 0);
 
     assert_eq!(engine.store(0..2).await, Ok(2));
     engine.to = vec![0, 1, 2, 0];

@@ -11,7 +11,8 @@
 //! | 16 | 8 | The payload's checksum |
 //! | 24 | 8, 8 | Model, tenant |
 //! | 40 | 32, 32 | Namespace, parent |
-//! | 104 | any | Room for later fields, which a reader passes over |
+//! | 104 | 2, 2 | Rank, and how many ranks the chunk has |
+//! | 108 | any | Room for later fields, which a reader passes over |
 //! | last 8 | 8 | A checksum of the key and all of the above. It stands last in every version |
 
 use std::sync::{Arc, OnceLock};
@@ -19,7 +20,10 @@ use std::sync::{Arc, OnceLock};
 use kvrack_backend::{Buffer, Error, ErrorKind, Found, Header, Key, Record, Result};
 use kvrack_kernels::checksum;
 
-use crate::{Chain, identity::Owner};
+use crate::{
+    Chain,
+    identity::{Owner, chain::Shard},
+};
 
 const VERSION: u16 = 1;
 const HAS_PARENT: u16 = 1;
@@ -34,6 +38,7 @@ pub(crate) struct Meta {
     pub(crate) parent: Option<Key>,
     pub(crate) namespace: Key,
     pub(crate) owner: Owner,
+    pub(crate) shard: Shard,
     pub(crate) stamp: Stamp,
     pub(crate) len: usize,
 }
@@ -53,6 +58,7 @@ impl Chunk {
             parent: chain.parent(index),
             namespace: chain.namespace.root,
             owner: chain.namespace.owner,
+            shard: chain.shard(),
             stamp,
             len: payload.len(),
         };
@@ -62,7 +68,8 @@ impl Chunk {
     /// A chunk that only changes its place in the pool, for which its key is all that is needed.
     pub(crate) fn moved(key: Key, payload: Buffer) -> Arc<Self> {
         let (owner, len) = (Owner { model: 0, tenant: 0 }, payload.len());
-        let meta = Meta { key, parent: None, namespace: key, owner, stamp: 0, len };
+        let meta =
+            Meta { key, parent: None, namespace: key, owner, shard: Shard::ONLY, stamp: 0, len };
         Arc::new(Self { meta, payload, checksum: OnceLock::new() })
     }
 
@@ -100,6 +107,7 @@ impl Meta {
         }
         bytes.extend(self.namespace.as_bytes());
         bytes.extend(self.parent.as_ref().map_or(&[0; 32], Key::as_bytes));
+        bytes.extend([self.shard.rank, self.shard.ranks].map(u16::to_le_bytes).as_flattened());
         bytes.extend(checksum(&[self.key.as_bytes(), &bytes]).to_le_bytes());
         Header::new(&bytes)
     }
@@ -131,11 +139,15 @@ impl Meta {
         let (stamp, sum, owner) = (word()?, word()?, Owner { model: word()?, tenant: word()? });
         let namespace = Key::new(take(&mut rest)?);
         let parent = Some(Key::new(take(&mut rest)?)).filter(|_| flags & HAS_PARENT != 0);
-        Some((Self { key, parent, namespace, owner, stamp, len }, sum))
+        let [rank, ranks] = [take(&mut rest)?, take(&mut rest)?].map(u16::from_le_bytes);
+        Some((
+            Self { key, parent, namespace, owner, shard: Shard { rank, ranks }, stamp, len },
+            sum,
+        ))
     }
 }
 
-fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
+pub(crate) fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
     let (field, after) = rest.split_first_chunk()?;
     *rest = after;
     Some(*field)
@@ -153,13 +165,28 @@ mod tests {
 
     fn meta() -> Meta {
         let (parent, namespace) = (Some(Key::new([2; 32])), Key::new([3; 32]));
-        Meta { key: KEY, parent, namespace, owner: Owner { model: 4, tenant: 5 }, stamp: 6, len: 7 }
+        Meta {
+            key: KEY,
+            parent,
+            namespace,
+            owner: Owner { model: 4, tenant: 5 },
+            shard: Shard { rank: 1, ranks: 2 },
+            stamp: 6,
+            len: 7,
+        }
     }
 
     /// A header spelt out from the table above.
     fn header(version: u8, later_fields: &[u8]) -> Header {
         let words = [6_u64, 8, 4, 5].map(u64::to_le_bytes).concat();
-        let body = [&[version, 0, 1, 0, 7, 0, 0, 0], &*words, &[3; 32], &[2; 32], later_fields];
+        let body = [
+            &[version, 0, 1, 0, 7, 0, 0, 0],
+            &*words,
+            &[3; 32],
+            &[2; 32],
+            &[1, 0, 2, 0],
+            later_fields,
+        ];
         let sum = checksum(&[KEY.as_bytes(), &body.concat()]).to_le_bytes();
         Header::new(&[&*body.concat(), &sum].concat()).unwrap()
     }

@@ -1,11 +1,12 @@
 //! The manager's counters, at one moment.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::hub::Hub;
 
 /// Counts since the manager was opened, and how things stand now.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Status {
     /// Chunks that lookups asked for.
@@ -27,7 +28,8 @@ pub struct Status {
 }
 
 /// The pool's size.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct PoolStatus {
     /// What it may grow to.
@@ -39,7 +41,7 @@ pub struct PoolStatus {
 }
 
 /// Whether a tier is in use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum TierState {
@@ -53,7 +55,8 @@ pub enum TierState {
 }
 
 /// One tier's counts.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct TierStatus {
     /// Its name in the config.
@@ -93,6 +96,25 @@ pub struct TierStatus {
     pub notices: Vec<String>,
     /// The latest thing that went wrong.
     pub last_error: Option<String>,
+}
+
+/// What [`Manager::verify`](crate::Manager::verify) found in one tier.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Verified {
+    /// The tier.
+    pub name: String,
+    /// The chunks that it should have had.
+    pub chunks: u64,
+    /// Their length.
+    pub bytes: u64,
+    /// Those that failed the check, now or at start. They have been dropped.
+    pub damaged: u64,
+    /// Those that the backend did not have. They have been dropped.
+    pub missing: u64,
+    /// Those that could not be read. They have been kept.
+    pub unreadable: u64,
 }
 
 impl Status {

@@ -11,9 +11,10 @@ use super::{Builder, check::Plan};
 use crate::{
     Manager,
     clock::SinceStart,
+    embedded::{Embedded, close_backends},
     hub::Hub,
-    manager::close_backends,
     marks::Marks,
+    service,
     state::{Events, Index, Shelf, State},
     tier::{Tier, blocking, recover, run_writer, within},
 };
@@ -26,7 +27,13 @@ impl Builder {
     ///
     /// A tier that cannot be opened is an error. One that opens and cannot be scanned is bypassed.
     pub async fn open(mut self) -> Result<Manager> {
-        self.start().await.map_err(|error| self.blame(error))
+        self.start(Duration::MAX).await.map_err(|error| self.blame(error))
+    }
+
+    /// As [`open`](Self::open), but it waits only a moment for the scans. A tier whose scan takes
+    /// longer joins when it is done.
+    pub async fn open_early(mut self) -> Result<Manager> {
+        self.start(Duration::from_millis(250)).await.map_err(|error| self.blame(error))
     }
 
     /// Opens every backend and closes it again, evicting nothing, and gives their notices.
@@ -39,7 +46,7 @@ impl Builder {
         probe.await.map_err(|error| self.blame(error))
     }
 
-    async fn start(&mut self) -> Result<Manager> {
+    async fn start(&mut self, patience: Duration) -> Result<Manager> {
         let (plans, capacity) = self.plan()?;
         let pool = &self.config.pool;
         let (preallocate, hugepages, numa) = (pool.preallocate, pool.hugepages, pool.numa);
@@ -56,17 +63,14 @@ impl Builder {
         let state = Marks::load(&mark_files).and_then(|marks| self.state(&tiers, &plans, marks));
         let state = or_close(state, &tiers).await?;
         let hub = Arc::new(Hub::new(pool, tiers, state, mark_files));
-        or_close(recover_all(&hub).await, &hub.tiers).await?;
-
-        // Writers start only now, so a start that is refused has removed nothing.
-        let manager = Manager::new(hub.clone());
-        let untidy =
-            hub.all_tiers().iter().filter(|tier| !hub.state.lock().lanes[*tier].queue.is_idle());
-        let untidy = untidy.collect();
-        for tier in hub.all_tiers().iter() {
-            tokio::spawn(run_writer(hub.clone(), tier));
+        let manager = service::manager(Embedded::new(hub.clone()));
+        let scans =
+            join_all(hub.all_tiers().iter().map(|tier| tokio::spawn(bring_up(hub.clone(), tier))));
+        let scans = tokio::time::timeout(patience, scans).await.unwrap_or_default();
+        if let Some(refusal) = scans.into_iter().flatten().find_map(Result::err) {
+            let _ = manager.close().await;
+            return Err(refusal);
         }
-        hub.settle(untidy).await;
         Ok(manager)
     }
 
@@ -128,19 +132,25 @@ async fn or_close<T>(result: Result<T>, tiers: &[Tier]) -> Result<T> {
     result
 }
 
-async fn recover_all(hub: &Hub) -> Result<()> {
-    let results = join_all(hub.all_tiers().iter().map(|tier| recover(hub, tier))).await;
-    let mut state = hub.state.lock();
-    for (tier, result) in results.into_iter().enumerate() {
-        match result {
+/// Scans a tier, starts its writer, and waits until it has removed what the scan left out.
+async fn bring_up(hub: Arc<Hub>, tier: usize) -> Result<()> {
+    let scan = recover(&hub, tier).await;
+    let is_untidy = {
+        let mut state = hub.state.lock();
+        match &scan {
             Ok(()) => state.ready.insert(tier),
-            Err(error) if error.kind() == ErrorKind::Incompatible => {
-                return Err(hub.tiers[tier].blame(error));
-            }
-            Err(error) => state.bypass(tier, &error),
+            Err(error) => state.bypass(tier, error),
         }
+        !state.lanes[tier].queue.is_idle()
+    };
+    tokio::spawn(run_writer(hub.clone(), tier));
+    if is_untidy {
+        hub.settle([tier].into_iter().collect()).await;
     }
-    Ok(())
+    match scan {
+        Err(error) if error.kind() == ErrorKind::Incompatible => Err(hub.tiers[tier].blame(error)),
+        _ => Ok(()),
+    }
 }
 
 fn notices(tier: &Tier) -> impl Iterator<Item = String> {

@@ -88,6 +88,16 @@ pub(super) fn state_dir() -> Option<PathBuf> {
     user_dir("XDG_STATE_HOME", ".local/state")
 }
 
+/// The socket of a server whose config names none. Each user has their own.
+pub fn default_socket() -> PathBuf {
+    let runtime_dir = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
+    let folder = match runtime_dir.filter(|dir| dir.is_absolute() && dir.is_dir()) {
+        Some(dir) => dir.join("kvrack"),
+        None => env::temp_dir().join(format!("kvrack-{}", rustix::process::geteuid().as_raw())),
+    };
+    folder.join("kvrack.sock")
+}
+
 pub(super) fn command_dir() -> Option<PathBuf> {
     Some(env::current_exe().ok()?.parent()?.to_owned())
 }

@@ -19,7 +19,7 @@ use std::{
 
 use kvrack_backend::{Error, Result};
 use kvrack_memory::Numa;
-pub use machine::memory_limit;
+pub use machine::{default_socket, memory_limit};
 use serde_json::Value;
 use variables::{Override, Variables};
 
@@ -37,10 +37,22 @@ pub struct Config {
     pub plugin_dirs: Vec<PathBuf>,
     /// Where the manager keeps what must outlive every tier.
     pub state_dir: PathBuf,
+    /// Where `kvrack serve` listens, and for whom.
+    pub server: ServerConfig,
     /// The host memory that chunks pass through.
     pub pool: PoolConfig,
     /// The tiers, fastest first.
     pub tiers: Vec<TierConfig>,
+}
+
+/// The `server` section.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ServerConfig {
+    /// The Unix socket.
+    pub socket: PathBuf,
+    /// The name or number of a group whose members may connect, beside the owner.
+    pub socket_group: Option<String>,
 }
 
 /// The `pool` section.

@@ -7,7 +7,7 @@ use kvrack_memory::Numa;
 use serde_json::Value;
 
 use super::{
-    Config, PoolConfig, Source, TierConfig,
+    Config, PoolConfig, ServerConfig, Source, TierConfig,
     limits::{self, MAX_TIERS},
     machine,
 };
@@ -23,6 +23,7 @@ pub(super) fn read(value: &Value, base_dir: &Path) -> Result<Config> {
     let mut keys = Options::new("", value, base_dir)?;
     let mut plugin_dirs = keys.paths("plugin_dirs")?;
     let state_dir = keys.path("state_dir")?;
+    let server = keys.raw("server")?.unwrap_or(&Value::Null);
     let pool = keys.raw("pool")?.unwrap_or(&Value::Null);
     let tiers = keys.raw("tiers")?;
     keys.finish()?;
@@ -48,6 +49,7 @@ pub(super) fn read(value: &Value, base_dir: &Path) -> Result<Config> {
         base_dir: base_dir.to_owned(),
         plugin_dirs,
         state_dir,
+        server: read_server(server, base_dir)?,
         pool: read_pool(pool, base_dir)?,
         tiers,
     })
@@ -68,6 +70,14 @@ fn refuse_fused_keys(value: &Value) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+fn read_server(value: &Value, base_dir: &Path) -> Result<ServerConfig> {
+    let mut keys = Options::new("server", value, base_dir)?;
+    let socket = keys.path("socket")?.unwrap_or_else(machine::default_socket);
+    let socket_group = keys.text("socket_group")?;
+    keys.finish()?;
+    Ok(ServerConfig { socket, socket_group })
 }
 
 fn read_pool(value: &Value, base_dir: &Path) -> Result<PoolConfig> {

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::{file, limits::MAX_TIERS, schema, working_dir};
 
 const PREFIX: &str = "KVRACK_";
-const SECTIONS: &[&str] = &["config", "log", "plugin_dirs", "state_dir", "pool", "tiers"];
+const SECTIONS: &[&str] = &["config", "log", "plugin_dirs", "state_dir", "server", "pool", "tiers"];
 const TIER_KEYS: &[&str] =
     &["type", "library", "name", "capacity", "eviction", "timeout", "options"];
 
@@ -98,8 +98,12 @@ impl Override {
     pub(super) fn apply(&self, config: &mut Value) -> Result<()> {
         match (self.key.as_str(), self.key.split_once('_')) {
             ("state_dir", _) => *entry(config, "state_dir")? = self.text.as_str().into(),
-            (section @ ("pool" | "tiers"), _) => *entry(config, section)? = file::yaml(&self.text)?,
-            (_, Some(("pool", key))) => *entry(entry(config, "pool")?, key)? = self.value(),
+            (section @ ("server" | "pool" | "tiers"), _) => {
+                *entry(config, section)? = file::yaml(&self.text)?;
+            }
+            (_, Some((section @ ("server" | "pool"), key))) => {
+                *entry(entry(config, section)?, key)? = self.value();
+            }
             (_, Some(("tiers", rest))) => self.apply_to_tier(entry(config, "tiers")?, rest)?,
             (key, _) => {
                 let fix = did_you_mean(key, SECTIONS);

@@ -6,8 +6,8 @@ use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Footprint, Key, Parent,
 use kvrack_collections::KeyMap;
 use tokio::time::Instant;
 
-use super::TierSet;
-use crate::{Clock, chunk::Meta, marks::Target};
+use super::{TierSet, prefix::longest_prefix};
+use crate::{Chain, Clock, chunk::Meta, identity::chain::Shard, marks::Target};
 
 /// How long a lease protects its chunks.
 const LEASE_TIME: Duration = Duration::from_secs(60);
@@ -21,6 +21,7 @@ struct Entry {
     tenant: u32,
     leases: u16,
     holders: TierSet,
+    shard: Shard,
 }
 
 /// One tier's part of the index.
@@ -103,7 +104,7 @@ impl Index {
         });
         holders.insert(tier);
         let (model, tenant) = (meta.owner.model as u32, meta.owner.tenant as u32);
-        let entry = Entry { len, model, tenant, leases, holders };
+        let entry = Entry { len, model, tenant, leases, holders, shard: meta.shard };
         let (id, _) = self.entries.insert(*meta.key.as_bytes(), entry);
 
         let shelf = &mut self.shelves[tier];
@@ -149,27 +150,39 @@ impl Index {
         evictable_key(policy.victim(&|id| evictable_key(id).is_some(), self.clock.now())?)
     }
 
-    /// Leases the longest prefix of `keys` that the `usable` tiers hold, and gives its length.
-    pub(crate) fn lease(&mut self, keys: &[Key], usable: TierSet) -> (Option<LeaseId>, usize) {
+    /// Leases what the longest servable prefix of `chain` needs from the `usable` tiers, and gives
+    /// the prefix's length.
+    pub(crate) fn lookup(&mut self, chain: &Chain, usable: TierSet) -> (Option<LeaseId>, usize) {
         self.expire_leases();
-        let mut ids = Vec::with_capacity(keys.len());
-        for key in keys {
-            let Some(id) = self.entries.id(key.as_bytes()) else { break };
-            let servable = |entry: &&mut Entry| {
-                !(entry.holders & usable).is_empty() && entry.leases < u16::MAX
-            };
-            let Some(entry) = self.entries.at_mut(id).filter(servable) else { break };
-            entry.leases += 1;
-            ids.push(ChunkId(id));
-        }
-        if ids.is_empty() {
-            return (None, 0);
-        }
+        let (hit, ids) = longest_prefix(chain, |key| self.leasable(key, usable));
         self.tell_policies(&ids, |policy, chain, now| policy.touch(chain, now));
+        (self.lease(ids), hit)
+    }
+
+    /// Leases the leading `keys` that the `usable` tiers hold, and says how many those are.
+    pub(crate) fn claim(&mut self, keys: &[Key], usable: TierSet) -> (Option<LeaseId>, usize) {
+        self.expire_leases();
+        let ids: Vec<_> = keys.iter().map_while(|key| self.leasable(key, usable)).collect();
+        let count = ids.len();
+        (self.lease(ids), count)
+    }
+
+    fn leasable(&self, key: &Key, usable: TierSet) -> Option<ChunkId> {
+        let id = self.entries.id(key.as_bytes())?;
+        let (_, entry) = self.entries.at(id)?;
+        (!(entry.holders & usable).is_empty() && entry.leases < u16::MAX).then_some(ChunkId(id))
+    }
+
+    fn lease(&mut self, mut ids: Vec<ChunkId>) -> Option<LeaseId> {
+        ids.retain(|id| {
+            let entry = self.entries.at_mut(id.0).filter(|entry| entry.leases < u16::MAX);
+            entry.map(|entry| entry.leases += 1).is_some()
+        });
         self.leases_given += 1;
-        let (lease, len) = (LeaseId(Instant::now() + LEASE_TIME, self.leases_given), ids.len());
+        let lease =
+            (!ids.is_empty()).then(|| LeaseId(Instant::now() + LEASE_TIME, self.leases_given))?;
         self.leases.insert(lease, ids);
-        (Some(lease), len)
+        Some(lease)
     }
 
     /// Ends a lease, unless it has ended already.
@@ -180,6 +193,11 @@ impl Index {
             }
             self.forget_if_unused(id);
         }
+    }
+
+    /// The keys of all ranks of a chunk.
+    pub(crate) fn siblings(&self, key: Key) -> impl Iterator<Item = Key> + use<> {
+        self.entries.get(key.as_bytes()).map_or(Shard::ONLY, |entry| entry.shard).siblings(key)
     }
 
     pub(crate) fn is_leased(&self, key: &Key) -> bool {

@@ -8,6 +8,7 @@ mod breaker;
 mod events;
 mod health;
 mod index;
+mod prefix;
 mod queue;
 mod tier_set;
 
@@ -95,12 +96,14 @@ impl State {
         }
         while self.index.shelves[tier].is_overfull() {
             let victim = self.index.victim(tier, Some(&key), |_| true).unwrap_or(key);
-            if victim == key {
+            let is_turned_away = self.index.siblings(victim).any(|sibling| sibling == key);
+            if is_turned_away {
                 self.index.remove(tier, &key, Reason::Evicted);
                 self.lanes[tier].totals.evicted_chunks += 1;
+                self.evict_ranks(tier, chunk.meta.shard.siblings(key));
                 return false;
             }
-            self.discard(tier, victim, Reason::Evicted);
+            self.evict_ranks(tier, self.index.siblings(victim));
         }
         self.retry_leftovers(tier, 2);
         self.lanes[tier].queue.put(chunk.clone());
@@ -134,9 +137,17 @@ impl State {
             let written = |key: &Key| lanes.iter().all(|lane| lane.queue.unwritten(key).is_none());
             let victim = self.index.victim(tier, newcomer, written);
             let Some(victim) = victim.filter(|victim| Some(victim) != newcomer) else { break };
-            freed += self.discard(tier, victim, Reason::Evicted).unwrap_or(bytes);
+            freed += self.evict_ranks(tier, self.index.siblings(victim));
         }
         freed > 0
+    }
+
+    /// A chunk that lacks one rank is of no use on any, so they go together. Gives their length.
+    fn evict_ranks(&mut self, tier: usize, ranks: impl Iterator<Item = Key>) -> usize {
+        let evict = |key| {
+            (!self.index.is_leased(&key)).then(|| self.discard(tier, key, Reason::Evicted))?
+        };
+        ranks.filter_map(evict).sum()
     }
 
     /// Marks `target` as cleared, and takes its chunks out of every tier.

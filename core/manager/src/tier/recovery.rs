@@ -28,8 +28,8 @@ pub(crate) async fn recover(hub: &Hub, tier: usize) -> Result<()> {
         }
         tokio::task::yield_now().await;
     }
+    let lost = damaged.len() as u64 + hub.tiers[tier].backend.info().lost_records;
     let mut state = hub.state.lock();
-    let lost = damaged.len() as u64 + hub.tiers[tier].info.lost_records;
     state.lanes[tier].totals.damaged_chunks += lost;
     state.lanes[tier].lost_at_start = lost;
     damaged.into_iter().for_each(|key| state.sweep(tier, key));

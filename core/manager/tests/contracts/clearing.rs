@@ -69,8 +69,8 @@ async fn a_store_or_a_load_that_is_under_way_brings_nothing_back() {
     manager.clear(Scope::All).await.unwrap();
     store.commit(slot);
     assert!(store.next().await.is_none() && load.next().await.is_none());
-    assert_eq!((store.accepted(), manager.status().dropped_chunks), (0, 3));
-    assert!(manager.status().tiers.iter().all(|tier| tier.chunks == 0));
+    assert_eq!((store.finish().await.unwrap(), status(&manager).dropped_chunks), (0, 3));
+    assert!(status(&manager).tiers.iter().all(|tier| tier.chunks == 0));
 }
 
 #[tokio::test(start_paused = true)]

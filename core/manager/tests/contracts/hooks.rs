@@ -72,7 +72,7 @@ async fn replaying_the_events_rebuilds_the_index_and_the_counters_match_the_test
     for reason in [Reason::Evicted, Reason::Cleared, Reason::Damaged, Reason::WriteFailed] {
         assert!(reasons.contains(&reason), "{reason:?}");
     }
-    let status = manager.status();
+    let status = status(&manager);
     assert!(0 < loaded && loaded < found && found < asked);
     assert_eq!((status.looked_up_chunks, status.hit_chunks, heard_hits), (asked, found, loaded));
     assert_eq!(status.tiers.iter().map(|tier| tier.hit_chunks).sum::<u64>(), loaded);
@@ -87,7 +87,7 @@ async fn a_listener_that_is_stuck_slows_no_one_and_is_told_what_it_lost() {
     for _ in 0..69 {
         assert_eq!(get(&manager, &prompt, 1).await, 1000);
     }
-    let lost = manager.status().lost_events;
+    let lost = status(&manager).lost_events;
     assert!(lost > 0);
     drop(hold);
     assert!(events.iter().take(70_000 - lost as usize).all(|event| event.is_ok()));

@@ -43,6 +43,9 @@ async fn changing_any_one_field_misses_in_every_tier() {
         base("m").field("tp", "2"),
         base("m").salt("").field("salt", "s"),
         base("mr").revision(""),
+        base("m").group(None, 2),
+        base("m").group(Some(1), 1),
+        base("m").group(None, 1).group(None, 1),
     ];
     let chains = |builder: NamespaceBuilder| {
         let namespace = builder.build().unwrap();

@@ -6,6 +6,7 @@ mod eviction;
 mod hooks;
 mod identity;
 mod outages;
+mod parts;
 mod pressure;
 mod random;
 mod recovery;

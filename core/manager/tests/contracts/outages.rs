@@ -45,7 +45,7 @@ async fn a_late_read_lands_in_its_own_buffer_and_not_in_the_next_owners() {
     let manager = rig.cold(&[cpu(MIB), slow(4 * MIB)], &old, MIB / 4).await;
     rig.slow.fail(Op::Get, Fault::Late);
     assert_eq!(get(&manager, &old, MIB / 4).await, 0);
-    assert_eq!(manager.status().pool.used_bytes, MIB as u64 / 2);
+    assert_eq!(status(&manager).pool.used_bytes, MIB as u64 / 2);
     assert_eq!(put(&manager, &new, MIB / 4).await, 4);
     pass(60).await;
     assert_eq!(get(&manager, &new, MIB / 4).await, 4);

@@ -13,7 +13,7 @@ async fn a_prompt_larger_than_the_pool_streams_through() {
         let rig = Rig { staging: MIB, ..Rig::new() };
         let manager = rig.cold(&[slow(64 * MIB)], &prompt, len).await;
         let loaded = join_all((0..3).map(|_| get(&manager, &prompt, len))).await;
-        assert_eq!((loaded, manager.status().pool.mapped_bytes), (vec![40; 3], MIB as u64));
+        assert_eq!((loaded, status(&manager).pool.mapped_bytes), (vec![40; 3], MIB as u64));
         assert_at_rest(&rig, &manager).await;
     }
 }
@@ -47,7 +47,7 @@ async fn a_lease_that_expired_and_is_then_dropped_does_not_release_anothers() {
     put(&manager, &prompt, PAGE).await;
     let forgotten = manager.lookup(&prompt).await;
     pass(61).await;
-    assert_eq!(manager.status().leases, 0);
+    assert_eq!(status(&manager).leases, 0);
     let live = manager.lookup(&prompt).await;
     drop(forgotten);
     put(&manager, &chain(1, 4), PAGE).await;
@@ -80,7 +80,7 @@ async fn a_full_pool_drops_an_engines_store_at_once_and_a_patient_one_at_its_dea
         assert_eq!(put_as(&manager, &chain(1, 3), PAGE, wait).await, 0);
         assert_eq!(start.elapsed().as_secs(), seconds);
     }
-    assert_eq!(manager.status().dropped_chunks, 6);
+    assert_eq!(status(&manager).dropped_chunks, 6);
     let prompt = chain(1, 3);
     assert_eq!(tokio::join!(put(&manager, &prompt, PAGE), pass(5).map(|()| drop(slot))).0, 3);
 }

@@ -83,3 +83,19 @@ async fn a_tier_that_cannot_be_scanned_joins_later_without_what_was_cleared_mean
         assert_at_rest(&rig, &manager).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn ram_serves_while_a_slower_tier_is_still_being_scanned() {
+    let (rig, old, new) = (Rig::new(), chain(1, 5), chain(2, 3));
+    rig.cold(&[slow(MIB)], &old, PAGE).await.close().await.unwrap();
+    let gate = rig.slow.gate(Op::Scan);
+    let manager = rig.builder(&[cpu(MIB), slow(MIB)]).open_early().await.unwrap();
+    assert_eq!(
+        (tier(&manager, "slow").state, hits(&manager, &old).await),
+        (TierState::Recovering, 0)
+    );
+    assert_eq!((put(&manager, &new, PAGE).await, get(&manager, &new, PAGE).await), (3, 3));
+    gate.open();
+    pass(1).await;
+    assert_eq!(get(&manager, &old, PAGE).await, 5);
+}

@@ -1,8 +1,9 @@
 //! A manager over `cpu` and mocks, and the one oracle: a payload is a function of its key.
 
+use futures_util::FutureExt;
 use kvrack_backend::Key;
 use kvrack_cpu::CpuFactory;
-use kvrack_manager::{Builder, Chain, Config, Lease, Manager, Namespace, TierStatus, Wait};
+use kvrack_manager::{Builder, Chain, Config, Lease, Manager, Namespace, Status, TierStatus, Wait};
 use kvrack_mock::Mock;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -82,7 +83,7 @@ pub(crate) async fn put_as(manager: &Manager, chain: &Chain, len: usize, wait: W
         slot.buffer.bytes_mut().unwrap().copy_from_slice(&payload(&chain.keys()[slot.index], len));
         store.commit(slot);
     }
-    store.accepted()
+    store.finish().await.unwrap()
 }
 
 pub(crate) async fn put(manager: &Manager, chain: &Chain, len: usize) -> usize {
@@ -107,8 +108,12 @@ pub(crate) async fn hits(manager: &Manager, chain: &Chain) -> usize {
     manager.lookup(chain).await.chunks()
 }
 
+pub(crate) fn status(manager: &Manager) -> Status {
+    manager.status().now_or_never().unwrap().unwrap()
+}
+
 pub(crate) fn tier(manager: &Manager, name: &str) -> TierStatus {
-    manager.status().tiers.into_iter().find(|tier| tier.name == name).unwrap()
+    status(manager).tiers.into_iter().find(|tier| tier.name == name).unwrap()
 }
 
 /// Lets every task run until it waits, and moves the paused clock on.
@@ -120,7 +125,7 @@ pub(crate) async fn pass(seconds: u64) {
 pub(crate) async fn assert_at_rest(rig: &Rig, manager: &Manager) {
     pass(100).await;
     let _ = manager.flush().await;
-    let status = manager.status();
+    let status = status(manager);
     let of_type = |name: &'static str| status.tiers.iter().filter(move |tier| tier.backend == name);
     assert_eq!(status.leases, 0);
     assert!(status.tiers.iter().all(|tier| tier.queued_bytes == 0), "{status:?}");

@@ -22,7 +22,7 @@ async fn a_failed_write_is_a_miss_also_after_reopening_and_can_be_stored_again()
     let manager = rig.open(&tiers).await;
     assert_eq!(hits(&manager, &prompt).await, 3);
     put(&manager, &prompt, PAGE).await;
-    assert_eq!(manager.status().stored_chunks, 1);
+    assert_eq!(status(&manager).stored_chunks, 1);
     assert_eq!(get(&manager, &prompt, PAGE).await, 6);
 }
 
@@ -110,7 +110,7 @@ async fn a_store_that_is_dropped_half_way_publishes_only_what_it_committed() {
     // Nor does a slot publish anything through a store that is not its own.
     let mut other = manager.store(&chain(2, 4), 0..4, PAGE, Wait::Never).unwrap();
     other.commit(slot);
-    assert_eq!((other.accepted(), tier(&manager, "cpu").chunks), (0, 2));
+    assert_eq!((other.finish().await.unwrap(), tier(&manager, "cpu").chunks), (0, 2));
     assert_at_rest(&rig, &manager).await;
 }
 
@@ -137,20 +137,23 @@ async fn buffers_of_the_wrong_count_or_size_are_refused() {
     let manager = rig.open(&[cpu(MIB)]).await;
     let refusal = async |chunks: &[Vec<u8>]| {
         let error = manager.put(&prompt, chunks, Wait::ForRoom).await.unwrap_err();
-        assert_eq!((error.kind(), manager.status().stored_chunks), (ErrorKind::Input, 0));
+        assert_eq!((error.kind(), status(&manager).stored_chunks), (ErrorKind::Input, 0));
         error.to_string()
     };
     assert_eq!(refusal(&[vec![1]]).await, "1 buffers were given for 2 chunks");
-    assert!(refusal(&[vec![1], vec![]]).await.contains("is empty"));
-    assert!(refusal(&[vec![1], vec![0; 2 * MIB]]).await.contains("fits no tier"));
-    assert!(refusal(&[vec![1], vec![0; 6 * MIB]]).await.contains("raise pool.staging"));
+    assert_eq!(refusal(&[vec![1], vec![1, 2]]).await, "buffer 1 has 2 bytes, and the first has 1");
+    for (len, problem) in
+        [(0, "is empty"), (2 * MIB, "fits no tier"), (6 * MIB, "raise pool.staging")]
+    {
+        assert!(refusal(&[vec![0; len], vec![0; len]]).await.contains(problem));
+    }
     let error = manager.store(&prompt, 0..2, (1 << 30) + 1, Wait::Never).unwrap_err();
     assert!(error.to_string().contains("limit of 1 GiB"));
     assert!(manager.store(&prompt, 1..3, 1, Wait::Never).is_err());
 
-    assert_eq!(manager.put(&prompt, &[vec![1], vec![2, 3]], Wait::ForRoom).await, Ok(2));
+    assert_eq!(manager.put(&prompt, &[[1, 2], [3, 4]], Wait::ForRoom).await, Ok(2));
     let lease = manager.lookup(&prompt).await;
-    let error = lease.read_into(&mut [[0], [0]]).await.unwrap_err();
+    let error = lease.read_into(&mut [vec![0, 0], vec![0]]).await.unwrap_err();
     assert_eq!(error.to_string(), "buffer 1 has 1 bytes, and its chunk has 2");
 }
 

@@ -73,7 +73,7 @@ impl Cache {
             manager.put(&chain, &[[1]; CHUNKS], Wait::ForRoom).await?;
         }
         manager.flush().await?;
-        ensure(manager.status().tiers[0].chunks == entries as u64, "room for every entry")?;
+        ensure(manager.status().await?.tiers[0].chunks == entries as u64, "room for every entry")?;
         let each = heap_bytes()?.saturating_sub(before) as f64 / entries as f64;
         Ok((Self { manager, namespace, prompts, random: fastrand::Rng::with_seed(1) }, each))
     }

@@ -65,7 +65,7 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     // However the replay ended, what it stored is kept.
     let flushing = Progress::new("flushing");
     let flushed = manager.flush().await;
-    let (status, seconds) = (manager.status(), started.elapsed().as_secs_f64());
+    let (status, seconds) = (manager.status().await?, started.elapsed().as_secs_f64());
     let closed = manager.close().await;
     drop(flushing);
 

@@ -20,12 +20,12 @@ const ROUNDS: u8 = 4;
 
 /// What a buffer is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Need {
+pub(super) enum Need {
     Store(Wait),
     Load,
 }
 
-pub(crate) async fn reserve(hub: &Arc<Hub>, len: usize, need: Need) -> Option<BufferMut> {
+pub(super) async fn reserve(hub: &Arc<Hub>, len: usize, need: Need) -> Option<BufferMut> {
     if let Ok(buffer) = hub.pool.reserve(len) {
         return Some(buffer);
     }

@@ -2,13 +2,16 @@
 
 use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
 
-use kvrack_backend::{Buffer, BufferMut, Change, Key, Read, Reason};
+use kvrack_backend::{Buffer, BufferMut, Change, Key, Read, Reason, async_trait};
 
+use super::{
+    lease::Request,
+    room::{self, Need},
+};
 use crate::{
-    Lease,
     chunk::Chunk,
     hub::Hub,
-    room::{self, Need},
+    service::Loading,
     state::{State, TierSet},
     tier::{CALL_BYTES, Flight, fly},
 };
@@ -30,12 +33,8 @@ enum Obstacle {
     NoBuffer(usize),
 }
 
-/// A range of a [`Lease`] on its way out. It can be dropped at any point.
-///
-/// Only a window of it is in memory, so a prompt that is larger than the pool streams through, as
-/// long as the caller drops the buffers that it has been given.
-pub struct Load<'a> {
-    lease: &'a Lease,
+pub(super) struct Load {
+    request: Request,
     /// The chunks that have not been given out. The first of them are in the window.
     rest: Range<usize>,
     window: VecDeque<(Source, usize)>,
@@ -46,26 +45,39 @@ pub struct Load<'a> {
     full: TierSet,
 }
 
-impl<'a> Load<'a> {
-    pub(crate) fn new(lease: &'a Lease, range: Range<usize>) -> Self {
-        Self {
-            lease,
-            rest: range,
-            window: VecDeque::new(),
-            window_bytes: 0,
-            failed: TierSet::NONE,
-            full: TierSet::NONE,
-        }
-    }
-
-    /// The next chunk, checked. `None` is the end of the range, or a chunk that cannot be had.
-    pub async fn next(&mut self) -> Option<Buffer> {
+#[async_trait]
+impl Loading for Load {
+    async fn next(&mut self) -> Option<Buffer> {
         let payload = self.fetch_first().await;
         if payload.is_none() {
             self.rest.start = self.rest.end;
             self.empty_window();
         }
         payload
+    }
+
+    fn try_next(&mut self) -> Option<Buffer> {
+        self.fill_window(None);
+        let (tier, chunk) = self.arrived()?;
+        self.deliver(tier, &chunk)
+    }
+}
+
+impl Load {
+    pub(super) fn new(request: Request, rest: Range<usize>) -> Self {
+        let (failed, full) = (TierSet::NONE, TierSet::NONE);
+        Self { request, rest, window: VecDeque::new(), window_bytes: 0, failed, full }
+    }
+
+    /// The first chunk of the window and its tier, if it is there and sound.
+    fn arrived(&self) -> Option<(usize, Arc<Chunk>)> {
+        match &self.window.front()?.0 {
+            Source::Flight(flight) => Some((flight.tier, flight.chunk.get()?.clone()?)),
+            Source::Memory { tier, payload } => {
+                let Request { chain, stamp, .. } = &self.request;
+                Some((*tier, Chunk::new(chain, self.rest.start, *stamp, payload.clone())))
+            }
+        }
     }
 
     async fn fetch_first(&mut self) -> Option<Buffer> {
@@ -75,21 +87,18 @@ impl<'a> Load<'a> {
             let Some((source, _)) = self.window.front() else {
                 // Only the first chunk waits for memory, so loads cannot starve one another.
                 let Some(Obstacle::NoBuffer(len)) = obstacle else { return None };
-                spare = Some(room::reserve(&self.lease.hub, len, Need::Load).await?);
+                spare = Some(room::reserve(&self.request.hub, len, Need::Load).await?);
                 continue;
             };
-            let (tier, chunk) = match source {
-                Source::Flight(flight) => (flight.tier, flight.chunk.wait().await.clone()),
-                Source::Memory { tier, payload } => {
-                    let Lease { chain, stamp, .. } = self.lease;
-                    (*tier, Some(Chunk::new(chain, self.rest.start, *stamp, payload.clone())))
-                }
-            };
-            if let Some(chunk) = chunk {
-                return self.deliver(tier, &chunk);
+            if let Source::Flight(flight) = source
+                && flight.chunk.wait().await.is_none()
+            {
+                self.failed.insert(flight.tier);
+                self.empty_window();
+                continue;
             }
-            self.failed.insert(tier);
-            self.empty_window();
+            let (tier, chunk) = self.arrived()?;
+            return self.deliver(tier, &chunk);
         }
         None
     }
@@ -101,14 +110,14 @@ impl<'a> Load<'a> {
 
     /// Starts reads, once the window is half empty, so that they come in batches.
     fn fill_window(&mut self, mut spare: Option<BufferMut>) -> Option<Obstacle> {
-        let hub = &self.lease.hub;
+        let hub = &self.request.hub;
         let unplanned = self.rest.start + self.window.len()..self.rest.end;
         let half_full = self.window_bytes > hub.window / 2 || self.window.len() > MAX_AHEAD / 2;
         if half_full || unplanned.is_empty() {
             return None;
         }
         let (mut state, mut batch) = (hub.state.lock(), Batch::new(hub));
-        for key in &self.lease.chain.keys()[unplanned] {
+        for key in &self.request.chain.keys()[unplanned] {
             if self.window_bytes >= hub.window || self.window.len() >= MAX_AHEAD {
                 break;
             }
@@ -131,7 +140,7 @@ impl<'a> Load<'a> {
         spare: &mut Option<BufferMut>,
         batch: &mut Batch<'_>,
     ) -> Result<(Source, usize), Obstacle> {
-        let (hub, is_first) = (&self.lease.hub, self.window.is_empty());
+        let (hub, is_first) = (&self.request.hub, self.window.is_empty());
         let failed = if is_first { self.failed } else { TierSet::NONE };
         let (holders, len) = state.index.find(&key).ok_or(Obstacle::Gone)?;
         for tier in ((holders & state.ready) - failed).iter() {
@@ -162,9 +171,10 @@ impl<'a> Load<'a> {
     /// Counts the hit, and offers the chunk to the faster tiers. Doing that here, in the chain's
     /// order, lets each of them see a parent before its child.
     fn deliver(&mut self, from: usize, chunk: &Arc<Chunk>) -> Option<Buffer> {
-        let (hub, key, len) = (&self.lease.hub, chunk.meta.key, chunk.meta.len);
+        let (hub, key, len) = (&self.request.hub, chunk.meta.key, chunk.meta.len);
         let mut state = hub.state.lock();
-        if state.closed || state.marks.voids(self.lease.chain.namespace.owner, self.lease.stamp) {
+        if state.closed || state.marks.voids(self.request.chain.namespace.owner, self.request.stamp)
+        {
             return None;
         }
         state.lanes[from].totals.hit_chunks += 1;

@@ -4,36 +4,18 @@ use std::{mem, sync::Arc};
 
 use futures_util::{StreamExt, stream};
 use kvrack_backend::{ErrorKind, Key, Read, Result};
-use serde::Serialize;
 
+use super::room::{self, Need};
 use crate::{
+    Verified,
     hub::{Hub, closed},
-    room::{self, Need},
     tier::{CALL_BYTES, Flight, fly},
 };
 
 const CALLS_AT_ONCE: usize = 4;
 
-/// What [`Manager::verify`](crate::Manager::verify) found in one tier.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Verified {
-    /// The tier.
-    pub name: String,
-    /// The chunks that it should have had.
-    pub chunks: u64,
-    /// Their length.
-    pub bytes: u64,
-    /// Those that failed the check, now or at start. They have been dropped.
-    pub damaged: u64,
-    /// Those that the backend did not have. They have been dropped.
-    pub missing: u64,
-    /// Those that could not be read. They have been kept.
-    pub unreadable: u64,
-}
-
 /// Tiers that keep the pool's own buffers have no checksums, and are left out.
-pub(crate) async fn verify(
+pub(super) async fn verify(
     hub: &Arc<Hub>,
     mut progress: impl FnMut(u64, u64),
 ) -> Result<Vec<Verified>> {

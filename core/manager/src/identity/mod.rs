@@ -1,10 +1,16 @@
 //! From what a chunk is to its key.
 
+pub(crate) mod chain;
+
 use std::{collections::BTreeMap, sync::Arc};
 
 use kvrack_backend::{Error, Key, Result};
 use sha2::{Digest, Sha256};
 
+pub use self::chain::Chain;
+
+const MAX_GROUPS: usize = 256;
+const MAX_RANKS: usize = 1024;
 const MAX_FIELD: usize = 64 << 10;
 const MAX_TOKENS: usize = 16 << 20;
 
@@ -46,6 +52,14 @@ fn short(hash: [u8; 32]) -> u64 {
     u64::from_le_bytes(hash.as_chunks().0[0])
 }
 
+/// Layers whose KV is stored together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Group {
+    /// How many chunks before a prefix's end it needs. `None` is all.
+    pub(crate) window: Option<usize>,
+    pub(crate) ranks: u16,
+}
+
 /// All but the tokens that decides what a chunk's bytes are, and who may have them.
 ///
 /// ```
@@ -54,11 +68,14 @@ fn short(hash: [u8; 32]) -> u64 {
 /// assert_eq!(namespace.chain(&[7; 600])?.len(), 2);
 /// # Ok::<(), kvrack_backend::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Namespace {
     pub(crate) root: Key,
     pub(crate) owner: Owner,
     chunk_tokens: usize,
+    /// At least one.
+    groups: Arc<[Group]>,
+    fields: Arc<BTreeMap<String, String>>,
 }
 
 /// The fields of a [`Namespace`]. Their order does not matter, and an empty one is as one not set.
@@ -67,6 +84,7 @@ pub struct Namespace {
 pub struct NamespaceBuilder {
     fields: BTreeMap<String, Vec<u8>>,
     chunk_tokens: usize,
+    groups: Vec<(Option<usize>, usize)>,
 }
 
 impl NamespaceBuilder {
@@ -100,13 +118,29 @@ impl NamespaceBuilder {
         Self { chunk_tokens, ..self }
     }
 
+    /// Adds a group of layers, which this many ranks hold a share of each. `window` is how many
+    /// chunks before the end of a prefix it needs: `None` for full attention, and 1 for recurrent
+    /// state. Without any, there is one group of full attention on one rank.
+    pub fn group(mut self, window: Option<usize>, ranks: usize) -> Self {
+        self.groups.push((window, ranks));
+        self
+    }
+
     /// Anything else that changes the KV. Its name cannot clash with the fields above.
     pub fn field(self, name: &str, value: impl AsRef<[u8]>) -> Self {
         self.set(&format!("field.{name}"), value)
     }
 
     /// Checks the fields and hashes them.
-    pub fn build(self) -> Result<Namespace> {
+    pub fn build(mut self) -> Result<Namespace> {
+        let groups = self.checked_groups()?;
+        if *groups != [Group { window: None, ranks: 1 }] {
+            let describe = |Group { window, ranks }: &Group| match window {
+                None => format!("full on {ranks}"),
+                Some(window) => format!("window {window} on {ranks}"),
+            };
+            self = self.set("groups", groups.iter().map(describe).collect::<Vec<_>>().join(", "));
+        }
         let chunk_tokens = self.chunk_tokens;
         if !(1..=MAX_TOKENS).contains(&chunk_tokens) {
             let message = format!("chunk_tokens is {chunk_tokens}; give 1 to {MAX_TOKENS}");
@@ -128,7 +162,33 @@ impl NamespaceBuilder {
             model: Owner::model_id(field("model")),
             tenant: Owner::tenant_id(field("salt")),
         };
-        Ok(Namespace { root: Key::new(hash(Domain::Namespace, &[&encoded])), owner, chunk_tokens })
+        let shown =
+            (self.fields.iter().filter(|(name, value)| *name != "salt" && !value.is_empty()))
+                .map(|(name, value)| (name.clone(), String::from_utf8_lossy(value).into_owned()))
+                .chain([("chunk_tokens".into(), chunk_tokens.to_string())]);
+        let (root, fields) =
+            (Key::new(hash(Domain::Namespace, &[&encoded])), Arc::new(shown.collect()));
+        Ok(Namespace { root, owner, chunk_tokens, groups, fields })
+    }
+
+    fn checked_groups(&self) -> Result<Arc<[Group]>> {
+        let check = |&(window, ranks): &(Option<usize>, usize)| {
+            if !(1..=MAX_RANKS).contains(&ranks) || !(1..=MAX_TOKENS).contains(&window.unwrap_or(1))
+            {
+                return Err(Error::input(format!(
+                    "a group has {ranks} ranks and the window {window:?}; give 1 to {MAX_RANKS} \
+                     ranks, and a window of at least one chunk"
+                )));
+            }
+            Ok(Group { window, ranks: ranks as u16 })
+        };
+        match self.groups.len() {
+            0 => [(None, 1)].iter().map(check).collect(),
+            1..=MAX_GROUPS => self.groups.iter().map(check).collect(),
+            count => {
+                Err(Error::input(format!("{count} groups are over the limit of {MAX_GROUPS}")))
+            }
+        }
     }
 
     fn set(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
@@ -154,12 +214,18 @@ fn check_prompt(tokens: usize) -> Result<()> {
 impl Namespace {
     /// Starts a namespace for this model.
     pub fn builder(model: &str) -> NamespaceBuilder {
-        NamespaceBuilder { fields: [].into(), chunk_tokens: 256 }.set("model", model)
+        NamespaceBuilder { fields: [].into(), chunk_tokens: 256, groups: Vec::new() }
+            .set("model", model)
     }
 
     /// The tokens in a chunk.
     pub fn chunk_tokens(&self) -> usize {
         self.chunk_tokens
+    }
+
+    /// Every field but the salt, for people to compare.
+    pub fn fields(&self) -> &BTreeMap<String, String> {
+        &self.fields
     }
 
     /// A key for each full chunk of a prompt. Each depends on all tokens up to its end.
@@ -171,7 +237,7 @@ impl Namespace {
             *key = Key::new(hash(Domain::Tokens, &[key.as_bytes(), chunk]));
             Some(*key)
         });
-        Ok(Chain { namespace: self.clone(), keys: keys.collect(), linked: true })
+        Ok(Chain::new(self, keys.collect(), true))
     }
 
     /// A key for each of an engine's own hashes, which stand for one chunk each.
@@ -200,36 +266,6 @@ impl Namespace {
             let before = keys.last().filter(|_| linked).unwrap_or(&self.root);
             keys.push(Key::new(hash(domain, &[before.as_bytes(), name.as_ref()])));
         }
-        Ok(Chain { namespace: self.clone(), keys: keys.into(), linked })
-    }
-}
-
-/// The keys of one prompt's chunks, in order. A clone shares them.
-#[derive(Clone, Debug)]
-pub struct Chain {
-    pub(crate) namespace: Namespace,
-    keys: Arc<[Key]>,
-    linked: bool,
-}
-
-impl Chain {
-    /// The keys.
-    pub fn keys(&self) -> &[Key] {
-        &self.keys
-    }
-
-    /// The number of chunks.
-    pub fn len(&self) -> usize {
-        self.keys.len()
-    }
-
-    /// Whether there is no chunk.
-    pub fn is_empty(&self) -> bool {
-        self.keys.is_empty()
-    }
-
-    /// The chunk without which the one at `index` is of no use.
-    pub(crate) fn parent(&self, index: usize) -> Option<Key> {
-        self.keys.get(index.checked_sub(1)?).copied().filter(|_| self.linked)
+        Ok(Chain::new(self, keys.into(), linked))
     }
 }

@@ -1,0 +1,126 @@
+//! The handle through which everything is done.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use kvrack_backend::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::store::{Store, check_len};
+use crate::{Builder, Chain, Config, Lease, Status, Verified, Wait, service::Service};
+
+/// What a [`clear`](Manager::clear) takes.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Scope {
+    /// Everything.
+    All,
+    /// The chunks of the model with this name.
+    Model(String),
+    /// The chunks that were stored with this salt.
+    Tenant(Vec<u8>),
+}
+
+/// A cache of chunks over some tiers, in this process or behind a server. A clone is another
+/// handle to the same cache.
+///
+/// It needs a tokio runtime with timers. [`close`](Self::close) it to know that all is written;
+/// when the last handle drops, queued writes go on for as long as the runtime does.
+#[derive(Clone)]
+pub struct Manager(pub(crate) Arc<dyn Service>);
+
+impl Manager {
+    /// Starts to put a manager together. It knows no backend until it is given some.
+    pub fn builder(config: Config) -> Builder {
+        Builder::new(config)
+    }
+
+    /// Finds the longest prefix of `chain` that every layer group can serve on all its ranks, and
+    /// leases what that needs. It reads from no tier.
+    pub async fn lookup(&self, chain: &Chain) -> Lease {
+        Lease::new(chain, self.0.lookup(chain).await)
+    }
+
+    /// Leases the leading chunks of `range` that are cached, for a worker to load its part of what
+    /// a lookup elsewhere has found. It counts as no hit and no use.
+    pub async fn claim(&self, part: &Chain, range: Range<usize>) -> Lease {
+        let end = range.end.min(part.len());
+        Lease::new(part, self.0.claim(part, range.start.min(end)..end).await)
+    }
+
+    /// Begins to store the chunks of `range`, of `chunk_bytes` each, straight into the pool.
+    pub fn store(
+        &self,
+        part: &Chain,
+        range: Range<usize>,
+        chunk_bytes: usize,
+        wait: Wait,
+    ) -> Result<Store> {
+        part.check_part(&range)?;
+        check_len(chunk_bytes)?;
+        self.0.store(part, range, chunk_bytes, wait).map(Store)
+    }
+
+    /// Stores a copy of each chunk of `part`, all of one length, and says how many were accepted or
+    /// cached already.
+    pub async fn put(
+        &self,
+        part: &Chain,
+        chunks: &[impl AsRef<[u8]>],
+        wait: Wait,
+    ) -> Result<usize> {
+        if chunks.len() != part.len() {
+            let (given, needed) = (chunks.len(), part.len());
+            return Err(Error::input(format!("{given} buffers were given for {needed} chunks")));
+        }
+        let len = chunks.first().map_or(1, |chunk| chunk.as_ref().len());
+        if let Some(odd) = chunks.iter().position(|chunk| chunk.as_ref().len() != len) {
+            let has = chunks[odd].as_ref().len();
+            return Err(Error::input(format!(
+                "buffer {odd} has {has} bytes, and the first has {len}"
+            )));
+        }
+        let mut store = self.store(part, 0..chunks.len(), len, wait)?;
+        while let Some(mut slot) = store.next().await {
+            slot.buffer.bytes_mut()?.copy_from_slice(chunks[slot.index].as_ref());
+            store.commit(slot);
+        }
+        store.finish().await
+    }
+
+    /// Waits until all that was committed before is written, and durable on persistent tiers.
+    ///
+    /// It fails if a persistent tier is bypassed, or has missed a chunk since the last flush.
+    /// Storing such a chunk again writes it.
+    pub async fn flush(&self) -> Result<()> {
+        self.0.flush().await
+    }
+
+    /// Drops chunks for good: they do not return with a store that is under way, a late write, a
+    /// tier that is bypassed now, or a restart.
+    pub async fn clear(&self, scope: Scope) -> Result<()> {
+        self.0.clear(scope).await
+    }
+
+    /// Reads every record, and drops those that fail the check. `progress` hears how many chunks
+    /// are done, and of how many.
+    pub async fn verify(&self, mut progress: impl FnMut(u64, u64) + Send) -> Result<Vec<Verified>> {
+        self.0.verify(&mut progress).await
+    }
+
+    /// The counters now.
+    pub async fn status(&self) -> Result<Status> {
+        self.0.status().await
+    }
+
+    /// Flushes, closes the backends, and lets listeners hear the last events; a server's client
+    /// only leaves. From then on lookups miss and stores fail, through every handle.
+    pub async fn close(&self) -> Result<()> {
+        self.0.close().await
+    }
+}
+
+impl fmt::Debug for Manager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Manager").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,9 @@
+//! What callers hold. It is the same for a manager in this process and for a server's client.
+
+mod lease;
+mod manager;
+pub(crate) mod store;
+
+pub use lease::{Lease, Load};
+pub use manager::{Manager, Scope};
+pub use store::{Slot, Store, Wait};

@@ -1,0 +1,68 @@
+//! A store under way.
+
+use std::fmt;
+
+use kvrack_backend::{BufferMut, Error, MAX_PAYLOAD, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::service::Storing;
+
+/// What a store does when tiers are behind with their writes, or the pool is full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Wait {
+    /// It waits, for each chunk at most as long as the longest timeout of a tier.
+    ForRoom,
+    /// It drops what has no room, and counts it. This is for engines.
+    Never,
+}
+
+/// The memory for one chunk, to be filled and then [committed](Store::commit).
+#[derive(Debug)]
+pub struct Slot {
+    /// The chunk's position in its chain.
+    pub index: usize,
+    /// What it holds at first is arbitrary.
+    pub buffer: BufferMut,
+    /// Tells whose it is.
+    pub(crate) store: u64,
+}
+
+/// Stores a range of a chain, one chunk after another. Nothing is visible before its commit, so a
+/// store can be dropped at any point.
+pub struct Store(pub(super) Box<dyn Storing>);
+
+impl Store {
+    /// The next chunk that has to be stored, passing over those that are cached. `None` is the end
+    /// of the range, or a lack of room, which drops the rest. Commit each slot before the next.
+    pub async fn next(&mut self) -> Option<Slot> {
+        self.0.next().await
+    }
+
+    /// Publishes a filled slot of this store.
+    pub fn commit(&mut self, slot: Slot) {
+        self.0.commit(slot);
+    }
+
+    /// Waits until lookups see every commit, and says how many chunks of the range a tier has
+    /// taken, or had already.
+    pub async fn finish(mut self) -> Result<usize> {
+        self.0.finish().await
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn check_len(len: usize) -> Result<()> {
+    match len {
+        0 => Err(Error::input("a chunk of 0 bytes is empty")),
+        1..=MAX_PAYLOAD => Ok(()),
+        _ => Err(Error::input(format!(
+            "a chunk of {len} bytes is over the limit of 1 GiB; use fewer tokens in a chunk"
+        ))),
+    }
+}

@@ -1,0 +1,79 @@
+//! A hold on chunks in the index.
+
+use std::{ops::Range, sync::Arc};
+
+use super::load::Load;
+use crate::{
+    Chain,
+    chunk::Stamp,
+    hub::Hub,
+    service::{Leased, Loading},
+    state::{LeaseId, State},
+};
+
+/// What was asked for, and when.
+#[derive(Clone)]
+pub(super) struct Request {
+    pub(super) hub: Arc<Hub>,
+    pub(super) chain: Chain,
+    /// A clear after this voids it.
+    pub(super) stamp: Stamp,
+}
+
+pub(super) struct Lease {
+    request: Request,
+    id: Option<LeaseId>,
+    chunks: usize,
+}
+
+impl Lease {
+    pub(super) fn look_up(hub: &Arc<Hub>, chain: &Chain) -> Self {
+        Self::take(hub, chain, |state| {
+            let (id, chunks) = state.index.lookup(chain, state.ready);
+            state.totals.looked_up_chunks += chain.len() as u64;
+            state.totals.hit_chunks += chunks as u64;
+            (id, chunks)
+        })
+    }
+
+    pub(super) fn claim(hub: &Arc<Hub>, part: &Chain, range: Range<usize>) -> Self {
+        Self::take(hub, part, |state| {
+            let keys = part.keys().get(range.clone()).unwrap_or_default();
+            let (id, count) = state.index.claim(keys, state.ready);
+            (id, range.start.min(part.len()) + count)
+        })
+    }
+
+    fn take(
+        hub: &Arc<Hub>,
+        chain: &Chain,
+        lease: impl FnOnce(&mut State) -> (Option<LeaseId>, usize),
+    ) -> Self {
+        let mut state = hub.state.lock();
+        let (id, chunks) = if state.closed { (None, 0) } else { lease(&mut state) };
+        let request =
+            Request { hub: hub.clone(), chain: chain.clone(), stamp: state.stamps.latest() };
+        Self { request, id, chunks }
+    }
+}
+
+impl Leased for Lease {
+    fn chunks(&self) -> usize {
+        self.chunks
+    }
+
+    fn load(&self, range: Range<usize>) -> Box<dyn Loading> {
+        let range = range.start..range.end.min(self.chunks);
+        let is_loadable = self.request.chain.check_part(&range).is_ok();
+        Box::new(Load::new(self.request.clone(), if is_loadable { range } else { 0..0 }))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            self.request.hub.state.lock().index.release(id);
+            self.request.hub.progress.notify_waiters();
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The manager in this process.
+
+mod lease;
+mod load;
+mod room;
+mod store;
+mod verify;
+
+use std::{ops::Range, sync::Arc};
+
+use kvrack_backend::{Error, ErrorKind, Result, Storage, async_trait};
+use kvrack_memory::Pool;
+use tokio::sync::OnceCell;
+
+use self::{lease::Lease, store::Store};
+use crate::{
+    Chain, Scope, Status, Verified, Wait,
+    hub::{Hub, closed},
+    identity::Owner,
+    marks::Target,
+    service::{Leased, Service, Storing},
+    state::State,
+    tier::{Tier, blocking, within},
+};
+
+pub(crate) struct Embedded {
+    hub: Arc<Hub>,
+    closed: OnceCell<Result<()>>,
+}
+
+impl Embedded {
+    pub(crate) fn new(hub: Arc<Hub>) -> Self {
+        Self { hub, closed: OnceCell::new() }
+    }
+}
+
+impl Drop for Embedded {
+    fn drop(&mut self) {
+        self.hub.begin_closing(&mut self.hub.state.lock());
+    }
+}
+
+#[async_trait]
+impl Service for Embedded {
+    async fn lookup(&self, chain: &Chain) -> Box<dyn Leased> {
+        Box::new(Lease::look_up(&self.hub, chain))
+    }
+
+    async fn claim(&self, part: &Chain, range: Range<usize>) -> Box<dyn Leased> {
+        Box::new(Lease::claim(&self.hub, part, range))
+    }
+
+    fn store(
+        &self,
+        part: &Chain,
+        range: Range<usize>,
+        chunk_bytes: usize,
+        wait: Wait,
+    ) -> Result<Box<dyn Storing>> {
+        Ok(Box::new(Store::begin(&self.hub, part, range, chunk_bytes, wait)?))
+    }
+
+    async fn flush(&self) -> Result<()> {
+        let flushed = flush(&self.hub, &mut self.hub.state.lock());
+        flushed.await
+    }
+
+    async fn clear(&self, scope: Scope) -> Result<()> {
+        let target = match &scope {
+            Scope::All => Target::All,
+            Scope::Model(model) => Target::Model(Owner::model_id(model.as_bytes())),
+            Scope::Tenant(salt) => Target::Tenant(Owner::tenant_id(salt)),
+        };
+        let hub = &self.hub;
+        hub.state.lock().clear(target)?;
+        let saved = within(hub.patience(), save_marks(hub.clone())).await.result;
+        hub.settle(hub.all_tiers()).await;
+        saved.map_err(|error| error.context("recording the clear in state_dir"))
+    }
+
+    async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>> {
+        verify::verify(&self.hub, progress).await
+    }
+
+    async fn status(&self) -> Result<Status> {
+        Ok(Status::of(&self.hub))
+    }
+
+    async fn close(&self) -> Result<()> {
+        let close = || async {
+            self.hub.runtime.spawn(close(self.hub.clone())).await.map_err(|_| closed())?
+        };
+        self.closed.get_or_init(close).await.clone()
+    }
+
+    fn pool(&self) -> Option<&Pool> {
+        Some(&self.hub.pool)
+    }
+}
+
+fn flush<'a>(hub: &'a Hub, state: &mut State) -> impl Future<Output = Result<()>> + use<'a> {
+    // Taken now, so that two flushes at once both hear of a loss, and a later drop is left to a
+    // later flush.
+    let before: Vec<_> =
+        state.lanes.iter().map(|lane| (lane.reported_losses, lane.totals.dropped_writes)).collect();
+    let (flushes, was_closed) = (hub.queue_flushes(state, hub.all_tiers()), state.closed);
+    async move {
+        let mut outcome = if was_closed { Err(closed()) } else { Ok(()) };
+        for (number, result) in flushes.await {
+            let (tier, lane) = (&hub.tiers[number], &mut hub.state.lock().lanes[number]);
+            let (reported, dropped) = before[number];
+            let losses = dropped + lane.totals.failed_writes;
+            lane.reported_losses = lane.reported_losses.max(losses);
+            let complete = match losses - reported {
+                0 => Ok(()),
+                lost => {
+                    let why =
+                        lane.totals.last_error.as_deref().unwrap_or("it had no room for them");
+                    Err(Error::new(ErrorKind::Io, format!("{lost} chunks were not written: {why}")))
+                }
+            };
+            if tier.info.storage == Storage::Persistent {
+                outcome = outcome.and(result.and(complete).map_err(|error| tier.blame(error)));
+            }
+        }
+        outcome
+    }
+}
+
+async fn save_marks(hub: Arc<Hub>) -> Result<()> {
+    let files = hub.mark_files.lock().await;
+    let (marks, paths) = (hub.state.lock().marks.clone(), files.clone());
+    blocking(move || marks.save(&paths)).await?
+}
+
+async fn close(hub: Arc<Hub>) -> Result<()> {
+    let flushed = {
+        let mut state = hub.state.lock();
+        let flushed = flush(&hub, &mut state);
+        hub.begin_closing(&mut state);
+        flushed
+    };
+    let outcome = flushed.await.and(close_backends(&hub.tiers).await);
+    let listeners = hub.state.lock().events.close();
+    let _ = tokio::time::timeout(hub.patience(), listeners).await;
+    outcome
+}
+
+/// Closes all of them, and gives the first error.
+pub(crate) async fn close_backends(tiers: &[Tier]) -> Result<()> {
+    let close = async |tier: &Tier| {
+        let closed = tier.call(|backend| async move { backend.close().await }).await;
+        closed.result.map_err(|error| tier.blame(error))
+    };
+    let mut outcome = Ok(());
+    for tier in tiers {
+        outcome = outcome.and(close(tier).await);
+    }
+    outcome
+}

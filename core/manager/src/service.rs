@@ -1,0 +1,80 @@
+//! What stands behind a [`Manager`]. It is for kvrack's own server and client, and may change.
+//!
+//! Each method does what the one of the same name on the public type does.
+#![allow(missing_docs)]
+
+use std::{ops::Range, sync::Arc};
+
+use kvrack_backend::{Buffer, BufferMut, Result, async_trait};
+use kvrack_memory::Pool;
+
+pub use crate::identity::chain::{decode, encode};
+use crate::{Chain, Manager, Scope, Slot, Status, Verified, Wait};
+
+#[async_trait]
+pub trait Service: Send + Sync + 'static {
+    async fn lookup(&self, chain: &Chain) -> Box<dyn Leased>;
+    async fn claim(&self, part: &Chain, range: Range<usize>) -> Box<dyn Leased>;
+    fn store(
+        &self,
+        part: &Chain,
+        range: Range<usize>,
+        chunk_bytes: usize,
+        wait: Wait,
+    ) -> Result<Box<dyn Storing>>;
+    async fn flush(&self) -> Result<()>;
+    async fn clear(&self, scope: Scope) -> Result<()>;
+    async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>>;
+    async fn status(&self) -> Result<Status>;
+    async fn close(&self) -> Result<()>;
+
+    /// The pool, if it is this process's own.
+    fn pool(&self) -> Option<&Pool> {
+        None
+    }
+}
+
+pub trait Leased: Send + Sync {
+    fn chunks(&self) -> usize;
+    fn load(&self, range: Range<usize>) -> Box<dyn Loading>;
+}
+
+#[async_trait]
+pub trait Loading: Send {
+    async fn next(&mut self) -> Option<Buffer>;
+
+    /// The next chunk, if that needs no wait.
+    fn try_next(&mut self) -> Option<Buffer> {
+        None
+    }
+}
+
+#[async_trait]
+pub trait Storing: Send {
+    async fn next(&mut self) -> Option<Slot>;
+
+    /// A further slot, if that needs no wait. Slots are committed in order.
+    fn try_next(&mut self) -> Option<Slot> {
+        None
+    }
+
+    fn commit(&mut self, slot: Slot);
+    async fn finish(&mut self) -> Result<usize>;
+}
+
+pub fn manager(service: impl Service) -> Manager {
+    Manager(Arc::new(service))
+}
+
+pub fn of(manager: &Manager) -> &dyn Service {
+    &*manager.0
+}
+
+/// A slot of the store with this number.
+pub fn slot(index: usize, buffer: BufferMut, store: u64) -> Slot {
+    Slot { index, buffer, store }
+}
+
+pub fn store_of(slot: &Slot) -> u64 {
+    slot.store
+}
