@@ -25,18 +25,20 @@ pub(super) async fn against_raw(args: &Args, scratch: &Path) -> Result<Vec<Row>>
             data.bytes()?,
             chunk_mib * MIB,
         )?;
-        let raw = async || {
-            let ((), write) = timed(async { file.write_and_flush() }).await?;
-            let ((), read) = timed(async { file.read() }).await?;
-            Ok([write.wall, read.wall])
-        };
-        let round = async || Ok(ours.round(data.bytes_mut()?).await?.map(|spent| spent.wall));
-        let costs = paired(args.rounds, round, raw).await?;
-        ours.finish(data.bytes()?).await?;
-        for (way, costs) in WAYS.into_iter().zip(costs) {
-            let work = format!("{way}, {chunk_mib} MiB chunks");
-            rows.push(Row::new("disk", work, Unit::Throughput(args.data), "raw O_DIRECT", &costs));
+        for (checked, baseline) in [(false, "raw O_DIRECT"), (true, "raw, copied and summed")] {
+            file.checked = checked;
+            let raw = async || {
+                let ((), write) = timed(async { file.write_and_flush() }).await?;
+                let ((), read) = timed(async { file.read() }).await?;
+                Ok([write.wall, read.wall])
+            };
+            let round = async || Ok(ours.round(data.bytes_mut()?).await?.map(|spent| spent.wall));
+            for (way, costs) in WAYS.into_iter().zip(paired(args.rounds, round, raw).await?) {
+                let work = format!("{way}, {chunk_mib} MiB chunks");
+                rows.push(Row::new("disk", work, Unit::Throughput(args.data), baseline, &costs));
+            }
         }
+        ours.finish(data.bytes()?).await?;
     }
     Ok(rows)
 }

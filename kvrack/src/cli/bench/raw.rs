@@ -4,6 +4,7 @@
 
 use std::{
     fs::File,
+    hint::black_box,
     io,
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::Path,
@@ -13,6 +14,7 @@ use std::{
 };
 
 use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Result};
+use kvrack_kernels::checksum;
 use kvrack_memory::{Pool, PoolOptions};
 use rustix::fs::OFlags;
 
@@ -28,6 +30,8 @@ pub(super) struct RawFile {
     buffers: Vec<BufferMut>,
     writers: usize,
     readers: usize,
+    /// Whether it also copies and sums each chunk, as kvrack must.
+    pub(super) checked: bool,
 }
 
 impl RawFile {
@@ -52,7 +56,7 @@ impl RawFile {
         };
         let chunks = data.chunks(chunk_bytes).map(copy).collect::<Result<_>>()?;
         let buffers = (0..most).map(|_| reserve()).collect::<Result<_>>()?;
-        let mut raw = Self { file, chunks, buffers, writers: 1, readers: 1 };
+        let mut raw = Self { file, chunks, buffers, writers: 1, readers: 1, checked: false };
         raw.write_and_flush()?;
         raw.writers = fastest(|threads| {
             raw.writers = threads;
@@ -66,18 +70,31 @@ impl RawFile {
     }
 
     pub(super) fn write_and_flush(&mut self) -> Result<()> {
-        self.each_chunk(self.writers, |file, at, chunk, _| file.write_all_at(chunk, at))?;
+        let checked = self.checked;
+        self.each_chunk(self.writers, |file, at, chunk, buffer| {
+            if !checked {
+                return file.write_all_at(chunk, at);
+            }
+            buffer.copy_from_slice(chunk);
+            black_box(checksum(&[buffer]));
+            file.write_all_at(buffer, at)
+        })?;
         Ok(self.file.sync_data()?)
     }
 
     pub(super) fn read(&mut self) -> Result<()> {
-        self.each_chunk(self.readers, |file, at, _, buffer| file.read_exact_at(buffer, at))
+        let checked = self.checked;
+        self.each_chunk(self.readers, |file, at, _, buffer| {
+            file.read_exact_at(buffer, at)?;
+            black_box(checked.then(|| checksum(&[buffer])));
+            Ok(())
+        })
     }
 
     fn each_chunk(
         &mut self,
         threads: usize,
-        work: fn(&File, u64, &[u8], &mut [u8]) -> io::Result<()>,
+        work: impl Fn(&File, u64, &[u8], &mut [u8]) -> io::Result<()> + Sync,
     ) -> Result<()> {
         let next = AtomicUsize::new(0);
         let run = |buffer: &mut BufferMut| -> Result<()> {
