@@ -35,9 +35,9 @@ impl Integers {
             || object.is_instance_of::<PyRange>();
         let source = match listed {
             true => Source::List(from_list(object, name)?),
-            false => Source::Buffer(Tensor::of(object, name).map_err(|error| {
-                let problem = error.value(object.py());
-                InputError::new_err(format!("{problem}, or a list of integers"))
+            false => Source::Buffer(Tensor::find(object, name)?.ok_or_else(|| {
+                let given = type_name(object);
+                InputError::new_err(format!("{name} is of type {given}; give a list or an array"))
             })?),
         };
         Ok(Self { name, source })
@@ -52,6 +52,12 @@ impl Integers {
     }
 }
 
+/// An argument that counts something.
+pub(crate) fn natural(number: i64, name: &str) -> PyResult<usize> {
+    let negative = |_| InputError::new_err(format!("{name} is {number}; it cannot be negative"));
+    usize::try_from(number).map_err(negative)
+}
+
 fn from_list(list: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<u32>> {
     let len = list.len().unwrap_or(usize::MAX);
     check_len(len, name).or_raise()?;
@@ -64,7 +70,8 @@ fn from_list(list: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<u32>> {
                 return Err(out_of_range(name, index, item)).or_raise();
             }
             Err(_) => {
-                let message = format!("{name}[{index}] is a {}; give integers", type_name(&item));
+                let message =
+                    format!("{name}[{index}] is of type {}; give an int", type_name(&item));
                 return Err(InputError::new_err(message));
             }
         }

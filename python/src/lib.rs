@@ -2,11 +2,16 @@
 //!
 //! No thread of Rust ever takes the GIL, and no lock is held while one is waited for.
 
+mod buffers;
+mod cache;
 mod command;
+mod config;
 mod error;
+mod hit;
 mod integers;
 mod logs;
 mod paged;
+mod pages;
 mod process;
 mod store;
 mod tensor;
@@ -18,5 +23,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(store::open, module)?)?;
+    module.add_class::<cache::Cache>()?;
+    module.add_class::<hit::Hit>()?;
+    module.add_class::<pages::Pages>()?;
     module.add_class::<store::Store>()
 }

@@ -71,6 +71,10 @@ impl Paged {
         &self.name
     }
 
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
     /// Refuses tensors that a load may not write.
     pub(crate) fn check_writable(&self) -> Result<()> {
         match self.tensors.iter().position(|tensor| !tensor.writable) {

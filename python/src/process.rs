@@ -107,7 +107,7 @@ impl Process {
     }
 
     /// A drop may spawn a task.
-    fn drop_within<T>(&self, value: T) {
+    pub(crate) fn drop_within<T>(&self, value: T) {
         let _context = self.runtime.enter();
         drop(value);
     }

@@ -1,48 +1,179 @@
 //! `kvrack.Store`, and the ways to get one.
 
-use std::{path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
-use kvrack::Manager;
+use kvrack::{Connector, Manager, Namespace, Scope};
 use parking_lot::Mutex;
-use pyo3::prelude::*;
+use pyo3::{
+    prelude::*,
+    types::{PyString, PyTuple},
+};
 use tokio::sync::oneshot;
 
 use crate::{
-    error::ClosedError,
+    cache::Cache,
+    config,
+    error::{ClosedError, Error, InputError, OrRaise, type_name},
+    integers::natural,
+    pages::Pages,
     process::{Local, Process},
 };
 
+/// A few threads fill the memory bus.
+const MAX_COPY_THREADS: usize = 4;
+
 /// Opens the tiers of a config, and returns once they have recovered what they hold.
+///
+/// `config` is the path of a YAML or TOML file, or a dict of the same shape. Without it, the config
+/// is the one that the `kvrack` command would take.
 #[pyfunction]
-pub(crate) fn open(py: Python<'_>, config: PathBuf) -> PyResult<Store> {
+#[pyo3(signature = (config=None))]
+pub(crate) fn open(py: Python<'_>, config: Option<&Bound<'_, PyAny>>) -> PyResult<Store> {
     let process = Process::current(py)?;
-    Ok(Store::new(process, process.wait(py, kvrack::open(config))?))
+    let builder = kvrack::builder(config::read(py, config)?);
+    Ok(Store::new(process, process.wait(py, builder.open())?))
 }
 
-/// A cache of chunks over some tiers, in this process or in a server.
+/// Chunks on some tiers, in this process or behind a server. Threads may share it.
 #[pyclass(frozen, module = "kvrack")]
 #[derive(Clone)]
 pub(crate) struct Store(Arc<Local<Mutex<Option<Open>>>>);
 
 struct Open {
     manager: Manager,
-    _keeper: oneshot::Sender<()>,
+    /// It has threads, so it is made by the first paged transfer.
+    connector: Option<Connector>,
+    keeper: oneshot::Sender<()>,
+}
+
+#[pymethods]
+impl Store {
+    /// The chunks of one model. Caches that differ in any argument share none.
+    #[pyo3(signature = (
+        model, *, chunk_tokens=256, revision=None, dtype=None, layout=None, adapter=None, salt=None,
+        pages=None
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
+    fn cache(
+        &self,
+        py: Python<'_>,
+        model: &str,
+        chunk_tokens: i64,
+        revision: Option<&str>,
+        dtype: Option<&str>,
+        layout: Option<&str>,
+        adapter: Option<&str>,
+        salt: Option<&Bound<'_, PyAny>>,
+        pages: Option<Py<Pages>>,
+    ) -> PyResult<Cache> {
+        self.manager()?;
+        let chunk_tokens = natural(chunk_tokens, "chunk_tokens")?;
+        let pages = pages.map(|pages| Pages::chunked(py, pages, chunk_tokens)).transpose()?;
+        let namespace = Namespace::builder(model)
+            .chunk_tokens(chunk_tokens)
+            .revision(revision.unwrap_or_default())
+            .dtype(dtype.unwrap_or_default())
+            .layout(layout.unwrap_or_default())
+            .adapter(adapter.unwrap_or_default())
+            .salt(salt.map(salt_bytes).transpose()?.unwrap_or_default())
+            .field("pages", pages.as_ref().map_or("", |pages| pages.name()));
+        Ok(Cache::new(self.clone(), namespace.build().or_raise()?, pages))
+    }
+
+    /// Waits until all that was put before is written, and durable on persistent tiers.
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        self.process().wait(py, self.manager()?.flush())
+    }
+
+    /// Drops chunks for good: those of one model, those of one salt, or with neither all of them.
+    #[pyo3(signature = (*, model=None, salt=None))]
+    fn clear(
+        &self,
+        py: Python<'_>,
+        model: Option<String>,
+        salt: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let scope = match (model, salt) {
+            (None, None) => Scope::All,
+            (Some(model), None) => Scope::Model(model),
+            (None, Some(salt)) => Scope::Tenant(salt_bytes(salt)?),
+            (Some(_), Some(_)) => return Err(InputError::new_err("give model or salt, not both")),
+        };
+        self.process().wait(py, self.manager()?.clear(scope))
+    }
+
+    /// The counters now, as a dict.
+    fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let status = self.process().wait(py, self.manager()?.status())?;
+        let json = serde_json::to_string(&status).map_err(|it| Error::new_err(it.to_string()))?;
+        py.import("json")?.call_method1("loads", (json,))
+    }
+
+    /// Flushes and closes the tiers, or leaves the server. It does nothing the second time, or in
+    /// a forked child.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(open) = self.0.get().ok().and_then(|open| open.lock().take()) else {
+            return Ok(());
+        };
+        self.process().wait(py, async move {
+            let closed = open.manager.close().await;
+            let _ = open.keeper.send(());
+            drop((open.manager, open.connector));
+            closed
+        })
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
+        this.get().manager().map(|_| this)
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.close(py)
+    }
+
+    fn __repr__(&self) -> &'static str {
+        if self.manager().is_ok() { "<kvrack.Store>" } else { "<kvrack.Store, closed>" }
+    }
 }
 
 impl Store {
     pub(crate) fn new(process: &'static Process, manager: Manager) -> Self {
-        let open = Open { _keeper: process.close_later(manager.clone()), manager };
+        let open = Open { keeper: process.close_later(manager.clone()), manager, connector: None };
         Self(Arc::new(Local::new(process, Mutex::new(Some(open)))))
     }
 
     /// An error after a close or a fork. The manager is closed when the last clone of the store
     /// drops, so keep one beside it.
     pub(crate) fn manager(&self) -> PyResult<Manager> {
-        let manager = self.0.get()?.lock().as_ref().map(|open| open.manager.clone());
-        manager.ok_or_else(|| ClosedError::new_err("the store is closed; open or connect again"))
+        self.0.get()?.lock().as_ref().map(|open| open.manager.clone()).ok_or_else(closed)
+    }
+
+    pub(crate) fn connector(&self) -> PyResult<Connector> {
+        let mut open = self.0.get()?.lock();
+        let open = open.as_mut().ok_or_else(closed)?;
+        if let Some(connector) = &open.connector {
+            return Ok(connector.clone());
+        }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let made = Connector::new(open.manager.clone(), cores.min(MAX_COPY_THREADS)).or_raise()?;
+        Ok(open.connector.insert(made).clone())
     }
 
     pub(crate) fn process(&self) -> &'static Process {
         self.0.process()
     }
+}
+
+fn closed() -> PyErr {
+    ClosedError::new_err("the store is closed; open or connect again")
+}
+
+fn salt_bytes(salt: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
+    if let Ok(text) = salt.cast::<PyString>() {
+        return Ok(text.to_str()?.into());
+    }
+    salt.extract().map(<[u8]>::to_vec).map_err(|_| {
+        InputError::new_err(format!("salt is of type {}; give str or bytes", type_name(salt)))
+    })
 }

@@ -2,14 +2,17 @@
 #![allow(unsafe_code)]
 
 use std::{
+    fmt::Display,
     ptr::{self, NonNull},
     slice,
 };
 
 use pyo3::{
     buffer::{ElementType, PyUntypedBuffer},
+    exceptions::PyException,
     intern,
     prelude::*,
+    types::PyMemoryView,
 };
 
 use crate::error::{InputError, type_name};
@@ -47,18 +50,32 @@ enum Owner {
 
 impl Tensor {
     /// `what` names the object in an error.
-    pub(crate) fn of(object: &Bound<'_, PyAny>, what: impl std::fmt::Display) -> PyResult<Self> {
+    pub(crate) fn of(object: &Bound<'_, PyAny>, what: impl Display) -> PyResult<Self> {
+        Self::find(object, &what)?.ok_or_else(|| {
+            InputError::new_err(format!(
+                "{what} is of type {}; give a buffer, a NumPy array or a torch tensor",
+                type_name(object)
+            ))
+        })
+    }
+
+    /// `None` for an object of another type.
+    pub(crate) fn find(object: &Bound<'_, PyAny>, what: impl Display) -> PyResult<Option<Self>> {
         let py = object.py();
         let described = match PyUntypedBuffer::get(object) {
             Ok(buffer) => Self::of_buffer(buffer),
             Err(_) if object.hasattr(intern!(py, "untyped_storage"))? => Self::of_torch(object),
             Err(_) if object.hasattr(intern!(py, "__array_interface__"))? => Self::of_array(object),
-            Err(_) => Err(InputError::new_err(format!(
-                "a {} is no buffer; give bytes, a NumPy array or a torch tensor",
-                type_name(object)
-            ))),
+            // ctypes leaves out the strides, and a memoryview fills them in.
+            Err(_) => match PyMemoryView::from(object) {
+                Ok(view) => PyUntypedBuffer::get(&view).and_then(Self::of_buffer),
+                Err(_) => return Ok(None),
+            },
         };
-        described.map_err(|error| InputError::new_err(format!("{what}: {}", error.value(py))))
+        described.map(Some).map_err(|error| match error.is_instance_of::<PyException>(py) {
+            true => InputError::new_err(format!("{what}: {}", error.value(py))),
+            false => error,
+        })
     }
 
     fn of_buffer(buffer: PyUntypedBuffer) -> PyResult<Self> {
@@ -87,6 +104,9 @@ impl Tensor {
 
     /// NumPy exports no buffer of a type that was added to it, such as bfloat16.
     fn of_array(array: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if array.getattr("ndim")?.eq(0)? {
+            return Err(InputError::new_err("it is a single number; give an array"));
+        }
         let unsigned = format!("u{}", array.getattr("itemsize")?);
         let buffer = PyUntypedBuffer::get(&array.call_method1("view", (unsigned,))?)?;
         Ok(Self { element: Element::Other, ..Self::of_buffer(buffer)? })

@@ -1,0 +1,103 @@
+//! `kvrack.Cache`: puts and lookups within one namespace.
+
+use kvrack::{Chain, Namespace, Wait};
+use pyo3::prelude::*;
+
+use crate::{
+    buffers::Buffers, error::InputError, hit::Hit, integers::Integers, pages::Chunked, store::Store,
+};
+
+/// The chunks of one model, layout and tenant. `Store.cache` makes it.
+#[pyclass(frozen, module = "kvrack")]
+pub(crate) struct Cache {
+    pub(crate) store: Store,
+    namespace: Namespace,
+    pages: Option<Chunked>,
+}
+
+#[pymethods]
+impl Cache {
+    /// The tokens in a chunk.
+    #[getter]
+    fn chunk_tokens(&self) -> usize {
+        self.namespace.chunk_tokens()
+    }
+
+    /// Stores a buffer for each full chunk of `tokens`, and says how many were accepted or cached
+    /// already. With `wait=False`, what has no room at once is dropped and counted.
+    #[pyo3(signature = (tokens, chunks, *, wait=true))]
+    fn put(
+        &self,
+        py: Python<'_>,
+        tokens: &Bound<'_, PyAny>,
+        chunks: &Bound<'_, PyAny>,
+        wait: bool,
+    ) -> PyResult<usize> {
+        let manager = self.store.manager()?;
+        let (tokens, chunks) = (Integers::of(tokens, "tokens")?, Buffers::of(chunks, "chunks")?);
+        self.store.process().wait(py, async {
+            let chunks = chunks.sources()?;
+            if let (Some(pages), Some(chunk)) = (&self.pages, chunks.first())
+                && chunk.len() != pages.chunk_bytes
+            {
+                let (has, needs) = (chunk.len(), pages.chunk_bytes);
+                let message = format!("chunks[0] has {has} bytes, and one of these pages {needs}");
+                return Err(kvrack::Error::input(message));
+            }
+            manager.put(&self.chain(&tokens)?, &chunks, waiting(wait)).await
+        })
+    }
+
+    /// As `put`, from the cache's pages. `block_ids` is the prompt's block table.
+    #[pyo3(signature = (tokens, block_ids, *, wait=true))]
+    #[allow(unsafe_code)]
+    fn put_blocks(
+        &self,
+        py: Python<'_>,
+        tokens: &Bound<'_, PyAny>,
+        block_ids: &Bound<'_, PyAny>,
+        wait: bool,
+    ) -> PyResult<usize> {
+        let (connector, pages) = (self.store.connector()?, self.pages()?);
+        let tokens = Integers::of(tokens, "tokens")?;
+        let (table, paged) = (Integers::of(block_ids, "block_ids")?, pages.locate(py)?);
+        self.store.process().wait(py, async {
+            let (chain, table) = (self.chain(&tokens)?, table.read()?);
+            let chunks = 0..chain.len();
+            let blocks = pages.blocks(&table, &chunks)?;
+            // SAFETY: it ends with this block and is only read. The caller has lent these blocks.
+            let memory = unsafe { paged.memory() }?;
+            connector.store(&chain, chunks, &memory, blocks, waiting(wait)).await
+        })
+    }
+
+    /// Finds the longest cached prefix of `tokens`, and keeps it from eviction until the hit is
+    /// closed.
+    fn lookup(this: Bound<'_, Self>, tokens: &Bound<'_, PyAny>) -> PyResult<Hit> {
+        let cache = this.get();
+        let (manager, tokens) = (cache.store.manager()?, Integers::of(tokens, "tokens")?);
+        let lookup = async { Ok(manager.lookup(&cache.chain(&tokens)?).await) };
+        let lease = cache.store.process().wait(this.py(), lookup)?;
+        Ok(Hit::new(this.unbind(), lease))
+    }
+}
+
+impl Cache {
+    pub(crate) fn new(store: Store, namespace: Namespace, pages: Option<Chunked>) -> Self {
+        Self { store, namespace, pages }
+    }
+
+    pub(crate) fn pages(&self) -> PyResult<&Chunked> {
+        self.pages.as_ref().ok_or_else(|| {
+            InputError::new_err("this cache has no pages; give pages=kvrack.Pages(...) to make it")
+        })
+    }
+
+    fn chain(&self, tokens: &Integers) -> kvrack::Result<Chain> {
+        self.namespace.chain(&tokens.read()?)
+    }
+}
+
+fn waiting(wait: bool) -> Wait {
+    if wait { Wait::ForRoom } else { Wait::Never }
+}
