@@ -84,28 +84,50 @@ impl Connector {
         memory: &mut PagedMemory<'_>,
         block_ids: &[u32],
     ) -> Result<usize> {
+        memory.layout.check_count(&range, block_ids)?;
+        let each = memory.layout.chunk_blocks();
+        let first = range.start.saturating_mul(each);
+        Ok(self.load_blocks(lease, first, memory, block_ids).await? / each)
+    }
+
+    /// As [`load`](Self::load), for any run of a prompt's blocks, and it counts blocks. `first` is
+    /// where the run starts in the prompt's block table.
+    ///
+    /// An engine's own hit may end within a chunk, in blocks that other requests are reading. A
+    /// chunk that is wanted only in part costs a second copy.
+    pub async fn load_blocks(
+        &self,
+        lease: &Lease,
+        first: usize,
+        memory: &mut PagedMemory<'_>,
+        block_ids: &[u32],
+    ) -> Result<usize> {
         let PagedMemory { layout, pages } = memory;
-        layout.check_count(&range, block_ids)?;
         layout.strides().check_destination(block_ids).map_err(refused)?;
-        let mut load = lease.load(range.clone());
-        let (mut valid, mut pace) = (0, Pace::default());
-        for blocks in block_ids.chunks_exact(layout.chunk_blocks()) {
+        let (each, end) = (layout.chunk_blocks(), first.saturating_add(block_ids.len()));
+        let mut load = lease.load(first / each..end.div_ceil(each));
+        let (mut at, mut pace) = (first, Pace::default());
+        while at < end {
             let Some(chunk) = load.next().await else { break };
             if chunk.len() != layout.chunk_bytes() {
                 return Err(Error::input(format!(
                     "chunk {} has {} bytes, but layout {:?} has {}; put the layout's name in the namespace",
-                    range.start + valid,
+                    at / each,
                     chunk.len(),
                     layout.name(),
                     layout.chunk_bytes()
                 )));
             }
-            run(self.copier.scatter(pages, blocks, chunk.bytes()?).map_err(refused)?).await;
+            let (skipped, count) = (at % each, (each - at % each).min(end - at));
+            let bytes = layout.cut(chunk.bytes()?, skipped..skipped + count);
+            let blocks = &block_ids[at - first..][..count];
+            run(self.copier.scatter(pages, blocks, &bytes).map_err(refused)?).await;
+            drop(bytes);
             drop(chunk);
-            valid += 1;
+            at += count;
             pace.after(layout.chunk_bytes()).await;
         }
-        Ok(valid)
+        Ok(at - first)
     }
 }
 

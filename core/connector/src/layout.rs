@@ -1,6 +1,6 @@
 //! An engine's pages, described the way that the engine describes a tensor.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
 use kvrack_backend::{Error, MAX_PAYLOAD, Result};
 use kvrack_kernels::{Axis, Strides};
@@ -32,6 +32,8 @@ pub struct Layout {
     name: String,
     strides: Strides,
     chunk_blocks: usize,
+    /// How many runs of `B` a chunk has: the product of the sizes before it.
+    rows: usize,
 }
 
 impl Layout {
@@ -112,6 +114,19 @@ impl Layout {
         &self.strides
     }
 
+    /// Some of a chunk's blocks, laid out as a chunk of just those would be.
+    pub(crate) fn cut<'a>(&self, chunk: &'a [u8], blocks: Range<usize>) -> Cow<'a, [u8]> {
+        if blocks.len() == self.chunk_blocks {
+            return chunk.into();
+        }
+        let run = self.strides.block_bytes() / self.rows;
+        let rows = chunk.chunks_exact(run * self.chunk_blocks);
+        rows.map(|row| &row[blocks.start * run..blocks.end * run])
+            .collect::<Vec<_>>()
+            .concat()
+            .into()
+    }
+
     /// Refuses any other number of ids than the range has blocks. A whole block table beside a
     /// part of the chain would otherwise put the wrong pages under valid keys.
     pub(crate) fn check_count(&self, range: &Range<usize>, block_ids: &[u32]) -> Result<()> {
@@ -154,7 +169,8 @@ impl Layout {
             let strides = Strides::new(allocations, offset, outer, rest[0], &rest[1..], width)
                 .map_err(refused)?;
             check_chunk(&strides, chunk_blocks)?;
-            Ok(Self { name: order.name(sizes, chunk_blocks), strides, chunk_blocks })
+            let rows = sizes[..order.block].iter().product();
+            Ok(Self { name: order.name(sizes, chunk_blocks), strides, chunk_blocks, rows })
         };
         describe().map_err(|error| error.context(format_args!("layout {order:?}")))
     }

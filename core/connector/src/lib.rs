@@ -4,7 +4,7 @@
 //! a [`Connector`] stores and loads blocks of them. Each way is one copy, to or from the pool.
 //!
 //! A model with several layer groups has a layout, a memory and a namespace for each group, and
-//! one connector.
+//! one connector. [`engine`] has the scheduler's and the workers' logic on top of it.
 //!
 //! ```
 //! use kvrack_connector::{Connector, Layout, PagedMemory};
@@ -32,6 +32,7 @@
 //! ```
 
 mod connector;
+pub mod engine;
 mod layout;
 mod memory;
 

@@ -1,0 +1,109 @@
+//! The jobs that some rank has yet to report, and what is held for them.
+
+use std::{collections::BTreeMap, mem};
+
+use kvrack_manager::{Chain, Lease, service};
+
+use super::plan::{Blocks, Job, Plan, Report};
+
+/// Changes to the reference counts of the engine's blocks. Apply `hold` first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pins {
+    /// Blocks to keep from reuse.
+    pub hold: Vec<u32>,
+    /// Blocks to let go of, the end of a prompt before its start.
+    pub release: Vec<u32>,
+}
+
+pub(super) enum Work {
+    /// The lease keeps the chunks until every rank has claimed and loaded its part.
+    Load {
+        _lease: Option<Lease>,
+    },
+    Save {
+        first_chunk: usize,
+        blocks: Vec<u32>,
+    },
+}
+
+pub(super) struct Entry {
+    pub(super) request: String,
+    pub(super) work: Work,
+    pub(super) complete: bool,
+    reports: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    entries: BTreeMap<u64, Entry>,
+    last_job: u64,
+    plan: Plan,
+    pins: Pins,
+    /// Whether the blocks of saves are held.
+    holding: bool,
+}
+
+impl Ledger {
+    pub(super) fn add(&mut self, request: &str, chain: &Chain, groups: Vec<Blocks>, work: Work) {
+        self.last_job += 1;
+        let (id, request) = (self.last_job, request.to_owned());
+        let job = Job { id, request: request.clone(), chain: service::encode(chain), groups };
+        match &work {
+            Work::Load { .. } => self.plan.loads.push(job),
+            Work::Save { blocks, .. } => {
+                self.plan.saves.push(job);
+                self.pins.hold.extend(blocks.iter().filter(|_| self.holding));
+            }
+        }
+        self.entries.insert(id, Entry { request, work, complete: true, reports: 0 });
+    }
+
+    pub(super) fn cancel_loads(&mut self, request: &str) {
+        for (id, entry) in &self.entries {
+            if entry.request == request && matches!(entry.work, Work::Load { .. }) {
+                self.plan.cancelled.push(*id);
+            }
+        }
+    }
+
+    /// Gives the job back once all of `ranks` have reported it.
+    pub(super) fn record(&mut self, report: Report, ranks: usize) -> Option<Entry> {
+        let entry = self.entries.get_mut(&report.job)?;
+        entry.reports += 1;
+        entry.complete &= report.complete;
+        if entry.reports < ranks {
+            return None;
+        }
+        if let Work::Save { blocks, .. } = &entry.work {
+            self.pins.release.extend(blocks.iter().filter(|_| self.holding));
+        }
+        self.entries.remove(&report.job)
+    }
+
+    /// An engine without requests allocates nothing, and may never step again to hear reports. So
+    /// saves hold no blocks then, and take them again before the next request can be given any.
+    pub(super) fn set_holding(&mut self, holding: bool) {
+        if mem::replace(&mut self.holding, holding) != holding {
+            let change = if holding { &mut self.pins.hold } else { &mut self.pins.release };
+            for entry in self.entries.values() {
+                if let Work::Save { blocks, .. } = &entry.work {
+                    change.extend(blocks);
+                }
+            }
+        }
+    }
+
+    pub(super) fn holds_blocks(&self) -> bool {
+        self.holding && self.entries.values().any(|entry| matches!(entry.work, Work::Save { .. }))
+    }
+
+    pub(super) fn take_plan(&mut self) -> Plan {
+        mem::take(&mut self.plan)
+    }
+
+    pub(super) fn take_pins(&mut self) -> Pins {
+        self.pins.release.reverse();
+        mem::take(&mut self.pins)
+    }
+}

@@ -1,0 +1,31 @@
+//! What any inference engine needs around a [`Connector`](crate::Connector).
+//!
+//! An engine has one [`Scheduler`], and a [`Worker`] on each rank. Each step, the scheduler makes
+//! a [`Plan`] that the engine carries to all workers, and the engine carries their [`Report`]s
+//! back. All methods are for the engine's own thread, and the work runs on a tokio runtime.
+//!
+//! Two rules keep the engine's blocks safe:
+//!
+//! - The engine leaves the blocks of a load alone until every rank has reported it, even if its
+//!   request is aborted.
+//! - The engine reuses no block that [`Scheduler::take_pins`] holds. So a save goes on through a
+//!   preemption or an abort, and no step waits for it.
+
+mod fingerprint;
+mod geometry;
+mod ledger;
+mod lookup;
+mod plan;
+mod prompt;
+mod scheduler;
+mod shared;
+mod worker;
+
+pub use fingerprint::fingerprint;
+pub use geometry::Geometry;
+pub use ledger::Pins;
+pub use plan::{Plan, Report};
+pub use prompt::{Input, Prompt};
+pub use scheduler::Scheduler;
+pub use shared::{LayerView, SharedMemory};
+pub use worker::{Finished, Worker};

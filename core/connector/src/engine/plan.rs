@@ -1,0 +1,65 @@
+//! What the scheduler and the workers tell each other.
+
+use std::ops::Range;
+
+use kvrack_backend::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+/// The loads and saves that begin in one step. It is the same for every rank.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Plan {
+    pub(super) loads: Vec<Job>,
+    pub(super) saves: Vec<Job>,
+    /// Loads that nobody waits for any more.
+    pub(super) cancelled: Vec<u64>,
+}
+
+impl Plan {
+    /// Whether it has nothing for the workers.
+    pub fn is_empty(&self) -> bool {
+        self.loads.is_empty() && self.saves.is_empty() && self.cancelled.is_empty()
+    }
+
+    /// The plan as bytes, for workers of the same version in other processes.
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(self).map_err(|error| Error::input(format!("writing a plan: {error}")))
+    }
+
+    /// The reverse of [`encode`](Self::encode).
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        serde_json::from_slice(bytes).map_err(|error| Error::input(format!("not a plan: {error}")))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Job {
+    pub(super) id: u64,
+    pub(super) request: String,
+    /// The whole chain, encoded. Each worker takes its own part.
+    pub(super) chain: Vec<u8>,
+    pub(super) groups: Vec<Blocks>,
+}
+
+/// A run of one group's block table.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Blocks {
+    /// Where in the table it starts.
+    pub(super) first: usize,
+    pub(super) ids: Vec<u32>,
+}
+
+impl Blocks {
+    /// The chunks that it touches.
+    pub(super) fn chunks(&self, chunk_blocks: usize) -> Range<usize> {
+        self.first / chunk_blocks..self.first.saturating_add(self.ids.len()).div_ceil(chunk_blocks)
+    }
+}
+
+/// One rank has ended a load or a save, and will not touch its blocks again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Report {
+    /// Which one.
+    pub job: u64,
+    /// Whether all of it was loaded or stored.
+    pub complete: bool,
+}

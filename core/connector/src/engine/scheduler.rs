@@ -1,0 +1,209 @@
+//! Decides what each request loads and saves.
+
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, RandomState},
+    mem, process,
+    time::SystemTime,
+};
+
+use kvrack_backend::{Error, Result};
+use kvrack_manager::{Lease, Manager, NamespaceBuilder};
+use tokio::runtime::Handle;
+
+use super::{
+    Geometry, Pins, Plan, Prompt, Report,
+    ledger::{Ledger, Work},
+    lookup::Lookup,
+    prompt::Sequence,
+};
+
+/// The scheduler's side of an engine. Requests are named by the engine's own ids, and a call that
+/// names an unknown one does nothing.
+pub struct Scheduler {
+    manager: Manager,
+    runtime: Handle,
+    namespace: NamespaceBuilder,
+    geometry: Geometry,
+    /// All of the engine's requests. Those that pass the cache by are `None`.
+    requests: HashMap<String, Option<Request>>,
+    ledger: Ledger,
+}
+
+struct Request {
+    sequence: Sequence,
+    load: bool,
+    store: bool,
+    lookup: Option<Lookup>,
+    /// The tokens that the engine had itself when it last asked for a match.
+    computed: usize,
+    /// The chunks that are cached, or on their way, as far as is known.
+    stored: usize,
+    /// The next save waits for more chunks than this, so one that fails is not tried every step.
+    offered: usize,
+}
+
+impl Scheduler {
+    /// `namespace` has all that changes the KV of every request. The geometry is added to it.
+    pub fn new(
+        manager: Manager,
+        runtime: Handle,
+        namespace: NamespaceBuilder,
+        geometry: Geometry,
+    ) -> Result<Self> {
+        let namespace = geometry.describe(namespace);
+        namespace.clone().build()?;
+        let (requests, ledger) = Default::default();
+        Ok(Self { manager, runtime, namespace, geometry, requests, ledger })
+    }
+
+    /// Starts a request's lookup. Call it for **every** request, before it is given any block,
+    /// with no prompt for one that is to pass the cache by. After an error it does that too.
+    pub fn arrive(&mut self, id: &str, prompt: Option<Prompt>) -> Result<()> {
+        self.ledger.set_holding(true);
+        self.requests.insert(id.into(), None);
+        let Some(Prompt { tokens, salt, adapter, inputs, load, store }) = prompt else {
+            return Ok(());
+        };
+        let namespace = self.namespace.clone().salt(salt).adapter(&adapter).build()?;
+        let mut sequence = Sequence::new(namespace, self.geometry.lookahead, inputs);
+        sequence.extend(&tokens);
+        let chain = sequence.chain(sequence.chunks())?;
+        let lookup = (load && !chain.is_empty())
+            .then(|| Lookup::start(&self.runtime, self.manager.clone(), chain));
+        let request = Request { sequence, load, store, lookup, computed: 0, stored: 0, offered: 0 };
+        self.requests.insert(id.into(), Some(request));
+        Ok(())
+    }
+
+    /// How many of a request's tokens it has been told, unless the request passes the cache by.
+    pub fn tokens(&self, id: &str) -> Option<usize> {
+        Some(self.requests.get(id)?.as_ref()?.sequence.tokens())
+    }
+
+    /// Adds tokens that were generated and accepted. They are needed only before
+    /// [`matched`](Self::matched) and [`save`](Self::save).
+    pub fn extend(&mut self, id: &str, tokens: &[u32]) {
+        if let Some(Some(request)) = self.requests.get_mut(id) {
+            request.sequence.extend(tokens);
+        }
+    }
+
+    /// How many tokens can be loaded after the `computed` that the engine has. `None` means that
+    /// the lookup is still running: ask again in a later step.
+    pub fn matched(&mut self, id: &str, computed: usize) -> Option<usize> {
+        let Some(Some(request)) = self.requests.get_mut(id) else { return Some(0) };
+        let (each, chunks) = (self.geometry.chunk_tokens(), request.sequence.chunks());
+        let longest = self.geometry.longest_hit(request.sequence.tokens());
+        request.computed = computed;
+        if !request.load || computed >= longest.min(chunks * each) {
+            return Some(0);
+        }
+        if request.lookup.as_ref().is_none_or(Lookup::is_stale) {
+            let Ok(chain) = request.sequence.chain(chunks) else { return Some(0) };
+            request.lookup = Some(Lookup::start(&self.runtime, self.manager.clone(), chain));
+        }
+        let hit = request.lookup.as_mut()?.chunks()?;
+        Some((hit * each).min(longest).saturating_sub(computed))
+    }
+
+    /// The engine has given a request blocks, and wants `tokens` of the match loaded into them.
+    /// `tables` has its block table for each group, and is read only if `tokens` is not 0.
+    pub fn allocated(&mut self, id: &str, tokens: usize, tables: &[Vec<u32>]) -> Result<()> {
+        let Some(Some(request)) = self.requests.get_mut(id) else {
+            return match tokens {
+                0 => Ok(()),
+                _ => Err(Error::input(format!("request {id} has no match to load"))),
+            };
+        };
+        let lease = request.lookup.take().and_then(Lookup::into_lease);
+        if let Some(hit) = lease.as_ref().map(Lease::chunks) {
+            (request.stored, request.offered) = (hit, hit);
+        }
+        if tokens > 0 {
+            let tokens = request.computed..request.computed.saturating_add(tokens);
+            let chain =
+                request.sequence.chain(tokens.end.div_ceil(self.geometry.chunk_tokens()))?;
+            let groups = self.geometry.blocks(tokens, tables)?;
+            self.ledger.add(id, &chain, groups, Work::Load { _lease: lease });
+        }
+        Ok(())
+    }
+
+    /// Whether [`save`](Self::save) would have work. It is cheap enough for every step.
+    pub fn is_due(&self, id: &str, computed: usize) -> bool {
+        let Some(Some(request)) = self.requests.get(id) else { return false };
+        let chunks = self.geometry.final_chunks(computed);
+        request.store && chunks > request.offered && request.sequence.limit() > request.offered
+    }
+
+    /// Saves the chunks that are new among the first `computed` tokens, after this step's forward
+    /// pass. Those tokens must have KV by then, and none of them may be speculative.
+    pub fn save(&mut self, id: &str, computed: usize, tables: &[Vec<u32>]) -> Result<()> {
+        let Some(Some(request)) = self.requests.get_mut(id) else { return Ok(()) };
+        let end = self.geometry.final_chunks(computed).min(request.sequence.chunks());
+        if !request.store || end <= request.offered {
+            return Ok(());
+        }
+        request.offered = end;
+        let (each, chain) = (self.geometry.chunk_tokens(), request.sequence.chain(end)?);
+        let groups = self.geometry.blocks(request.stored * each..end * each, tables)?;
+        let blocks = groups.iter().flat_map(|group| &group.ids).copied().collect();
+        let first_chunk = mem::replace(&mut request.stored, end);
+        self.ledger.add(id, &chain, groups, Work::Save { first_chunk, blocks });
+        Ok(())
+    }
+
+    /// From now on this request stores nothing.
+    pub fn stop_storing(&mut self, id: &str) {
+        if let Some(Some(request)) = self.requests.get_mut(id) {
+            request.store = false;
+        }
+    }
+
+    /// A request has ended, for any reason. Its load is cut short, and its saves go on.
+    pub fn finish(&mut self, id: &str) {
+        self.requests.remove(id);
+        self.ledger.cancel_loads(id);
+        self.ledger.set_holding(!self.requests.is_empty());
+    }
+
+    /// What the workers are to begin in this step.
+    pub fn take_plan(&mut self) -> Plan {
+        self.ledger.take_plan()
+    }
+
+    /// Hears one rank's report. A request whose load failed is a miss from then on, so that it is
+    /// computed and does not try for ever.
+    pub fn reported(&mut self, report: Report) {
+        let Some(entry) = self.ledger.record(report, self.geometry.ranks) else { return };
+        let Some(Some(request)) = self.requests.get_mut(&entry.request) else { return };
+        match entry.work {
+            _ if entry.complete => {}
+            Work::Load { .. } => (request.load, request.stored, request.offered) = (false, 0, 0),
+            Work::Save { first_chunk, .. } => request.stored = request.stored.min(first_chunk),
+        }
+    }
+
+    /// The blocks to hold and to release. Apply them after each [`arrive`](Self::arrive),
+    /// [`save`](Self::save), [`reported`](Self::reported) and [`finish`](Self::finish).
+    pub fn take_pins(&mut self) -> Pins {
+        self.ledger.take_pins()
+    }
+
+    /// Whether blocks are held that more steps will release. Never so in an engine with no request.
+    pub fn holds_blocks(&self) -> bool {
+        self.ledger.holds_blocks()
+    }
+
+    /// Moves this engine alone to a namespace that is empty, as after a change of weights.
+    /// Requests that are under way may hold KV from before, so they store no more.
+    pub fn reset(&mut self) {
+        let seed = (process::id(), SystemTime::now());
+        let [high, low] = [(); 2].map(|()| RandomState::new().hash_one(seed));
+        self.namespace = self.namespace.clone().field("reset", format!("{high:016x}{low:016x}"));
+        for request in self.requests.values_mut().flatten() {
+            (request.load, request.store, request.lookup) = (false, false, None);
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Runs one rank's part of each load and save.
+
+use std::{
+    collections::HashMap,
+    mem,
+    sync::{Arc, mpsc},
+    time::{Duration, Instant},
+};
+
+use kvrack_backend::{Error, Result};
+use kvrack_manager::{Wait, service};
+use tokio::{runtime::Handle, sync::oneshot, task::AbortHandle};
+
+use super::{Plan, Report, SharedMemory, plan::Job};
+use crate::Connector;
+
+/// The manager's own deadlines come first. This one makes sure that every job is reported.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// A job that has ended on this rank.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Finished {
+    /// For the scheduler.
+    pub report: Report,
+    /// For a load, the request that waits for it. If it is not complete, no block of it is valid.
+    pub loaded: Option<String>,
+    /// What went wrong, if it was more than a miss or a lack of room.
+    pub error: Option<Error>,
+}
+
+/// One rank's side of an engine. It reports every job of every plan exactly once.
+pub struct Worker {
+    runtime: Handle,
+    rank: Arc<Rank>,
+    /// Saves whose KV the forward pass has yet to write.
+    waiting: Vec<Job>,
+    running: HashMap<u64, AbortHandle>,
+    /// Closes when the latest save ends. Saves go in order, so a chunk follows its predecessor.
+    last_save: Option<oneshot::Receiver<()>>,
+    sender: mpsc::Sender<Finished>,
+    finished: mpsc::Receiver<Finished>,
+}
+
+impl Worker {
+    /// `groups` has the memory of each layer group on this rank.
+    pub fn new(
+        connector: Connector,
+        runtime: Handle,
+        rank: usize,
+        groups: Vec<SharedMemory>,
+    ) -> Self {
+        let (sender, finished) = mpsc::channel();
+        let rank = Arc::new(Rank { connector, number: rank, groups });
+        let (waiting, running, last_save) = Default::default();
+        Self { runtime, rank, waiting, running, last_save, sender, finished }
+    }
+
+    /// Starts a step's loads. Its saves wait for [`computed`](Self::computed).
+    pub fn begin(&mut self, plan: Plan) {
+        // Those of an earlier step are computed by now, whether or not the engine said so.
+        self.computed();
+        self.waiting = plan.saves;
+        for job in plan.loads {
+            let (rank, request) = (self.rank.clone(), job.request.clone());
+            self.spawn(job.id, Some(request), async move { rank.load(job).await });
+        }
+        plan.cancelled.iter().filter_map(|job| self.running.get(job)).for_each(AbortHandle::abort);
+    }
+
+    /// The step's forward pass has written its KV, so its saves start.
+    pub fn computed(&mut self) {
+        for job in mem::take(&mut self.waiting) {
+            let (rank, (turn, ended)) = (self.rank.clone(), oneshot::channel::<()>());
+            let before = self.last_save.replace(ended);
+            self.spawn(job.id, None, async move {
+                let _turn = turn;
+                if let Some(before) = before {
+                    let _ = before.await;
+                }
+                rank.save(job).await
+            });
+        }
+    }
+
+    /// The jobs that have ended. If some are running and none has, it waits up to `patience`.
+    pub fn poll(&mut self, patience: Duration) -> Vec<Finished> {
+        if self.running.is_empty() {
+            return Vec::new();
+        }
+        let first = self.finished.recv_timeout(patience).ok();
+        let finished: Vec<_> = first.into_iter().chain(self.finished.try_iter()).collect();
+        for ended in &finished {
+            self.running.remove(&ended.report.job);
+        }
+        finished
+    }
+
+    /// Gives the running jobs up to `patience`, and cuts short those that are left. When it
+    /// returns, nothing touches the engine's memory. The next [`poll`](Self::poll) has them all.
+    pub fn settle(&mut self, patience: Duration) {
+        let (started, mut ended) = (Instant::now(), Vec::new());
+        while ended.len() < self.running.len() {
+            let next = self.finished.recv_timeout(patience.saturating_sub(started.elapsed()));
+            ended.extend(next.ok().or_else(|| {
+                self.running.values().for_each(AbortHandle::abort);
+                self.finished.recv().ok()
+            }));
+        }
+        for finished in ended {
+            let _ = self.sender.send(finished);
+        }
+    }
+
+    fn spawn(
+        &mut self,
+        job: u64,
+        loaded: Option<String>,
+        work: impl Future<Output = Result<bool>> + Send + 'static,
+    ) {
+        let (report, sender) = (Report { job, complete: false }, self.sender.clone());
+        let mut reporter = Reporter { report, loaded, error: None, sender };
+        let task = self.runtime.spawn(async move {
+            let outcome = tokio::time::timeout(DEADLINE, work).await;
+            reporter.record(outcome.unwrap_or(Ok(false)));
+        });
+        self.running.insert(job, task.abort_handle());
+    }
+}
+
+/// Reports when it drops, so a job that is cancelled or panics is reported too.
+struct Reporter {
+    report: Report,
+    loaded: Option<String>,
+    error: Option<Error>,
+    sender: mpsc::Sender<Finished>,
+}
+
+impl Reporter {
+    fn record(&mut self, outcome: Result<bool>) {
+        self.report.complete = outcome == Ok(true);
+        self.error = outcome.err();
+    }
+}
+
+impl Drop for Reporter {
+    fn drop(&mut self) {
+        let (report, loaded, error) = (self.report, self.loaded.take(), self.error.take());
+        let _ = self.sender.send(Finished { report, loaded, error });
+    }
+}
+
+struct Rank {
+    connector: Connector,
+    number: usize,
+    groups: Vec<SharedMemory>,
+}
+
+impl Rank {
+    async fn load(&self, job: Job) -> Result<bool> {
+        let chain = service::decode(&job.chain)?;
+        for (group, blocks) in job.groups.iter().enumerate() {
+            let (part, mut pages) = (chain.part(group, self.number)?, self.group(group)?.pages()?);
+            let chunks = blocks.chunks(pages.layout().chunk_blocks());
+            let lease = self.connector.manager().claim(&part, chunks.clone()).await;
+            if lease.chunks() < chunks.end {
+                return Ok(false);
+            }
+            let loading = self.connector.load_blocks(&lease, blocks.first, &mut pages, &blocks.ids);
+            if loading.await? < blocks.ids.len() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    async fn save(&self, job: Job) -> Result<bool> {
+        let chain = service::decode(&job.chain)?;
+        for (group, blocks) in job.groups.iter().enumerate() {
+            let (part, pages) = (chain.part(group, self.number)?, self.group(group)?.pages()?);
+            let chunks = blocks.chunks(pages.layout().chunk_blocks());
+            let all = chunks.len();
+            if self.connector.store(&part, chunks, &pages, &blocks.ids, Wait::Never).await? < all {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn group(&self, group: usize) -> Result<&SharedMemory> {
+        let missing = || Error::input(format!("rank {} has no layer group {group}", self.number));
+        self.groups.get(group).ok_or_else(missing)
+    }
+}

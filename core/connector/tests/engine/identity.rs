@@ -1,0 +1,115 @@
+//! Which prompts and which weights count as the same.
+
+use std::{fs, path::Path};
+
+use kvrack_connector::engine::{Geometry, Input, Prompt, fingerprint};
+
+use crate::rig::{Host, tables, text, with};
+
+fn pictured(start: usize, content: Option<&str>) -> Prompt {
+    let input = Input { tokens: start..start + 6, content: content.map(Vec::from) };
+    with(text(33), |prompt| prompt.inputs = vec![input])
+}
+
+#[test]
+fn a_salt_or_an_adapter_keeps_prompts_apart() {
+    let host = Host::new();
+    let mut engine = host.engine();
+    engine.store(text(30));
+    assert_eq!(engine.hit(with(text(30), |prompt| prompt.salt = "a".into())), 0);
+    assert_eq!(engine.hit(with(text(30), |prompt| prompt.adapter = "a".into())), 0);
+    assert_eq!(engine.hit(with(text(30), |prompt| prompt.tokens[20] = 0)), 16);
+}
+
+#[test]
+fn prompts_share_the_chunks_before_inputs_that_differ() {
+    let host = Host::new();
+    let mut engine = host.engine();
+    engine.store(pictured(12, Some("cat")));
+    assert_eq!(engine.hit(pictured(12, Some("cat"))), 32);
+    assert_eq!(engine.hit(pictured(12, Some("dog"))), 8);
+    assert_eq!(engine.hit(pictured(13, Some("cat"))), 8);
+    assert_eq!(engine.hit(text(33)), 8);
+}
+
+#[test]
+fn nothing_is_cached_from_an_unknown_input_on() {
+    let host = Host::new();
+    let mut engine = host.engine();
+    engine.store(pictured(20, None));
+    assert_eq!(engine.admit(pictured(20, None), 0), 16);
+    assert!(!engine.scheduler.is_due("r", 33));
+}
+
+#[test]
+fn a_draft_models_lookahead_is_in_the_key_and_delays_the_save() {
+    let host = Host::new();
+    let mut engine = host.engine_with(2);
+    engine.store(text(25));
+    assert_eq!(engine.hit(text(40)), 16);
+    assert_eq!(engine.hit(with(text(40), |prompt| prompt.tokens[17] = 0)), 8);
+    assert_eq!(host.engine().hit(text(40)), 0);
+}
+
+#[test]
+fn a_reset_moves_one_engine_and_silences_its_running_requests() {
+    let host = Host::new();
+    let (mut engine, mut other) = (host.engine(), host.engine());
+    engine.store(text(17));
+    engine.scheduler.arrive("r", Some(text(30))).unwrap();
+    engine.scheduler.reset();
+    assert_eq!(engine.scheduler.matched("r", 0), Some(0));
+    engine.scheduler.save("r", 30, &tables(50)).unwrap();
+    assert!(engine.scheduler.take_plan().is_empty());
+    assert_eq!((engine.hit(text(30)), other.hit(text(30))), (0, 16));
+
+    engine.store(text(30));
+    other.scheduler.reset();
+    assert_eq!((engine.hit(text(30)), other.hit(text(30))), (24, 0));
+}
+
+#[test]
+fn a_chunk_is_whole_blocks_of_every_group() {
+    let chunk = |spans: &[usize], tokens| {
+        let geometry = Geometry::new(spans.into(), 1, tokens);
+        geometry.map(|geometry| geometry.chunk_tokens()).map_err(|error| error.to_string())
+    };
+    assert_eq!(chunk(&[16], None), Ok(256));
+    assert_eq!(chunk(&[96, 64], None), Ok(384));
+    assert!(chunk(&[128], Some(300)).unwrap_err().contains("a multiple of 128, such as 256"));
+    assert!(chunk(&[0], None).is_err() && chunk(&[], None).is_err());
+}
+
+/// A small tensor between two large ones, and a config.
+fn write_model(folder: &Path, small: u8, config: &str) {
+    let header = r#"{"a":{"data_offsets":[0,3000001]},"b":{"data_offsets":[3000001,3000003]},
+        "c":{"data_offsets":[3000003,6000003]},"__metadata__":{}}"#;
+    let mut data = vec![7; 6_000_003];
+    data[3_000_002] = small;
+    let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat();
+    fs::write(folder.join("model.safetensors"), file).unwrap();
+    fs::write(folder.join("config.json"), config).unwrap();
+}
+
+#[test]
+fn a_fingerprint_follows_every_tensor_and_the_config_but_not_the_path() {
+    let of = |small, config, other: &str| {
+        let folder = tempfile::tempdir().unwrap();
+        write_model(folder.path(), small, config);
+        fs::write(folder.path().join("README.md"), other).unwrap();
+        fingerprint(folder.path()).unwrap().unwrap()
+    };
+    let first = of(1, "{}", "one");
+    assert_eq!(first, of(1, "{}", "two"));
+    assert_ne!(first, of(2, "{}", "one"));
+    assert_ne!(first, of(1, "{ }", "one"));
+}
+
+#[test]
+fn a_config_alone_has_no_fingerprint_and_a_damaged_header_still_has_one() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("config.json"), "{}").unwrap();
+    assert_eq!(fingerprint(folder.path()), Ok(None));
+    fs::write(folder.path().join("model.safetensors"), vec![255; 5 << 20]).unwrap();
+    assert!(fingerprint(folder.path()).unwrap().is_some());
+}
