@@ -6,6 +6,7 @@ mod buffers;
 mod cache;
 mod command;
 mod config;
+mod engine;
 mod error;
 mod hit;
 mod integers;
@@ -23,6 +24,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(store::open, module)?)?;
+    module.add_function(wrap_pyfunction!(store::connect, module)?)?;
+    engine::register(module)?;
     module.add_class::<cache::Cache>()?;
     module.add_class::<hit::Hit>()?;
     module.add_class::<pages::Pages>()?;

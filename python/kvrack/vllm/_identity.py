@@ -1,0 +1,135 @@
+"""All that changes the KV of every request of an engine. No path or time is part of it."""
+
+import hashlib
+import json
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+
+from kvrack import ConfigError, _native
+from kvrack.vllm import _compat
+
+_PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
+# Their frequencies depend on the longest sequence that the engine is set up for.
+_SCALED_ROPES = ('"longrope"', '"su"', '"dynamic"')
+_MULTIMODAL = (
+    "language_model_only",
+    "media_io_kwargs",
+    "mm_processor_kwargs",
+    "mm_encoder_attn_dtype",
+    "video_pruning_method",
+    "video_pruning_rate",
+)
+
+
+def model_name(vllm_config: Any) -> str:
+    """The first name that the model is served under."""
+    return str(vllm_config.model_config.served_model_name)
+
+
+def engine_fields(vllm_config: Any, revision: str) -> dict[str, str]:
+    model, cache = vllm_config.model_config, vllm_config.cache_config
+    parallel, lora = vllm_config.parallel_config, vllm_config.lora_config
+    fields = {
+        "revision": revision,
+        "engine": f"vllm {vllm.__version__}",
+        "dtype": f"{model.dtype} with {cache.cache_dtype} KV".removeprefix("torch."),
+        "parallel": f"tp {parallel.tensor_parallel_size} pp {parallel.pipeline_parallel_size}",
+        **_model_fields(model, vllm_config.load_config, revision),
+    }
+    if model.multimodal_config is not None:
+        fields["multimodal"] = _digest(_chosen(model.multimodal_config, *_MULTIMODAL))
+    if lora is not None:
+        names = ("lora_dtype", "target_modules", "enable_tower_connector_lora")
+        fields["lora"] = _digest(_chosen(lora, *names))
+    # A draft model's KV lies in the same blocks.
+    if (speculative := vllm_config.speculative_config) is not None:
+        draft = speculative.draft_model_config
+        if draft is not None and draft is not model:
+            described = _model_fields(draft, vllm_config.load_config, revision)
+            fields["draft"] = f"{speculative.method} {_digest(described)}"
+    return fields
+
+
+def rank_fields(
+    vllm_config: Any, groups: list[_compat.Group], layouts: list[str]
+) -> dict[str, str]:
+    """A page is opaque: the backend arranges it, and on a CPU does so by instruction set."""
+    backends = sorted(backend.get_name() for backend in get_current_attn_backends(vllm_config))
+    instructions = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
+    if torch.cpu._is_amx_tile_supported():
+        instructions.append("AMX")
+    return {
+        "layout": " + ".join(layouts),
+        "attention": f"{' '.join(backends)} on {' '.join(instructions)}",
+        "layers": _digest([(group.layers, group.specs) for group in groups]),
+    }
+
+
+def merged(ranks: list[dict[str, str]]) -> dict[str, str]:
+    """The fields of all ranks, in their order. A value that all share is given once."""
+    values = {name: [rank[name] for rank in ranks] for name in ranks[0]}
+    return {
+        name: " | ".join(each if len(set(each)) > 1 else each[:1]) for name, each in values.items()
+    }
+
+
+def local_copy(name: str, revision: str | None = None, cache: str | None = None) -> Path | None:
+    """Where vLLM has found or downloaded a model or an adapter. It asks no server."""
+    if (path := Path(os.path.expanduser(name))).exists():
+        return path
+    from huggingface_hub import snapshot_download
+
+    try:
+        found = snapshot_download(
+            name, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=[]
+        )
+    except (OSError, ValueError):
+        return None
+    return Path(str(found))
+
+
+def _model_fields(model: Any, load: Any, revision: str) -> dict[str, str]:
+    config = json.dumps(_portable(model.hf_config.to_dict()), sort_keys=True, default=repr)
+    names = ("model_impl", "disable_sliding_window", "quantization_config")
+    fields = {
+        "weights": _weights(model, load, revision),
+        "config": _digest([config, _chosen(model, *names)]),
+        "quantization": model.quantization or "",
+    }
+    if any(rope in config for rope in _SCALED_ROPES):
+        fields["max_model_len"] = str(model.max_model_len)
+    return fields
+
+
+def _weights(model: Any, load: Any, revision: str) -> str:
+    if load.load_format == "dummy":
+        return f"dummy {model.seed}"
+    source = model.model_weights or model.model
+    path = local_copy(source, model.revision, load.download_dir)
+    found = _native.fingerprint(path) if path is not None else None
+    if found is None and not revision:
+        raise ConfigError(
+            f"kvrack finds no weight files of {source} on this host, so it could not tell them from "
+            'others; name their version as "revision" in kv_connector_extra_config'
+        )
+    return found or ""
+
+
+def _portable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _portable(item) for key, item in value.items() if key not in _PROVENANCE}
+    return value
+
+
+def _chosen(config: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(config, name, None) for name in names}
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:32]

@@ -1,0 +1,48 @@
+"""What vLLM carries between the scheduler and the workers for the connector."""
+
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+
+@dataclass
+class Greeting(KVConnectorHandshakeMetadata):
+    """From each worker at start: what only it knows."""
+
+    host_name: str
+    boot_id: str
+    """The same in all containers of a host."""
+    fields: dict[str, str]
+    """Its share of the engine's identity."""
+
+    @classmethod
+    def here(cls, fields: dict[str, str]) -> Self:
+        boot_id = Path("/proc/sys/kernel/random/boot_id")
+        name = platform.node()
+        return cls(name, boot_id.read_text() if boot_id.exists() else name, fields)
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    """To every worker, in each step."""
+
+    plan: bytes | None
+    is_idle: bool
+    """The step computes nothing."""
+
+
+@dataclass
+class Reports(KVConnectorWorkerMetadata):
+    """From the workers: the jobs that have ended, once for each rank, and if they are complete."""
+
+    jobs: list[tuple[int, bool]]
+
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.jobs + other.jobs)

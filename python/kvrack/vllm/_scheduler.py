@@ -1,0 +1,125 @@
+"""The connector's hooks in vLLM's scheduler."""
+
+import logging
+from typing import Any
+
+from kvrack import Error, Store, _native
+from kvrack.vllm import _identity
+from kvrack.vllm._messages import Greeting, Step
+from kvrack.vllm._prompts import Prompts
+from kvrack.vllm._settings import Settings, several_hosts
+
+# vLLM shows only the loggers under its own.
+_log = logging.getLogger("vllm.kvrack")
+
+
+class SchedulerHooks:
+    """Translates vLLM's requests and steps for the native scheduler, which decides."""
+
+    _vllm_config: Any
+    _kv_cache_manager: Any
+    _settings: Settings
+    _geometry: _native.Geometry
+    _store: Store
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], Greeting]
+    ) -> None:
+        """vLLM calls this once, before any request. Only now is the identity complete."""
+        config, ranks = self._vllm_config, [metadata[rank] for rank in sorted(metadata)]
+        hosts = {rank.boot_id: rank.host_name for rank in [Greeting.here({}), *ranks]}
+        if len(hosts) > 1:
+            raise several_hosts(" and ".join(hosts.values()))
+        model = _identity.model_name(config)
+        fields = _identity.engine_fields(config, self._settings.revision)
+        fields |= _identity.merged([rank.fields for rank in ranks])
+        self._scheduler = _native.Scheduler(self._store, self._geometry, model, fields)
+        self._prompts = Prompts(config, self._geometry.chunk_tokens)
+        self._requests: dict[str, Any] = {}
+        if config.weight_transfer_config is not None:
+            # Its weights will not stay those of the files.
+            self._scheduler.reset()
+        _log.info("kvrack caches %s in chunks of %d tokens", model, self._geometry.chunk_tokens)
+        if config.kv_transfer_config.kv_load_failure_policy != "recompute":
+            _log.warning(
+                "A request will fail if kvrack loses a chunk while loading it; "
+                'add "kv_load_failure_policy": "recompute" to --kv-transfer-config'
+            )
+
+    def on_new_request(self, request: Any) -> None:
+        self._requests[request.request_id] = request
+        try:
+            self._scheduler.arrive(request.request_id, self._prompts.describe(request))
+        except Error as error:
+            _log.warning("Request %s passes kvrack by: %s", request.request_id, error)
+            self._scheduler.arrive(request.request_id, None)
+        self._apply_pins()
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._scheduler.tokens(request.request_id) is not None
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        self._tell_tokens(request)
+        tokens = self._scheduler.matched(request.request_id, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        tables = blocks.get_block_ids() if num_external_tokens else ()
+        self._scheduler.allocated(request.request_id, num_external_tokens, tables)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
+            request = self._requests[request_id]
+            # What is scheduled may be a draft, or a token that is still being sampled. Neither is
+            # among the request's tokens.
+            computed = min(request.num_computed_tokens + scheduled, request.num_tokens)
+            if self._scheduler.is_due(request_id, computed):
+                self._save(request, computed)
+        return Step(self._scheduler.take_plan(), not scheduler_output.total_num_scheduled_tokens)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if (reports := connector_output.kv_connector_worker_meta) is not None:
+            self._scheduler.reported(reports.jobs)
+            self._apply_pins()
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        """Never delays the free: saves hold their own blocks, and vLLM itself waits for a load."""
+        self._requests.pop(request.request_id, None)
+        self._scheduler.finish(request.request_id)
+        self._apply_pins()
+        return False, None
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.holds_blocks()
+
+    # A paused engine goes on stepping until it has the blocks back.
+    has_pending_push_work = has_pending_block_frees
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    def _save(self, request: Any, computed: int) -> None:
+        if self._prompts.adapter(request) is None:
+            self._scheduler.stop_storing(request.request_id)
+            return
+        self._tell_tokens(request)
+        tables = self._kv_cache_manager.get_block_ids(request.request_id)
+        self._scheduler.save(request.request_id, computed, tables)
+        self._apply_pins()
+
+    def _tell_tokens(self, request: Any) -> None:
+        told = self._scheduler.tokens(request.request_id)
+        if told is not None and told < request.num_tokens:
+            self._scheduler.extend(request.request_id, request.all_token_ids[told:])
+
+    def _apply_pins(self) -> None:
+        hold, release = self._scheduler.take_pins()
+        if hold or release:
+            pool = self._kv_cache_manager.block_pool
+            pool.touch([pool.blocks[block] for block in hold])
+            pool.free_blocks([pool.blocks[block] for block in release])

@@ -1,0 +1,82 @@
+"""The connector's settings, and the engines that it refuses."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any, Self
+
+from kvrack import ConfigError, Store, _native, connect
+from kvrack.vllm import _compat
+
+_TYPES = {"socket": str, "config": str, "revision": str, "chunk_tokens": int, "threads": int}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `kv_connector_extra_config` says."""
+
+    socket: str | None = None
+    config: str | None = None
+    revision: str = ""
+    chunk_tokens: int | None = None
+    threads: int = min(4, len(os.sched_getaffinity(0)))
+
+    @classmethod
+    def read(cls, extra: dict[str, Any]) -> Self:
+        for key, value in extra.items():
+            wanted = _TYPES.get(key)
+            if wanted is None:
+                raise _mistake(f"there is no key {key!r}; the keys are {', '.join(_TYPES)}")
+            if type(value) is not wanted or (value < 1 if wanted is int else not value):
+                what = "a whole number above 0" if wanted is int else "a string that is not empty"
+                raise _mistake(f"{key} is {value!r}; give {what}")
+        if "socket" in extra and "config" in extra:
+            raise _mistake("give socket to join a running server, or config to start one, not both")
+        return cls(**extra)
+
+    def connect(self) -> Store:
+        if self.socket is not None:
+            return connect(os.path.expanduser(self.socket))
+        config = self.config and os.path.abspath(os.path.expanduser(self.config))
+        return connect(_native.ensure_server([sys.executable, "-m", "kvrack"], config))
+
+
+def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) -> _native.Geometry:
+    """Raises for an engine whose KV cannot be served exactly."""
+    parallel = vllm_config.parallel_config
+    if (device := vllm_config.device_config.device_type) != "cpu":
+        raise _refusal(f"its KV cache is on {device}, and only KV in host memory is supported")
+    if parallel.nnodes_within_dp > 1:
+        raise several_hosts(f"{parallel.nnodes_within_dp} nodes")
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        raise _refusal("context parallelism is not supported; use tensor or pipeline ranks")
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise _refusal("with external_launcher each rank schedules alone, and their hits could differ")
+    if vllm_config.model_config.is_diffusion or vllm_config.attention_config.use_non_causal:
+        raise _refusal("its attention is not causal, so the KV of a prefix depends on what follows")
+    if not groups:
+        raise _refusal("the model has no KV cache")
+    if len(groups) > 1 or not groups[0].is_full_attention:
+        kinds = ", ".join(dict.fromkeys(group.kind for group in groups))
+        raise _refusal(
+            f"only one layer group, of full attention, is supported, and this model has {kinds}; "
+            "--disable-hybrid-kv-cache-manager makes one of full and sliding-window layers"
+        )
+    return _native.Geometry(
+        [group.block_tokens for group in groups],
+        parallel.tensor_parallel_size * parallel.pipeline_parallel_size,
+        settings.chunk_tokens,
+        vllm_config.num_prefill_lookahead_tokens,
+    )
+
+
+def several_hosts(where: str) -> ConfigError:
+    return _refusal(f"its ranks are on {where}, and all must share the server of one host")
+
+
+def _refusal(reason: str) -> ConfigError:
+    return ConfigError(f"kvrack cannot serve this engine: {reason}")
+
+
+def _mistake(problem: str) -> ConfigError:
+    return ConfigError(f"kv_connector_extra_config of KvrackConnector: {problem}")

@@ -1,0 +1,91 @@
+//! What adapters for inference engines are made of. It is not public.
+
+mod scheduler;
+mod worker;
+
+use std::{ffi::OsString, path::PathBuf};
+
+use kvrack_connector::engine;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::{
+    error::OrRaise,
+    process::{Local, Process},
+    store::Store,
+};
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(ensure_server, module)?)?;
+    module.add_function(wrap_pyfunction!(fingerprint, module)?)?;
+    module.add_class::<Geometry>()?;
+    module.add_class::<scheduler::Scheduler>()?;
+    module.add_class::<worker::Worker>()
+}
+
+/// The socket of a server for `config`, which is started with `command` if none runs.
+#[pyfunction]
+fn ensure_server(
+    py: Python<'_>,
+    command: Vec<OsString>,
+    config: Option<PathBuf>,
+) -> PyResult<PathBuf> {
+    Process::current(py)?.wait(py, kvrack::ensure_server(&command, config.as_deref()))
+}
+
+/// A hash of the weights at `path`, or `None` if there are none.
+#[pyfunction]
+fn fingerprint(py: Python<'_>, path: PathBuf) -> PyResult<Option<String>> {
+    py.detach(|| engine::fingerprint(&path)).or_raise()
+}
+
+/// The layer groups and ranks of an engine.
+#[pyclass(frozen, module = "kvrack._native")]
+struct Geometry(engine::Geometry);
+
+#[pymethods]
+impl Geometry {
+    #[new]
+    fn new(
+        spans: Vec<usize>,
+        ranks: usize,
+        chunk_tokens: Option<usize>,
+        lookahead: usize,
+    ) -> PyResult<Self> {
+        let geometry = engine::Geometry::new(spans, ranks, chunk_tokens).or_raise()?;
+        Ok(Self(geometry.with_lookahead(lookahead)))
+    }
+
+    #[getter]
+    fn chunk_tokens(&self) -> usize {
+        self.0.chunk_tokens()
+    }
+}
+
+/// A store that is kept open for as long as this lives, and a value that uses it.
+struct Bond<T> {
+    value: Local<Mutex<T>>,
+    _store: Store,
+}
+
+impl<T: Send> Bond<T> {
+    fn new(store: &Store, value: T) -> Self {
+        let value = Local::new(store.process(), value.into());
+        Self { value, _store: store.clone() }
+    }
+
+    /// For work of microseconds. It keeps the GIL, which could take milliseconds to get back.
+    fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> PyResult<R> {
+        let _context = self.value.process().runtime.enter();
+        Ok(work(&mut self.value.get()?.lock()))
+    }
+
+    /// For work that may wait or take long.
+    fn detached<R: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut T) -> R + Send,
+    ) -> PyResult<R> {
+        py.detach(|| self.with(work))
+    }
+}

@@ -1,0 +1,124 @@
+//! The scheduler's side of an engine. The methods are documented where they are implemented.
+
+use std::collections::BTreeMap;
+
+use kvrack::Namespace;
+use kvrack_connector::engine::{self, Input, Prompt, Report};
+use pyo3::prelude::*;
+
+use super::{Bond, Geometry};
+use crate::{error::OrRaise, integers::Integers, store::Store};
+
+/// Decides what each request loads and saves.
+#[pyclass(frozen, module = "kvrack._native")]
+pub(super) struct Scheduler(Bond<engine::Scheduler>);
+
+/// A Python object with these attributes.
+#[derive(FromPyObject)]
+struct Described<'py> {
+    tokens: Bound<'py, PyAny>,
+    salt: Vec<u8>,
+    adapter: String,
+    inputs: Vec<(usize, usize, Option<Vec<u8>>)>,
+    load: bool,
+    store: bool,
+}
+
+impl Described<'_> {
+    fn prompt(self) -> PyResult<Prompt> {
+        let input = |(start, end, content)| Input { tokens: start..end, content };
+        let mut prompt = Prompt::new(tokens(&self.tokens)?);
+        (prompt.salt, prompt.adapter) = (self.salt, self.adapter);
+        (prompt.load, prompt.store) = (self.load, self.store);
+        prompt.inputs = self.inputs.into_iter().map(input).collect();
+        Ok(prompt)
+    }
+}
+
+fn tokens(object: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
+    Ok(Integers::of(object, "tokens")?.read().or_raise()?.into_owned())
+}
+
+#[pymethods]
+impl Scheduler {
+    #[new]
+    fn new(
+        store: &Store,
+        geometry: &Geometry,
+        model: &str,
+        fields: BTreeMap<String, String>,
+    ) -> PyResult<Self> {
+        let namespace =
+            fields.iter().fold(Namespace::builder(model), |namespace, (name, value)| {
+                match name.as_str() {
+                    "revision" => namespace.revision(value),
+                    "dtype" => namespace.dtype(value),
+                    "layout" => namespace.layout(value),
+                    _ => namespace.field(name, value),
+                }
+            });
+        let (manager, runtime) = (store.manager()?, store.process().runtime.handle().clone());
+        let scheduler = engine::Scheduler::new(manager, runtime, namespace, geometry.0.clone());
+        Ok(Self(Bond::new(store, scheduler.or_raise()?)))
+    }
+
+    fn arrive(&self, id: &str, prompt: Option<Described<'_>>) -> PyResult<()> {
+        let prompt = prompt.map(Described::prompt).transpose()?;
+        self.0.with(|scheduler| scheduler.arrive(id, prompt))?.or_raise()
+    }
+
+    fn tokens(&self, id: &str) -> PyResult<Option<usize>> {
+        self.0.with(|scheduler| scheduler.tokens(id))
+    }
+
+    fn extend(&self, id: &str, more: &Bound<'_, PyAny>) -> PyResult<()> {
+        let more = tokens(more)?;
+        self.0.with(|scheduler| scheduler.extend(id, &more))
+    }
+
+    fn matched(&self, py: Python<'_>, id: &str, computed: usize) -> PyResult<Option<usize>> {
+        self.0.detached(py, |scheduler| scheduler.matched(id, computed))
+    }
+
+    fn allocated(&self, id: &str, tokens: usize, tables: Vec<Vec<u32>>) -> PyResult<()> {
+        self.0.with(|scheduler| scheduler.allocated(id, tokens, &tables))?.or_raise()
+    }
+
+    fn is_due(&self, id: &str, computed: usize) -> PyResult<bool> {
+        self.0.with(|scheduler| scheduler.is_due(id, computed))
+    }
+
+    fn save(&self, id: &str, computed: usize, tables: Vec<Vec<u32>>) -> PyResult<()> {
+        self.0.with(|scheduler| scheduler.save(id, computed, &tables))?.or_raise()
+    }
+
+    fn stop_storing(&self, id: &str) -> PyResult<()> {
+        self.0.with(|scheduler| scheduler.stop_storing(id))
+    }
+
+    fn finish(&self, id: &str) -> PyResult<()> {
+        self.0.with(|scheduler| scheduler.finish(id))
+    }
+
+    fn take_plan(&self) -> PyResult<Option<Vec<u8>>> {
+        let plan = self.0.with(engine::Scheduler::take_plan)?;
+        (!plan.is_empty()).then(|| plan.encode()).transpose().or_raise()
+    }
+
+    fn reported(&self, reports: Vec<(u64, bool)>) -> PyResult<()> {
+        let reports = reports.into_iter().map(|(job, complete)| Report { job, complete });
+        self.0.with(|scheduler| reports.for_each(|report| scheduler.reported(report)))
+    }
+
+    fn take_pins(&self) -> PyResult<(Vec<u32>, Vec<u32>)> {
+        self.0.with(engine::Scheduler::take_pins).map(|pins| (pins.hold, pins.release))
+    }
+
+    fn holds_blocks(&self) -> PyResult<bool> {
+        self.0.with(|scheduler| scheduler.holds_blocks())
+    }
+
+    fn reset(&self) -> PyResult<()> {
+        self.0.with(engine::Scheduler::reset)
+    }
+}
