@@ -54,6 +54,10 @@ impl Piece {
         self.direction
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
     pub(super) fn fd(&self) -> RawFd {
         self.fd
     }

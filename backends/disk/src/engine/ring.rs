@@ -19,6 +19,9 @@ use super::{Queue, piece::Piece, threads::Joined};
 
 /// Pieces in flight in each direction. Reads never wait behind a backlog of writes.
 const DEPTH: usize = 64;
+/// Bytes in flight in each direction. Some devices finish all that they have at the same moment;
+/// what waits here then keeps them busy while the callers make more.
+const BYTES: usize = 60 << 20;
 /// The tag of the request that waits for the bell. Any other is a position in `in_flight`.
 const BELL: u64 = u64::MAX;
 
@@ -83,6 +86,7 @@ impl Drop for Ring {
 struct Lane {
     backlog: VecDeque<Piece>,
     in_flight: usize,
+    bytes: usize,
 }
 
 struct Driver {
@@ -154,6 +158,7 @@ impl Driver {
         self.vacant.push(position);
         let lane = &mut self.lanes[piece.direction() as usize];
         lane.in_flight -= 1;
+        lane.bytes -= piece.len();
         let outcome = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
         if let Some(rest) = piece.advance(outcome) {
             lane.backlog.push_front(rest);
@@ -163,10 +168,12 @@ impl Driver {
     fn fill(&mut self) {
         for lane in 0..self.lanes.len() {
             while self.lanes[lane].in_flight < DEPTH
+                && self.lanes[lane].bytes < BYTES
                 && let Some(piece) = self.lanes[lane].backlog.pop_front()
                 && let Some(position) = self.vacant.pop()
             {
                 self.lanes[lane].in_flight += 1;
+                self.lanes[lane].bytes += piece.len();
                 let request = self.in_flight[position].insert(piece).request();
                 // SAFETY: the piece stays in `in_flight`, untouched, until the request completes,
                 // and `run` does not return before that.

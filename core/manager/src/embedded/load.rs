@@ -108,12 +108,14 @@ impl Load {
         self.window_bytes = 0;
     }
 
-    /// Starts reads, once the window is half empty, so that they come in batches.
+    /// Starts reads, once the window has room for a batch of them.
     fn fill_window(&mut self, mut spare: Option<BufferMut>) -> Option<Obstacle> {
         let hub = &self.request.hub;
         let unplanned = self.rest.start + self.window.len()..self.rest.end;
-        let half_full = self.window_bytes > hub.window / 2 || self.window.len() > MAX_AHEAD / 2;
-        if half_full || unplanned.is_empty() {
+        let batch_bytes = (hub.window / 2).min(CALL_BYTES as u64);
+        let is_full =
+            self.window_bytes + batch_bytes > hub.window || self.window.len() > MAX_AHEAD / 2;
+        if is_full || unplanned.is_empty() {
             return None;
         }
         let (mut state, mut batch) = (hub.state.lock(), Batch::new(hub));

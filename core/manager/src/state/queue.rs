@@ -210,7 +210,9 @@ impl Queue {
 
     fn next_puts(&mut self, max_batch: usize) -> Option<Call> {
         let running: usize = self.putting.iter().map(|(_, bytes)| bytes).sum();
-        if self.putting.len() >= MAX_CALLS || running >= MAX_RUNNING_BYTES {
+        // Small calls are held to a few, so that what waits for them makes larger ones.
+        let is_large = self.bytes as usize >= running + CALL_BYTES;
+        if (self.putting.len() >= MAX_CALLS && !is_large) || running >= MAX_RUNNING_BYTES {
             return None;
         }
         let before = self.first_open_remove().unwrap_or(u64::MAX);
