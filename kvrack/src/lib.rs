@@ -34,6 +34,8 @@
 //! # }
 //! ```
 //!
+//! [`connect`] gives the same [`Manager`] for the cache of a `kvrack serve`, which processes share.
+//!
 //! An engine with paged memory stores and loads through a [`Connector`] instead, with one copy each
 //! way. [`backend`] has what a backend, a listener or an eviction policy implements, and [`mock`] is
 //! a backend for tests.
@@ -48,10 +50,13 @@ use std::path::Path;
 pub use kvrack_backend as backend;
 pub use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Key, Result};
 pub use kvrack_connector::{Connector, Layout, PagedMemory};
-pub use kvrack_manager::*;
+pub use kvrack_manager::{config::default_socket, *};
 pub use kvrack_memory::Numa;
 #[doc(inline)]
 pub use kvrack_mock as mock;
+pub use kvrack_server::connect;
+#[doc(hidden)]
+pub use kvrack_server::ensure_server;
 
 /// A manager's builder with `cpu`, `disk` and `mock` linked in. Any other type is a plugin.
 pub fn builder(config: Config) -> Builder {

@@ -9,7 +9,7 @@ use kvrack_backend::{Buffer, BufferMut, Result, async_trait};
 use kvrack_memory::Pool;
 
 pub use crate::identity::chain::{decode, encode};
-use crate::{Chain, Manager, Scope, Slot, Status, Verified, Wait};
+use crate::{Chain, Load, Manager, Scope, Slot, Status, Store, Verified, Wait};
 
 #[async_trait]
 pub trait Service: Send + Sync + 'static {
@@ -68,6 +68,14 @@ pub fn manager(service: impl Service) -> Manager {
 
 pub fn of(manager: &Manager) -> &dyn Service {
     &*manager.0
+}
+
+pub fn loading(load: Load) -> Box<dyn Loading> {
+    load.0
+}
+
+pub fn storing(store: Store) -> Box<dyn Storing> {
+    store.0
 }
 
 /// A slot of the store with this number.

@@ -3,11 +3,13 @@
 
 use std::{
     ops::Range,
+    os::fd::OwnedFd,
     ptr::NonNull,
     sync::{Arc, Weak},
 };
 
 use kvrack_backend::{ALIGNMENT, BufferMut, Memory, Placement};
+use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::{mapping::Mapping, pool::Shared, space::address};
 
@@ -15,10 +17,17 @@ pub(crate) struct Segment {
     pub(crate) epoch: u64,
     pub(crate) id: u64,
     pub(crate) mapping: Mapping,
+    pub(crate) file: OwnedFd,
     pub(crate) pool: Weak<Shared>,
 }
 
 impl Segment {
+    /// Frees the pages of an empty segment, also if a stalled process still maps it.
+    pub(crate) fn discard(&self) {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = fallocate(&self.file, flags, 0, self.mapping.len() as u64);
+    }
+
     pub(crate) fn addresses(&self) -> Range<u64> {
         address(self.id, 0)..address(self.id, self.mapping.len() as u64)
     }

@@ -9,7 +9,9 @@ mod mapping;
 mod placement;
 mod pool;
 mod space;
+mod view;
 
 pub use fence::Fence;
 pub use placement::Numa;
 pub use pool::{Pool, PoolOptions, Shortage, Usage};
+pub use view::{Loan, View};

@@ -5,6 +5,7 @@ use std::{
     ffi::c_void,
     io,
     os::fd::OwnedFd,
+    process,
     ptr::{self, NonNull},
 };
 
@@ -23,7 +24,8 @@ pub(crate) struct Mapping {
     base: *mut c_void,
     start: NonNull<u8>,
     len: usize,
-    file: OwnedFd,
+    /// The process that has the mapping. A forked child has other things at these addresses.
+    process: u32,
 }
 
 // SAFETY: it owns its mapping, and its own methods never touch the bytes.
@@ -33,10 +35,10 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Blocks until every page is there, so that no copy into it ever waits for a fault.
-    pub(crate) fn new(len: usize, pages: &Pages) -> io::Result<Self> {
+    pub(crate) fn new(len: usize, pages: &Pages) -> io::Result<(Self, OwnedFd)> {
         let huge = || Self::create(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, pages);
         match pages.huge.then(huge) {
-            Some(Ok(mapping)) => Ok(mapping),
+            Some(Ok(made)) => Ok(made),
             Some(Err(error)) => {
                 tracing::warn!(
                     "pool: a segment gets ordinary pages in place of huge ones: {error}"
@@ -47,6 +49,22 @@ impl Mapping {
         }
     }
 
+    /// Maps the whole of a file that another process has made with [`new`](Self::new).
+    pub(crate) fn import(file: &OwnedFd) -> io::Result<Self> {
+        if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other(
+                "the file is not sealed, so it could shrink while in use",
+            ));
+        }
+        Self::map(file, fs::fstat(file)?.st_size as usize)
+    }
+
+    /// Maps the pages that the file has already, as huge ones where they are.
+    pub(crate) fn warm(&self) {
+        let _ = self.advise(Advice::LinuxHugepage);
+        let _ = self.advise(Advice::LinuxPopulateRead);
+    }
+
     pub(crate) fn start(&self) -> NonNull<u8> {
         self.start
     }
@@ -55,19 +73,19 @@ impl Mapping {
         self.len
     }
 
-    fn create(len: usize, flags: MemfdFlags, pages: &Pages) -> io::Result<Self> {
+    fn create(len: usize, flags: MemfdFlags, pages: &Pages) -> io::Result<(Self, OwnedFd)> {
         let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = fs::memfd_create("kvrack-pool", flags)?;
         fs::ftruncate(&file, len as u64)?;
         // No process that is given the file can then shrink it under the others.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let mapping = Self::map(file, len)?;
-        mapping.place(pages)?;
-        Ok(mapping)
+        let mapping = Self::map(&file, len)?;
+        mapping.place(&file, pages)?;
+        Ok((mapping, file))
     }
 
     /// Maps `file` at a multiple of the huge page size, without which it could have no huge pages.
-    fn map(file: OwnedFd, len: usize) -> io::Result<Self> {
+    fn map(file: &OwnedFd, len: usize) -> io::Result<Self> {
         let (reach, access) = (len + HUGE, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a new mapping, at an address of the kernel's choice.
         let base = unsafe {
@@ -75,28 +93,28 @@ impl Mapping {
         };
         let start = base.map_addr(|address| address.next_multiple_of(HUGE));
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let mapping = Self { base, start, len, file };
+        let mapping = Self { base, start, len, process: process::id() };
         let (at, flags) = (start.as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: it replaces a part of the addresses that were reserved just now.
-        unsafe { mm::mmap(at, len, access, flags, &mapping.file, 0)? };
+        unsafe { mm::mmap(at, len, access, flags, file, 0)? };
+        // These are hints, which a kernel may lack. A forked child must not keep the pool alive,
+        // and a core dump has no use for gigabytes of other people's prompts.
+        let _ = mapping.advise(Advice::LinuxDontFork);
+        let _ = mapping.advise(Advice::LinuxDontDump);
         Ok(mapping)
     }
 
-    fn place(&self, pages: &Pages) -> io::Result<()> {
+    fn place(&self, file: &OwnedFd, pages: &Pages) -> io::Result<()> {
         if let Err(error) = self.spread_over(&pages.nodes) {
             tracing::warn!("pool: a segment cannot be placed on nodes {:?}: {error}", pages.nodes);
         }
-        // These are hints, which a kernel may lack. A forked child must not keep the pool alive,
-        // and a core dump has no use for gigabytes of other people's prompts.
-        let _ = self.advise(Advice::LinuxDontFork);
-        let _ = self.advise(Advice::LinuxDontDump);
         if pages.transparent {
             self.collapse();
         }
         match self.advise(Advice::LinuxPopulateWrite) {
             // Before Linux 5.14.
             Err(Errno::INVAL) => {
-                Ok(fs::fallocate(&self.file, FallocateFlags::empty(), 0, self.len as u64)?)
+                Ok(fs::fallocate(file, FallocateFlags::empty(), 0, self.len as u64)?)
             }
             result => Ok(result?),
         }
@@ -144,6 +162,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        if self.process != process::id() {
+            return;
+        }
         // SAFETY: every buffer in the mapping holds it alive, so none is left.
         let _ = unsafe { mm::munmap(self.base, self.len + HUGE) };
     }

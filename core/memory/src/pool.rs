@@ -3,6 +3,7 @@
 use std::{
     io,
     ops::Range,
+    os::fd::OwnedFd,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -11,7 +12,7 @@ use kvrack_backend::{BufferMut, Error, MAX_PAYLOAD, Result, show_size};
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
-    sync::{Notify, futures::Notified},
+    sync::{Notify, futures::Notified, watch},
 };
 
 use crate::{
@@ -63,6 +64,8 @@ pub struct Usage {
 }
 
 /// Aligned buffers out of a bounded amount of memory. A buffer returns when its last handle drops.
+/// A clone is another handle to the same pool.
+#[derive(Clone)]
 pub struct Pool(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
@@ -72,6 +75,7 @@ pub(crate) struct Shared {
     runtime: Handle,
     pub(crate) state: Mutex<State>,
     pub(crate) changed: Notify,
+    retirements: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -93,6 +97,7 @@ impl Pool {
             runtime,
             state: Mutex::default(),
             changed: Notify::new(),
+            retirements: watch::Sender::new(()),
         });
         if options.preallocate {
             // The chunk size is not known yet. Long segments waste the least at their ends.
@@ -128,6 +133,27 @@ impl Pool {
     /// Resolves once a buffer has returned or the pool has grown, counting from this call.
     pub fn changed(&self) -> Notified<'_> {
         self.0.changed.notified()
+    }
+
+    /// What tells this pool from that of an earlier or later run.
+    pub fn epoch(&self) -> u64 {
+        self.0.epoch
+    }
+
+    /// The file of a segment, for another process to map as a [`View`](crate::View).
+    pub fn export(&self, segment: u64) -> io::Result<OwnedFd> {
+        let segment = self.0.state.lock().space.segment(segment);
+        segment.ok_or(io::ErrorKind::NotFound)?.file.try_clone()
+    }
+
+    /// Whether the segment is part of the pool now. One that has retired never is again.
+    pub fn has_segment(&self, segment: u64) -> bool {
+        self.0.state.lock().space.segment(segment).is_some()
+    }
+
+    /// Changes whenever segments have retired, so that their views can be dropped.
+    pub fn retirements(&self) -> watch::Receiver<()> {
+        self.0.retirements.subscribe()
     }
 
     /// How large and how full it is.
@@ -167,7 +193,10 @@ impl Shared {
         state.growing = true;
         let pool = self.clone();
         Some(move || {
-            drop(retired);
+            for segment in retired {
+                segment.discard();
+                pool.retirements.send_replace(());
+            }
             let refusal = pool.add_segment(len).err();
             if let Some(error) = &refusal {
                 tracing::warn!("pool: cannot grow by {}: {error}", show_size(len));
@@ -180,11 +209,17 @@ impl Shared {
     }
 
     fn add_segment(self: &Arc<Self>, len: u64) -> io::Result<()> {
-        let mapping = Mapping::new(len as usize, &self.pages)?;
+        let (mapping, file) = Mapping::new(len as usize, &self.pages)?;
         let mut state = self.state.lock();
         let id = state.segments_made;
         state.segments_made += 1;
-        state.space.add(Segment { epoch: self.epoch, id, mapping, pool: Arc::downgrade(self) });
+        state.space.add(Segment {
+            epoch: self.epoch,
+            id,
+            mapping,
+            file,
+            pool: Arc::downgrade(self),
+        });
         Ok(())
     }
 }

@@ -35,6 +35,10 @@ impl Space {
         self.segments.insert(segment.id, Arc::new(segment));
     }
 
+    pub(crate) fn segment(&self, id: u64) -> Option<Arc<Segment>> {
+        self.segments.get(&id).cloned()
+    }
+
     /// Takes out empty segments that add up to `bytes`, if there are as many.
     pub(crate) fn retire(&mut self, bytes: u64) -> Option<Vec<Arc<Segment>>> {
         let (mut retired, mut total) = (Vec::new(), 0);

@@ -32,11 +32,18 @@ impl Interrupt {
         Ok(Self(receiver))
     }
 
+    /// Resolves once an interrupt has come.
+    pub(super) async fn asked(&mut self) {
+        if self.0.wait_for(|asked| *asked).await.is_err() {
+            std::future::pending().await
+        }
+    }
+
     /// The result of `work`, unless an interrupt comes first or has come already.
     pub(super) async fn unless<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
-            Ok(_) = self.0.wait_for(|asked| *asked) => Err(Error::new(ErrorKind::Closed, "interrupted")),
+            () = self.asked() => Err(Error::new(ErrorKind::Closed, "interrupted")),
             result = work => result,
         }
     }

@@ -2,10 +2,13 @@
 
 mod bench;
 mod check;
+mod clear;
 mod interrupt;
 mod output;
 mod progress;
 mod replay;
+mod serve;
+mod status;
 mod table;
 mod trace;
 mod verify;
@@ -35,6 +38,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the cache that every engine on this host shares
+    Serve(serve::Args),
+    /// Show a running server's tiers, pool and clients
+    Status(serve::Place),
+    /// Drop a running server's chunks: all, one model's or one tenant's
+    Clear(clear::Args),
     /// Run a trace through the real tiers and check every byte
     Replay(replay::Args),
     /// Validate a config and show it resolved
@@ -64,6 +73,9 @@ fn run(Cli { command, json }: Cli) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
         match command {
+            Command::Serve(args) => serve::run(args, json).await,
+            Command::Status(place) => status::run(place, json).await,
+            Command::Clear(args) => clear::run(args, json).await,
             Command::Replay(args) => replay::run(args, json).await,
             Command::Check(args) => check::run(args, json).await,
             Command::Verify(args) => verify::run(args, json).await,

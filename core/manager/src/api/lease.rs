@@ -69,7 +69,7 @@ impl fmt::Debug for Lease {
 ///
 /// Only a window of it is in memory, so a prompt that is larger than the pool streams through, as
 /// long as the caller drops the buffers that it has been given.
-pub struct Load(Box<dyn Loading>);
+pub struct Load(pub(crate) Box<dyn Loading>);
 
 impl Load {
     /// The next chunk, checked. `None` is the end of the range, or a chunk that cannot be had.

@@ -30,7 +30,7 @@ pub struct Slot {
 
 /// Stores a range of a chain, one chunk after another. Nothing is visible before its commit, so a
 /// store can be dropped at any point.
-pub struct Store(pub(super) Box<dyn Storing>);
+pub struct Store(pub(crate) Box<dyn Storing>);
 
 impl Store {
     /// The next chunk that has to be stored, passing over those that are cached. `None` is the end

@@ -1,0 +1,153 @@
+//! A [`Manager`] whose cache is a server's. While the server is gone, lookups miss and stores are
+//! dropped.
+
+mod connection;
+mod dial;
+mod exchange;
+mod grant;
+mod link;
+mod transfer;
+
+use std::{ops::Range, path::Path, sync::Arc, time::Duration};
+
+use kvrack_backend::{Error, Result, async_trait, show_size};
+use kvrack_manager::{
+    Chain, Manager, Scope, Status, Verified, Wait,
+    service::{self, Leased, Service, Storing},
+};
+
+use self::{
+    exchange::{Answer, Exchange, PROMPT},
+    link::Link,
+    transfer::{Lease, Store},
+};
+use crate::{
+    About, Report,
+    protocol::{Reply, Request},
+};
+
+/// How long a flush, a clear or a step of a verify may take on a server that still answers pings.
+const LONG: Duration = Duration::from_secs(3600);
+
+/// Joins the server at `socket`, or says why it cannot.
+///
+/// If the server goes away later, lookups miss and stores are dropped until one is there again.
+/// [`close`](Manager::close) ends only this client. It needs a tokio runtime with I/O and timers.
+pub async fn connect(socket: impl AsRef<Path>) -> Result<Manager> {
+    Ok(service::manager(Client::new(socket.as_ref()).await?))
+}
+
+/// The state of the server at `socket`, and of its clients.
+pub async fn inspect(socket: impl AsRef<Path>) -> Result<Report> {
+    Client::new(socket.as_ref()).await?.report().await
+}
+
+/// Which server listens at `socket`.
+pub(crate) async fn greet(socket: &Path) -> Result<About> {
+    Ok(Client::new(socket).await?.0.connection().await?.welcome.server.clone())
+}
+
+struct Client(Arc<Link>);
+
+impl Client {
+    async fn new(socket: &Path) -> Result<Self> {
+        Link::new(socket).await.map(Self)
+    }
+
+    async fn open(&self, request: &Request) -> Result<Exchange> {
+        Exchange::open(self.0.connection().await?, request, None)
+    }
+
+    async fn lease(&self, request: Request, chain: &Chain) -> Box<dyn Leased> {
+        let ask = async {
+            let connection = self.0.connection().await.ok()?;
+            let mut exchange = Exchange::open(connection, &request, Some(chain)).ok()?;
+            match exchange.answer(PROMPT).await.ok()? {
+                Answer::Reply(Reply::Leased { chunks }) if chunks > 0 => Some((exchange, chunks)),
+                _ => None,
+            }
+        };
+        Box::new(Lease(ask.await))
+    }
+
+    async fn order(&self, request: Request, limit: Duration) -> Result<()> {
+        self.open(&request).await?.answer(limit).await.map(drop)
+    }
+
+    async fn report(&self) -> Result<Report> {
+        match self.open(&Request::Status {}).await?.answer(LONG).await? {
+            Answer::Reply(Reply::Status(report)) => Ok(*report),
+            _ => Err(exchange::unexpected()),
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+#[async_trait]
+impl Service for Client {
+    async fn lookup(&self, chain: &Chain) -> Box<dyn Leased> {
+        self.lease(Request::Lookup {}, chain).await
+    }
+
+    async fn claim(&self, part: &Chain, chunks: Range<usize>) -> Box<dyn Leased> {
+        self.lease(Request::Claim { chunks }, part).await
+    }
+
+    fn store(
+        &self,
+        part: &Chain,
+        chunks: Range<usize>,
+        chunk_bytes: usize,
+        wait: Wait,
+    ) -> Result<Box<dyn Storing>> {
+        // The server's other reasons to refuse come back from `finish`.
+        if let Some(pool) = self.0.current()?.map(|connection| connection.welcome.pool_bytes)
+            && chunk_bytes as u64 > pool
+        {
+            return Err(Error::input(format!(
+                "a chunk of {chunk_bytes} bytes does not fit the pool of {}; raise the server's \
+                 pool.staging",
+                show_size(pool)
+            )));
+        }
+        let request = Request::Store { chunks, chunk_bytes, wait };
+        Ok(Box::new(Store::new(self.0.clone(), request, part.clone())))
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.order(Request::Flush {}, LONG).await
+    }
+
+    async fn clear(&self, scope: Scope) -> Result<()> {
+        self.order(Request::Clear { scope }, LONG).await
+    }
+
+    async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>> {
+        let mut exchange = self.open(&Request::Verify {}).await?;
+        loop {
+            match exchange.answer(LONG).await? {
+                Answer::Reply(Reply::Progress { done, total }) => progress(done, total),
+                Answer::Reply(Reply::Verified { tiers }) => return Ok(tiers),
+                _ => return Err(exchange::unexpected()),
+            }
+        }
+    }
+
+    async fn status(&self) -> Result<Status> {
+        Ok(self.report().await?.status)
+    }
+
+    async fn close(&self) -> Result<()> {
+        // Once this is answered, the server has seen every commit.
+        if let Ok(Some(_)) = self.0.current() {
+            let _ = self.order(Request::Ping {}, PROMPT).await;
+        }
+        self.0.close();
+        Ok(())
+    }
+}

@@ -1,0 +1,163 @@
+//! Leases, loads and stores. Each asks for its next batch while the caller copies this one.
+
+use std::{
+    collections::VecDeque,
+    ops::Range,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use kvrack_backend::{Buffer, BufferMut, ErrorKind, Placement, Result, async_trait};
+use kvrack_manager::{
+    Chain, Slot,
+    service::{self, Leased, Loading, Storing},
+};
+
+use super::{
+    exchange::{Answer, Exchange, PROMPT},
+    grant::{Granted, Ticket},
+    link::Link,
+};
+use crate::protocol::{Reply, Request};
+
+/// The grants of one load or store, in order.
+struct Batches {
+    exchange: Exchange,
+    ready: VecDeque<Granted>,
+    is_asking: bool,
+    is_over: bool,
+}
+
+impl Batches {
+    fn new(exchange: Exchange) -> Self {
+        Self { exchange, ready: VecDeque::new(), is_asking: false, is_over: false }
+    }
+
+    async fn next(&mut self) -> Option<Granted> {
+        while self.ready.is_empty() && !self.is_over {
+            self.ask(false);
+            let answer = self.exchange.answer(self.patience()).await;
+            self.is_asking = false;
+            match answer {
+                Ok(Answer::Granted { grants, last }) => {
+                    (self.ready, self.is_over) = (grants.into(), last);
+                }
+                _ => self.is_over = true,
+            }
+            if !self.ready.is_empty() {
+                self.ask(true);
+            }
+        }
+        // A forked child has none of the mappings.
+        self.ready.pop_front().filter(|_| self.exchange.connection.is_open())
+    }
+
+    fn ask(&mut self, ahead: bool) {
+        if !self.is_asking && !self.is_over {
+            self.is_asking = true;
+            self.exchange.send(&Request::Next { ahead });
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        Duration::from_millis(self.exchange.connection.welcome.patience_ms) + PROMPT
+    }
+
+    async fn finish(mut self) -> Result<usize> {
+        self.ready.clear();
+        self.exchange.send(&Request::Finish {});
+        loop {
+            if let Answer::Reply(Reply::Accepted { chunks }) =
+                self.exchange.answer(self.patience()).await?
+            {
+                return Ok(chunks);
+            }
+        }
+    }
+}
+
+/// A lease's exchange and its length, or `None` for a miss.
+pub(super) struct Lease(pub(super) Option<(Exchange, usize)>);
+
+impl Leased for Lease {
+    fn chunks(&self) -> usize {
+        self.0.as_ref().map_or(0, |(_, chunks)| *chunks)
+    }
+
+    fn load(&self, chunks: Range<usize>) -> Box<dyn Loading> {
+        let held = self.0.as_ref().filter(|_| !chunks.is_empty());
+        let exchange = held.and_then(|(lease, _)| {
+            let request = Request::Load { lease: lease.id, chunks };
+            Exchange::open(lease.connection.clone(), &request, None).ok()
+        });
+        Box::new(Load(exchange.map(Batches::new)))
+    }
+}
+
+struct Load(Option<Batches>);
+
+#[async_trait]
+impl Loading for Load {
+    async fn next(&mut self) -> Option<Buffer> {
+        let granted = self.0.as_mut()?.next().await;
+        if granted.is_none() {
+            self.0 = None;
+        }
+        Some(Buffer::new(granted?.memory))
+    }
+}
+
+pub(super) struct Store {
+    /// What opens the store. That may have to reconnect, so it is left to the first wait.
+    opening: Option<(Arc<Link>, Request, Chain)>,
+    batches: Option<Batches>,
+    /// The slots that the caller has.
+    lent: Vec<(usize, Option<Placement>, Weak<Ticket>)>,
+}
+
+impl Store {
+    pub(super) fn new(link: Arc<Link>, request: Request, part: Chain) -> Self {
+        Self { opening: Some((link, request, part)), batches: None, lent: Vec::new() }
+    }
+
+    async fn open(&mut self) {
+        if let Some((link, request, part)) = &self.opening {
+            let connection = link.connection().await;
+            let exchange = connection.and_then(|it| Exchange::open(it, request, Some(part)));
+            (self.opening, self.batches) = (None, exchange.ok().map(Batches::new));
+        }
+    }
+}
+
+#[async_trait]
+impl Storing for Store {
+    async fn next(&mut self) -> Option<Slot> {
+        self.open().await;
+        let batches = self.batches.as_mut()?;
+        let Granted { index, memory, ticket } = batches.next().await?;
+        let buffer = BufferMut::new(memory);
+        self.lent.retain(|(_, _, ticket)| ticket.strong_count() > 0);
+        self.lent.push((index, buffer.placement(), ticket));
+        Some(service::slot(index, buffer, batches.exchange.id))
+    }
+
+    /// The commit is sent as the slot drops. One of another store, or that was altered, is released.
+    fn commit(&mut self, slot: Slot) {
+        let given = (slot.index, slot.buffer.placement());
+        let mut same = self.lent.iter().filter(|(index, at, _)| (*index, *at) == given);
+        if let Some(ticket) = same.find_map(|(_, _, ticket)| ticket.upgrade())
+            && let Some(batches) = &self.batches
+        {
+            ticket.commit_to(batches.exchange.id);
+        }
+    }
+
+    async fn finish(&mut self) -> Result<usize> {
+        self.open().await;
+        let Some(batches) = self.batches.take() else { return Ok(0) };
+        match batches.finish().await {
+            Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Timeout) => Ok(0),
+            outcome => outcome,
+        }
+    }
+}

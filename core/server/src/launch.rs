@@ -1,0 +1,139 @@
+//! Finds the server for a config, or starts one.
+
+use std::{
+    ffi::OsString,
+    fs::{self, File},
+    os::unix::process::CommandExt,
+    path::{self, Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+    thread,
+    time::Duration,
+};
+
+use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_manager::Config;
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    client::greet,
+    report::digest,
+    socket::{POLL, open_beside, prepare, try_lock},
+};
+
+/// A server may have a large pool to fault in before it listens.
+const START_TIME: Duration = Duration::from_secs(300);
+
+/// The socket of a running server for `config`, or with none, of whatever runs at the default one.
+///
+/// If there is no server it starts `command serve --exit-when-idle`, which outlives the caller for
+/// as long as it has clients. Of several processes that race, one starts it and the others join.
+pub async fn ensure_server(command: &[OsString], config: Option<&Path>) -> Result<PathBuf> {
+    let file = config.map(path::absolute).transpose()?;
+    let config = Config::load(file.as_deref())?;
+    let socket = &config.server.socket;
+    let launch = Launch { command, file: file.as_deref(), config: &config, socket };
+    timeout(START_TIME, launch.ensure()).await.unwrap_or_else(|_| {
+        let log = socket.with_added_extension("log");
+        let message = format!("the server did not start in {START_TIME:?}; see {}", log.display());
+        Err(Error::new(ErrorKind::Timeout, message))
+    })?;
+    Ok(socket.clone())
+}
+
+struct Launch<'a> {
+    command: &'a [OsString],
+    file: Option<&'a Path>,
+    config: &'a Config,
+    socket: &'a Path,
+}
+
+impl Launch<'_> {
+    async fn ensure(&self) -> Result<()> {
+        if self.is_running().await? {
+            return Ok(());
+        }
+        prepare(&self.config.server)?;
+        let turn = open_beside(self.socket, "start")?;
+        while !try_lock(&turn)? {
+            sleep(POLL).await;
+        }
+        let started = self.start().await;
+        // Closing the file would leave the lock to any child that was forked meanwhile.
+        turn.unlock()?;
+        started
+    }
+
+    async fn start(&self) -> Result<()> {
+        if self.is_running().await? {
+            return Ok(());
+        }
+        let mut server = Detached(Some(self.spawn(open_beside(self.socket, "log")?)?));
+        loop {
+            // In this order, since ours ends if one that was started by hand has won.
+            let ended = server.ended()?;
+            match (self.is_running().await?, ended) {
+                (true, _) => return Ok(()),
+                (false, Some(status)) => return Err(self.failure(status)),
+                (false, None) => sleep(POLL).await,
+            }
+        }
+    }
+
+    async fn is_running(&self) -> Result<bool> {
+        match greet(self.socket).await {
+            Ok(server) if self.file.is_none() || server.config_digest == digest(self.config) => {
+                Ok(true)
+            }
+            Ok(server) => Err(Error::config(format!(
+                "{}: the server at {} (pid {}) runs another config, from {}; stop it, set another \
+                 server.socket, or join it by its socket",
+                self.config.origin(),
+                self.socket.display(),
+                server.pid,
+                server.config
+            ))),
+            Err(error) if error.kind() == ErrorKind::Io => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn spawn(&self, log: File) -> Result<Child> {
+        let (program, args) = (self.command.split_first())
+            .ok_or_else(|| Error::input("the command that starts a server is empty"))?;
+        let mut command = Command::new(program);
+        command.args(args).args(["serve", "--exit-when-idle", "--socket"]).arg(self.socket);
+        if let Some(file) = self.file {
+            command.arg("--config").arg(file);
+        }
+        log.set_len(0)?;
+        // In a group of its own, a Ctrl-C for one engine does not take the cache from the others.
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).process_group(0);
+        command.spawn().map_err(|error| {
+            Error::config(format!("cannot start {} as the server: {error}", program.display()))
+        })
+    }
+
+    fn failure(&self, status: ExitStatus) -> Error {
+        let log = fs::read(self.socket.with_added_extension("log")).unwrap_or_default();
+        let said = String::from_utf8_lossy(&log[log.len().saturating_sub(4096)..]);
+        let kind = if status.code() == Some(2) { ErrorKind::Config } else { ErrorKind::Io };
+        Error::new(kind, format!("the server did not start ({status}): {}", said.trim()))
+    }
+}
+
+/// A child that goes on when this drops, and leaves no zombie.
+struct Detached(Option<Child>);
+
+impl Detached {
+    fn ended(&mut self) -> Result<Option<ExitStatus>> {
+        Ok(self.0.as_mut().map_or(Ok(None), Child::try_wait)?)
+    }
+}
+
+impl Drop for Detached {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.0.take() {
+            let _ = thread::Builder::new().name("kvrack-reaper".into()).spawn(move || child.wait());
+        }
+    }
+}

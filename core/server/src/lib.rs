@@ -1,0 +1,17 @@
+//! One manager for the whole host, behind a Unix socket.
+//!
+//! Only control crosses the socket. A client maps the pool's segments, and is granted the buffers
+//! in them that it may read or fill. Read `protocol` first, then `server/session` and `client`.
+
+mod client;
+mod launch;
+mod protocol;
+mod report;
+mod server;
+mod socket;
+
+pub use client::{connect, inspect};
+pub use launch::ensure_server;
+pub use report::{About, ClientStatus, Report};
+pub use server::Server;
+pub use socket::Socket;

@@ -1,0 +1,196 @@
+//! The messages. Old clients must keep working, so none is ever renamed or removed, and a field
+//! that is added has a default.
+//!
+//! A client opens an exchange by sending a request under a new number, and [ends](Request::End) it
+//! when it has no more use for it. Replies carry that number, and come in any order.
+
+mod inbox;
+mod outbox;
+
+use std::{ops::Range, ops::RangeInclusive};
+
+pub(crate) use inbox::Inbox;
+use kvrack_backend::{Error, ErrorKind};
+use kvrack_manager::{Scope, Verified, Wait};
+pub(crate) use outbox::Outbox;
+use serde::{Deserialize, Serialize};
+
+use crate::report::{About, Fields, Report};
+
+pub(crate) const VERSIONS: RangeInclusive<u32> = 1..=1;
+const MAX_MESSAGE: usize = 128 << 20;
+/// The lengths of a message's JSON and of the bytes after it, as little-endian `u32`s.
+const HEADER: usize = 8;
+
+/// The number of the messages that belong to no exchange.
+pub(crate) const NO_EXCHANGE: u64 = 0;
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    id: u64,
+    body: T,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Request {
+    /// Comes first, with a descriptor that turns readable once the process can touch no grant.
+    Hello {
+        min_version: u32,
+        max_version: u32,
+    },
+    Ping {},
+    /// A chain follows the JSON of this and the next two.
+    Lookup {},
+    Claim {
+        chunks: Range<usize>,
+    },
+    /// Has no reply. A refusal is the reply to `Finish`.
+    Store {
+        chunks: Range<usize>,
+        chunk_bytes: usize,
+        wait: Wait,
+    },
+    /// Has no reply.
+    Load {
+        lease: u64,
+        chunks: Range<usize>,
+    },
+    /// Asks a load or a store for grants. If it is `ahead` of need, it waits for nothing.
+    Next {
+        ahead: bool,
+    },
+    Finish {},
+    Flush {},
+    Clear {
+        scope: Scope,
+    },
+    Verify {},
+    Status {},
+    /// Ends a grant by publishing what it holds. Neither this nor any below has a reply.
+    Commit {
+        grant: u64,
+    },
+    Release {
+        grant: u64,
+    },
+    End {},
+    /// Names a namespace that the client uses, for reports.
+    Describe {
+        fields: Fields,
+    },
+    /// The client could not map this segment, so the next grant in it must bring it again.
+    Unmapped {
+        segment: u64,
+    },
+    /// The client touches no grant any more, not even one that is on its way.
+    Goodbye {},
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Reply {
+    Welcome(Welcome),
+    Done {},
+    Leased {
+        chunks: usize,
+    },
+    /// After the `last`, there are no more to ask for.
+    Granted {
+        grants: Vec<Grant>,
+        last: bool,
+    },
+    Accepted {
+        chunks: usize,
+    },
+    Progress {
+        done: u64,
+        total: u64,
+    },
+    Verified {
+        tiers: Vec<Verified>,
+    },
+    Status(Box<Report>),
+    Error(Failure),
+    /// Comes with the segment's file, before the first grant in it.
+    Segment {
+        segment: u64,
+    },
+    Retired {
+        segment: u64,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub(crate) version: u32,
+    pub(crate) epoch: u64,
+    pub(crate) pool_bytes: u64,
+    /// The longest that the server takes over a `Next`.
+    pub(crate) patience_ms: u64,
+    pub(crate) server: About,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Grant {
+    pub(crate) id: u64,
+    /// The chunk's position in its chain.
+    pub(crate) index: usize,
+    pub(crate) segment: u64,
+    pub(crate) offset: u64,
+    pub(crate) len: usize,
+}
+
+/// An [`Error`]. Its kind is text, so that a client can read one that it does not know.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Failure {
+    kind: String,
+    message: String,
+    retryable: bool,
+}
+
+const KINDS: [(ErrorKind, &str); 9] = [
+    (ErrorKind::Config, "config"),
+    (ErrorKind::Input, "input"),
+    (ErrorKind::Incompatible, "incompatible"),
+    (ErrorKind::Unsupported, "unsupported"),
+    (ErrorKind::Full, "full"),
+    (ErrorKind::Damaged, "damaged"),
+    (ErrorKind::Timeout, "timeout"),
+    (ErrorKind::Io, "io"),
+    (ErrorKind::Closed, "closed"),
+];
+
+impl From<Error> for Reply {
+    fn from(error: Error) -> Self {
+        let name = KINDS.iter().find(|(kind, _)| *kind == error.kind());
+        let kind = name.map_or("internal", |(_, name)| name).to_owned();
+        Self::Error(Failure { kind, message: error.to_string(), retryable: error.is_retryable() })
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let kind = KINDS.iter().find(|(_, name)| *name == failure.kind);
+        Self::new(kind.map_or(ErrorKind::Internal, |(kind, _)| *kind), failure.message)
+            .with_retryable(failure.retryable)
+    }
+}
+
+/// The error for two sides that have no version in common.
+pub(crate) fn mismatch(client: &RangeInclusive<u32>, server: &RangeInclusive<u32>) -> Error {
+    let older = if client.end() < server.start() { "client" } else { "server" };
+    let message = format!(
+        "the client speaks versions {} to {} of the protocol, and the server {} to {}; \
+         upgrade the {older}",
+        client.start(),
+        client.end(),
+        server.start(),
+        server.end()
+    );
+    Error::new(ErrorKind::Incompatible, message)
+}
+
+fn oversize(len: usize) -> Error {
+    Error::input(format!("a message of {len} bytes is over the limit of 128 MiB"))
+}

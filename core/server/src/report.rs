@@ -1,0 +1,106 @@
+//! What a server tells of itself and of its clients.
+
+use std::collections::BTreeMap;
+
+use kvrack_manager::{Config, Status, config::Source};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+/// How many namespaces are remembered for each client.
+pub(crate) const MAX_NAMESPACES: usize = 16;
+const MAX_FIELDS: usize = 64;
+const MAX_FIELD_CHARS: usize = 512;
+
+pub(crate) type Fields = BTreeMap<String, String>;
+
+/// A server at one moment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Report {
+    /// Which server it is.
+    pub server: About,
+    /// Its manager's counters.
+    #[serde(flatten)]
+    pub status: Status,
+    /// Its clients, but for the one that asks.
+    pub clients: Vec<ClientStatus>,
+}
+
+/// What stays the same for as long as a server runs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct About {
+    /// Its version of kvrack.
+    pub version: String,
+    /// Its process, in its own PID namespace.
+    pub pid: u32,
+    /// Where it listens, as it sees the path.
+    pub socket: String,
+    /// Its config's file, and the variables that changed it.
+    pub config: String,
+    /// The same for configs that make the same cache.
+    pub config_digest: String,
+    /// The bytes of grants at which a client has to wait for more.
+    pub grant_cap_bytes: u64,
+}
+
+/// One connection, or a process that has lost its connection and still holds grants.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ClientStatus {
+    /// Its process, if the server's PID namespace shows it.
+    pub pid: Option<u32>,
+    /// The number of its user.
+    pub uid: u32,
+    /// The name of its user, or else the number.
+    pub user: String,
+    /// Whether its socket is open.
+    pub connected: bool,
+    /// The leases that it holds.
+    pub leases: u64,
+    /// The pool buffers that it may touch.
+    pub grants: u64,
+    /// Their length.
+    pub granted_bytes: u64,
+    /// Loads and stores that ended early because it stayed at its cap.
+    pub capped_transfers: u64,
+    /// The fields of the namespaces that it has begun to use most recently.
+    pub namespaces: Vec<BTreeMap<String, String>>,
+}
+
+/// Cuts fields to what a report has room for. Doing it twice changes nothing.
+pub(crate) fn abridge(fields: &Fields) -> Fields {
+    let cut = |text: &String| text.chars().take(MAX_FIELD_CHARS).collect();
+    fields.iter().take(MAX_FIELDS).map(|(name, value)| (cut(name), cut(value))).collect()
+}
+
+/// Covers the tiers and the pool. Where the file lies counts only if an option may be a path that
+/// starts there, so that containers can mount one config in different places.
+pub(crate) fn digest(config: &Config) -> String {
+    let tiers = config.tiers.iter().map(|tier| {
+        let source = match &tier.source {
+            Source::Type(name) => name.clone(),
+            other => format!("{other:?}"),
+        };
+        let base = may_be_relative(&tier.options).then(|| config.base_dir.to_string_lossy());
+        json!([tier.name, source, tier.capacity, tier.eviction, tier.timeout, tier.options, base])
+    });
+    let pool = &config.pool;
+    let pool = json!([pool.staging, pool.preallocate, pool.hugepages, format!("{:?}", pool.numa)]);
+    let mut all = Value::Array(tiers.chain([pool]).collect());
+    all.sort_all_objects();
+    Sha256::digest(all.to_string()).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn may_be_relative(option: &Value) -> bool {
+    match option {
+        Value::String(text) => !text.starts_with('/'),
+        Value::Array(items) => items.iter().any(may_be_relative),
+        Value::Object(keys) => keys.values().any(may_be_relative),
+        _ => false,
+    }
+}

@@ -1,0 +1,129 @@
+//! What one client has been given. It outlives the connection for as long as there are grants.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem,
+    sync::Arc,
+};
+
+use kvrack_backend::{Buffer, Placement};
+use kvrack_manager::Slot;
+use kvrack_memory::Pool;
+use parking_lot::Mutex;
+
+use super::budget::{Budget, Charge};
+use crate::{
+    ClientStatus,
+    protocol::{Grant, NO_EXCHANGE, Outbox, Reply},
+    report::{Fields, MAX_NAMESPACES, abridge},
+};
+
+pub(super) struct Account {
+    pub(super) budget: Arc<Budget>,
+    books: Mutex<Books>,
+}
+
+#[derive(Default)]
+struct Books {
+    status: ClientStatus,
+    grants: HashMap<u64, (Memory, Charge)>,
+    granted: u64,
+    /// The segments that the client has been sent.
+    segments: BTreeSet<u64>,
+    is_settled: bool,
+}
+
+/// What a grant gives access to.
+pub(super) enum Memory {
+    Chunk { index: usize, buffer: Buffer },
+    Slot(Slot),
+}
+
+impl Memory {
+    fn locate(&self, id: u64) -> Option<Grant> {
+        let (index, at, len) = match self {
+            Self::Chunk { index, buffer } => (*index, buffer.placement(), buffer.len()),
+            Self::Slot(Slot { index, buffer, .. }) => (*index, buffer.placement(), buffer.len()),
+        };
+        at.map(|Placement { segment, offset, .. }| Grant { id, index, segment, offset, len })
+    }
+}
+
+impl Account {
+    pub(super) fn new(status: ClientStatus, budget: Arc<Budget>) -> Self {
+        Self { budget, books: Mutex::new(Books { status, ..Books::default() }) }
+    }
+
+    pub(super) fn status(&self) -> ClientStatus {
+        let held = self.budget.held();
+        let books = self.books.lock();
+        ClientStatus {
+            grants: books.grants.len() as u64,
+            granted_bytes: held.bytes,
+            capped_transfers: held.refusals,
+            ..books.status.clone()
+        }
+    }
+
+    pub(super) fn update(&self, change: impl FnOnce(&mut ClientStatus)) {
+        change(&mut self.books.lock().status);
+    }
+
+    pub(super) fn describe(&self, fields: &Fields) {
+        let (fields, known) = (abridge(fields), &mut self.books.lock().status.namespaces);
+        known.retain(|other| *other != fields);
+        known.truncate(MAX_NAMESPACES - 1);
+        known.insert(0, fields);
+    }
+
+    /// Books `memory` to the client, and sends the segment if the client lacks it.
+    pub(super) fn grant(
+        &self,
+        (memory, charge): (Memory, Charge),
+        pool: &Pool,
+        outbox: &Outbox,
+    ) -> Option<Grant> {
+        let mut books = self.books.lock();
+        let grant = memory.locate(books.granted).filter(|_| !books.is_settled)?;
+        let segment = grant.segment;
+        if !books.segments.contains(&segment) {
+            let warn = |error: &_| tracing::warn!("cannot pass a segment to a client: {error}");
+            let file = pool.export(segment).inspect_err(warn).ok()?;
+            outbox.send_with(NO_EXCHANGE, &Reply::Segment { segment }, &[], Some(file)).ok()?;
+            books.segments.insert(segment);
+        }
+        books.granted += 1;
+        books.grants.insert(grant.id, (memory, charge));
+        Some(grant)
+    }
+
+    pub(super) fn take_back(&self, grant: u64) -> Option<Memory> {
+        self.books.lock().grants.remove(&grant).map(|(memory, _)| memory)
+    }
+
+    pub(super) fn forget_segment(&self, segment: u64) {
+        self.books.lock().segments.remove(&segment);
+    }
+
+    /// Tells the client of the segments that have left the pool.
+    pub(super) fn retire_segments(&self, pool: &Pool, outbox: &Outbox) {
+        let segments = &mut self.books.lock().segments;
+        for segment in segments.extract_if(.., |segment| !pool.has_segment(*segment)) {
+            outbox.send(NO_EXCHANGE, &Reply::Retired { segment });
+        }
+    }
+
+    /// Ends every grant, which is safe only once the client can touch none.
+    pub(super) fn settle(&self) {
+        let mut books = self.books.lock();
+        books.is_settled = true;
+        books.grants.clear();
+    }
+}
+
+impl Drop for Account {
+    /// A server that stops has not seen its clients let go, so their memory must never be reused.
+    fn drop(&mut self) {
+        self.books.get_mut().grants.drain().for_each(mem::forget);
+    }
+}

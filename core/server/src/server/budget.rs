@@ -1,0 +1,98 @@
+//! Caps the pool memory that one client holds.
+//!
+//! Grants ahead of need stop well below the cap. So whatever a client's idle transfers have
+//! fetched, there is room left for the one that it waits on.
+
+use std::{sync::Arc, time::Duration};
+
+use kvrack_backend::ALIGNMENT;
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::timeout};
+
+/// However large chunks are, a client can copy from one into another.
+const LEAST_GRANTS: u64 = 2;
+
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub(super) cap: u64,
+    ahead: u64,
+}
+
+impl Limits {
+    pub(super) fn new(pool: u64, staging: u64) -> Self {
+        // Slots ahead of need must fit the staging area, or they would push cached chunks out.
+        Self { cap: pool / 4, ahead: (pool / 8).min(staging / 2) }
+    }
+}
+
+pub(super) struct Budget {
+    limits: Limits,
+    held: Mutex<Held>,
+    freed: Notify,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Held {
+    pub(super) grants: u64,
+    pub(super) bytes: u64,
+    pub(super) refusals: u64,
+}
+
+/// One grant's share of a budget.
+pub(super) struct Charge {
+    budget: Arc<Budget>,
+    bytes: u64,
+}
+
+impl Budget {
+    pub(super) fn new(limits: Limits) -> Arc<Self> {
+        Arc::new(Self { limits, held: Mutex::default(), freed: Notify::new() })
+    }
+
+    pub(super) fn held(&self) -> Held {
+        *self.held.lock()
+    }
+
+    /// Room for a grant that the client waits for. The last one may reach over the cap.
+    pub(super) async fn charge(self: &Arc<Self>, len: usize, wait: Duration) -> Option<Charge> {
+        let has_room = |held: &Held, _| held.grants < LEAST_GRANTS || held.bytes < self.limits.cap;
+        let attempts = async {
+            loop {
+                let freed = self.freed.notified();
+                match self.charge_if(len, has_room) {
+                    Some(charge) => return charge,
+                    None => freed.await,
+                }
+            }
+        };
+        timeout(wait, attempts).await.inspect_err(|_| self.held.lock().refusals += 1).ok()
+    }
+
+    /// Room for a grant that the client does not need yet.
+    pub(super) fn charge_ahead(self: &Arc<Self>, len: usize) -> Option<Charge> {
+        self.charge_if(len, |held, bytes| held.bytes + bytes <= self.limits.ahead)
+    }
+
+    fn charge_if(
+        self: &Arc<Self>,
+        len: usize,
+        fits: impl Fn(&Held, u64) -> bool,
+    ) -> Option<Charge> {
+        let (mut held, bytes) = (self.held.lock(), len.next_multiple_of(ALIGNMENT) as u64);
+        fits(&held, bytes).then(|| {
+            held.grants += 1;
+            held.bytes += bytes;
+            Charge { budget: self.clone(), bytes }
+        })
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        let mut held = self.budget.held.lock();
+        held.grants -= 1;
+        held.bytes -= self.bytes;
+        drop(held);
+        self.budget.freed.notify_waiters();
+    }
+}

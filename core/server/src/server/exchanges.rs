@@ -1,0 +1,207 @@
+//! Answers one client's requests, and keeps what its open exchanges hold.
+
+use std::{
+    collections::HashMap,
+    ops::Range,
+    sync::{Arc, OnceLock},
+    task::{Context, Waker},
+};
+
+use kvrack_backend::{Error, Result};
+use kvrack_manager::{Lease, service::decode};
+use tokio::{
+    sync::Mutex,
+    task::{AbortHandle, coop::unconstrained},
+};
+
+use super::{
+    Host,
+    account::{Account, Memory},
+    transfer::Transfer,
+};
+use crate::protocol::{Outbox, Reply, Request};
+
+/// A verify reports about this many times.
+const PROGRESS_STEPS: u64 = 1000;
+
+/// What the work for a client needs.
+pub(super) struct Client {
+    pub(super) host: Arc<Host>,
+    pub(super) number: u64,
+    pub(super) account: Arc<Account>,
+    pub(super) outbox: Arc<Outbox>,
+}
+
+pub(super) struct Exchanges {
+    client: Arc<Client>,
+    leases: HashMap<u64, Arc<OnceLock<Arc<Lease>>>>,
+    /// The lock is fair, so the requests to one transfer take effect in the order that they came.
+    transfers: HashMap<u64, Arc<Mutex<Transfer>>>,
+    /// The work that had to wait, for an exchange's end to cancel.
+    tasks: HashMap<u64, Vec<AbortHandle>>,
+}
+
+impl Exchanges {
+    pub(super) fn new(client: Arc<Client>) -> Self {
+        Self { client, leases: HashMap::new(), transfers: HashMap::new(), tasks: HashMap::new() }
+    }
+
+    /// Never waits, so no request is held up by an earlier one.
+    pub(super) fn handle(&mut self, id: u64, request: Request, tail: &[u8]) {
+        if let Err(error) = self.try_handle(id, request, tail) {
+            self.client.outbox.send(id, &Reply::from(error));
+        }
+    }
+
+    pub(super) fn rest_idle_loads(&self) {
+        let unlocked = self.transfers.values().filter_map(|transfer| transfer.try_lock().ok());
+        unlocked.for_each(|mut transfer| transfer.rest_if_idle());
+    }
+
+    fn try_handle(&mut self, id: u64, request: Request, tail: &[u8]) -> Result<()> {
+        let client = self.client.clone();
+        let (manager, patience) = (client.host.manager.clone(), client.host.patience);
+        let done = |()| Reply::Done {};
+        match request {
+            Request::Ping {} => client.outbox.send(id, &Reply::Done {}),
+            Request::Lookup {} => {
+                let chain = decode(tail)?;
+                self.lease(id, async move { manager.lookup(&chain).await });
+            }
+            Request::Claim { chunks } => {
+                let part = decode(tail)?;
+                self.lease(id, async move { manager.claim(&part, chunks).await });
+            }
+            Request::Load { lease, chunks } => self.open(id, self.load(lease, chunks)),
+            Request::Store { chunks, chunk_bytes, wait } => {
+                let begin = |part| manager.store(&part, chunks.clone(), chunk_bytes, wait);
+                let store = decode(tail).and_then(begin);
+                self.open(
+                    id,
+                    store.map(|it| Transfer::store(it, chunks, chunk_bytes, wait, patience)),
+                );
+            }
+            Request::Next { ahead } => self.answer(id, next(client, self.transfer(id)?, ahead)),
+            Request::Commit { grant } => self.commit(id, grant),
+            Request::Release { grant } => drop(client.account.take_back(grant)),
+            Request::Finish {} => {
+                let transfer = self.transfer(id)?;
+                self.answer(id, async move {
+                    Ok(Reply::Accepted { chunks: transfer.lock().await.finish().await? })
+                });
+            }
+            Request::Flush {} => self.answer(id, async move { manager.flush().await.map(done) }),
+            Request::Clear { scope } => {
+                // It must reach the disk, whether or not the client stays to hear of it.
+                start(reply(client, id, async move { manager.clear(scope).await.map(done) }));
+            }
+            Request::Verify {} => self.answer(id, verify(client, id)),
+            Request::Status {} => self.answer(id, async move {
+                Ok(Reply::Status(client.host.report(client.number).await?.into()))
+            }),
+            Request::End {} => self.end(id),
+            Request::Describe { fields } => client.account.describe(&fields),
+            Request::Unmapped { segment } => client.account.forget_segment(segment),
+            Request::Hello { .. } | Request::Goodbye {} => {
+                return Err(Error::input("a greeting came in the middle of a session"));
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, id: u64, work: impl Future<Output = Result<Reply>> + Send + 'static) {
+        if let Some(task) = start(reply(self.client.clone(), id, work)) {
+            let tasks = self.tasks.entry(id).or_default();
+            tasks.retain(|task| !task.is_finished());
+            tasks.push(task);
+        }
+    }
+
+    fn lease(&mut self, id: u64, lease: impl Future<Output = Lease> + Send + 'static) {
+        let place = Arc::new(OnceLock::new());
+        self.leases.insert(id, place.clone());
+        self.count_leases();
+        self.answer(id, async move {
+            let lease = Arc::new(lease.await);
+            Ok(Reply::Leased { chunks: place.get_or_init(|| lease).chunks() })
+        });
+    }
+
+    fn load(&self, lease: u64, chunks: Range<usize>) -> Result<Transfer> {
+        let held = self.leases.get(&lease).and_then(|place| place.get());
+        let lease = held.ok_or_else(|| Error::input(format!("there is no lease {lease}")))?;
+        Ok(Transfer::load(lease.clone(), chunks, self.client.host.patience))
+    }
+
+    fn open(&mut self, id: u64, transfer: Result<Transfer>) {
+        self.transfers.insert(id, Arc::new(transfer.unwrap_or_else(Transfer::refused).into()));
+    }
+
+    fn transfer(&self, id: u64) -> Result<Arc<Mutex<Transfer>>> {
+        let transfer = self.transfers.get(&id).cloned();
+        transfer.ok_or_else(|| Error::input(format!("there is no load or store {id}")))
+    }
+
+    fn commit(&self, id: u64, grant: u64) {
+        if let (Some(Memory::Slot(slot)), Ok(transfer)) =
+            (self.client.account.take_back(grant), self.transfer(id))
+        {
+            start(async move { transfer.lock().await.commit(slot) });
+        }
+    }
+
+    fn end(&mut self, id: u64) {
+        self.tasks.remove(&id).iter().flatten().for_each(AbortHandle::abort);
+        self.transfers.remove(&id);
+        if self.leases.remove(&id).is_some() {
+            self.count_leases();
+        }
+    }
+
+    fn count_leases(&self) {
+        self.client.account.update(|status| status.leases = self.leases.len() as u64);
+    }
+}
+
+impl Drop for Exchanges {
+    fn drop(&mut self) {
+        self.tasks.values().flatten().for_each(AbortHandle::abort);
+    }
+}
+
+/// Does `work` here and now, up to its first wait, and the rest in a task. Most requests never
+/// wait, and so cost no hop to another thread and keep their order.
+fn start(work: impl Future<Output = ()> + Send + 'static) -> Option<AbortHandle> {
+    let mut work = Box::pin(work);
+    let first =
+        std::pin::pin!(unconstrained(&mut work)).poll(&mut Context::from_waker(Waker::noop()));
+    first.is_pending().then(|| tokio::spawn(work).abort_handle())
+}
+
+async fn reply(client: Arc<Client>, id: u64, work: impl Future<Output = Result<Reply>>) {
+    let reply = work.await.unwrap_or_else(Reply::from);
+    client.outbox.send(id, &reply);
+}
+
+async fn next(client: Arc<Client>, transfer: Arc<Mutex<Transfer>>, ahead: bool) -> Result<Reply> {
+    let Client { host, account, outbox, .. } = &*client;
+    let mut transfer = transfer.lock().await;
+    let batch = transfer.batch(&account.budget, ahead).await;
+    let (wanted, batch) = (batch.len(), batch.into_iter());
+    let grants: Vec<_> = batch.map_while(|each| account.grant(each, &host.pool, outbox)).collect();
+    if grants.len() < wanted {
+        transfer.abandon();
+    }
+    Ok(Reply::Granted { grants, last: transfer.is_over() })
+}
+
+async fn verify(client: Arc<Client>, id: u64) -> Result<Reply> {
+    let (outbox, mut due) = (&client.outbox, 0);
+    let progress = |done, total| {
+        if done >= due || done == total {
+            due = done + total / PROGRESS_STEPS;
+            outbox.send(id, &Reply::Progress { done, total });
+        }
+    };
+    Ok(Reply::Verified { tiers: client.host.manager.verify(progress).await? })
+}

@@ -1,0 +1,195 @@
+//! The socket's file: who may reach it, and which server owns it.
+
+use std::{
+    fmt::Display,
+    fs::{self, DirBuilder, File, Permissions, TryLockError},
+    io,
+    os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, chown},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use kvrack_backend::{Error, Result};
+use kvrack_manager::config::{ServerConfig, default_socket};
+use rustix::{
+    fs::{Mode, OFlags},
+    net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType},
+    process::geteuid,
+};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    time::{Instant, sleep},
+};
+
+const MAX_PATH: usize = 107;
+/// Long enough for an earlier server to flush and end.
+const HANDOVER: Duration = Duration::from_secs(60);
+pub(crate) const POLL: Duration = Duration::from_millis(10);
+
+/// The sole right to listen at a path. A server takes it before it opens its tiers.
+pub struct Socket {
+    path: PathBuf,
+    group: Option<u32>,
+    _lock: File,
+}
+
+impl Socket {
+    /// Replaces a stale socket and refuses a live one. It waits for a server that is starting or
+    /// closing there to do so.
+    pub async fn claim(config: &ServerConfig) -> Result<Self> {
+        let path = &config.socket;
+        let group = prepare(config)?;
+        let lock = open_beside(path, "lock")?;
+        let deadline = Instant::now() + HANDOVER;
+        loop {
+            let is_ours = try_lock(&lock).map_err(|error| unusable(path, error))?;
+            check_vacant(path).await?;
+            if is_ours {
+                return Ok(Self { path: path.clone(), group, _lock: lock });
+            } else if Instant::now() > deadline {
+                return Err(unusable(path, "another server is still starting or closing there"));
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A socket refuses everyone until it listens, so its mode is right for the first to connect.
+    pub(crate) fn listen(&self) -> Result<UnixListener> {
+        let listen = || -> io::Result<_> {
+            self.remove();
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+            rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+            net::bind(&socket, &SocketAddrUnix::new(&self.path)?)?;
+            if let Some(group) = self.group {
+                share(&self.path, group, 0o660).inspect_err(|_| self.remove())?;
+            }
+            net::listen(&socket, 1024)?;
+            UnixListener::from_std(socket.into())
+        };
+        listen().map_err(|error| unusable(&self.path, error))
+    }
+
+    pub(crate) fn remove(&self) {
+        if fs::symlink_metadata(&self.path).is_ok_and(|found| found.file_type().is_socket()) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+async fn check_vacant(path: &Path) -> Result<()> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if found.file_type().is_socket() => {}
+        Ok(_) => return Err(unusable(path, "it exists and is not a socket")),
+        Err(_) => return Ok(()),
+    }
+    match UnixStream::connect(path).await {
+        Err(error) if is_absent(&error) => Ok(()),
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(unusable(path, error)),
+        _ => Err(Error::config(format!(
+            "{}: a server is already running there; stop it, or choose another server.socket",
+            path.display()
+        ))),
+    }
+}
+
+/// Whether a failure to connect means that nothing listens.
+pub(crate) fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
+}
+
+/// What both sides refuse before they use a path.
+pub(crate) fn check_path(path: &Path) -> Result<()> {
+    let len = path.as_os_str().len();
+    if len > MAX_PATH {
+        let why = format!("it has {len} bytes, and a socket's path can have at most {MAX_PATH}");
+        return Err(unusable(path, why));
+    }
+    // Anyone can make that folder in /tmp, and would then be sent every prompt's KV.
+    let folder = path.parent().filter(|_| path == default_socket());
+    match folder.and_then(|folder| fs::symlink_metadata(folder).ok()) {
+        Some(found) if found.uid() != geteuid().as_raw() => {
+            Err(unusable(path, format!("its folder belongs to another user ({})", found.uid())))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Makes the socket's folder, and gives the group that may use it.
+pub(crate) fn prepare(config: &ServerConfig) -> Result<Option<u32>> {
+    let path = &config.socket;
+    check_path(path)?;
+    let group = config.socket_group.as_deref().map(group_id).transpose()?;
+    let folder = path.parent().filter(|folder| *folder != "").unwrap_or(".".as_ref());
+    let missing: Vec<_> =
+        folder.ancestors().take_while(|folder| *folder != "" && !folder.exists()).collect();
+    let make = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        let Some(group) = group else { return Ok(()) };
+        missing.iter().try_for_each(|folder| share(folder, group, 0o750))?;
+        let found = fs::metadata(folder)?;
+        if found.mode() & if found.gid() == group { 0o010 } else { 0o001 } != 0 {
+            Ok(())
+        } else if holds_only(folder, path)? {
+            share(folder, group, 0o750)
+        } else {
+            let folder = folder.display();
+            tracing::warn!(
+                "server.socket_group cannot enter {folder}; open it with chgrp and chmod"
+            );
+            Ok(())
+        }
+    };
+    make().map_err(|error| unusable(path, error))?;
+    // Another user may have made the folder first.
+    check_path(path).map(|()| group)
+}
+
+/// Whether opening `folder` to others shows them nothing but the socket and the files beside it.
+fn holds_only(folder: &Path, socket: &Path) -> io::Result<bool> {
+    let ours = socket.file_name().unwrap_or_default();
+    let is_ours = |path: &Path| path.file_name() == Some(ours) || path.file_stem() == Some(ours);
+    Ok(fs::read_dir(folder)?.flatten().all(|entry| is_ours(&entry.path())))
+}
+
+fn share(path: &Path, group: u32, mode: u32) -> io::Result<()> {
+    chown(path, None, Some(group)).map_err(|error| {
+        io::Error::other(format!(
+            "it cannot go to socket_group {group}, unless you are in it: {error}"
+        ))
+    })?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+fn group_id(group: &str) -> Result<u32> {
+    let by_name = || Some(nix::unistd::Group::from_name(group).ok()??.gid.as_raw());
+    by_name().or_else(|| group.parse().ok().filter(|id| *id != u32::MAX)).ok_or_else(|| {
+        Error::config(format!(
+            "server.socket_group: there is no group {group:?}; give a name or a gid"
+        ))
+    })
+}
+
+/// Opens `SOCKET.extension` for the owner alone. Lock files stay, since removing one is a race.
+pub(crate) fn open_beside(socket: &Path, extension: &str) -> Result<File> {
+    let flags = OFlags::RDWR | OFlags::CREATE | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let path = socket.with_added_extension(extension);
+    let file = rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR);
+    file.map(File::from).map_err(|error| unusable(&path, error))
+}
+
+pub(crate) fn try_lock(file: &File) -> io::Result<bool> {
+    match file.try_lock() {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+fn unusable(path: &Path, why: impl Display) -> Error {
+    Error::config(format!("{}: {why}; choose another server.socket", path.display()))
+}

@@ -1,0 +1,78 @@
+//! `kvrack serve`: one manager for every engine on the host.
+
+use std::{fmt, path::PathBuf, time::Duration};
+
+use kvrack_backend::Result;
+use kvrack_manager::Config;
+use kvrack_server::{About, Server, Socket};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::Serialize;
+
+use super::{interrupt::Interrupt, output};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    place: Place,
+    /// Exit once there has been no client for this long
+    #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "5s")]
+    exit_when_idle: Option<humantime::Duration>,
+    /// The longest that the flush at the end may take
+    #[arg(long, value_name = "TIME", default_value = "25s")]
+    flush_timeout: humantime::Duration,
+}
+
+/// The arguments that say which server is meant.
+#[derive(clap::Args)]
+pub(super) struct Place {
+    /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The server's socket [default: the config's server.socket]
+    #[arg(long, short, value_name = "PATH")]
+    socket: Option<PathBuf>,
+}
+
+impl Place {
+    /// With `--socket` no config is read, so it works where there is none.
+    pub(super) fn socket(self) -> Result<PathBuf> {
+        match self.socket {
+            Some(socket) => Ok(socket),
+            None => Ok(self.config()?.server.socket),
+        }
+    }
+
+    fn config(self) -> Result<Config> {
+        let mut config = Config::load(self.config.as_deref())?;
+        config.server.socket = self.socket.unwrap_or(config.server.socket);
+        Ok(config)
+    }
+}
+
+#[derive(Serialize)]
+struct Ready<'a>(&'a About);
+
+pub(super) async fn run(args: Args, json: bool) -> Result<()> {
+    let config = args.place.config()?;
+    let mut interrupt = Interrupt::listen()?;
+    // Each client takes two descriptors, and each segment one.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+
+    let open = async {
+        let socket = Socket::claim(&config.server).await?;
+        Server::new(socket, crate::builder(config.clone()).open_early().await?, &config)
+    };
+    let server = interrupt.unless(open).await?;
+    output::report(&Ready(server.about()), json)?;
+    let server = server
+        .exit_when_idle(args.exit_when_idle.map(Duration::from))
+        .flush_within(args.flush_timeout.into());
+    server.run(interrupt.asked()).await
+}
+
+impl fmt::Display for Ready<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "kvrack is ready, and listening on {}", output::plain(&self.0.socket))
+    }
+}

@@ -1,0 +1,123 @@
+//! `kvrack status`: a running server's tiers, pool and clients.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
+
+use kvrack_backend::{Result, show_size};
+use kvrack_server::Report;
+use serde::Serialize;
+
+use super::{
+    output::{self, count, plain},
+    serve::Place,
+    table::Table,
+};
+
+type Fields = BTreeMap<String, String>;
+
+#[derive(Serialize)]
+struct Shown(Report);
+
+pub(super) async fn run(place: Place, json: bool) -> Result<()> {
+    output::report(&Shown(kvrack_server::inspect(place.socket()?).await?), json)
+}
+
+impl fmt::Display for Shown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(report) = self;
+        write!(f, "{}\n{}", summary(report), tiers(report))?;
+        for tier in &report.status.tiers {
+            let notices = tier.notices.iter().map(|notice| ("note", notice));
+            for (kind, text) in notices.chain(tier.last_error.iter().map(|it| ("last error", it))) {
+                writeln!(f, "{kind}: tier {:?}: {}", tier.name, plain(text))?;
+            }
+        }
+        if report.clients.is_empty() {
+            return writeln!(f, "\nThere are no clients.");
+        }
+        let mut known = Vec::new();
+        write!(f, "\n{}", clients(report, &mut known))?;
+        if known.is_empty() { Ok(()) } else { write!(f, "\n{}", namespaces(&known)) }
+    }
+}
+
+fn summary(Report { server, status, .. }: &Report) -> Table {
+    let about = format!("kvrack {}, pid {}, at {}", server.version, server.pid, server.socket);
+    let mut table = Table::new(&["server", &about], &[]);
+    table.row(["config", &server.config]);
+    let pool = &status.pool;
+    let [used, mapped, most] =
+        [pool.used_bytes, pool.mapped_bytes, pool.capacity_bytes].map(show_size);
+    table.row(["pool", &format!("{used} used, {mapped} mapped, of {most}")]);
+    let [hits, asked, stored, dropped] =
+        [status.hit_chunks, status.looked_up_chunks, status.stored_chunks, status.dropped_chunks]
+            .map(count);
+    table.row(["chunks", &format!("{hits} hits of {asked}, {stored} stored, {dropped} dropped")]);
+    table
+}
+
+fn tiers(report: &Report) -> Table {
+    let figures = ["chunks", "used", "capacity", "hits", "evicted", "queued", "lost"];
+    let mut table = Table::new(&["tier", "type", "state"], &figures);
+    for tier in &report.status.tiers {
+        table.row([
+            tier.name.clone(),
+            tier.backend.clone(),
+            format!("{:?}", tier.state).to_lowercase(),
+            count(tier.chunks),
+            show_size(tier.used_bytes),
+            show_size(tier.capacity_bytes),
+            count(tier.hit_chunks),
+            count(tier.evicted_chunks),
+            show_size(tier.queued_bytes),
+            count(tier.dropped_writes + tier.failed_writes + tier.damaged_chunks),
+        ]);
+    }
+    table
+}
+
+/// Numbers the namespaces as it meets them, so that clients which can share chunks share a number.
+fn clients<'a>(report: &'a Report, known: &mut Vec<&'a Fields>) -> Table {
+    let mut table =
+        Table::new(&["client", "user", "state", "namespaces"], &["leases", "grants", "granted"]);
+    for client in &report.clients {
+        let number = |fields| {
+            let at = known.iter().position(|other| *other == fields).unwrap_or_else(|| {
+                known.push(fields);
+                known.len() - 1
+            });
+            (at + 1).to_string()
+        };
+        table.row([
+            client.pid.map_or("in another container".into(), |pid| format!("pid {pid}")),
+            client.user.clone(),
+            if client.connected { "connected" } else { "disconnected" }.into(),
+            client.namespaces.iter().map(number).collect::<Vec<_>>().join(", "),
+            count(client.leases),
+            count(client.grants),
+            show_size(client.granted_bytes),
+        ]);
+    }
+    table
+}
+
+/// A star marks each field in which namespaces of one model differ.
+fn namespaces(known: &[&Fields]) -> Table {
+    let mut table = Table::new(&["namespace", "field", "value"], &[]);
+    for (at, fields) in known.iter().enumerate() {
+        let peers: Vec<_> =
+            known.iter().filter(|it| it.get("model") == fields.get("model")).collect();
+        let names: BTreeSet<_> = peers.iter().flat_map(|peer| peer.keys()).collect();
+        for (row, name) in names.into_iter().enumerate() {
+            let differs = peers.iter().any(|peer| peer.get(name) != fields.get(name));
+            table.row([
+                if row == 0 { (at + 1).to_string() } else { String::new() },
+                format!("{name}{}", if differs { " *" } else { "" }),
+                fields.get(name).cloned().unwrap_or("-".into()),
+            ]);
+        }
+    }
+    table
+}
