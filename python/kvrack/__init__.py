@@ -1,7 +1,7 @@
 """A plugin-based store for the KV cache of LLMs. A load gives the right bytes or a miss."""
 
 from kvrack._errors import ClosedError, ConfigError, Error, InputError
-from kvrack._native import Cache, Hit, Pages, Store, __version__, open
+from kvrack._native import Cache, Hit, Pages, Store, __version__, connect, open
 
 __all__ = [
     "Cache",
@@ -13,5 +13,6 @@ __all__ = [
     "Pages",
     "Store",
     "__version__",
+    "connect",
     "open",
 ]

@@ -1,6 +1,6 @@
 //! `kvrack.Store`, and the ways to get one.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use kvrack::{Connector, Manager, Namespace, Scope};
 use parking_lot::Mutex;
@@ -32,6 +32,15 @@ pub(crate) fn open(py: Python<'_>, config: Option<&Bound<'_, PyAny>>) -> PyResul
     let process = Process::current(py)?;
     let builder = kvrack::builder(config::read(py, config)?);
     Ok(Store::new(process, process.wait(py, builder.open())?))
+}
+
+/// Joins the server at `socket`, or at the default socket.
+#[pyfunction]
+#[pyo3(signature = (socket=None))]
+pub(crate) fn connect(py: Python<'_>, socket: Option<PathBuf>) -> PyResult<Store> {
+    let process = Process::current(py)?;
+    let socket = socket.unwrap_or_else(kvrack::default_socket);
+    Ok(Store::new(process, process.wait(py, kvrack::connect(socket))?))
 }
 
 /// Chunks on some tiers, in this process or behind a server. Threads may share it.

@@ -11,6 +11,14 @@ from rig import RAM, Server
 import kvrack
 
 
+def pytest_sessionfinish(session):
+    """CI has every prerequisite, so there a skip is a failure."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("CI") == "true" and reporter.stats.get("skipped"):
+        reporter.write_line("\nWith CI=true no test may be skipped.")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 @pytest.fixture
 def home(monkeypatch):
     """The working folder and home of one test. Its path is short enough for a socket."""
