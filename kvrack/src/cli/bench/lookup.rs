@@ -8,9 +8,10 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{
-    Args, ensure, open,
+    Args, config, ensure, open,
     report::{Row, Unit},
     rounds::{Costs, paired},
+    served::serve,
 };
 
 const TOKENS: usize = 128 << 10;
@@ -33,6 +34,11 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     let [whole, index] =
         paired(args.rounds, async || large.look_up().await, async || small.look_up().await).await?;
     large.manager.close().await?;
+    let served = serve(small.manager.clone(), config(scratch, json!({"type": "cpu"}), 1)?).await?;
+    let mut remote = Cache { manager: served.client.clone(), ..small.clone() };
+    let [remote_whole, remote_index] =
+        paired(args.rounds, async || remote.look_up().await, async || small.look_up().await)
+            .await?;
     small.manager.close().await?;
 
     let time = |work, against, costs| {
@@ -46,11 +52,14 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
         time("128k tokens, with the lease".into(), "bare hash chain", &hashing),
         time(format!("the same among {entries} entries"), "among 10240", &whole),
         time("the same without the hashing".into(), "among 10240", &index),
+        time("128k tokens, through a server".into(), "embedded", &remote_whole),
+        time("the same without the hashing".into(), "embedded", &remote_index),
         weight("cpu", cpu_bytes),
         weight("disk", disk_bytes),
     ])
 }
 
+#[derive(Clone)]
 struct Cache {
     manager: Manager,
     namespace: Namespace,

@@ -6,6 +6,7 @@ mod paged;
 mod raw;
 mod report;
 mod rounds;
+mod served;
 
 use std::{
     path::{Path, PathBuf},
@@ -25,9 +26,9 @@ const MIB: usize = 1 << 20;
 // `lookup` is first: it weighs the heap, which memory that others have freed would flatter.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Case {
-    /// Look up 128k tokens, and weigh the index
+    /// Look up 128k tokens, also through a server, and weigh the index
     Lookup,
-    /// Store from and load into paged memory, against memcpy
+    /// Store from and load into paged memory, against memcpy and through a server
     Paged,
     /// Write with flush and read cold, against raw O_DIRECT
     Disk,

@@ -4,13 +4,15 @@ use std::{hint::black_box, path::Path, thread};
 
 use kvrack_backend::Result;
 use kvrack_connector::{Connector, Layout, PagedMemory};
-use kvrack_manager::{Namespace, Scope, Wait};
+use kvrack_manager::{Chain, Namespace, Scope, Wait};
 use serde_json::json;
+use tokio::sync::Mutex;
 
 use super::{
-    Args, MIB, ensure, fill_randomly, open,
+    Args, MIB, config, ensure, fill_randomly,
     report::{Row, Unit},
     rounds::{paired, timed},
+    served::serve,
 };
 
 const LAYERS: usize = 32;
@@ -33,7 +35,9 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
         fastrand::Rng::with_seed(seed).shuffle(&mut ids);
         ids
     });
-    let manager = open(scratch, json!({"type": "cpu"}), args.data).await?;
+    let config = config(scratch, json!({"type": "cpu"}), args.data)?;
+    let manager = crate::builder(config.clone()).open().await?;
+    let served = serve(manager.clone(), config).await?;
     let namespace = Namespace::builder("bench").layout(layout.name()).build()?;
     let chain = namespace.chain(&vec![0; chunks * namespace.chunk_tokens()])?;
 
@@ -41,19 +45,15 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     let mut thread_counts = vec![1, thread::available_parallelism()?.get().min(4)];
     thread_counts.dedup();
     for threads in thread_counts {
-        let connector = Connector::new(manager.clone(), threads)?;
-        target.fill(0xee);
-        let pages = PagedMemory::new(&layout, source.chunks_mut(layout.allocation_bytes()))?;
-        let mut other = PagedMemory::new(&layout, target.chunks_mut(layout.allocation_bytes()))?;
-        let ours = async || {
-            manager.clear(Scope::All).await?;
-            let store = connector.store(&chain, 0..chunks, &pages, &stored, Wait::ForRoom);
-            let (_, store) = timed(store).await?;
-            let load = async {
-                connector.load(&manager.lookup(&chain).await, 0..chunks, &mut other, &loaded).await
-            };
-            let (valid, load) = timed(load).await?;
-            ensure(valid == chunks, "every chunk to load").map(|()| [store.wall, load.wall])
+        let embedded = Connector::new(manager.clone(), threads)?;
+        let remote = Connector::new(served.client.clone(), threads)?;
+        let mut work = Work {
+            layout: &layout,
+            chain: &chain,
+            source: &mut source,
+            target: &mut target,
+            stored: &stored,
+            loaded: &loaded,
         };
         let memcpy = async || {
             let mut copy = async || {
@@ -62,14 +62,63 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
             };
             Ok([timed(copy()).await?.1.wall, timed(copy()).await?.1.wall])
         };
-        let costs = paired(args.rounds, ours, memcpy).await?;
-        ensure(pages_of(&source, &stored).eq(pages_of(&target, &loaded)), "the stored bytes")?;
-        for (way, costs) in ["store", "load"].into_iter().zip(costs) {
-            let work = format!("{way}, {threads} of the CPUs, {}", connector.instruction_set());
-            rows.push(Row::new("paged", work, Unit::Throughput(args.data), "memcpy on 1", &costs));
+        let [store, load] =
+            paired(args.rounds, async || work.round(&embedded).await, memcpy).await?;
+        work.check(&embedded).await?;
+        let shared = Mutex::new(work);
+        let round = async |connector| shared.lock().await.round(connector).await;
+        let [remote_store, remote_load] =
+            paired(args.rounds, async || round(&remote).await, async || round(&embedded).await)
+                .await?;
+        shared.into_inner().check(&remote).await?;
+        for (way, baseline, costs) in [
+            ("store", "memcpy on 1", store),
+            ("load", "memcpy on 1", load),
+            ("store through a server", "embedded", remote_store),
+            ("load through a server", "embedded", remote_load),
+        ] {
+            let work = format!("{way}, {threads} of the CPUs, {}", embedded.instruction_set());
+            rows.push(Row::new("paged", work, Unit::Throughput(args.data), baseline, &costs));
         }
     }
     manager.close().await.map(|()| rows)
+}
+
+/// The blocks `stored` of one engine go through the cache into the blocks `loaded` of another.
+struct Work<'a> {
+    layout: &'a Layout,
+    chain: &'a Chain,
+    source: &'a mut [u8],
+    target: &'a mut [u8],
+    stored: &'a [u32],
+    loaded: &'a [u32],
+}
+
+impl Work<'_> {
+    /// The seconds of the store and of the load.
+    async fn round(&mut self, connector: &Connector) -> Result<[f64; 2]> {
+        let (manager, chunks, layer) =
+            (connector.manager(), self.chain.len(), self.layout.allocation_bytes());
+        let source = PagedMemory::new(self.layout, self.source.chunks_mut(layer))?;
+        let mut target = PagedMemory::new(self.layout, self.target.chunks_mut(layer))?;
+        manager.clear(Scope::All).await?;
+        let store = connector.store(self.chain, 0..chunks, &source, self.stored, Wait::ForRoom);
+        let (_, store) = timed(store).await?;
+        let load = async {
+            connector
+                .load(&manager.lookup(self.chain).await, 0..chunks, &mut target, self.loaded)
+                .await
+        };
+        let (valid, load) = timed(load).await?;
+        ensure(valid == chunks, "every chunk to load").map(|()| [store.wall, load.wall])
+    }
+
+    async fn check(&mut self, connector: &Connector) -> Result<()> {
+        self.target.fill(0xee);
+        self.round(connector).await?;
+        let same = pages_of(self.source, self.stored).eq(pages_of(self.target, self.loaded));
+        ensure(same, "the stored bytes")
+    }
 }
 
 fn pages_of<'a>(memory: &'a [u8], ids: &'a [u32]) -> impl Iterator<Item = &'a [u8]> {

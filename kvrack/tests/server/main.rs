@@ -1,0 +1,12 @@
+//! The server and its clients, with real processes and sockets.
+#![cfg(test)]
+
+mod deaths;
+mod lifetime;
+mod pressure;
+mod protocol;
+mod puppet;
+mod raw;
+mod rig;
+mod sharing;
+mod socket;

@@ -1,0 +1,89 @@
+//! Clients that take too much, or stall.
+
+use kvrack::{Scope, Wait, mock::Mock};
+use serde_json::json;
+use tokio::task::JoinSet;
+
+use crate::{
+    puppet,
+    rig::{CHUNK, Rig, eventually, get, pool_handles, prompt, put},
+};
+
+/// A pool of 2 MiB that is only staging, so a client's cap is 8 chunks.
+async fn small_pool() -> Rig {
+    let rig = Rig::with(json!({"pool": {"staging": "2MiB"}, "tiers": [{"type": "far"}]}));
+    rig.embed(&Mock::new("far")).await;
+    rig
+}
+
+#[tokio::test]
+async fn a_client_at_its_cap_is_refused_more_and_starves_no_other() {
+    let rig = small_pool().await;
+    let (greedy, other) = (rig.connect().await, rig.connect().await);
+    let mut store = greedy.store(&prompt("greedy", 99), 0..99, CHUNK, Wait::Never).unwrap();
+    let mut slots = Vec::new();
+    while let Some(slot) = store.next().await {
+        slots.push(slot);
+    }
+    let report = rig.until(|_| true).await;
+    assert_eq!((slots.len(), report.clients[0].capped_transfers), (8, 1));
+    assert_eq!(report.clients[0].granted_bytes, report.server.grant_cap_bytes);
+
+    let chain = prompt("larger than the pool", 99);
+    assert_eq!((put(&other, &chain, CHUNK).await, get(&other, &chain).await), (99, 99));
+}
+
+#[tokio::test]
+async fn loads_that_stall_block_neither_their_own_client_nor_their_later_selves() {
+    let rig = small_pool().await;
+    let client = rig.connect().await;
+    let chains = ["a", "b", "c", "d"].map(|model| prompt(model, 40));
+    for chain in &chains {
+        put(&client, chain, CHUNK).await;
+    }
+    client.flush().await.unwrap();
+    let mut stalled = Vec::new();
+    for chain in &chains[..3] {
+        let mut load = client.lookup(chain).await.load(0..40);
+        assert!(load.next().await.is_some());
+        stalled.push(load);
+    }
+    assert_eq!(get(&client, &chains[3]).await, 40);
+    rig.until(|report| report.status.pool.used_bytes == report.clients[0].granted_bytes).await;
+    for (chain, mut load) in chains.iter().zip(stalled) {
+        for index in 1..40 {
+            assert_eq!(
+                load.next().await.unwrap().bytes().unwrap()[..32],
+                *chain.keys()[index].as_bytes()
+            );
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn more_transfers_at_once_than_the_cap_has_room_for_all_finish() {
+    let rig = small_pool().await;
+    let (client, mut transfers) = (rig.connect().await, JoinSet::new());
+    for model in 0..24 {
+        let (client, chain) = (client.clone(), prompt(&model.to_string(), 12));
+        transfers
+            .spawn(async move { (put(&client, &chain, CHUNK).await, get(&client, &chain).await) });
+    }
+    assert_eq!(transfers.join_all().await, [(12, 12); 24]);
+}
+
+#[tokio::test]
+async fn a_client_unmaps_the_segments_that_the_pool_retires() {
+    if !puppet::is_alone() {
+        return;
+    }
+    let rig = Rig::with(json!({"pool": {"staging": "1MiB"}}));
+    let _server = rig.serve();
+    let client = rig.connect().await;
+    put(&client, &prompt("small", 128), CHUNK).await;
+    assert!(pool_handles() >= 4);
+    client.clear(Scope::All).await.unwrap();
+    let chain = prompt("large", 1);
+    assert_eq!((put(&client, &chain, 8 << 20).await, get(&client, &chain).await), (1, 1));
+    eventually(async || (pool_handles() <= 2).then_some(())).await;
+}
