@@ -13,6 +13,7 @@ mod integers;
 mod logs;
 mod paged;
 mod pages;
+mod prepare;
 mod process;
 mod store;
 mod tensor;
@@ -21,6 +22,7 @@ use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    prepare::for_forks(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(store::open, module)?)?;

@@ -10,7 +10,6 @@ use std::{
 use pyo3::{
     buffer::{ElementType, PyUntypedBuffer},
     exceptions::PyException,
-    intern,
     prelude::*,
     types::PyMemoryView,
 };
@@ -64,8 +63,8 @@ impl Tensor {
         let py = object.py();
         let described = match PyUntypedBuffer::get(object) {
             Ok(buffer) => Self::of_buffer(buffer),
-            Err(_) if object.hasattr(intern!(py, "untyped_storage"))? => Self::of_torch(object),
-            Err(_) if object.hasattr(intern!(py, "__array_interface__"))? => Self::of_array(object),
+            Err(_) if object.hasattr("untyped_storage")? => Self::of_torch(object),
+            Err(_) if object.hasattr("__array_interface__")? => Self::of_array(object),
             // ctypes leaves out the strides, and a memoryview fills them in.
             Err(_) => match PyMemoryView::from(object) {
                 Ok(view) => PyUntypedBuffer::get(&view).and_then(Self::of_buffer),
@@ -113,18 +112,17 @@ impl Tensor {
     }
 
     fn of_torch(tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let py = tensor.py();
-        if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        if !tensor.getattr("is_cpu")?.is_truthy()? {
             return Err(InputError::new_err(format!(
                 "it is on {}, and only tensors in host memory are supported; copy it with .cpu()",
                 tensor.getattr("device")?
             )));
         }
-        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
-        let number = |of: &Bound<'_, PyAny>, name| of.call_method0(name)?.extract::<usize>();
-        let item_bytes = number(tensor, intern!(py, "element_size"))?;
-        let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
-        let strides: Vec<isize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
+        let storage = tensor.call_method0("untyped_storage")?;
+        let number = |of: &Bound<'_, PyAny>, name: &str| of.call_method0(name)?.extract::<usize>();
+        let item_bytes = number(tensor, "element_size")?;
+        let shape: Vec<usize> = tensor.getattr("shape")?.extract()?;
+        let strides: Vec<isize> = tensor.call_method0("stride")?.extract()?;
         let axis = |(len, stride): (usize, isize)| Axis {
             len,
             stride: stride.saturating_mul(item_bytes as isize),
@@ -136,10 +134,10 @@ impl Tensor {
             }
             _ => Element::Other,
         };
-        let start = number(&storage, intern!(py, "data_ptr"))?;
-        let end = start + number(&storage, intern!(py, "nbytes"))?;
+        let start = number(&storage, "data_ptr")?;
+        let end = start + number(&storage, "nbytes")?;
         let tensor = Self {
-            address: number(tensor, intern!(py, "data_ptr"))?,
+            address: number(tensor, "data_ptr")?,
             axes: shape.into_iter().zip(strides).map(axis).collect(),
             item_bytes,
             writable: true,
@@ -196,7 +194,7 @@ impl Tensor {
 
 /// The name that torch and NumPy both give to the type of an array's elements.
 pub(crate) fn dtype(array: &Bound<'_, PyAny>) -> PyResult<String> {
-    let dtype = array.getattr(intern!(array.py(), "dtype"))?.str()?;
+    let dtype = array.getattr("dtype")?.str()?;
     Ok(dtype.to_str()?.trim_start_matches("torch.").to_owned())
 }
 
