@@ -51,6 +51,8 @@ pub enum TierState {
     #[default]
     Recovering,
     /// It has failed, and is tried from time to time.
+    // So that an old client can read a state that a later server has.
+    #[serde(other)]
     Bypassed,
 }
 

@@ -1,8 +1,10 @@
 //! The pool keeps to its capacity, and its buffers to their own bytes.
 #![cfg(test)]
 
+use std::{fs::File, os::unix::fs::MetadataExt};
+
 use kvrack_backend::{Buffer, BufferMut, ErrorKind};
-use kvrack_memory::{Numa, Pool, PoolOptions, Shortage};
+use kvrack_memory::{Numa, Pool, PoolOptions, Shortage, View};
 use tokio::runtime::Handle;
 
 const MIB: usize = 1 << 20;
@@ -89,4 +91,28 @@ async fn what_the_machine_lacks_is_refused_by_its_key() {
         assert_eq!(error.kind(), ErrorKind::Config);
         assert!(error.to_string().starts_with(key), "{error}");
     }
+}
+
+#[tokio::test]
+#[allow(unsafe_code)]
+async fn a_view_lends_the_pools_bytes_and_nothing_outside_its_segment() {
+    let pool = pool(2 * MIB, true);
+    let last = fill(&pool, MIB).await.pop().unwrap();
+    let at = last.placement().unwrap();
+    let view = View::new(pool.export(at.segment).unwrap()).unwrap();
+    // SAFETY: `last` is sealed, and outlives the loans.
+    let lend = |len| unsafe { view.lend(at, len, ()) }.map(Buffer::new);
+    assert!(lend(MIB).unwrap().bytes().unwrap() == last.bytes().unwrap());
+    assert!(lend(2 * MIB + 1).is_none() && lend(usize::MAX).is_none());
+}
+
+#[tokio::test]
+async fn a_retired_segment_gives_up_its_pages_though_another_process_holds_it() {
+    let pool = pool(4 * MIB, false);
+    let segment = fill(&pool, MIB).await[0].placement().unwrap().segment;
+    let (file, retirements) = (File::from(pool.export(segment).unwrap()), pool.retirements());
+    assert!(file.metadata().unwrap().blocks() > 0);
+    assert!(reserve(&pool, 4 * MIB).await.is_some());
+    assert!(retirements.has_changed().unwrap() && !pool.has_segment(segment));
+    assert_eq!(file.metadata().unwrap().blocks(), 0);
 }

@@ -3,10 +3,8 @@
 use std::{
     ffi::OsString,
     fs::{self, File},
-    os::unix::process::CommandExt,
     path::{self, Path, PathBuf},
-    process::{Child, Command, ExitStatus, Stdio},
-    thread,
+    process::{Command, ExitStatus},
     time::Duration,
 };
 
@@ -16,6 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     client::greet,
+    detached::Detached,
     report::digest,
     socket::{POLL, open_beside, prepare, try_lock},
 };
@@ -67,7 +66,7 @@ impl Launch<'_> {
         if self.is_running().await? {
             return Ok(());
         }
-        let mut server = Detached(Some(self.spawn(open_beside(self.socket, "log")?)?));
+        let mut server = self.spawn(open_beside(self.socket, "log")?)?;
         loop {
             // In this order, since ours ends if one that was started by hand has won.
             let ended = server.ended()?;
@@ -97,7 +96,7 @@ impl Launch<'_> {
         }
     }
 
-    fn spawn(&self, log: File) -> Result<Child> {
+    fn spawn(&self, log: File) -> Result<Detached> {
         let (program, args) = (self.command.split_first())
             .ok_or_else(|| Error::input("the command that starts a server is empty"))?;
         let mut command = Command::new(program);
@@ -106,9 +105,7 @@ impl Launch<'_> {
             command.arg("--config").arg(file);
         }
         log.set_len(0)?;
-        // In a group of its own, a Ctrl-C for one engine does not take the cache from the others.
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).process_group(0);
-        command.spawn().map_err(|error| {
+        Detached::spawn(command, log).map_err(|error| {
             Error::config(format!("cannot start {} as the server: {error}", program.display()))
         })
     }
@@ -118,22 +115,5 @@ impl Launch<'_> {
         let said = String::from_utf8_lossy(&log[log.len().saturating_sub(4096)..]);
         let kind = if status.code() == Some(2) { ErrorKind::Config } else { ErrorKind::Io };
         Error::new(kind, format!("the server did not start ({status}): {}", said.trim()))
-    }
-}
-
-/// A child that goes on when this drops, and leaves no zombie.
-struct Detached(Option<Child>);
-
-impl Detached {
-    fn ended(&mut self) -> Result<Option<ExitStatus>> {
-        Ok(self.0.as_mut().map_or(Ok(None), Child::try_wait)?)
-    }
-}
-
-impl Drop for Detached {
-    fn drop(&mut self) {
-        if let Some(mut child) = self.0.take() {
-            let _ = thread::Builder::new().name("kvrack-reaper".into()).spawn(move || child.wait());
-        }
     }
 }

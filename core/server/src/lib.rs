@@ -4,6 +4,7 @@
 //! in them that it may read or fill. Read `protocol` first, then `server/session` and `client`.
 
 mod client;
+mod detached;
 mod launch;
 mod protocol;
 mod report;

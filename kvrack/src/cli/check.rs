@@ -28,6 +28,8 @@ struct Report {
     variables: Vec<String>,
     plugin_dirs: Vec<String>,
     state_dir: String,
+    socket: String,
+    socket_group: Option<String>,
     #[serde(flatten)]
     checked: Checked,
     probed: bool,
@@ -43,6 +45,8 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
         variables: config.variables,
         plugin_dirs: config.plugin_dirs.iter().map(text).collect(),
         state_dir: text(&config.state_dir),
+        socket: text(&config.server.socket),
+        socket_group: config.server.socket_group,
         checked: builder.check()?,
         probed: args.probe,
         notices: if args.probe { builder.probe().await? } else { Vec::new() },
@@ -61,6 +65,8 @@ impl fmt::Display for Report {
         }
         about.row(["plugin_dirs", &self.plugin_dirs.join(", ")]);
         about.row(["state_dir", &self.state_dir]);
+        about.row(["socket", &self.socket]);
+        self.socket_group.iter().for_each(|group| about.row(["socket_group", group]));
         about.row(["pool", &show_size(self.checked.pool_bytes)]);
 
         let mut tiers = Table::new(&["tier", "type", "capacity", "eviction", "options"], &[]);

@@ -84,6 +84,7 @@ async fn ensure(config: &Path) -> Result<std::path::PathBuf> {
 async fn ranks_that_race_share_one_server_and_another_config_does_not_join_it() {
     let rig = Rig::new();
     let config = rig.path("kv.yaml");
+    let inheritable = rustix::io::dup(fs::File::open(&config).unwrap()).unwrap();
     let sockets = tokio::join!(ensure(&config), ensure(&config), ensure(&config));
     assert_eq!(<[_; 3]>::from(sockets), [(); 3].map(|()| Ok(rig.socket())));
     let _client = rig.connect().await;
@@ -95,6 +96,9 @@ async fn ranks_that_race_share_one_server_and_another_config_does_not_join_it() 
     assert!(error.contains("runs another config") && error.contains("kv.yaml"), "{error}");
 
     let pid = rig.until(|_| true).await.server.pid;
+    let files = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+    assert!(files.filter_map(|file| fs::read_link(file.path()).ok()).all(|file| file != config));
+    drop(inheritable);
     kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), Signal::KILL).unwrap();
 }
 

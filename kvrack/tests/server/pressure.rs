@@ -6,7 +6,7 @@ use tokio::task::JoinSet;
 
 use crate::{
     puppet,
-    rig::{CHUNK, Rig, eventually, get, pool_handles, prompt, put},
+    rig::{CHUNK, Rig, eventually, get, payload, pool_handles, prompt, put},
 };
 
 /// A pool of 2 MiB that is only staging, so a client's cap is 8 chunks.
@@ -31,6 +31,24 @@ async fn a_client_at_its_cap_is_refused_more_and_starves_no_other() {
 
     let chain = prompt("larger than the pool", 99);
     assert_eq!((put(&other, &chain, CHUNK).await, get(&other, &chain).await), (99, 99));
+}
+
+#[tokio::test]
+async fn a_load_that_waits_at_the_cap_holds_no_memory_and_goes_on_after_a_release() {
+    let rig = small_pool().await;
+    let (client, chain) = (rig.connect().await, prompt("m", 40));
+    put(&client, &chain, CHUNK).await;
+    client.flush().await.unwrap();
+    let (mut load, mut held) = (client.lookup(&chain).await.load(0..40), Vec::new());
+    for _ in 0..8 {
+        held.push(load.next().await.unwrap());
+    }
+    let release = async {
+        rig.until(|report| report.status.pool.used_bytes == report.server.grant_cap_bytes).await;
+        drop(held);
+    };
+    let (ninth, ()) = tokio::join!(load.next(), release);
+    assert!(ninth.unwrap().bytes().unwrap() == payload(&chain, 8, CHUNK));
 }
 
 #[tokio::test]

@@ -47,6 +47,16 @@ fn a_path_that_is_too_long_and_a_group_that_is_unknown_are_named() {
 }
 
 #[test]
+fn a_variable_overrides_the_files_socket_and_a_flag_overrides_both() {
+    let rig = Rig::new();
+    let with_variable = "env KVRACK_SERVER_SOCKET=variable.sock kvrack";
+    assert!(rig.run(&format!("{with_variable} check kv.yaml"), 0).contains("variable.sock"));
+    let _server = rig.start(&format!("{with_variable} serve --config kv.yaml --socket flag.sock"));
+    assert!(rig.path("flag.sock").exists() && !rig.path("variable.sock").exists());
+    assert!(rig.run("env KVRACK_SERVER_SOKET=x kvrack check kv.yaml", 2).contains("socket"));
+}
+
+#[test]
 fn the_default_socket_is_used_unless_its_folder_is_another_users() {
     let rig = Rig::with(json!({"server": null}));
     let server = rig.serve();

@@ -7,7 +7,7 @@
 mod inbox;
 mod outbox;
 
-use std::{ops::Range, ops::RangeInclusive};
+use std::ops::{Range, RangeInclusive};
 
 pub(crate) use inbox::Inbox;
 use kvrack_backend::{Error, ErrorKind};

@@ -65,7 +65,18 @@ impl Budget {
                 }
             }
         };
-        timeout(wait, attempts).await.inspect_err(|_| self.held.lock().refusals += 1).ok()
+        timeout(wait, attempts).await.ok()
+    }
+
+    /// As [`charge`](Self::charge), for a transfer that ends if there is no room.
+    pub(super) async fn charge_or_refuse(
+        self: &Arc<Self>,
+        len: usize,
+        wait: Duration,
+    ) -> Option<Charge> {
+        let charge = self.charge(len, wait).await;
+        self.held.lock().refusals += u64::from(charge.is_none());
+        charge
     }
 
     /// Room for a grant that the client does not need yet.

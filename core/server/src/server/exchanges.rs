@@ -53,9 +53,9 @@ impl Exchanges {
         }
     }
 
-    pub(super) fn rest_idle_loads(&self) {
+    pub(super) fn pause_idle_loads(&self) {
         let unlocked = self.transfers.values().filter_map(|transfer| transfer.try_lock().ok());
-        unlocked.for_each(|mut transfer| transfer.rest_if_idle());
+        unlocked.for_each(|mut transfer| transfer.pause_if_idle());
     }
 
     fn try_handle(&mut self, id: u64, request: Request, tail: &[u8]) -> Result<()> {

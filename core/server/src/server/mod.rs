@@ -58,7 +58,11 @@ impl Server {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: process::id(),
             socket: socket.path().display().to_string(),
-            config: config.origin(),
+            config: if config.file.is_some() {
+                config.origin()
+            } else {
+                "the default config".into()
+            },
             config_digest: digest(config),
             grant_cap_bytes: limits.cap,
         };

@@ -85,8 +85,8 @@ async fn greet(host: &Host, inbox: &mut Inbox) -> Option<(u64, Result<Welcome>)>
     if !theirs.contains(&version) || !VERSIONS.contains(&version) {
         return Some((message.id, Err(mismatch(&theirs, &VERSIONS))));
     }
-    // A chunk may wait at the cap twice, and then for memory and for a read from each tier.
-    let patience = host.patience.saturating_mul(2 + 2 * host.tiers);
+    // A chunk may wait at the cap, and before and after that for memory and a read in each tier.
+    let patience = host.patience.saturating_mul(1 + 4 * host.tiers);
     let welcome = Welcome {
         version,
         epoch: host.pool.epoch(),
@@ -137,7 +137,7 @@ async fn serve(client: Arc<Client>, mut inbox: Inbox) -> Result<bool> {
                 },
             },
             Ok(()) = retirements.changed() => account.retire_segments(&host.pool, outbox),
-            _ = ticks.tick() => exchanges.rest_idle_loads(),
+            _ = ticks.tick() => exchanges.pause_idle_loads(),
         }
     }
 }

@@ -16,7 +16,7 @@ use super::{
 /// Copying a batch takes several times as long as asking for the next.
 const BATCH_BYTES: usize = 8 << 20;
 const BATCH_CHUNKS: usize = 256;
-/// How long a store that never waits for room still waits for its client's own copies to end.
+/// A client that stays at its cap for longer than this is not just busy with its copies.
 const COPY_TIME: Duration = Duration::from_millis(250);
 
 pub(super) struct Transfer {
@@ -103,27 +103,41 @@ impl Transfer {
         }
     }
 
-    /// Gives back what a load has read ahead, if it has not been used since the last call, so that
-    /// a client that stalls holds no more than its grants.
-    pub(super) fn rest_if_idle(&mut self) {
-        if let Way::Load { loading, was_used, .. } = &mut self.way
+    /// Pauses if it has not been asked since the last call, so that a client that stalls holds no
+    /// more than its grants.
+    pub(super) fn pause_if_idle(&mut self) {
+        if let Way::Load { was_used, .. } = &mut self.way
             && !std::mem::take(was_used)
         {
-            *loading = None;
+            self.pause();
         }
     }
 
     async fn next(&mut self, budget: &Arc<Budget>) -> Option<(Memory, Charge)> {
-        let charge = budget.charge(self.chunk_bytes, self.patience).await?;
         if let Way::Store(storing) = &mut self.way {
+            let charge = budget.charge_or_refuse(self.chunk_bytes, self.patience).await?;
             let slot = storing.next().await?;
             return Some((self.give_slot(slot), charge));
         }
-        // A read may be slow, and the client's other transfers can use the room meanwhile.
-        drop(charge);
+        // A read may be slow, so it is charged only once it is done.
         let buffer = self.loading()?.next().await?;
-        let charge = budget.charge(buffer.len(), self.patience).await?;
+        let len = buffer.len();
+        if let Some(charge) = budget.charge(len, COPY_TIME).await {
+            return Some((self.give_chunk(buffer), charge));
+        }
+        // Other clients need the pool while this one waits.
+        drop(buffer);
+        self.pause();
+        let charge = budget.charge_or_refuse(len, self.patience).await?;
+        let buffer = self.loading()?.next().await?;
         Some((self.give_chunk(buffer), charge))
+    }
+
+    /// Gives back what a load has read ahead. It goes on from the same chunk when it is next asked.
+    fn pause(&mut self) {
+        if let Way::Load { loading, .. } = &mut self.way {
+            *loading = None;
+        }
     }
 
     fn try_next(&mut self) -> Option<Memory> {
