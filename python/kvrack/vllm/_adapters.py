@@ -1,8 +1,8 @@
 """Names LoRA adapters by their content.
 
-vLLM knows an adapter by its number, and in its prefix cache by its name and path. It reads the files
-when it sees fit. So once the files behind any of those change, nobody can say which weights a block
-was computed with, and that adapter passes the cache by until the engine restarts.
+vLLM knows an adapter by its number, and in its prefix cache by its name and path. It reads the
+files when it sees fit. So once the files behind any of those change, nobody can say which weights a
+block was computed with, and that adapter passes the cache by until the engine restarts.
 """
 
 import logging

@@ -27,17 +27,25 @@ def _group(group: Any) -> Group:
         specs, block_tokens = list(group.distinct_specs), group.block_size
         kind = group.manager_cls.__name__
         is_full = kind == _FULL_MANAGER
-        settings = [group.manager_config.params, *specs]
     else:
         spec = group.kv_cache_spec
         specs = list(dict.fromkeys(getattr(spec, "kv_cache_specs", {"": spec}).values()))
         names = {type(spec).__name__ for spec in specs}
         kind, block_tokens = "+".join(sorted(names)), spec.block_size
         is_full = names <= _FULL_SPECS
-        settings = specs
-    if any(getattr(setting, "non_causal", False) for setting in settings):
-        kind, is_full = "non-causal attention", False
     return Group(list(group.layer_names), block_tokens, kind, is_full, specs)
+
+
+def is_causal(vllm_config: Any, groups: list[Group]) -> bool:
+    """0.32 marks a prefix LM in its specs, and 0.35 gives it a scheduler of its own."""
+    model = vllm_config.model_config
+    return not (
+        any(getattr(spec, "non_causal", False) for group in groups for spec in group.specs)
+        or "PrefixLM" in str(vllm_config.scheduler_config.scheduler_cls)
+        or vllm_config.attention_config.use_non_causal
+        or model.is_diffusion
+        or not getattr(model.hf_text_config, "is_causal", True)
+    )
 
 
 def may_read(request: Any) -> bool:

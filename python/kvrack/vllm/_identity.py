@@ -115,8 +115,8 @@ def _weights(model: Any, load: Any, revision: str) -> str:
     found = _native.fingerprint(path) if path is not None else None
     if found is None and not revision:
         raise ConfigError(
-            f"kvrack finds no weight files of {source} on this host, so it could not tell them from "
-            'others; name their version as "revision" in kv_connector_extra_config'
+            f"kvrack finds no weight files of {source} on this host, so it could not tell them "
+            'from others; name their version as "revision" in kv_connector_extra_config'
         )
     return found or ""
 

@@ -27,7 +27,7 @@ class Settings:
             wanted = _TYPES.get(key)
             if wanted is None:
                 raise _mistake(f"there is no key {key!r}; the keys are {', '.join(_TYPES)}")
-            if type(value) is not wanted or (value < 1 if wanted is int else not value):
+            if not isinstance(value, wanted) or not value or (isinstance(value, int) and value < 1):
                 what = "a whole number above 0" if wanted is int else "a string that is not empty"
                 raise _mistake(f"{key} is {value!r}; give {what}")
         if "socket" in extra and "config" in extra:
@@ -51,8 +51,10 @@ def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) 
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise _refusal("context parallelism is not supported; use tensor or pipeline ranks")
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        raise _refusal("with external_launcher each rank schedules alone, and their hits could differ")
-    if vllm_config.model_config.is_diffusion or vllm_config.attention_config.use_non_causal:
+        raise _refusal(
+            "with external_launcher each rank schedules alone, and their hits could differ"
+        )
+    if not _compat.is_causal(vllm_config, groups):
         raise _refusal("its attention is not causal, so the KV of a prefix depends on what follows")
     if not groups:
         raise _refusal("the model has no KV cache")

@@ -1,0 +1,275 @@
+"""What runs in an engine's process. Only there do these functions import vLLM."""
+
+import collections
+import json
+import logging
+import os
+import signal
+from pathlib import Path
+from typing import NamedTuple
+
+SHAPE = {
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.1,
+    "num_hidden_layers": 2,
+}
+BLOCK = 128
+
+llm = None
+warnings = []
+
+
+class Answer(NamedTuple):
+    cached: int
+    logprobs: list
+
+
+def make_models(folder):
+    """Two Llamas that differ only in their weights, two adapters, and a hybrid model."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import AutoModelForCausalLM, Gemma3TextConfig, LlamaConfig
+
+    layer_types = ["sliding_attention", "full_attention"]
+    hybrid = Gemma3TextConfig(**SHAPE, layer_types=layer_types, sliding_window=256)
+    configs = {"llama": LlamaConfig(**SHAPE), "retrained": LlamaConfig(**SHAPE), "hybrid": hybrid}
+    torch.manual_seed(0)
+    for name, config in configs.items():
+        AutoModelForCausalLM.from_config(config).to(torch.bfloat16).save_pretrained(folder / name)
+    for name in ("adapter-a", "adapter-b"):
+        (folder / name).mkdir()
+        config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+        (folder / name / "adapter_config.json").write_text(json.dumps(config))
+        module = "base_model.model.model.layers.0.self_attn.v_proj"
+        shapes = {f"{module}.lora_A.weight": (8, 128), f"{module}.lora_B.weight": (128, 8)}
+        weights = {key: torch.randn(shape) / 8 for key, shape in shapes.items()}
+        save_file(weights, folder / name / "adapter_model.safetensors")
+
+
+def start(model, transfer, blocks=64, **options):
+    global llm
+    from vllm import LLM, ModelRegistry
+    from vllm.model_executor.models.gemma3 import Gemma3ForCausalLM
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    # Given a class, vLLM starts no process to inspect it.
+    for architecture in (LlamaForCausalLM, Gemma3ForCausalLM):
+        ModelRegistry.register_model(architecture.__name__, architecture)
+    # vLLM sets up its loggers anew as it starts, which drops their handlers but not their filters.
+    logging.getLogger("vllm.kvrack").addFilter(_note_warning)
+    defaults = {
+        "served_model_name": "tiny",
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+        "max_model_len": 2048,
+        "max_num_batched_tokens": 512,
+        "block_size": BLOCK,
+        "kv_cache_memory_bytes": 64 << 20,
+        "num_gpu_blocks_override": blocks,
+    }
+    llm = LLM(str(model), kv_transfer_config=transfer, **defaults | options)
+    llm.collective_rpc(_allocate_stage_inputs)
+
+
+def _note_warning(record):
+    if record.levelno >= logging.WARNING:
+        warnings.append(record.getMessage())
+    return True
+
+
+def _allocate_stage_inputs(worker):
+    """vLLM does this in its warm-up, which it skips on the CPU in eager mode."""
+    runner = worker.model_runner
+    make = runner.get_model().make_empty_intermediate_tensors
+    runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
+
+
+def shut_down():
+    if llm is not None:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def logged():
+    return warnings
+
+
+def _scheduler():
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def _layers():
+    return llm.llm_engine.model_executor.driver_worker.model_runner.kv_caches
+
+
+def _sampling(tokens=4, store=True, **options):
+    from vllm import SamplingParams
+
+    extra = None if store else {"kv_transfer_params": {"kvrack_store": False}}
+    options |= {"max_tokens": tokens, "logprobs": 5, "extra_args": extra}
+    return SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options)
+
+
+def _answer(output):
+    assert output.outputs[0].finish_reason == "length"
+    steps = output.outputs[0].logprobs
+    logprobs = [{token: entry.logprob for token, entry in step.items()} for step in steps]
+    return Answer(output.num_cached_tokens, logprobs)
+
+
+def ask(prompt, salt=None, adapter=None, **sampling):
+    """`prompt` is tokens, or an array of embeddings. `adapter` is a number and a folder."""
+    import torch
+    from vllm.lora.request import LoRARequest
+
+    if isinstance(prompt, list):
+        request = {"prompt_token_ids": prompt}
+    else:
+        request = {"prompt_embeds": torch.from_numpy(prompt).to(torch.bfloat16)}
+    request |= {"cache_salt": salt} if salt else {}
+    lora = adapter and LoRARequest(f"adapter {adapter[0]}", adapter[0], str(adapter[1]))
+    [output] = llm.generate(request, _sampling(**sampling), lora_request=lora, use_tqdm=False)
+    return _answer(output)
+
+
+def ask_together(prompts, **sampling):
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return list(map(_answer, llm.generate(requests, _sampling(**sampling), use_tqdm=False)))
+
+
+def finish_saves():
+    """Waits for the saves under way, as the workers do before they sleep."""
+    llm.collective_rpc(_finish_saves)
+
+
+def _finish_saves(worker):
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    get_kv_transfer_group().unregister_kv_caches()
+
+
+def forget(reset_connector=False):
+    """Empties vLLM's own cache. That works only if the connector holds no block."""
+    finish_saves()
+    assert llm.reset_prefix_cache(reset_connector=reset_connector)
+
+
+def spoil_kv():
+    for layer in _layers():
+        layer.neg_()
+
+
+def ask_and_compare_pages(prompts, **sampling):
+    """Holds each page that is loaded against those that were computed for the same tokens."""
+    import torch
+
+    scheduler, computed, counts = _scheduler(), collections.defaultdict(set), collections.Counter()
+    update = scheduler.update_from_output
+
+    def pages(request):
+        [table] = scheduler.kv_cache_manager.get_block_ids(request.request_id)
+        for index, block in enumerate(table[: request.num_computed_tokens // BLOCK]):
+            page = torch.stack([layer[block] for layer in _layers()]).view(torch.uint8)
+            yield tuple(request.all_token_ids[: (index + 1) * BLOCK]), page.numpy().tobytes()
+
+    def watch(step, output):
+        counts["preempted"] += len(step.preempted_req_ids)
+        for request in scheduler.running:
+            for tokens, page in pages(request):
+                computed[tokens].add(page)
+        transfers = output.kv_connector_output
+        for request_id in (transfers and transfers.finished_recving) or ():
+            request = scheduler.requests[request_id]
+            counts["resumed"] += bool(request.num_preemptions)
+            for tokens, page in pages(request):
+                counts["right" if page in computed[tokens] else "wrong"] += 1
+        return update(step, output)
+
+    scheduler.update_from_output = watch
+    for _ in range(2):
+        answers = ask_together(prompts, **sampling)
+        finish_saves()
+    return answers, counts
+
+
+def kill_during_next_load(server):
+    """The server stops before the load begins, so the load cannot end before the server does."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    connector = get_kv_transfer_group()
+
+    def start_load_kv(context):
+        del connector.start_load_kv
+        assert _scheduler().kv_holding_waiting, "the step has no load"
+        os.kill(server, signal.SIGSTOP)
+        connector.start_load_kv(context)
+        os.kill(server, signal.SIGKILL)
+
+    match = _scheduler().connector.update_state_after_alloc
+
+    def update_state_after_alloc(request, blocks, tokens):
+        if tokens:
+            del _scheduler().connector.update_state_after_alloc
+            connector.start_load_kv = start_load_kv
+        match(request, blocks, tokens)
+
+    _scheduler().connector.update_state_after_alloc = update_state_after_alloc
+
+
+def abort_when(prompt, status):
+    """Aborts a request once it has this status, and steps until the engine has let go of it."""
+    engine, scheduler = llm.llm_engine, _scheduler()
+    engine.add_request("aborted", {"prompt_token_ids": prompt}, _sampling())
+    [request] = scheduler.requests.values()
+    while request.status.name != status:
+        assert not request.is_finished()
+        engine.step()
+    engine.abort_request(["aborted"])
+    while scheduler.has_requests():
+        engine.step()
+
+
+def hit_with_image(prompt, start, name):
+    """The tiny models see no images, so one is added to the request as the scheduler gets it."""
+    from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+
+    connector = _scheduler().connector
+    place = PlaceholderRange(offset=start, length=100)
+
+    def on_new_request(request):
+        del connector.on_new_request
+        request.mm_features = [MultiModalFeatureSpec(None, "image", name, place)]
+        connector.on_new_request(request)
+        request.mm_features = []
+
+    forget()
+    connector.on_new_request = on_new_request
+    return ask(prompt).cached
+
+
+def mapped_segments():
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    return sum("memfd:kvrack" in line for line in maps)
+
+
+def greet_from_another_host():
+    from kvrack.vllm._messages import Greeting
+
+    greetings = {(0, 0): Greeting("elsewhere", "another boot", {})}
+    _scheduler().connector.set_xfer_handshake_metadata_pp_aware(greetings)
+
+
+def connect_as_if(part, name, value):
+    """Makes another connector for this engine, with one of its settings changed."""
+    connector = _scheduler().connector
+    config = connector._vllm_config
+    before = getattr(getattr(config, part), name)
+    setattr(getattr(config, part), name, value)
+    try:
+        type(connector)(config, connector.role, connector._kv_cache_config).shutdown()
+    finally:
+        setattr(getattr(config, part), name, before)

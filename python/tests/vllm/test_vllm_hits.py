@@ -1,0 +1,103 @@
+"""A hit is exact: its logprobs are those of a hit in vLLM's own prefix cache, bit for bit."""
+
+import shutil
+
+import pytest
+from engines import CHUNK, prompt
+from rig import DISK, RAM
+
+import kvrack
+
+PROMPT = prompt(1)
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}],
+    ids=["one rank", "tensor parallel", "pipeline parallel"],
+)
+def test_a_prompt_is_an_exact_hit_after_vllm_and_the_server_restart(engine, serve, ranks):
+    server = serve(RAM, DISK)
+    first = engine(server, **ranks)
+    assert first.ask(PROMPT).cached == 0
+    own = first.ask(PROMPT)
+    assert own.cached == 3 * CHUNK
+    first.close()
+    server.process.terminate()
+    assert server.process.wait() == 0
+
+    assert engine(serve(RAM, DISK), **ranks).ask(PROMPT) == own
+
+
+def test_the_connector_changes_no_answer_and_wrong_kv_would(engine, serve):
+    plain, cached = engine(None), engine(serve(RAM))
+    assert cached.ask(PROMPT) == plain.ask(PROMPT)
+    cached.forget()
+    own = plain.ask(PROMPT)
+    assert cached.ask(PROMPT) == own
+
+    cached.forget(reset_connector=True)
+    cached.ask(PROMPT, store=False)
+    cached.spoil_kv()
+    cached.ask(PROMPT)
+    cached.forget()
+    control = cached.ask(PROMPT)
+    assert control.cached == own.cached
+    assert control.logprobs != own.logprobs
+
+
+def test_hits_that_start_or_end_within_a_chunk_and_hits_on_generated_tokens(engine, serve):
+    cached = engine(serve(RAM))
+    whole = PROMPT[: 2 * CHUNK]
+    cached.ask(PROMPT)
+    own, own_whole = cached.ask(PROMPT), cached.ask(whole)
+    assert own_whole.cached == 3 * CHUNK // 2
+    cached.forget()
+    assert cached.ask(whole) == own_whole
+    # vLLM now has two chunks and a half itself.
+    cached.ask(PROMPT[: 5 * CHUNK // 2 + 1], tokens=1)
+    assert cached.ask(PROMPT) == own
+
+    question = prompt(2, CHUNK - 6)
+    reply = [max(step, key=step.get) for step in cached.ask(question, tokens=12).logprobs]
+    own = cached.ask(question + reply)
+    cached.forget()
+    assert cached.ask(question + reply) == own
+    assert own.cached == CHUNK
+
+
+def test_engines_share_a_server_if_their_weights_are_the_same(engine, serve, models, home):
+    server = serve(RAM)
+    first = engine(server)
+    second = engine(server, model=shutil.copytree(models / "llama", home / "copy"))
+    first.ask(PROMPT, salt="a")
+    own = first.ask(PROMPT, salt="a")
+    first.finish_saves()
+    assert second.ask(PROMPT, salt="a") == own
+    assert second.ask(PROMPT, salt="b").cached == 0
+    assert second.ask(PROMPT).cached == 0
+    assert engine(server, model="retrained").ask(PROMPT, salt="a").cached == 0
+
+    first.forget(reset_connector=True)
+    second.forget()
+    assert first.ask(PROMPT, salt="a").cached == 0
+    assert second.ask(PROMPT, salt="a") == own
+
+    with kvrack.connect(server.socket) as store:
+        second.forget()
+        store.clear(salt="a")
+        assert [second.ask(PROMPT, salt=salt).cached for salt in "ab"] == [0, 3 * CHUNK]
+        second.forget()
+        store.clear(model="tiny")
+        assert second.ask(PROMPT, salt="b").cached == 0
+
+
+def test_under_preemption_the_loaded_pages_are_the_stored_ones(engine, serve):
+    cached = engine(serve(RAM), blocks=17, enable_prefix_caching=False)
+    shared = prompt(0, CHUNK)
+    prompts = [shared + prompt(seed, 250) for seed in range(1, 9)]
+    answers, counts = cached.ask_and_compare_pages(prompts, tokens=24)
+    assert [answer.cached for answer in answers] == [CHUNK] * 8
+    assert counts["preempted"] and counts["resumed"] and counts["right"] > 16
+    assert counts["wrong"] == 0
+    cached.forget()

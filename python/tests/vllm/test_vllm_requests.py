@@ -1,0 +1,83 @@
+"""What a request brings besides its tokens."""
+
+import shutil
+
+import numpy as np
+from engines import CHUNK, prompt
+from rig import RAM, until
+
+import kvrack
+
+PROMPT = prompt(1)
+
+
+def test_opt_outs_aborts_and_embeddings_leave_the_right_chunks_and_no_lease(engine, serve):
+    server = serve(RAM)
+    cached = engine(server, enable_prompt_embeds=True)
+    with kvrack.connect(server.socket) as store:
+        cached.ask(PROMPT, store=False)
+        cached.forget()
+        assert store.status()["stored_chunks"] == 0
+
+        cached.ask(PROMPT)
+        own = cached.ask(PROMPT)
+        cached.forget()
+        assert cached.ask(PROMPT, prompt_logprobs=1).cached == 0
+        cached.forget()
+        assert cached.ask(PROMPT, store=False) == own
+
+        cached.forget()
+        cached.abort_when(PROMPT, "WAITING_FOR_REMOTE_KVS")
+        cached.abort_when(prompt(2), "RUNNING")
+        cached.forget()
+        assert cached.ask(PROMPT) == own
+        assert cached.ask(prompt(2)).cached == 2 * CHUNK
+
+        embeddings = np.random.default_rng(1).normal(size=(800, 128))
+        cached.ask(embeddings)
+        own = cached.ask(embeddings)
+        cached.forget()
+        assert cached.ask(embeddings) == own
+        cached.forget()
+        embeddings[CHUNK + 1, 0] += 1
+        assert cached.ask(embeddings).cached == CHUNK
+        until(lambda: store.status()["leases"] == 0)
+
+
+def test_an_image_is_known_by_its_hash_and_never_by_a_clients_id(engine, serve):
+    cached = engine(serve(RAM))
+    names = ["a" * 64, "a" * 64, "a" * 63 + "b", "my-image", "my-image"]
+    hits = [cached.hit_with_image(PROMPT, CHUNK + 10, name) for name in names]
+    assert hits == [0, 3 * CHUNK, CHUNK, CHUNK, CHUNK]
+
+
+def test_an_adapter_is_known_by_its_content(engine, serve, models, home):
+    cached = engine(serve(RAM), enable_lora=True, max_lora_rank=8)
+    copy = shutil.copytree(models / "adapter-a", home / "copy")
+    base = cached.ask(PROMPT)
+    cached.finish_saves()
+    cold = cached.ask(PROMPT, adapter=(1, models / "adapter-a"))
+    assert cold.cached == 0 and cold.logprobs != base.logprobs
+    own = cached.ask(PROMPT, adapter=(1, models / "adapter-a"))
+    cached.forget()
+    assert cached.ask(PROMPT, adapter=(2, copy)) == own
+
+    # vLLM goes on with the weights that it has loaded, which the files no longer describe.
+    shutil.copytree(models / "adapter-b", copy, dirs_exist_ok=True)
+    cached.forget()
+    assert cached.ask(PROMPT, adapter=(2, copy)) == cold
+    assert cached.logged() == ["kvrack no longer caches adapter adapter 2: its files have changed"]
+    cached.forget()
+    assert cached.ask(PROMPT, adapter=(3, models / "adapter-b")).cached == 0
+
+
+def test_drafts_that_were_rejected_are_never_stored(engine, serve):
+    drafts = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
+    cached = engine(serve(RAM), speculative_config=drafts | {"prompt_lookup_max": 1})
+    # Every token occurs in it, so each step has a draft, and hardly any is right.
+    question = list(range(1024)) + prompt(1, CHUNK - 6)
+    reply = [max(step, key=step.get) for step in cached.ask(question, tokens=12).logprobs]
+    own = cached.ask(question + reply)
+    assert own.cached == 5 * CHUNK
+    cached.forget()
+    assert cached.ask(question + reply) == own

@@ -1,0 +1,59 @@
+"""How an engine finds its server, and what stops it at start."""
+
+import json
+import subprocess
+
+import pytest
+from engines import CHUNK, Failed, prompt
+from rig import COMMAND, RAM, until
+
+
+def test_a_config_starts_a_server_that_ends_after_its_last_engine(engine, home):
+    socket, config = home / "own.sock", home / "own.json"
+    config.write_text(json.dumps({"server": {"socket": str(socket)}, "tiers": [RAM]}))
+    cached = engine({"config": str(config), "chunk_tokens": 2 * CHUNK}, policy="fail")
+    assert "recompute" in cached.logged()[0]
+    cached.ask(prompt(1))
+    cached.forget()
+    assert cached.ask(prompt(1)).cached == 2 * CHUNK
+    status = subprocess.check_output([*COMMAND, "status", "--socket", socket], text=True)
+    assert all(word in status for word in ("tiny", "weights", "CPU_ATTN", "tp 1 pp 1"))
+    cached.close()
+    until(lambda: not socket.exists())
+
+
+def test_a_hybrid_model_is_refused_and_the_advice_works(engine, serve):
+    server = serve(RAM)
+    with pytest.raises(Failed, match="only one layer group, of full attention"):
+        engine(server, model="hybrid")
+    cached = engine(server, model="hybrid", disable_hybrid_kv_cache_manager=True)
+    cached.ask(prompt(1))
+    own = cached.ask(prompt(1))
+    cached.forget()
+    assert cached.ask(prompt(1)) == own
+
+
+def test_mistakes_are_refused_with_the_reason(engine, serve, home):
+    server = serve(RAM)
+    running = engine(server)
+    (home / "bad.yaml").write_text("tiers: [{type: cpu, capacity: 4}]")
+    for extra, reason in [
+        ({"sokcet": "x"}, "no key 'sokcet'; the keys are socket, "),
+        ({"socket": "x", "config": "y"}, "not both"),
+        ({"threads": "2"}, "threads is '2'; give a whole number"),
+        ({"chunk_tokens": 200}, "a multiple of 128"),
+        ({"socket": str(home / "absent.sock")}, "absent.sock"),
+        ({"config": str(home / "bad.yaml")}, "bad.yaml.*capacity"),
+    ]:
+        with pytest.raises(Failed, match=reason):
+            running.connect_as_if("kv_transfer_config", "kv_connector_extra_config", extra)
+    for setting, reason in [
+        (("device_config", "device_type", "cuda"), "its KV cache is on cuda"),
+        (("parallel_config", "nnodes", 2), "its ranks are on 2 nodes"),
+        (("parallel_config", "decode_context_parallel_size", 2), "context parallelism"),
+        (("attention_config", "use_non_causal", True), "not causal"),
+    ]:
+        with pytest.raises(Failed, match=reason):
+            running.connect_as_if(*setting)
+    with pytest.raises(Failed, match=r"its ranks are on .* and elsewhere"):
+        running.greet_from_another_host()
