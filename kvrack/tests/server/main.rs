@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod deaths;
+mod flushing;
 mod lifetime;
 mod pressure;
 mod protocol;

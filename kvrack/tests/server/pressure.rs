@@ -1,6 +1,9 @@
 //! Clients that take too much, or stall.
 
-use kvrack::{Scope, Wait, mock::Mock};
+use std::fs;
+
+use kvrack::{ErrorKind, Scope, Wait, mock::Mock};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use serde_json::json;
 use tokio::task::JoinSet;
 
@@ -104,4 +107,19 @@ async fn a_client_unmaps_the_segments_that_the_pool_retires() {
     let chain = prompt("large", 1);
     assert_eq!((put(&client, &chain, 8 << 20).await, get(&client, &chain).await), (1, 1));
     eventually(async || (pool_handles() <= 2).then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_server_with_no_descriptor_to_watch_a_client_by_refuses_it() {
+    let rig = Rig::new();
+    let server = rig.serve();
+    let is_free = |fd: &u64| fs::read_link(format!("/proc/{}/fd/{fd}", server.0.id())).is_err();
+    let (pid, usual) = (Some(Pid::from_child(&server.0)), getrlimit(Resource::Nofile));
+    // This leaves one for the connection itself.
+    let current = (0..).filter(is_free).nth(1);
+    prlimit(pid, Resource::Nofile, Rlimit { current, ..usual }).unwrap();
+    let error = kvrack::connect(rig.socket()).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Full && error.to_string().contains("ulimit"), "{error}");
+    prlimit(pid, Resource::Nofile, usual).unwrap();
+    assert_eq!(put(&rig.connect().await, &prompt("m", 1), CHUNK).await, 1);
 }

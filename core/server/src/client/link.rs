@@ -11,7 +11,7 @@ use kvrack_backend::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, time::Instant};
 
-use super::{connection::Connection, dial::dial};
+use super::{connection::Connection, dial::dial, unflushed::Unflushed};
 
 /// Finding no server takes microseconds, so every call tries. After any other failure, which may
 /// have cost a whole deadline, calls fail at once for this long.
@@ -26,6 +26,7 @@ pub(super) struct Link {
     connection: Mutex<Option<Arc<Connection>>>,
     /// Held while dialling, so that callers share one attempt.
     setback: tokio::sync::Mutex<Option<(Instant, Error)>>,
+    pub(super) unflushed: Unflushed,
 }
 
 impl Link {
@@ -33,7 +34,8 @@ impl Link {
         let connection = Mutex::new(Some(dial(socket.to_owned()).await?));
         let (socket, process, runtime) =
             (path::absolute(socket)?, process::id(), Handle::current());
-        Ok(Arc::new(Self { socket, process, runtime, connection, setback: None.into() }))
+        let (setback, unflushed) = Default::default();
+        Ok(Arc::new(Self { socket, process, runtime, connection, setback, unflushed }))
     }
 
     /// The connection, unless it is broken. It is an error to use a client that is closed.

@@ -7,6 +7,7 @@ mod exchange;
 mod grant;
 mod link;
 mod transfer;
+mod unflushed;
 
 use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
@@ -120,7 +121,12 @@ impl Service for Client {
     }
 
     async fn flush(&self) -> Result<()> {
-        self.order(Request::Flush {}, LONG).await
+        let connection = self.0.connection().await?;
+        let epoch = connection.welcome.epoch;
+        let flush = async {
+            Exchange::open(connection, &Request::Flush {}, None)?.answer(LONG).await.map(drop)
+        };
+        self.0.unflushed.settle(epoch, flush).await
     }
 
     async fn clear(&self, scope: Scope) -> Result<()> {

@@ -108,8 +108,9 @@ impl Loading for Load {
 }
 
 pub(super) struct Store {
+    link: Arc<Link>,
     /// What opens the store. That may have to reconnect, so it is left to the first wait.
-    opening: Option<(Arc<Link>, Request, Chain)>,
+    opening: Option<(Request, Chain)>,
     batches: Option<Batches>,
     /// The slots that the caller has.
     lent: Vec<(usize, Option<Placement>, Weak<Ticket>)>,
@@ -117,12 +118,12 @@ pub(super) struct Store {
 
 impl Store {
     pub(super) fn new(link: Arc<Link>, request: Request, part: Chain) -> Self {
-        Self { opening: Some((link, request, part)), batches: None, lent: Vec::new() }
+        Self { link, opening: Some((request, part)), batches: None, lent: Vec::new() }
     }
 
     async fn open(&mut self) {
-        if let Some((link, request, part)) = &self.opening {
-            let connection = link.connection().await;
+        if let Some((request, part)) = &self.opening {
+            let connection = self.link.connection().await;
             let exchange = connection.and_then(|it| Exchange::open(it, request, Some(part)));
             (self.opening, self.batches) = (None, exchange.ok().map(Batches::new));
         }
@@ -146,16 +147,26 @@ impl Storing for Store {
         let given = (slot.index, slot.buffer.placement());
         let mut same = self.lent.iter().filter(|(index, at, _)| (*index, *at) == given);
         if let Some(ticket) = same.find_map(|(_, _, ticket)| ticket.upgrade())
-            && let Some(batches) = &self.batches
+            && let Some(Batches { exchange, .. }) = &self.batches
+            && exchange.connection.is_open()
         {
-            ticket.commit_to(batches.exchange.id);
+            ticket.commit_to(exchange.id);
+            drop((ticket, slot));
+            // After the commit, so that no flush can come between the two.
+            self.link.unflushed.note(exchange.connection.welcome.epoch);
         }
     }
 
     async fn finish(&mut self) -> Result<usize> {
         self.open().await;
         let Some(batches) = self.batches.take() else { return Ok(0) };
+        let epoch = batches.exchange.connection.welcome.epoch;
         match batches.finish().await {
+            // A chunk that was cached already may not be flushed either.
+            Ok(chunks @ 1..) => {
+                self.link.unflushed.note(epoch);
+                Ok(chunks)
+            }
             Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Timeout) => Ok(0),
             outcome => outcome,
         }

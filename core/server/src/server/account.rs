@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use kvrack_backend::{Buffer, Placement};
+use kvrack_backend::{Buffer, Error, Placement};
 use kvrack_manager::Slot;
 use kvrack_memory::Pool;
 use parking_lot::Mutex;
@@ -31,6 +31,8 @@ struct Books {
     /// The segments that the client has been sent.
     segments: BTreeSet<u64>,
     is_settled: bool,
+    /// Why another client's flush has failed, since this one's last.
+    loss: Option<Error>,
 }
 
 /// What a grant gives access to.
@@ -74,6 +76,14 @@ impl Account {
         known.retain(|other| *other != fields);
         known.truncate(MAX_NAMESPACES - 1);
         known.insert(0, fields);
+    }
+
+    pub(super) fn note_loss(&self, loss: &Error) {
+        self.books.lock().loss.get_or_insert_with(|| loss.clone());
+    }
+
+    pub(super) fn take_loss(&self) -> Option<Error> {
+        self.books.lock().loss.take()
     }
 
     /// Books `memory` to the client, and sends the segment if the client lacks it.

@@ -90,7 +90,9 @@ impl Exchanges {
                     Ok(Reply::Accepted { chunks: transfer.lock().await.finish().await? })
                 });
             }
-            Request::Flush {} => self.answer(id, async move { manager.flush().await.map(done) }),
+            Request::Flush {} => {
+                self.answer(id, async move { client.host.flush(&client.account).await.map(done) });
+            }
             Request::Clear { scope } => {
                 // It must reach the disk, whether or not the client stays to hear of it.
                 start(reply(client, id, async move { manager.clear(scope).await.map(done) }));

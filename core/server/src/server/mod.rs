@@ -46,6 +46,8 @@ struct Host {
     tiers: u32,
     accounts: Mutex<BTreeMap<u64, Arc<Account>>>,
     connected: watch::Sender<usize>,
+    /// Held from the start of a flush until every account knows how it went.
+    flushing: tokio::sync::Mutex<()>,
 }
 
 impl Server {
@@ -75,6 +77,7 @@ impl Server {
             tiers: config.tiers.len() as u32,
             accounts: Mutex::default(),
             connected: watch::Sender::new(0),
+            flushing: ().into(),
         });
         let listener = socket.listen()?;
         Ok(Self { host, socket, listener, idle_limit: None, flush_limit: Duration::MAX })
@@ -139,6 +142,16 @@ impl Host {
                 return;
             }
         }
+    }
+
+    /// The manager tells only one flush of a loss, and the chunks may be any client's.
+    async fn flush(&self, asker: &Account) -> Result<()> {
+        let _alone = self.flushing.lock().await;
+        let flushed = self.manager.flush().await;
+        if let Err(loss) = &flushed {
+            self.accounts.lock().values().for_each(|account| account.note_loss(loss));
+        }
+        flushed.and(asker.take_loss().map_or(Ok(()), Err))
     }
 
     async fn report(&self, asker: u64) -> Result<Report> {

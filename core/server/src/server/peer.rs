@@ -3,7 +3,7 @@
 
 use std::{os::fd::OwnedFd, time::Duration};
 
-use kvrack_backend::Result;
+use kvrack_backend::{Error, ErrorKind, Result};
 use nix::unistd::User;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::{
@@ -25,23 +25,26 @@ pub(super) async fn identify(stream: &UnixStream) -> Result<ClientStatus> {
 }
 
 /// A descriptor that turns readable when the peer can no longer touch the pool.
-pub(super) struct Lifeline(Option<AsyncFd<OwnedFd>>);
+pub(super) struct Lifeline(AsyncFd<OwnedFd>);
 
 impl Lifeline {
     /// The one that the peer has sent works across PID namespaces, so it comes first.
-    pub(super) fn new(sent: Option<OwnedFd>, pid: Option<u32>) -> Self {
+    /// A peer that cannot be watched is refused, since its grants could never be reclaimed.
+    pub(super) fn new(sent: Option<OwnedFd>, pid: Option<u32>) -> Result<Self> {
         // SAFETY: an `OwnedFd` keeps its descriptor open and unchanged until it drops.
         let watch =
             |file| unsafe { AsyncFd::register_with_interest(file, Interest::READABLE) }.ok();
         let open = || pidfd_open(Pid::from_raw(pid?.cast_signed())?, PidfdFlags::empty()).ok();
-        Self(sent.and_then(watch).or_else(|| watch(open()?)))
+        sent.and_then(watch).or_else(|| watch(open()?)).map(Self).ok_or_else(|| {
+            let message = "the server has no descriptor by which to see this client exit; \
+                           raise the server's ulimit -n";
+            Error::new(ErrorKind::Full, message)
+        })
     }
 
-    /// Never resolves if there is no way to know.
     pub(super) async fn cut(&self) {
-        match &self.0 {
-            Some(file) if file.readable().await.is_ok() => {}
-            _ => std::future::pending().await,
+        if self.0.readable().await.is_err() {
+            std::future::pending().await
         }
     }
 }

@@ -65,9 +65,9 @@ async fn admit(
     let late = || Error::new(ErrorKind::Timeout, "the client sent no hello");
     let greeting = timeout(GREETING_TIME, greet(host, &mut inbox)).await;
     let (id, welcome) = greeting.unwrap_or_else(|_| Some((NO_EXCHANGE, Err(late()))))?;
-    let welcome = welcome.map_err(|error| dismiss(&outbox, id, error)).ok()?;
+    let admitted = welcome.and_then(|it| Ok((it, Lifeline::new(inbox.take_file(), status.pid)?)));
+    let (welcome, lifeline) = admitted.map_err(|error| dismiss(&outbox, id, error)).ok()?;
     outbox.send(id, &Reply::Welcome(welcome));
-    let lifeline = Lifeline::new(inbox.take_file(), status.pid);
     let account = Arc::new(Account::new(status, Budget::new(host.limits)));
     Some((Arc::new(Client { host: host.clone(), number, account, outbox }), inbox, lifeline))
 }
