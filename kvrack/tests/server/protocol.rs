@@ -2,7 +2,10 @@
 
 use std::{fs, io::Write, os::unix::net::UnixListener, thread};
 
-use kvrack::ErrorKind;
+use kvrack::{
+    ErrorKind, Wait,
+    service::{decode, encode},
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -52,6 +55,19 @@ async fn garbage_and_oversize_messages_get_an_error_and_harm_no_other_client() {
         }
     }
     assert_eq!(get(&client, &chain).await, 4);
+}
+
+#[tokio::test]
+async fn a_store_whose_keys_fit_no_message_names_the_limit() {
+    let rig = Rig::new();
+    let _server = rig.serve();
+    let client = rig.connect().await;
+    let long = decode(&[encode(&prompt("m", 1)), vec![0; 128 << 20]].concat()).unwrap();
+    let mut store = client.store(&long, 0..1, CHUNK, Wait::Never).unwrap();
+    assert!(store.next().await.is_none());
+    let error = store.finish().await.unwrap_err().to_string();
+    assert!(error.contains("over the limit of 128 MiB"), "{error}");
+    assert_eq!(put(&client, &prompt("m", 1), CHUNK).await, 1);
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use kvrack_backend::{Buffer, BufferMut, ErrorKind, Placement, Result, async_trait};
+use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Placement, Result, async_trait};
 use kvrack_manager::{
     Chain, Slot,
     service::{self, Leased, Loading, Storing},
@@ -112,20 +112,33 @@ pub(super) struct Store {
     /// What opens the store. That may have to reconnect, so it is left to the first wait.
     opening: Option<(Request, Chain)>,
     batches: Option<Batches>,
+    /// Why it cannot be sent to any server.
+    refusal: Option<Error>,
     /// The slots that the caller has.
     lent: Vec<(usize, Option<Placement>, Weak<Ticket>)>,
 }
 
 impl Store {
     pub(super) fn new(link: Arc<Link>, request: Request, part: Chain) -> Self {
-        Self { link, opening: Some((request, part)), batches: None, lent: Vec::new() }
+        Self {
+            link,
+            opening: Some((request, part)),
+            batches: None,
+            refusal: None,
+            lent: Vec::new(),
+        }
     }
 
     async fn open(&mut self) {
         if let Some((request, part)) = &self.opening {
             let connection = self.link.connection().await;
             let exchange = connection.and_then(|it| Exchange::open(it, request, Some(part)));
-            (self.opening, self.batches) = (None, exchange.ok().map(Batches::new));
+            self.opening = None;
+            match exchange {
+                Ok(exchange) => self.batches = Some(Batches::new(exchange)),
+                Err(error) if error.kind() == ErrorKind::Input => self.refusal = Some(error),
+                Err(_) => {}
+            }
         }
     }
 }
@@ -159,7 +172,9 @@ impl Storing for Store {
 
     async fn finish(&mut self) -> Result<usize> {
         self.open().await;
-        let Some(batches) = self.batches.take() else { return Ok(0) };
+        let Some(batches) = self.batches.take() else {
+            return self.refusal.take().map_or(Ok(0), Err);
+        };
         let epoch = batches.exchange.connection.welcome.epoch;
         match batches.finish().await {
             // A chunk that was cached already may not be flushed either.
