@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kvrack::Lease;
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use pyo3::{prelude::*, types::PyTuple};
 
 use crate::{

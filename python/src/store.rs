@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use kvrack::{Connector, Manager, Namespace, Scope};
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use pyo3::{
     prelude::*,
     types::{PyString, PyTuple},

@@ -7,7 +7,7 @@ use kvrack_backend::{
     Record, Result, Storage, async_trait,
 };
 use kvrack_collections::KeyMap;
-use parking_lot::RwLock;
+use kvrack_lock::RwLock;
 
 const PAGE: usize = 4096;
 

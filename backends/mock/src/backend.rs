@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use kvrack_backend::{
     Backend, Cursor, Error, ErrorKind, Found, Info, Key, Page, Read, Record, Result, async_trait,
 };
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 
 use crate::{
     Fault, Gate, Op,

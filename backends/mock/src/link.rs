@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 /// Carries one transfer at a time, in the order that they came.

@@ -11,7 +11,7 @@ use std::{
 };
 
 use kvrack_kernels::checksum;
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 
 use crate::format::{MARK_AT, MARK_LEN, Mark};
 

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, io, os::unix::fs::FileExt, sync::Arc};
 
 use kvrack_backend::{Error, Info, Result};
 use kvrack_collections::KeyMap;
-use parking_lot::{Mutex, RwLock};
+use kvrack_lock::{Mutex, RwLock};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::{

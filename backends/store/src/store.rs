@@ -7,7 +7,7 @@ use std::{io, time::Instant};
 
 use kvrack_backend::{Cursor, Error, ErrorKind, Header, Key, Listing, Page, Result};
 use kvrack_collections::KeyMap;
-use parking_lot::{Mutex, RwLock};
+use kvrack_lock::{Mutex, RwLock};
 
 use crate::{
     data::DataFile,

@@ -6,8 +6,8 @@ use std::{collections::VecDeque, io, os::unix::fs::FileExt, sync::Arc};
 use kvrack_backend::{
     Backend, Buffer, BufferMut, ErrorKind, Header, Key, Read, Record, Settings, async_trait,
 };
+use kvrack_lock::Mutex;
 use kvrack_store::{Config, IoEngine, Transfer};
-use parking_lot::Mutex;
 use tempfile::TempDir;
 use tokio::sync::oneshot;
 

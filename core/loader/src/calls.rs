@@ -17,7 +17,7 @@ use std::{
 use futures_util::task::AtomicWaker;
 use kvrack_abi as abi;
 use kvrack_backend::{Buffer, BufferMut, Header, Result};
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use tokio::sync::oneshot;
 
 use crate::{

@@ -2,10 +2,14 @@
 //!
 //! None is joined, and none is in tokio's blocking pool: a plugin that hangs would hang the host.
 
-use std::{sync::mpsc, thread, time::Duration};
+use std::{
+    sync::{Condvar, mpsc},
+    thread,
+    time::Duration,
+};
 
 use kvrack_backend::{Error, Result};
-use parking_lot::{Condvar, Mutex};
+use kvrack_lock::Mutex;
 
 /// How long an open waits for releases, one of which may hold the store that it wants.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -50,5 +54,5 @@ pub(crate) fn release_elsewhere(release: impl FnOnce() + Send + 'static) {
 
 /// Lets a store be opened right after its last backend was dropped. Blocks.
 pub(crate) fn outwait_releases() {
-    RELEASED.wait_while_for(&mut RELEASING.lock(), |count| *count > 0, PATIENCE);
+    drop(RELEASED.wait_timeout_while(RELEASING.lock(), PATIENCE, |count| *count > 0));
 }

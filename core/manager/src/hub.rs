@@ -3,8 +3,8 @@
 use std::{path::PathBuf, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_lock::Mutex;
 use kvrack_memory::Pool;
-use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
     sync::{Notify, SetOnce, oneshot},

@@ -9,7 +9,7 @@ use std::{
 };
 
 use kvrack_backend::{BufferMut, Error, MAX_PAYLOAD, Result, show_size};
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use tokio::{
     runtime::Handle,
     sync::{Notify, futures::Notified, watch},

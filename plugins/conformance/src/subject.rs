@@ -8,7 +8,7 @@ use std::{
 use kvrack_backend::{
     ALIGNMENT, Backend, Factory, Found, Info, Key, Read, Result, Settings, Storage,
 };
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 
 use crate::{
     report::{Outcome, Stop, require},

@@ -15,7 +15,7 @@ use std::{
 
 use kvrack_abi::Host;
 use kvrack_backend::{Error, ErrorKind, Result};
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use tokio::runtime::Handle;
 
 use crate::{answer::Answer, ticket::Ticket};

@@ -6,7 +6,7 @@ mod worker;
 use std::{ffi::OsString, path::PathBuf};
 
 use kvrack_connector::engine;
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use pyo3::prelude::*;
 
 use crate::{

@@ -10,13 +10,13 @@ use std::{
     time::Duration,
 };
 
+use kvrack_lock::Mutex;
 use kvrack_sdk::{
     Backend, Buffer, BufferMut, Cursor, Description, Error, ErrorKind, Factory, Found, Header,
     Info, Key, Page, Read, Record, Result, Settings, Storage, async_trait,
     tokio::{self, sync::Notify},
     tracing,
 };
-use parking_lot::Mutex;
 
 kvrack_sdk::export!({
     // The plugin has its own standard library, whose output the test harness cannot capture.

@@ -5,8 +5,8 @@
 use std::{io, mem, os::fd::AsRawFd, ptr::NonNull, sync::Arc};
 
 use kvrack_backend::{Buffer, BufferMut, Location};
+use kvrack_lock::Mutex;
 use kvrack_store::Transfer;
-use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{

@@ -142,7 +142,7 @@ impl Piece {
 mod tests {
     use std::os::fd::AsRawFd;
 
-    use parking_lot::Mutex;
+    use kvrack_lock::Mutex;
 
     use super::*;
 

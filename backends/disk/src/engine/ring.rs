@@ -11,7 +11,7 @@ use std::{
 };
 
 use io_uring::{IoUring, opcode, squeue, types::Fd};
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::oneshot;
 

@@ -6,7 +6,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 
 use super::{
     Queue,

@@ -13,7 +13,7 @@ use std::{
 
 use kvrack_abi::{self as abi, Bytes, Status};
 use kvrack_backend::{Backend, Factory, Result, Settings};
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::{Plugin, host::HOST, library::Symbols};

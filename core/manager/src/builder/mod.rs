@@ -20,7 +20,7 @@ pub struct Builder {
     factories: Vec<Arc<dyn Factory>>,
     policies: Vec<(String, MakePolicy)>,
     /// In a mutex only so that a builder can be shared between threads.
-    listeners: parking_lot::Mutex<Vec<Box<dyn Listener>>>,
+    listeners: kvrack_lock::Mutex<Vec<Box<dyn Listener>>>,
     clock: Option<Box<dyn Clock>>,
 }
 

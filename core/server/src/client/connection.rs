@@ -7,9 +7,9 @@ use std::{
 };
 
 use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_lock::Mutex;
 use kvrack_manager::Namespace;
 use kvrack_memory::View;
-use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::{

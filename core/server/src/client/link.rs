@@ -8,7 +8,7 @@ use std::{
 };
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use tokio::{runtime::Handle, time::Instant};
 
 use super::{connection::Connection, dial::dial, unflushed::Unflushed};

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 
 /// For each server's epoch, a number that changes with every store there.
 #[derive(Default)]

@@ -11,7 +11,7 @@ use std::{
 };
 
 use kvrack_backend::{Error, Result};
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown};
 use serde::Serialize;
 use tokio::{io::Interest, net::UnixStream, sync::Notify};

@@ -7,9 +7,9 @@ use std::{
 };
 
 use kvrack_backend::{Buffer, Error, Placement};
+use kvrack_lock::Mutex;
 use kvrack_manager::Slot;
 use kvrack_memory::Pool;
-use parking_lot::Mutex;
 
 use super::budget::{Budget, Charge};
 use crate::{

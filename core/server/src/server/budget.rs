@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use kvrack_backend::ALIGNMENT;
-use parking_lot::Mutex;
+use kvrack_lock::Mutex;
 use tokio::{sync::Notify, time::timeout};
 
 /// However large chunks are, a client can copy from one into another.

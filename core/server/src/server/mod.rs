@@ -10,9 +10,9 @@ mod transfer;
 use std::{collections::BTreeMap, pin::pin, process, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_lock::Mutex;
 use kvrack_manager::{Config, Manager, Status, service};
 use kvrack_memory::Pool;
-use parking_lot::Mutex;
 use tokio::{
     net::UnixListener,
     sync::watch,
