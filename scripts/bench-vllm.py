@@ -48,22 +48,25 @@ def run_engine(options: dict[str, Any]) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     from vllm import LLM, SamplingParams
+    from vllm.platforms import current_platform
 
+    # This scans all modules, and trips over one that LMCache imports. So it runs first, and once.
+    current_platform.register_triton_kernel_overrides()
+    current_platform.register_triton_kernel_overrides = lambda: None
     llm = LLM(**options)
     first_token = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-
-    def ask(tokens: list[int]) -> int:
-        [output] = llm.generate({"prompt_token_ids": tokens}, first_token, use_tqdm=False)
-        return int(output.num_cached_tokens)
-
     for line in sys.stdin:
         tokens, forget = json.loads(line)
+        deadline = time.monotonic() + 30
         # A connector may need more steps before it lets go of its blocks.
         while forget and not llm.reset_prefix_cache():
-            ask([1])
+            if time.monotonic() > deadline:
+                sys.exit("the connector does not let go of its blocks")
+            llm.llm_engine.step()
+            time.sleep(0.01)
         started = time.perf_counter()
-        cached = ask(tokens)
-        print(json.dumps([time.perf_counter() - started, cached]), file=answers)
+        [output] = llm.generate({"prompt_token_ids": tokens}, first_token, use_tqdm=False)
+        print(json.dumps([time.perf_counter() - started, output.num_cached_tokens]), file=answers)
 
 
 class Bench:

@@ -4,6 +4,7 @@
 
 It needs vLLM for the CPU, and kvrack. The connector joins the default server, or starts one. That
 server has a disk tier, so when you run this again, the first answer is warm too.
+The two answers may differ in a word: in bf16 any hit can do that, also in vLLM's own prefix cache.
 """
 
 import time

@@ -3,6 +3,7 @@
 import collections
 import json
 import logging
+import multiprocessing
 import os
 import signal
 from pathlib import Path
@@ -56,7 +57,10 @@ def start(model, transfer, blocks=64, **options):
     from vllm import LLM, ModelRegistry
     from vllm.model_executor.models.gemma3 import Gemma3ForCausalLM
     from vllm.model_executor.models.llama import LlamaForCausalLM
+    from vllm.v1.executor import multiproc_executor
 
+    # On the CPU vLLM insists on spawning its workers, and each would import it again.
+    multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
     # Given a class, vLLM starts no process to inspect it.
     for architecture in (LlamaForCausalLM, Gemma3ForCausalLM):
         ModelRegistry.register_model(architecture.__name__, architecture)

@@ -22,6 +22,13 @@ def test_a_config_starts_a_server_that_ends_after_its_last_engine(engine, home):
     until(lambda: not socket.exists())
 
 
+def test_with_no_settings_engines_share_a_default_server(engine):
+    first, second = engine({}), engine({})
+    first.ask(prompt(1))
+    first.finish_saves()
+    assert second.ask(prompt(1)).cached == 3 * CHUNK
+
+
 def test_a_hybrid_model_is_refused_and_the_advice_works(engine, serve):
     server = serve(RAM)
     with pytest.raises(Failed, match="only one layer group, of full attention"):

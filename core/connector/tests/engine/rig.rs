@@ -167,10 +167,11 @@ impl Engine<'_> {
         let mut kv = Vec::new();
         for (rank, groups) in self.memory.iter().enumerate() {
             for (group, (bytes, span)) in groups.iter().zip(SPANS).enumerate() {
-                for index in tokens.start / span..tokens.end / span {
+                let table = tables[group].iter().enumerate();
+                for (index, &block) in table.take(tokens.end / span).skip(tokens.start / span) {
                     let mut rng = fastrand::Rng::with_seed((index * 4 + rank * 2 + group) as u64);
                     for layer in 0..LAYERS {
-                        let page = (layer * BLOCKS + tables[group][index] as usize) * PAGE;
+                        let page = (layer * BLOCKS + block as usize) * PAGE;
                         kv.extend(bytes[page..][..PAGE].iter().map(|byte| (byte, rng.u8(1..))));
                     }
                 }
