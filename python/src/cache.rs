@@ -62,7 +62,7 @@ impl Cache {
         let tokens = Integers::of(tokens, "tokens")?;
         let (table, paged) = (Integers::of(block_ids, "block_ids")?, pages.locate(py)?);
         self.store.process().wait(py, async {
-            let (chain, table) = (self.chain(&tokens)?, table.read()?);
+            let (chain, table) = (self.chain(&tokens)?, table.copy()?);
             let chunks = 0..chain.len();
             let blocks = pages.blocks(&table, &chunks)?;
             // SAFETY: it ends with this block and is only read. The caller has lent these blocks.

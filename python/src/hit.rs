@@ -10,7 +10,7 @@ use crate::{
     buffers::Buffers,
     cache::Cache,
     error::ClosedError,
-    integers::{Integers, natural},
+    integers::{Integers, natural, whole},
     process::Local,
 };
 
@@ -48,14 +48,14 @@ impl Hit {
         &self,
         py: Python<'_>,
         block_ids: &Bound<'_, PyAny>,
-        start: i64,
+        #[pyo3(from_py_with = whole)] start: i64,
     ) -> PyResult<usize> {
         let (lease, cache) = (self.lease()?, self.cache.get());
         let (connector, pages) = (cache.store.connector()?, cache.pages()?);
         let chunks = natural(start, "start")?.min(self.chunks)..self.chunks;
         let (table, paged) = (&Integers::of(block_ids, "block_ids")?, &pages.locate(py)?);
         self.lease.process().wait(py, async move {
-            let table = table.read()?;
+            let table = table.copy()?;
             let blocks = pages.blocks(&table, &chunks)?;
             paged.check_writable()?;
             // SAFETY: it ends with this block and is writable. The caller has lent these blocks.

@@ -50,6 +50,19 @@ impl Integers {
             Source::Buffer(tensor) => from_buffer(tensor, self.name),
         }
     }
+
+    /// For numbers that become addresses, which another thread must not change after their check.
+    pub(crate) fn copy(&self) -> kvrack::Result<Vec<u32>> {
+        self.read().map(Cow::into_owned)
+    }
+}
+
+/// An integer argument, of which a huge one is a mistake like any other.
+pub(crate) fn whole(number: &Bound<'_, PyAny>) -> PyResult<i64> {
+    number.extract().map_err(|error: PyErr| match number.hasattr("__index__") {
+        Ok(true) => InputError::new_err(format!("{number} is too large for any argument")),
+        _ => error,
+    })
 }
 
 /// An argument that counts something.

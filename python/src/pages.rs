@@ -9,7 +9,7 @@ use pyo3::{
 
 use crate::{
     error::{InputError, OrRaise},
-    integers::natural,
+    integers::{natural, whole},
     paged::Paged,
     tensor::{Tensor, dtype},
 };
@@ -29,7 +29,11 @@ pub(crate) struct Pages {
 impl Pages {
     #[new]
     #[pyo3(signature = (tensors, *, block_tokens, block_axis=0))]
-    fn new(tensors: Bound<'_, PyAny>, block_tokens: i64, block_axis: i64) -> PyResult<Self> {
+    fn new(
+        tensors: Bound<'_, PyAny>,
+        #[pyo3(from_py_with = whole)] block_tokens: i64,
+        #[pyo3(from_py_with = whole)] block_axis: i64,
+    ) -> PyResult<Self> {
         let py = tensors.py();
         let listed = tensors.is_instance_of::<PyList>() || tensors.is_instance_of::<PyTuple>();
         let pages = Self {

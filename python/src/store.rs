@@ -14,7 +14,7 @@ use crate::{
     cache::Cache,
     config,
     error::{ClosedError, Error, InputError, OrRaise, type_name},
-    integers::natural,
+    integers::{natural, whole},
     pages::Pages,
     process::{Local, Process},
 };
@@ -67,7 +67,7 @@ impl Store {
         &self,
         py: Python<'_>,
         model: &str,
-        chunk_tokens: i64,
+        #[pyo3(from_py_with = whole)] chunk_tokens: i64,
         revision: Option<&str>,
         dtype: Option<&str>,
         layout: Option<&str>,
@@ -95,17 +95,17 @@ impl Store {
     }
 
     /// Drops chunks for good: those of one model, those of one salt, or with neither all of them.
-    #[pyo3(signature = (*, model=None, salt=None))]
-    fn clear(
+    #[pyo3(signature = (*, model=None, salt=None), text_signature = "($self, *, model=..., salt=...)")]
+    fn clear<'py>(
         &self,
-        py: Python<'_>,
-        model: Option<String>,
-        salt: Option<&Bound<'_, PyAny>>,
+        py: Python<'py>,
+        #[pyo3(from_py_with = not_none)] model: Option<Bound<'py, PyAny>>,
+        #[pyo3(from_py_with = not_none)] salt: Option<Bound<'py, PyAny>>,
     ) -> PyResult<()> {
         let scope = match (model, salt) {
             (None, None) => Scope::All,
-            (Some(model), None) => Scope::Model(model),
-            (None, Some(salt)) => Scope::Tenant(salt_bytes(salt)?),
+            (Some(model), None) => Scope::Model(model.extract()?),
+            (None, Some(salt)) => Scope::Tenant(salt_bytes(&salt)?),
             (Some(_), Some(_)) => return Err(InputError::new_err("give model or salt, not both")),
         };
         self.process().wait(py, self.manager()?.clear(scope))
@@ -178,9 +178,17 @@ fn closed() -> PyErr {
     ClosedError::new_err("the store is closed; open or connect again")
 }
 
+/// A tenant that happens to be `None` must not clear everyone's chunks.
+fn not_none<'py>(scope: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let advice =
+        "None names nothing; give salt=\"\" for chunks without one, or no argument for all";
+    (!scope.is_none()).then(|| Some(scope.clone())).ok_or_else(|| InputError::new_err(advice))
+}
+
 fn salt_bytes(salt: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
     if let Ok(text) = salt.cast::<PyString>() {
-        return Ok(text.to_str()?.into());
+        // JSON can carry half a surrogate pair, and vLLM takes that as a salt.
+        return text.call_method1("encode", ("utf-8", "surrogatepass"))?.extract();
     }
     salt.extract().map(<[u8]>::to_vec).map_err(|_| {
         InputError::new_err(format!("salt is of type {}; give str or bytes", type_name(salt)))

@@ -127,3 +127,16 @@ def test_a_mistake_in_the_config_names_its_place(home):
 def test_every_error_is_a_kvrack_error():
     for error in (kvrack.ClosedError, kvrack.ConfigError, kvrack.InputError):
         assert issubclass(error, kvrack.Error)
+
+
+def test_none_clears_nothing_and_odd_salts_and_huge_numbers_are_no_surprise(store):
+    odd = store.cache("model", chunk_tokens=1, salt="\ud800")
+    assert odd.put([1], [b"x"]) == 1
+    for scope in ("model", "salt"):
+        with refused("None names nothing"):
+            store.clear(**{scope: None})
+    with refused("too large"):
+        store.cache("model", chunk_tokens=2**64)
+    assert odd.lookup([1]).chunks == 1
+    store.clear(salt="\ud800")
+    assert odd.lookup([1]).chunks == 0
