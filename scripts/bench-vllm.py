@@ -33,6 +33,10 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))),
     "TORCH_COMPILE_DISABLE": "1",
+    # Whether malloc gives activations back after each layer depends on a process's luck, and makes
+    # two equal engines differ by a tenth. With these, none does.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
 }
 CHUNK = 256
 # Each is a case, its baseline, and the most that their ratio should be.
