@@ -9,6 +9,8 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm import envs
+
 from kvrack import Error, _native
 from kvrack.vllm._identity import local_copy
 
@@ -27,14 +29,17 @@ class Adapters:
 
     def identify(self, lora: Any) -> str | None:
         """A fingerprint of the weights that the engine uses for `lora`, if that can be known."""
+        if envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING:
+            # The weights may be swapped under a running request, and the scheduler is not told.
+            return None
         keys = [lora.lora_int_id, (lora.lora_name, lora.lora_path)]
         try:
             files = _files(lora.lora_path)
-            if files is None:
+            if files is None and not any(key in self._seen for key in keys):
                 # The worker may be about to download it.
                 return None
             before = [self._seen.setdefault(key, files) for key in keys]
-            if all(seen == files for seen in before):
+            if files is not None and all(seen == files for seen in before):
                 content = self._content(files)
                 return content and content + (" 3d" if lora.is_3d_lora_weight else "")
             reason = "its files have changed"

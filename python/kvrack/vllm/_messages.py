@@ -1,5 +1,6 @@
 """What vLLM carries between the scheduler and the workers for the connector."""
 
+import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,14 +20,17 @@ class Greeting(KVConnectorHandshakeMetadata):
     host_name: str
     boot_id: str
     """The same in all containers of a host."""
+    server: tuple[int, int]
+    """The device and inode of its socket, whose path may differ between containers."""
     fields: dict[str, str]
     """Its share of the engine's identity."""
 
     @classmethod
-    def here(cls, fields: dict[str, str]) -> Self:
+    def here(cls, socket: str, fields: dict[str, str]) -> Self:
         boot_id = Path("/proc/sys/kernel/random/boot_id")
-        name = platform.node()
-        return cls(name, boot_id.read_text() if boot_id.exists() else name, fields)
+        name, stat = platform.node(), os.stat(socket)
+        boot = boot_id.read_text() if boot_id.exists() else name
+        return cls(name, boot, (stat.st_dev, stat.st_ino), fields)
 
 
 @dataclass

@@ -24,15 +24,16 @@ class Prompt(NamedTuple):
 
 
 class Prompts:
-    def __init__(self, vllm_config: Any, chunk_tokens: int) -> None:
+    def __init__(self, vllm_config: Any, chunk_tokens: int, cache_media: bool) -> None:
         transfer = vllm_config.kv_transfer_config
         multimodal = vllm_config.model_config.multimodal_config
         self._loads, self._stores = transfer.is_kv_consumer, transfer.is_kv_producer
         self._chunk_tokens = chunk_tokens
         self._adapters = Adapters()
         # With both of its caches off, vLLM numbers media instead of hashing them.
-        self._media_are_hashed = vllm_config.cache_config.enable_prefix_caching or bool(
-            multimodal and multimodal.mm_processor_cache_gb
+        self._media_are_hashed = cache_media and bool(
+            vllm_config.cache_config.enable_prefix_caching
+            or (multimodal and multimodal.mm_processor_cache_gb)
         )
 
     def describe(self, request: Any) -> Prompt | None:
@@ -60,7 +61,11 @@ class Prompts:
         return "" if lora is None else self._adapters.identify(lora)
 
     def _medium(self, feature: Any) -> Input:
-        """An id that a client chose means nothing to another engine, or after a restart."""
+        """An id that a client chose means nothing to another engine, or after a restart.
+
+        vLLM may hash such an id, and then it looks like a hash of the content. So media are
+        cached only on the operator's word.
+        """
         place, name = feature.mm_position, feature.mm_hash or feature.identifier
         is_hash = self._media_are_hashed and _HASH.fullmatch(name)
         content = f"{feature.modality} {name}".encode() if is_hash else None

@@ -1,13 +1,14 @@
 """The connector's hooks in vLLM's scheduler."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 from kvrack import Error, Store, _native
 from kvrack.vllm import _identity
 from kvrack.vllm._messages import Greeting, Step
 from kvrack.vllm._prompts import Prompts
-from kvrack.vllm._settings import Settings, several_hosts
+from kvrack.vllm._settings import Settings, several_hosts, several_servers
 
 # vLLM shows only the loggers under its own.
 _log = logging.getLogger("vllm.kvrack")
@@ -20,6 +21,7 @@ class SchedulerHooks:
     _kv_cache_manager: Any
     _settings: Settings
     _geometry: _native.Geometry
+    _socket: str
     _store: Store
 
     def set_xfer_handshake_metadata_pp_aware(
@@ -27,15 +29,19 @@ class SchedulerHooks:
     ) -> None:
         """vLLM calls this once, before any request. Only now is the identity complete."""
         config, ranks = self._vllm_config, [metadata[rank] for rank in sorted(metadata)]
-        hosts = {rank.boot_id: rank.host_name for rank in [Greeting.here({}), *ranks]}
+        everyone = [Greeting.here(self._socket, {}), *ranks]
+        hosts = {process.boot_id: process.host_name for process in everyone}
         if len(hosts) > 1:
             raise several_hosts(" and ".join(hosts.values()))
+        if len({tuple(process.server) for process in everyone}) > 1:
+            raise several_servers()
         model = _identity.model_name(config)
         fields = _identity.engine_fields(config, self._settings.revision)
         fields |= _identity.merged([rank.fields for rank in ranks])
         self._scheduler = _native.Scheduler(self._store, self._geometry, model, fields)
-        self._prompts = Prompts(config, self._geometry.chunk_tokens)
+        self._prompts = Prompts(config, self._geometry.chunk_tokens, self._settings.cache_media)
         self._requests: dict[str, Any] = {}
+        self._held: Counter[int] = Counter()
         if config.weight_transfer_config is not None:
             # Its weights will not stay those of the files.
             self._scheduler.reset()
@@ -70,6 +76,10 @@ class SchedulerHooks:
         self._scheduler.allocated(request.request_id, num_external_tokens, tables)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
+        if self._vllm_config.scheduler_config.policy == "priority":
+            # It may resume on blocks that vLLM cached in this step, and then did not compute.
+            for request_id in scheduler_output.preempted_req_ids or ():
+                self._scheduler.stop_storing(request_id)
         for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
             request = self._requests[request_id]
             # What is scheduled may be a draft, or a token that is still being sampled. Neither is
@@ -94,10 +104,13 @@ class SchedulerHooks:
     request_finished_all_groups = request_finished
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.holds_blocks()
+        """If so, vLLM waits for those blocks instead of preempting a request."""
+        blocks = self._kv_cache_manager.block_pool.blocks
+        return any(blocks[block].ref_cnt == holds for block, holds in self._held.items())
 
-    # A paused engine goes on stepping until it has the blocks back.
-    has_pending_push_work = has_pending_block_frees
+    def has_pending_push_work(self) -> bool:
+        """A paused engine goes on stepping until it has the blocks back."""
+        return self._scheduler.holds_blocks()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()
@@ -120,6 +133,8 @@ class SchedulerHooks:
     def _apply_pins(self) -> None:
         hold, release = self._scheduler.take_pins()
         if hold or release:
+            self._held.update(hold)
+            self._held -= Counter(release)
             pool = self._kv_cache_manager.block_pool
             pool.touch([pool.blocks[block] for block in hold])
             pool.free_blocks([pool.blocks[block] for block in release])

@@ -5,10 +5,18 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
-from kvrack import ConfigError, Store, _native, connect
+from kvrack import ConfigError, Store, _native
 from kvrack.vllm import _compat
 
-_TYPES = {"socket": str, "config": str, "revision": str, "chunk_tokens": int, "threads": int}
+_TYPES = {
+    "socket": str,
+    "config": str,
+    "revision": str,
+    "chunk_tokens": int,
+    "threads": int,
+    "cache_media": bool,
+}
+_WANTED = {str: "a string that is not empty", int: "a whole number above 0", bool: "true or false"}
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class Settings:
     revision: str = ""
     chunk_tokens: int | None = None
     threads: int = min(4, len(os.sched_getaffinity(0)))
+    cache_media: bool = False
 
     @classmethod
     def read(cls, extra: dict[str, Any]) -> Self:
@@ -27,18 +36,19 @@ class Settings:
             wanted = _TYPES.get(key)
             if wanted is None:
                 raise _mistake(f"there is no key {key!r}; the keys are {', '.join(_TYPES)}")
-            if not isinstance(value, wanted) or not value or (isinstance(value, int) and value < 1):
-                what = "a whole number above 0" if wanted is int else "a string that is not empty"
-                raise _mistake(f"{key} is {value!r}; give {what}")
+            if type(value) is not wanted or value == "" or (type(value) is int and value < 1):
+                raise _mistake(f"{key} is {value!r}; give {_WANTED[wanted]}")
         if "socket" in extra and "config" in extra:
             raise _mistake("give socket to join a running server, or config to start one, not both")
         return cls(**extra)
 
-    def connect(self) -> Store:
+    def find_server(self) -> str:
+        """The socket of the server, which is started if that is the connector's job."""
         if self.socket is not None:
-            return connect(os.path.expanduser(self.socket))
+            return os.path.abspath(os.path.expanduser(self.socket))
         config = self.config and os.path.abspath(os.path.expanduser(self.config))
-        return connect(_native.ensure_server([sys.executable, "-m", "kvrack"], config))
+        # With -P, nothing is imported from the working folder.
+        return os.fspath(_native.ensure_server([sys.executable, "-P", "-m", "kvrack"], config))
 
 
 def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) -> _native.Geometry:
@@ -70,6 +80,21 @@ def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) 
         settings.chunk_tokens,
         vllm_config.num_prefill_lookahead_tokens,
     )
+
+
+def check_room(store: Store, chunk_bytes: int, chunk_tokens: int) -> None:
+    status = store.status()
+    tier = max(tier["capacity_bytes"] for tier in status["tiers"])
+    pool = status["pool"]["capacity_bytes"]
+    if chunk_bytes > min(tier, pool):
+        raise _refusal(
+            f"a chunk of {chunk_tokens} tokens is {chunk_bytes} bytes, but the server's pool holds "
+            f"{pool} and its largest tier {tier}; raise those, or lower chunk_tokens"
+        )
+
+
+def several_servers() -> ConfigError:
+    return _refusal('its ranks have joined different servers; give all of them one "socket"')
 
 
 def several_hosts(where: str) -> ConfigError:

@@ -9,7 +9,7 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from kvrack import Store, _native
 from kvrack.vllm import _compat, _identity
 from kvrack.vllm._messages import Greeting, Reports, Step
-from kvrack.vllm._settings import Settings
+from kvrack.vllm._settings import Settings, check_room
 
 _log = logging.getLogger("vllm.kvrack")
 
@@ -27,6 +27,7 @@ class WorkerHooks:
     _settings: Settings
     _groups: list[_compat.Group]
     _geometry: _native.Geometry
+    _socket: str
     _store: Store
 
     _worker: _native.Worker | None = None
@@ -43,10 +44,12 @@ class WorkerHooks:
         ]
         blocks, threads = self._kv_cache_config.num_blocks, self._settings.threads
         self._worker = _native.Worker(self._store, self._geometry, rank, groups, blocks, threads)
+        check_room(self._store, self._worker.chunk_bytes, self._geometry.chunk_tokens)
 
     def get_handshake_metadata(self) -> Greeting:
         layouts = self._registered.layouts
-        return Greeting.here(_identity.rank_fields(self._vllm_config, self._groups, layouts))
+        fields = _identity.rank_fields(self._vllm_config, self._groups, layouts)
+        return Greeting.here(self._socket, fields)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if (step := self._connector_metadata) is not None:

@@ -21,6 +21,9 @@ pub(super) struct Worker {
     /// The name of each group's layout.
     #[pyo3(get)]
     layouts: Vec<String>,
+    /// The length of the longest group's chunk.
+    #[pyo3(get)]
+    chunk_bytes: usize,
 }
 
 #[pymethods]
@@ -39,10 +42,12 @@ impl Worker {
         let groups = groups.map(|(layers, chunk_blocks)| share(layers, blocks, chunk_blocks));
         let groups = groups.collect::<PyResult<Vec<_>>>()?;
         let layouts = groups.iter().map(|group| group.layout().name().into()).collect();
+        let chunk_bytes =
+            groups.iter().map(|group| group.layout().chunk_bytes()).fold(0, usize::max);
         let connector = Connector::new(store.manager()?, threads).or_raise()?;
         let runtime = store.process().runtime.handle().clone();
         let worker = engine::Worker::new(connector, runtime, rank, groups);
-        Ok(Self { bond: Bond::new(store, worker), layouts })
+        Ok(Self { bond: Bond::new(store, worker), layouts, chunk_bytes })
     }
 
     fn begin(&self, plan: Option<&[u8]>) -> PyResult<()> {

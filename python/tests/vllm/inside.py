@@ -1,6 +1,7 @@
 """What runs in an engine's process. Only there do these functions import vLLM."""
 
 import collections
+import dataclasses
 import json
 import logging
 import multiprocessing
@@ -237,6 +238,30 @@ def abort_when(prompt, status):
         engine.step()
 
 
+def ask_and_watch_steps(prompt, is_preempted=False):
+    """For each step: whether a save holds blocks, and whether vLLM would wait for them."""
+    connector, seen = _scheduler().connector, set()
+    build = connector.build_connector_meta
+
+    def build_connector_meta(step):
+        preempted = set(step.num_scheduled_tokens if is_preempted else ())
+        meta = build(dataclasses.replace(step, preempted_req_ids=preempted))
+        seen.add((connector.has_pending_push_work(), connector.has_pending_block_frees()))
+        return meta
+
+    connector.build_connector_meta = build_connector_meta
+    ask(prompt)
+    del connector.build_connector_meta
+    return seen
+
+
+def set_variable(name, value):
+    from vllm import envs
+
+    os.environ[name] = value
+    envs.disable_envs_cache()
+
+
 def hit_with_image(prompt, start, name):
     """The tiny models see no images, so one is added to the request as the scheduler gets it."""
     from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -260,11 +285,12 @@ def mapped_segments():
     return sum("memfd:kvrack" in line for line in maps)
 
 
-def greet_from_another_host():
+def greet_as_if(**changes):
     from kvrack.vllm._messages import Greeting
 
-    greetings = {(0, 0): Greeting("elsewhere", "another boot", {})}
-    _scheduler().connector.set_xfer_handshake_metadata_pp_aware(greetings)
+    connector = _scheduler().connector
+    greeting = dataclasses.replace(Greeting.here(connector._socket, {}), **changes)
+    connector.set_xfer_handshake_metadata_pp_aware({(0, 0): greeting})
 
 
 def connect_as_if(part, name, value):

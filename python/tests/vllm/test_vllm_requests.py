@@ -44,11 +44,22 @@ def test_opt_outs_aborts_and_embeddings_leave_the_right_chunks_and_no_lease(engi
         until(lambda: store.status()["leases"] == 0)
 
 
-def test_an_image_is_known_by_its_hash_and_never_by_a_clients_id(engine, serve):
-    cached = engine(serve(RAM))
+def test_an_image_is_cached_only_on_the_operators_word_and_by_a_hash(engine, serve):
+    server = serve(RAM)
+    cached = engine({"socket": str(server.socket), "cache_media": True})
     names = ["a" * 64, "a" * 64, "a" * 63 + "b", "my-image", "my-image"]
     hits = [cached.hit_with_image(PROMPT, CHUNK + 10, name) for name in names]
     assert hits == [0, 3 * CHUNK, CHUNK, CHUNK, CHUNK]
+    assert engine(server).hit_with_image(PROMPT, CHUNK + 10, names[0]) == CHUNK
+
+
+def test_a_save_delays_no_preemption_and_one_by_priority_ends_storing(engine, serve):
+    cached = engine(serve(RAM), scheduling_policy="priority")
+    steps = cached.ask_and_watch_steps(PROMPT)
+    assert (True, False) in steps and (True, True) not in steps
+    cached.ask_and_watch_steps(prompt(2), is_preempted=True)
+    cached.forget()
+    assert [cached.ask(asked).cached for asked in (PROMPT, prompt(2))] == [3 * CHUNK, 0]
 
 
 def test_an_adapter_is_known_by_its_content(engine, serve, models, home):
@@ -69,6 +80,14 @@ def test_an_adapter_is_known_by_its_content(engine, serve, models, home):
     assert cached.logged() == ["kvrack no longer caches adapter adapter 2: its files have changed"]
     cached.forget()
     assert cached.ask(PROMPT, adapter=(3, models / "adapter-b")).cached == 0
+
+    cached.forget()
+    cached.set_variable("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+    assert cached.ask(PROMPT, adapter=(1, models / "adapter-a")) == cold
+    cached.set_variable("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "0")
+    for place in ("not/downloaded", models / "adapter-a"):
+        cached.forget()
+        assert cached.ask(PROMPT, adapter=(1, place)) == cold
 
 
 def test_drafts_that_were_rejected_are_never_stored(engine, serve):

@@ -1,6 +1,7 @@
 """How an engine finds its server, and what stops it at start."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -11,7 +12,9 @@ from rig import COMMAND, RAM, until
 def test_a_config_starts_a_server_that_ends_after_its_last_engine(engine, home):
     socket, config = home / "own.sock", home / "own.json"
     config.write_text(json.dumps({"server": {"socket": str(socket)}, "tiers": [RAM]}))
+    (home / "kvrack.py").write_text("raise SystemExit(1)")
     cached = engine({"config": str(config), "chunk_tokens": 2 * CHUNK}, policy="fail")
+    (home / "kvrack.py").unlink()
     assert "recompute" in cached.logged()[0]
     cached.ask(prompt(1))
     cached.forget()
@@ -48,6 +51,7 @@ def test_mistakes_are_refused_with_the_reason(engine, serve, home):
         ({"sokcet": "x"}, "no key 'sokcet'; the keys are socket, "),
         ({"socket": "x", "config": "y"}, "not both"),
         ({"threads": "2"}, "threads is '2'; give a whole number"),
+        ({"cache_media": "no"}, "give true or false"),
         ({"chunk_tokens": 200}, "a multiple of 128"),
         ({"socket": str(home / "absent.sock")}, "absent.sock"),
         ({"config": str(home / "bad.yaml")}, "bad.yaml.*capacity"),
@@ -63,4 +67,19 @@ def test_mistakes_are_refused_with_the_reason(engine, serve, home):
         with pytest.raises(Failed, match=reason):
             running.connect_as_if(*setting)
     with pytest.raises(Failed, match=r"its ranks are on .* and elsewhere"):
-        running.greet_from_another_host()
+        running.greet_as_if(host_name="elsewhere", boot_id="another boot")
+    with pytest.raises(Failed, match="its ranks have joined different servers"):
+        running.greet_as_if(server=(0, 0))
+    # Permissions do not bind root.
+    if os.geteuid() != 0:
+        server.socket.chmod(0)
+        with pytest.raises(Failed, match="ermission"):
+            running.connect_as_if("model_config", "seed", 0)
+
+
+def test_a_chunk_that_fits_no_tier_is_refused(engine, serve):
+    server = serve(RAM | {"capacity": "2MiB"})
+    with pytest.raises(
+        Failed, match=r"a chunk of 4096 tokens is 4194304 bytes.*lower chunk_tokens"
+    ):
+        engine({"socket": str(server.socket), "chunk_tokens": 4096})

@@ -13,6 +13,8 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 const WEIGHTS: [&str; 6] = ["safetensors", "bin", "pt", "pth", "gguf", "tensors"];
+/// What a trainer leaves beside the weights.
+const TRAINING: [&str; 4] = ["training_args", "optimizer", "scheduler", "scaler"];
 /// Files up to this size are read whole.
 const SMALL: u64 = 4 << 20;
 const SAMPLE: u64 = 1024;
@@ -53,8 +55,9 @@ fn files(folder: &Path) -> io::Result<Vec<PathBuf>> {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let is_config = (name.ends_with("config.json") || name == "params.json")
             && !["tokenizer_config.json", "generation_config.json"].contains(&&*name);
-        if (is_config || name.ends_with(".py") || has_extension(&path, &WEIGHTS)) && path.is_file()
-        {
+        let is_training = TRAINING.iter().any(|stem| path.file_stem() == Some(stem.as_ref()));
+        let is_weights = has_extension(&path, &WEIGHTS) && !is_training;
+        if (is_config || name.ends_with(".py") || is_weights) && path.is_file() {
             files.push(path);
         }
     }

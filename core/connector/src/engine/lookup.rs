@@ -1,7 +1,10 @@
-//! A lookup that runs beside the engine's thread.
+//! Lookups, which run beside the engine's thread.
 
 use std::{
-    sync::mpsc::{self, RecvTimeoutError},
+    sync::{
+        Arc,
+        mpsc::{self, RecvTimeoutError},
+    },
     time::{Duration, Instant},
 };
 
@@ -9,47 +12,76 @@ use kvrack_manager::{Chain, Lease, Manager};
 use tokio::runtime::Handle;
 
 /// For this long after it starts, a lookup is waited for: most answer by then, and asking again
-/// costs the request a whole step. Lookups that start together share the wait.
+/// costs the request a whole step. All lookups of a step share the wait.
 const GRACE: Duration = Duration::from_millis(2);
 /// After this, computing is better than waiting.
 const DEADLINE: Duration = Duration::from_secs(2);
 /// Well within a lease's life, so that the load still has time.
 const FRESH: Duration = Duration::from_secs(20);
+/// How many requests may look up before their turn. A long queue would otherwise lease a whole tier.
+const EARLY: usize = 32;
+
+/// Starts an engine's lookups, and bounds what they cost it.
+pub(super) struct Lookups {
+    manager: Manager,
+    runtime: Handle,
+    /// Each lookup has a clone.
+    count: Arc<()>,
+    /// When this step first asked for an answer.
+    first_asked: Option<Instant>,
+}
+
+impl Lookups {
+    pub(super) fn new(manager: Manager, runtime: Handle) -> Self {
+        Self { manager, runtime, count: Arc::default(), first_asked: None }
+    }
+
+    pub(super) fn may_start_early(&self) -> bool {
+        Arc::strong_count(&self.count) <= EARLY
+    }
+
+    pub(super) fn start(&self, chain: Chain) -> Lookup {
+        let (manager, (sender, answer)) = (self.manager.clone(), mpsc::channel());
+        self.runtime.spawn(async move {
+            if let Ok(lease) = tokio::time::timeout(DEADLINE, manager.lookup(&chain)).await {
+                // If the request is gone, this drops the lease.
+                let _ = sender.send(lease);
+            }
+        });
+        let _counted = self.count.clone();
+        Lookup { started: Instant::now(), answer: Some(answer), lease: None, _counted }
+    }
+
+    /// The length of a lookup's hit, or `None` if it is not known yet.
+    pub(super) fn chunks(&mut self, lookup: &mut Lookup) -> Option<usize> {
+        if let Some(answer) = &lookup.answer {
+            let since = lookup.started.min(*self.first_asked.get_or_insert_with(Instant::now));
+            lookup.lease = match answer.recv_timeout(GRACE.saturating_sub(since.elapsed())) {
+                Err(RecvTimeoutError::Timeout) => return None,
+                ended => ended.ok(),
+            };
+            lookup.answer = None;
+        }
+        Some(lookup.lease.as_ref().map_or(0, Lease::chunks))
+    }
+
+    pub(super) fn end_step(&mut self) {
+        self.first_asked = None;
+    }
+}
 
 pub(super) struct Lookup {
     started: Instant,
     /// `None` once it has ended.
     answer: Option<mpsc::Receiver<Lease>>,
     lease: Option<Lease>,
+    _counted: Arc<()>,
 }
 
 impl Lookup {
-    pub(super) fn start(runtime: &Handle, manager: Manager, chain: Chain) -> Self {
-        let (sender, answer) = mpsc::channel();
-        runtime.spawn(async move {
-            if let Ok(lease) = tokio::time::timeout(DEADLINE, manager.lookup(&chain)).await {
-                // If the request is gone, this drops the lease.
-                let _ = sender.send(lease);
-            }
-        });
-        Self { started: Instant::now(), answer: Some(answer), lease: None }
-    }
-
     /// Whether the request has been queued for so long that it should ask again.
     pub(super) fn is_stale(&self) -> bool {
         self.started.elapsed() > FRESH
-    }
-
-    /// The length of the hit, or `None` if it is not known yet.
-    pub(super) fn chunks(&mut self) -> Option<usize> {
-        if let Some(answer) = &self.answer {
-            self.lease = match answer.recv_timeout(GRACE.saturating_sub(self.started.elapsed())) {
-                Err(RecvTimeoutError::Timeout) => return None,
-                ended => ended.ok(),
-            };
-            self.answer = None;
-        }
-        Some(self.lease.as_ref().map_or(0, Lease::chunks))
     }
 
     pub(super) fn into_lease(self) -> Option<Lease> {

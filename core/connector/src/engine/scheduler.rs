@@ -14,15 +14,14 @@ use tokio::runtime::Handle;
 use super::{
     Geometry, Pins, Plan, Prompt, Report,
     ledger::{Ledger, Work},
-    lookup::Lookup,
+    lookup::{Lookup, Lookups},
     prompt::Sequence,
 };
 
 /// The scheduler's side of an engine. Requests are named by the engine's own ids, and a call that
 /// names an unknown one does nothing.
 pub struct Scheduler {
-    manager: Manager,
-    runtime: Handle,
+    lookups: Lookups,
     namespace: NamespaceBuilder,
     geometry: Geometry,
     /// All of the engine's requests. Those that pass the cache by are `None`.
@@ -54,10 +53,12 @@ impl Scheduler {
         let namespace = geometry.describe(namespace);
         namespace.clone().build()?;
         let (requests, ledger) = Default::default();
-        Ok(Self { manager, runtime, namespace, geometry, requests, ledger })
+        Ok(Self { lookups: Lookups::new(manager, runtime), namespace, geometry, requests, ledger })
     }
 
-    /// Starts a request's lookup. Call it for **every** request, before it is given any block,
+    /// Starts a request's lookup, unless many are queued before it.
+    ///
+    /// Call it for **every** request, before it is given any block,
     /// with no prompt for one that is to pass the cache by. After an error it does that too.
     pub fn arrive(&mut self, id: &str, prompt: Option<Prompt>) -> Result<()> {
         self.ledger.set_holding(true);
@@ -69,8 +70,8 @@ impl Scheduler {
         let mut sequence = Sequence::new(namespace, self.geometry.lookahead, inputs);
         sequence.extend(&tokens);
         let chain = sequence.chain(sequence.chunks())?;
-        let lookup = (load && !chain.is_empty())
-            .then(|| Lookup::start(&self.runtime, self.manager.clone(), chain));
+        let is_early = load && !chain.is_empty() && self.lookups.may_start_early();
+        let lookup = is_early.then(|| self.lookups.start(chain));
         let request = Request { sequence, load, store, lookup, computed: 0, stored: 0, offered: 0 };
         self.requests.insert(id.into(), Some(request));
         Ok(())
@@ -101,9 +102,9 @@ impl Scheduler {
         }
         if request.lookup.as_ref().is_none_or(Lookup::is_stale) {
             let Ok(chain) = request.sequence.chain(chunks) else { return Some(0) };
-            request.lookup = Some(Lookup::start(&self.runtime, self.manager.clone(), chain));
+            request.lookup = Some(self.lookups.start(chain));
         }
-        let hit = request.lookup.as_mut()?.chunks()?;
+        let hit = self.lookups.chunks(request.lookup.as_mut()?)?;
         Some((hit * each).min(longest).saturating_sub(computed))
     }
 
@@ -170,6 +171,7 @@ impl Scheduler {
 
     /// What the workers are to begin in this step.
     pub fn take_plan(&mut self) -> Plan {
+        self.lookups.end_step();
         self.ledger.take_plan()
     }
 

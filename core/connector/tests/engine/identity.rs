@@ -96,7 +96,9 @@ fn a_fingerprint_follows_every_tensor_and_the_config_but_not_the_path() {
     let of = |small, config, other: &str| {
         let folder = tempfile::tempdir().unwrap();
         write_model(folder.path(), small, config);
-        fs::write(folder.path().join("README.md"), other).unwrap();
+        for name in ["README.md", "training_args.bin"] {
+            fs::write(folder.path().join(name), other).unwrap();
+        }
         fingerprint(folder.path()).unwrap().unwrap()
     };
     let first = of(1, "{}", "one");

@@ -1,10 +1,12 @@
 //! Lookups and loads.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use kvrack_connector::engine::Scheduler;
+use kvrack_manager::Namespace;
 use kvrack_mock::{Fault, Op};
 
-use crate::rig::{CHUNK, Host, matched, tables, text, with};
+use crate::rig::{CHUNK, Host, geometry, matched, tables, text, with};
 
 #[test]
 fn every_group_and_rank_gets_its_own_bytes_from_another_engine() {
@@ -149,4 +151,37 @@ fn a_table_that_is_too_short_is_refused() {
     let tokens = matched(&mut engine.scheduler, "r", 0);
     let refused = engine.scheduler.allocated("r", tokens, &[vec![1], vec![2]]).unwrap_err();
     assert!(refused.to_string().contains("tokens 0..24 are not whole blocks"), "{refused}");
+}
+
+#[test]
+fn a_long_queue_leases_only_for_its_first_requests_and_the_rest_still_hit() {
+    let host = Host::new();
+    host.engine().store(with(text(30), |prompt| prompt.load = false));
+    let (runtime, mut scheduler) = scheduler_on_a_still_runtime(&host);
+    (0..100).for_each(|id| scheduler.arrive(&id.to_string(), Some(text(30))).unwrap());
+    assert_eq!(runtime.metrics().num_alive_tasks(), 32);
+    runtime.block_on(async {
+        while scheduler.matched("99", 0).inspect(|tokens| assert_eq!(*tokens, 24)).is_none() {
+            tokio::task::yield_now().await;
+        }
+    });
+}
+
+#[test]
+fn a_step_waits_once_however_many_lookups_do_not_answer() {
+    let host = Host::new();
+    let (_runtime, mut scheduler) = scheduler_on_a_still_runtime(&host);
+    let ids: Vec<_> = (0..5000).map(|id| id.to_string()).collect();
+    ids.iter().for_each(|id| scheduler.arrive(id, Some(text(9))).unwrap());
+    let started = Instant::now();
+    assert!(ids.iter().all(|id| scheduler.matched(id, 0).is_none()));
+    // A wait for each would take twice this, and one for all takes a hundredth of it.
+    assert!(started.elapsed() < Duration::from_secs(5));
+}
+
+/// Its lookups run only while the test drives the runtime.
+fn scheduler_on_a_still_runtime(host: &Host) -> (tokio::runtime::Runtime, Scheduler) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (manager, handle) = (host.manager.clone(), runtime.handle().clone());
+    (runtime, Scheduler::new(manager, handle, Namespace::builder("model"), geometry()).unwrap())
 }

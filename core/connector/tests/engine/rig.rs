@@ -54,7 +54,7 @@ impl Host {
     }
 
     pub(crate) fn engine_with(&self, lookahead: usize) -> Engine<'_> {
-        let geometry = Geometry::new(SPANS.into(), RANKS, Some(CHUNK)).unwrap();
+        let geometry = geometry();
         let zeroes = || (0..LAYERS * BLOCKS * PAGE).map(|_| AtomicU8::new(0)).collect::<Bytes>();
         let memory: Vec<_> = (0..RANKS).map(|_| [zeroes(), zeroes()]).collect();
         let share = |(bytes, chunk_blocks): (&Bytes, usize)| {
@@ -183,6 +183,10 @@ impl Engine<'_> {
 
 pub(crate) fn matched(scheduler: &mut Scheduler, id: &str, computed: usize) -> usize {
     std::iter::repeat_with(|| scheduler.matched(id, computed)).flatten().next().unwrap()
+}
+
+pub(crate) fn geometry() -> Geometry {
+    Geometry::new(SPANS.into(), RANKS, Some(CHUNK)).unwrap()
 }
 
 pub(crate) fn drain(worker: &mut Worker) -> Vec<Finished> {
