@@ -54,6 +54,8 @@ pub use kvrack_manager::{config::default_socket, *};
 pub use kvrack_memory::Numa;
 #[doc(inline)]
 pub use kvrack_mock as mock;
+#[doc(inline)]
+pub use kvrack_primitives as primitives;
 pub use kvrack_server::connect;
 #[doc(hidden)]
 pub use kvrack_server::ensure_server;

@@ -1,6 +1,6 @@
 //! Tokens and block ids, from a list or from any buffer of integers.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, ops::RangeInclusive};
 
 use kvrack::Error;
 use pyo3::{
@@ -19,8 +19,11 @@ const MAX_LEN: usize = 16 << 20;
 /// Numbers that should each fit 32 bits.
 pub(crate) struct Integers {
     name: &'static str,
+    range: Bounds,
     source: Source,
 }
+
+type Bounds = RangeInclusive<i64>;
 
 enum Source {
     List(Vec<u32>),
@@ -30,24 +33,33 @@ enum Source {
 impl Integers {
     /// `name` is the argument's, for errors.
     pub(crate) fn of(object: &Bound<'_, PyAny>, name: &'static str) -> PyResult<Self> {
+        Self::within(object, name, 0..=u32::MAX.into())
+    }
+
+    /// Numbers of 32 bits with a sign, which [`read`](Self::read) gives as their bits.
+    pub(crate) fn signed(object: &Bound<'_, PyAny>, name: &'static str) -> PyResult<Self> {
+        Self::within(object, name, i32::MIN.into()..=i32::MAX.into())
+    }
+
+    fn within(object: &Bound<'_, PyAny>, name: &'static str, range: Bounds) -> PyResult<Self> {
         let listed = object.is_instance_of::<PyList>()
             || object.is_instance_of::<PyTuple>()
             || object.is_instance_of::<PyRange>();
         let source = match listed {
-            true => Source::List(from_list(object, name)?),
+            true => Source::List(from_list(object, name, &range)?),
             false => Source::Buffer(Tensor::find(object, name)?.ok_or_else(|| {
                 let given = type_name(object);
                 InputError::new_err(format!("{name} is of type {given}; give a list or an array"))
             })?),
         };
-        Ok(Self { name, source })
+        Ok(Self { name, range, source })
     }
 
     /// It needs no GIL. A contiguous buffer of `u32` or `i32` is not copied.
     pub(crate) fn read(&self) -> kvrack::Result<Cow<'_, [u32]>> {
         match &self.source {
             Source::List(numbers) => Ok(numbers.into()),
-            Source::Buffer(tensor) => from_buffer(tensor, self.name),
+            Source::Buffer(tensor) => from_buffer(tensor, self.name, &self.range),
         }
     }
 
@@ -71,18 +83,18 @@ pub(crate) fn natural(number: i64, name: &str) -> PyResult<usize> {
     usize::try_from(number).map_err(negative)
 }
 
-fn from_list(list: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<u32>> {
+fn from_list(list: &Bound<'_, PyAny>, name: &str, range: &Bounds) -> PyResult<Vec<u32>> {
     let len = list.len().unwrap_or(usize::MAX);
     check_len(len, name).or_raise()?;
     let mut numbers = Vec::with_capacity(len);
     let mut push = |item: Bound<'_, PyAny>| {
         let index = numbers.len();
-        match item.extract() {
-            Ok(number) => numbers.push(number),
-            Err(_) if item.hasattr("__index__")? => {
-                return Err(out_of_range(name, index, item)).or_raise();
+        match item.extract::<i64>() {
+            Ok(number) if range.contains(&number) => numbers.push(number as u32),
+            _ if item.hasattr("__index__")? => {
+                return Err(out_of_range(name, index, item, range)).or_raise();
             }
-            Err(_) => {
+            _ => {
                 let message =
                     format!("{name}[{index}] is of type {}; give an int", type_name(&item));
                 return Err(InputError::new_err(message));
@@ -97,7 +109,11 @@ fn from_list(list: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<u32>> {
     Ok(numbers)
 }
 
-fn from_buffer<'a>(tensor: &'a Tensor, name: &str) -> kvrack::Result<Cow<'a, [u32]>> {
+fn from_buffer<'a>(
+    tensor: &'a Tensor,
+    name: &str,
+    range: &Bounds,
+) -> kvrack::Result<Cow<'a, [u32]>> {
     let (Element::Integer { signed, big_endian }, ..=8) = (tensor.element, tensor.item_bytes)
     else {
         return Err(Error::input(format!("{name} must be integers; convert the array to uint32")));
@@ -113,14 +129,15 @@ fn from_buffer<'a>(tensor: &'a Tensor, name: &str) -> kvrack::Result<Cow<'a, [u3
     match (tensor.item_bytes, native) {
         (4, Some(bytes)) => {
             if let Ok(numbers) = bytemuck::try_cast_slice::<_, u32>(bytes)
-                && (!signed || numbers.iter().fold(0, |all, each| all | each) >> 31 == 0)
+                && (signed == (*range.start() < 0)
+                    || numbers.iter().fold(0, |all, each| all | each) >> 31 == 0)
             {
                 return Ok(numbers.into());
             }
         }
         (8, Some(bytes)) => {
             let wide = bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes);
-            if wide.clone().fold(0, |all, each| all | each) >> 32 == 0 {
+            if wide.clone().fold(0, |all, each| all | each) <= *range.end() as u64 {
                 return Ok(wide.map(|number| number as u32).collect());
             }
         }
@@ -128,7 +145,8 @@ fn from_buffer<'a>(tensor: &'a Tensor, name: &str) -> kvrack::Result<Cow<'a, [u3
     }
     let narrow = |(index, bytes)| {
         let number = widen(bytes, signed, big_endian);
-        u32::try_from(number).map_err(|_| out_of_range(name, index, number))
+        let fitting = i64::try_from(number).ok().filter(|number| range.contains(number));
+        fitting.map(|number| number as u32).ok_or_else(|| out_of_range(name, index, number, range))
     };
     elements.enumerate().map(narrow).collect()
 }
@@ -150,6 +168,7 @@ fn check_len(len: usize, name: &str) -> kvrack::Result<()> {
     }
 }
 
-fn out_of_range(name: &str, index: usize, number: impl std::fmt::Display) -> Error {
-    Error::input(format!("{name}[{index}] is {number}, out of the range 0 to {}", u32::MAX))
+fn out_of_range(name: &str, index: usize, number: impl std::fmt::Display, range: &Bounds) -> Error {
+    let (least, most) = (range.start(), range.end());
+    Error::input(format!("{name}[{index}] is {number}, out of the range {least} to {most}"))
 }

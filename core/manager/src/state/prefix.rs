@@ -1,7 +1,7 @@
 //! The longest prefix that every layer group can serve on all its ranks.
 
 use kvrack_backend::{ChunkId, Key};
-use kvrack_collections::{Bitmap, fold, unfold};
+use kvrack_primitives::{Bitmap, fold, unfold};
 
 use crate::{Chain, identity::chain::offset};
 
@@ -39,8 +39,10 @@ pub(super) fn longest_prefix(
         within.for_each(|chunk| found.set(number * chunks + chunk));
     }
     let windows: Vec<_> = groups.iter().map(|group| group.window).collect();
-    let hit = fold(&found, chunks, 1, &windows).highest_set_bit().unwrap_or(0);
-    let needed = unfold(hit, chunks, 1, &windows);
+    let servable = fold(&found, chunks, 1, &windows).ok();
+    let hit = servable.and_then(|lengths| lengths.highest_set_bit()).unwrap_or(0);
+    // The limits of a chain keep it far below those of a bitmap.
+    let Ok(needed) = unfold(hit, chunks, 1, &windows) else { return (0, Vec::new()) };
 
     let mut leased = Vec::new();
     for (number, (positions, ids)) in whole.iter().enumerate() {
