@@ -2,38 +2,69 @@
 
 from typing import Any, NamedTuple
 
-# Kinds are matched by name, because a subclass may keep less than every token's KV.
-_FULL_SPECS = {"FullAttentionSpec", "MLAAttentionSpec"}
-_FULL_MANAGER = "FullAttentionManager"
+# Kinds are matched by name, because a subclass may keep other tokens' KV than its base does.
+_KINDS = {
+    "FullAttentionSpec": "full",
+    "MLAAttentionSpec": "full",
+    "SlidingWindowSpec": "window",
+    "MambaSpec": "recurrent",
+    "FullAttentionManager": "full",
+    "SlidingWindowManager": "window",
+    "MambaManager": "recurrent",
+}
+KNOWN_KINDS = frozenset(_KINDS.values())
 
 
 class Group(NamedTuple):
     """Layers that share a block table."""
 
     layers: list[str]
-    block_tokens: int
-    kind: str
-    is_full_attention: bool
     specs: list[Any]
+    kind: str
+    """One of `KNOWN_KINDS`, or else vLLM's name for it."""
+    block_tokens: int
+    window_tokens: int
+    is_context_sharded: bool
+    is_replicated: bool
+    is_cacheable: bool
+    """Whether vLLM can take up a prefix from its blocks."""
 
 
 def groups(kv_cache_config: Any) -> list[Group]:
-    return [_group(group) for group in kv_cache_config.kv_cache_groups]
+    cacheable = kv_cache_config.prefix_cacheable_group_ids
+    numbered = enumerate(kv_cache_config.kv_cache_groups)
+    return [_group(group, number in cacheable) for number, group in numbered]
 
 
-def _group(group: Any) -> Group:
+def _group(group: Any, is_cacheable: bool) -> Group:
     if hasattr(group, "manager_config"):
         # 0.35: a spec says only how a page is laid out, and the manager says which are kept.
-        specs, block_tokens = list(group.distinct_specs), group.block_size
-        kind = group.manager_cls.__name__
-        is_full = kind == _FULL_MANAGER
+        specs, table, policy = list(group.distinct_specs), group, group.manager_config.params
+        names = [group.manager_cls.__name__]
+        is_aligned = getattr(policy, "enable_prefix_caching", True)
     else:
         spec = group.kv_cache_spec
         specs = list(dict.fromkeys(getattr(spec, "kv_cache_specs", {"": spec}).values()))
-        names = {type(spec).__name__ for spec in specs}
-        kind, block_tokens = "+".join(sorted(names)), spec.block_size
-        is_full = names <= _FULL_SPECS
-    return Group(list(group.layer_names), block_tokens, kind, is_full, specs)
+        table = policy = specs[0]
+        names = [type(spec).__name__ for spec in specs]
+        is_aligned = getattr(policy, "mamba_cache_mode", "align") == "align"
+    kind = "+".join(sorted({_KINDS.get(name, name) for name in names}))
+    return Group(
+        layers=list(group.layer_names),
+        specs=specs,
+        kind=kind,
+        block_tokens=table.block_size,
+        window_tokens=policy.sliding_window + policy.extra_retained_tokens
+        if kind == "window"
+        else 0,
+        is_context_sharded=table.dcp_sharded,
+        is_replicated=all(map(_is_replicated, specs)),
+        is_cacheable=is_cacheable and is_aligned,
+    )
+
+
+def _is_replicated(spec: Any) -> bool:
+    return getattr(spec, "max_tp_shards", None) == 1 or getattr(spec, "tp_replicated", False)
 
 
 def is_causal(vllm_config: Any, groups: list[Group]) -> bool:

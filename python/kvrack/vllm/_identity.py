@@ -34,12 +34,11 @@ def model_name(vllm_config: Any) -> str:
 
 def engine_fields(vllm_config: Any, revision: str) -> dict[str, str]:
     model, cache = vllm_config.model_config, vllm_config.cache_config
-    parallel, lora = vllm_config.parallel_config, vllm_config.lora_config
+    lora = vllm_config.lora_config
     fields = {
         "revision": revision,
         "engine": f"vllm {vllm.__version__}",
         "dtype": f"{model.dtype} with {cache.cache_dtype} KV".removeprefix("torch."),
-        "parallel": f"tp {parallel.tensor_parallel_size} pp {parallel.pipeline_parallel_size}",
         **_model_fields(model, vllm_config.load_config, revision),
     }
     if model.multimodal_config is not None:

@@ -24,13 +24,15 @@ class Greeting(KVConnectorHandshakeMetadata):
     """The device and inode of its socket, whose path may differ between containers."""
     fields: dict[str, str]
     """Its share of the engine's identity."""
+    replicated: list[bool]
+    """For each group, whether all of its layers here are. The scheduler sees only one layer."""
 
     @classmethod
-    def here(cls, socket: str, fields: dict[str, str]) -> Self:
+    def here(cls, socket: str, fields: dict[str, str], replicated: list[bool]) -> Self:
         boot_id = Path("/proc/sys/kernel/random/boot_id")
         name, stat = platform.node(), os.stat(socket)
         boot = boot_id.read_text() if boot_id.exists() else name
-        return cls(name, boot, (stat.st_dev, stat.st_ino), fields)
+        return cls(name, boot, (stat.st_dev, stat.st_ino), fields, replicated)
 
 
 @dataclass

@@ -5,10 +5,10 @@ from collections import Counter
 from typing import Any
 
 from kvrack import Error, Store, _native
-from kvrack.vllm import _identity
+from kvrack.vllm import _compat, _identity
 from kvrack.vllm._messages import Greeting, Step
 from kvrack.vllm._prompts import Prompts
-from kvrack.vllm._settings import Settings, several_hosts, several_servers
+from kvrack.vllm._settings import Settings, geometry, several_hosts, several_servers
 
 # vLLM shows only the loggers under its own.
 _log = logging.getLogger("vllm.kvrack")
@@ -20,6 +20,7 @@ class SchedulerHooks:
     _vllm_config: Any
     _kv_cache_manager: Any
     _settings: Settings
+    _groups: list[_compat.Group]
     _geometry: _native.Geometry
     _socket: str
     _store: Store
@@ -29,12 +30,17 @@ class SchedulerHooks:
     ) -> None:
         """vLLM calls this once, before any request. Only now is the identity complete."""
         config, ranks = self._vllm_config, [metadata[rank] for rank in sorted(metadata)]
-        everyone = [Greeting.here(self._socket, {}), *ranks]
+        everyone = [Greeting.here(self._socket, {}, []), *ranks]
         hosts = {process.boot_id: process.host_name for process in everyone}
         if len(hosts) > 1:
             raise several_hosts(" and ".join(hosts.values()))
         if len({tuple(process.server) for process in everyone}) > 1:
             raise several_servers()
+        groups = [
+            group._replace(is_replicated=all(rank.replicated[number] for rank in ranks))
+            for number, group in enumerate(self._groups)
+        ]
+        self._geometry = geometry(config, groups, self._settings)
         model = _identity.model_name(config)
         fields = _identity.engine_fields(config, self._settings.revision)
         fields |= _identity.merged([rank.fields for rank in ranks])
@@ -69,6 +75,7 @@ class SchedulerHooks:
     ) -> tuple[int | None, bool]:
         self._tell_tokens(request)
         tokens = self._scheduler.matched(request.request_id, num_computed_tokens)
+        # Never synchronous: vLLM would read recurrent state before the load has written it.
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
@@ -85,8 +92,14 @@ class SchedulerHooks:
             # What is scheduled may be a draft, or a token that is still being sampled. Neither is
             # among the request's tokens.
             computed = min(request.num_computed_tokens + scheduled, request.num_tokens)
-            if self._scheduler.is_due(request_id, computed):
-                self._save(request, computed)
+            if self._scheduler.is_due(request_id, computed) and self._prepare_save(request):
+                tables = self._kv_cache_manager.get_block_ids(request_id)
+                self._scheduler.save(request_id, computed, tables)
+        offered = scheduler_output.kv_connector_block_state.boundary_state_offloads
+        for request_id, boundaries in offered.items():
+            if request_id in self._requests and self._prepare_save(self._requests[request_id]):
+                self._scheduler.save_states(request_id, boundaries)
+        self._apply_pins()
         return Step(self._scheduler.take_plan(), not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -116,14 +129,13 @@ class SchedulerHooks:
         self._scheduler.reset()
         return True
 
-    def _save(self, request: Any, computed: int) -> None:
+    def _prepare_save(self, request: Any) -> bool:
+        """False if the request can be stored no more."""
         if self._prompts.adapter(request) is None:
             self._scheduler.stop_storing(request.request_id)
-            return
+            return False
         self._tell_tokens(request)
-        tables = self._kv_cache_manager.get_block_ids(request.request_id)
-        self._scheduler.save(request.request_id, computed, tables)
-        self._apply_pins()
+        return True
 
     def _tell_tokens(self, request: Any) -> None:
         told = self._scheduler.tokens(request.request_id)

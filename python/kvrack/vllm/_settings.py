@@ -58,8 +58,12 @@ def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) 
         raise _refusal(f"its KV cache is on {device}, and only KV in host memory is supported")
     if parallel.nnodes_within_dp > 1:
         raise several_hosts(f"{parallel.nnodes_within_dp} nodes")
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        raise _refusal("context parallelism is not supported; use tensor or pipeline ranks")
+    if (prefill := parallel.prefill_context_parallel_size) > 1:
+        raise _refusal(
+            f"prefill context parallelism is not supported, and it has {prefill} such ranks beside "
+            f"{parallel.decode_context_parallel_size} of decode context; "
+            "give --prefill-context-parallel-size 1"
+        )
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise _refusal(
             "with external_launcher each rank schedules alone, and their hits could differ"
@@ -68,18 +72,44 @@ def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) 
         raise _refusal("its attention is not causal, so the KV of a prefix depends on what follows")
     if not groups:
         raise _refusal("the model has no KV cache")
-    if len(groups) > 1 or not groups[0].is_full_attention:
-        kinds = ", ".join(dict.fromkeys(group.kind for group in groups))
-        raise _refusal(
-            f"only one layer group, of full attention, is supported, and this model has {kinds}; "
-            "--disable-hybrid-kv-cache-manager makes one of full and sliding-window layers"
-        )
+    for group in groups:
+        _check_group(vllm_config, group)
     return _native.Geometry(
-        [group.block_tokens for group in groups],
-        parallel.tensor_parallel_size * parallel.pipeline_parallel_size,
+        groups,
+        (parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
+        (parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size),
         settings.chunk_tokens,
         vllm_config.num_prefill_lookahead_tokens,
     )
+
+
+def _check_group(vllm_config: Any, group: _compat.Group) -> None:
+    if group.kind not in _compat.KNOWN_KINDS:
+        raise _refusal(
+            f"it has layers of {group.kind}, and only full attention, sliding windows and "
+            "recurrent state are supported"
+        )
+    if group.kind == "recurrent" and not group.is_cacheable:
+        raise _refusal(
+            "vLLM hands off recurrent state only in the cache mode align; "
+            "give --enable-prefix-caching, which selects it"
+        )
+    if not group.is_cacheable:
+        raise _refusal(f"vLLM leaves its {group.kind} layers out of prefix caching")
+    if not group.layers:
+        stages = vllm_config.parallel_config.pipeline_parallel_size
+        raise _refusal(
+            f"one of its {stages} pipeline stages has no layer of a {group.kind} group; move the "
+            "cuts with VLLM_PP_LAYER_PARTITION, or give --pipeline-parallel-size 1"
+        )
+    # With drafts, vLLM moves a state into its block only after it knows which were accepted.
+    if (drafts := vllm_config.speculative_config) is not None and (
+        group.kind == "recurrent" or (group.kind == "window" and drafts.method != "ngram")
+    ):
+        raise _refusal(
+            f"{drafts.method} drafts are not supported with {group.kind} layers; "
+            "leave out --speculative-config"
+        )
 
 
 def check_room(store: Store, chunk_bytes: int, chunk_tokens: int) -> None:

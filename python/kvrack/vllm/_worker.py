@@ -49,7 +49,7 @@ class WorkerHooks:
     def get_handshake_metadata(self) -> Greeting:
         layouts = self._registered.layouts
         fields = _identity.rank_fields(self._vllm_config, self._groups, layouts)
-        return Greeting.here(self._socket, fields)
+        return Greeting.here(self._socket, fields, [group.is_replicated for group in self._groups])
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if (step := self._connector_metadata) is not None:

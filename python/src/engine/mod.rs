@@ -5,12 +5,12 @@ mod worker;
 
 use std::{ffi::OsString, path::PathBuf};
 
-use kvrack_connector::engine;
+use kvrack_connector::engine::{self, Group, Kind, Ranks};
 use kvrack_lock::Mutex;
 use pyo3::prelude::*;
 
 use crate::{
-    error::OrRaise,
+    error::{InputError, OrRaise},
     process::{Local, Process},
     store::Store,
 };
@@ -43,16 +43,45 @@ fn fingerprint(py: Python<'_>, path: PathBuf) -> PyResult<Option<String>> {
 #[pyclass(frozen, module = "kvrack._native")]
 struct Geometry(engine::Geometry);
 
+/// A Python object with these attributes.
+#[derive(FromPyObject)]
+struct DescribedGroup {
+    kind: String,
+    block_tokens: usize,
+    window_tokens: usize,
+    is_context_sharded: bool,
+    is_replicated: bool,
+}
+
+impl DescribedGroup {
+    fn group(&self) -> PyResult<Group> {
+        let kind = match self.kind.as_str() {
+            "full" => Kind::Full,
+            "window" => Kind::Window(self.window_tokens),
+            "recurrent" => Kind::Recurrent,
+            other => return Err(InputError::new_err(format!("{other} is no kind of layer group"))),
+        };
+        let mut group = Group::new(kind, self.block_tokens);
+        (group.context_sharded, group.replicated) = (self.is_context_sharded, self.is_replicated);
+        Ok(group)
+    }
+}
+
 #[pymethods]
 impl Geometry {
+    /// `ranks` is tensor by pipeline, and `decode_context` is its ranks and its interleave.
     #[new]
     fn new(
-        spans: Vec<usize>,
-        ranks: usize,
+        groups: Vec<DescribedGroup>,
+        ranks: (usize, usize),
+        decode_context: (usize, usize),
         chunk_tokens: Option<usize>,
         lookahead: usize,
     ) -> PyResult<Self> {
-        let geometry = engine::Geometry::new(spans, ranks, chunk_tokens).or_raise()?;
+        let groups = groups.iter().map(DescribedGroup::group).collect::<PyResult<Vec<_>>>()?;
+        let ((tensor, pipeline), (context, interleave)) = (ranks, decode_context);
+        let ranks = Ranks::new(tensor, pipeline).with_decode_context(context, interleave);
+        let geometry = engine::Geometry::new(&groups, ranks, chunk_tokens).or_raise()?;
         Ok(Self(geometry.with_lookahead(lookahead)))
     }
 

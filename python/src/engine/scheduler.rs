@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kvrack::Namespace;
-use kvrack_connector::engine::{self, Input, Prompt, Report};
+use kvrack_connector::engine::{self, Boundary, Input, Prompt, Report};
 use pyo3::prelude::*;
 
 use super::{Bond, Geometry};
@@ -90,6 +90,12 @@ impl Scheduler {
 
     fn save(&self, id: &str, computed: usize, tables: Vec<Vec<u32>>) -> PyResult<()> {
         self.0.with(|scheduler| scheduler.save(id, computed, &tables))?.or_raise()
+    }
+
+    fn save_states(&self, id: &str, boundaries: Vec<(usize, u32, usize)>) -> PyResult<()> {
+        let boundary = |(group, block, tokens)| Boundary { group, block, tokens };
+        let boundaries: Vec<_> = boundaries.into_iter().map(boundary).collect();
+        self.0.with(|scheduler| scheduler.save_states(id, &boundaries))?.or_raise()
     }
 
     fn stop_storing(&self, id: &str) -> PyResult<()> {

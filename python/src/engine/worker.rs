@@ -38,7 +38,7 @@ impl Worker {
         blocks: usize,
         threads: usize,
     ) -> PyResult<Self> {
-        let groups = groups.iter().zip(geometry.0.chunk_blocks());
+        let groups = groups.iter().zip(geometry.0.kept_blocks());
         let groups = groups.map(|(layers, chunk_blocks)| share(layers, blocks, chunk_blocks));
         let groups = groups.collect::<PyResult<Vec<_>>>()?;
         let layouts = groups.iter().map(|group| group.layout().name().into()).collect();

@@ -26,6 +26,7 @@ PRELOADED = [
     "vllm.entrypoints.llm",
     "vllm.model_executor.models.gemma3",
     "vllm.model_executor.models.llama",
+    "vllm.model_executor.models.qwen3_5",
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.attention.backends.cpu_attn",
     "vllm.v1.core.sched.scheduler",

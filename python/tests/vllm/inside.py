@@ -32,14 +32,30 @@ class Answer(NamedTuple):
 
 
 def make_models(folder):
-    """Two Llamas that differ only in their weights, two adapters, and a hybrid model."""
+    """Two Llamas that differ only in their weights, two adapters, and two hybrid models."""
     import torch
     from safetensors.torch import save_file
-    from transformers import AutoModelForCausalLM, Gemma3TextConfig, LlamaConfig
+    from transformers import AutoModelForCausalLM, Gemma3TextConfig, LlamaConfig, Qwen3_5TextConfig
 
-    layer_types = ["sliding_attention", "full_attention"]
-    hybrid = Gemma3TextConfig(**SHAPE, layer_types=layer_types, sliding_window=256)
-    configs = {"llama": LlamaConfig(**SHAPE), "retrained": LlamaConfig(**SHAPE), "hybrid": hybrid}
+    deeper = SHAPE | {"num_hidden_layers": 4}
+    configs = {
+        "llama": LlamaConfig(**SHAPE),
+        "retrained": LlamaConfig(**SHAPE),
+        "window": Gemma3TextConfig(
+            **deeper,
+            layer_types=["sliding_attention", "full_attention"] * 2,
+            sliding_window=256,
+            query_pre_attn_scalar=64,
+        ),
+        "recurrent": Qwen3_5TextConfig(
+            **deeper,
+            layer_types=["linear_attention", "full_attention"] * 2,
+            linear_key_head_dim=128,
+            linear_value_head_dim=128,
+            linear_num_key_heads=2,
+            linear_num_value_heads=2,
+        ),
+    }
     torch.manual_seed(0)
     for name, config in configs.items():
         AutoModelForCausalLM.from_config(config).to(torch.bfloat16).save_pretrained(folder / name)
@@ -58,12 +74,13 @@ def start(model, transfer, blocks=64, **options):
     from vllm import LLM, ModelRegistry
     from vllm.model_executor.models.gemma3 import Gemma3ForCausalLM
     from vllm.model_executor.models.llama import LlamaForCausalLM
+    from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
     from vllm.v1.executor import multiproc_executor
 
     # On the CPU vLLM insists on spawning its workers, and each would import it again.
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
     # Given a class, vLLM starts no process to inspect it.
-    for architecture in (LlamaForCausalLM, Gemma3ForCausalLM):
+    for architecture in (LlamaForCausalLM, Gemma3ForCausalLM, Qwen3_5ForCausalLM):
         ModelRegistry.register_model(architecture.__name__, architecture)
     # vLLM sets up its loggers anew as it starts, which drops their handlers but not their filters.
     logging.getLogger("vllm.kvrack").addFilter(_note_warning)
@@ -168,29 +185,47 @@ def spoil_kv():
         layer.neg_()
 
 
-def ask_and_compare_pages(prompts, **sampling):
-    """Holds each page that is loaded against those that were computed for the same tokens."""
+def _tensors(group):
+    """Those of a group's layers, each indexed by block."""
+    scheduler = _scheduler()
+    layers = scheduler.vllm_config.compilation_config.static_forward_context
+    for name in scheduler.kv_cache_config.kv_cache_groups[group].layer_names:
+        cache = layers[name].kv_cache
+        for tensor in cache if isinstance(cache, tuple | list) else [cache]:
+            yield tensor.unflatten(0, (scheduler.kv_cache_config.num_blocks, -1))
+
+
+def _pages(request):
+    """The bytes of each full block, by its group and the tokens up to its end."""
     import torch
 
+    scheduler, computed = _scheduler(), request.num_computed_tokens
+    for group, table in enumerate(scheduler.kv_cache_manager.get_block_ids(request.request_id)):
+        spec = scheduler.kv_cache_config.kv_cache_groups[group].kv_cache_spec
+        for end, block in zip(
+            range(spec.block_size, computed + 1, spec.block_size), table, strict=False
+        ):
+            # Only a recurrent group's last block is known to hold the state at its position.
+            if block and (end == computed or type(spec).__name__ != "MambaSpec"):
+                parts = [tensor[block].flatten().view(torch.uint8) for tensor in _tensors(group)]
+                yield (group, *request.all_token_ids[:end]), torch.cat(parts).numpy().tobytes()
+
+
+def ask_and_compare_pages(prompts, **sampling):
+    """Holds each page that is loaded against those that were computed for the same tokens."""
     scheduler, computed, counts = _scheduler(), collections.defaultdict(set), collections.Counter()
     update = scheduler.update_from_output
-
-    def pages(request):
-        [table] = scheduler.kv_cache_manager.get_block_ids(request.request_id)
-        for index, block in enumerate(table[: request.num_computed_tokens // BLOCK]):
-            page = torch.stack([layer[block] for layer in _layers()]).view(torch.uint8)
-            yield tuple(request.all_token_ids[: (index + 1) * BLOCK]), page.numpy().tobytes()
 
     def watch(step, output):
         counts["preempted"] += len(step.preempted_req_ids)
         for request in scheduler.running:
-            for tokens, page in pages(request):
+            for tokens, page in _pages(request):
                 computed[tokens].add(page)
         transfers = output.kv_connector_output
         for request_id in (transfers and transfers.finished_recving) or ():
             request = scheduler.requests[request_id]
             counts["resumed"] += bool(request.num_preemptions)
-            for tokens, page in pages(request):
+            for tokens, page in _pages(request):
                 counts["right" if page in computed[tokens] else "wrong"] += 1
         return update(step, output)
 
@@ -199,6 +234,29 @@ def ask_and_compare_pages(prompts, **sampling):
         answers = ask_together(prompts, **sampling)
         finish_saves()
     return answers, counts
+
+
+def count_groups():
+    return len(_scheduler().kv_cache_config.kv_cache_groups)
+
+
+def ask_with_a_group_zeroed(prompt, group):
+    """Zeroes what the load has written for one layer group, before the request goes on."""
+    scheduler = _scheduler()
+    update = scheduler.update_from_output
+
+    def zero(step, output):
+        transfers = output.kv_connector_output
+        for request_id in (transfers and transfers.finished_recving) or ():
+            blocks = scheduler.kv_cache_manager.get_block_ids(request_id)[group]
+            for tensor in _tensors(group):
+                tensor[blocks] = 0
+        return update(step, output)
+
+    scheduler.update_from_output = zero
+    answer = ask(prompt)
+    del scheduler.update_from_output
+    return answer
 
 
 def kill_during_next_load(server):
@@ -289,7 +347,7 @@ def greet_as_if(**changes):
     from kvrack.vllm._messages import Greeting
 
     connector = _scheduler().connector
-    greeting = dataclasses.replace(Greeting.here(connector._socket, {}), **changes)
+    greeting = dataclasses.replace(Greeting.here(connector._socket, {}, []), **changes)
     connector.set_xfer_handshake_metadata_pp_aware({(0, 0): greeting})
 
 
@@ -303,3 +361,20 @@ def connect_as_if(part, name, value):
         type(connector)(config, connector.role, connector._kv_cache_config).shutdown()
     finally:
         setattr(getattr(config, part), name, before)
+
+
+def connect_with_a_group_of(kind, **changes):
+    """Makes another connector for this engine, as if its layer group were another."""
+    from vllm.v1 import kv_cache_interface
+
+    connector = _scheduler().connector
+    config = connector._kv_cache_config
+    [group] = config.kv_cache_groups
+    spec = kv_cache_interface.replace_as(
+        group.kv_cache_spec,
+        getattr(kv_cache_interface, kind),
+        drop=("sliding_window", "attention_chunk_size", "non_causal"),
+    )
+    groups = [dataclasses.replace(group, kv_cache_spec=spec, **changes)]
+    config = dataclasses.replace(config, kv_cache_groups=groups)
+    type(connector)(connector._vllm_config, connector.role, config).shutdown()

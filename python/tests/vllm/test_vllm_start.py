@@ -32,17 +32,6 @@ def test_with_no_settings_engines_share_a_default_server(engine):
     assert second.ask(prompt(1)).cached == 3 * CHUNK
 
 
-def test_a_hybrid_model_is_refused_and_the_advice_works(engine, serve):
-    server = serve(RAM)
-    with pytest.raises(Failed, match="only one layer group, of full attention"):
-        engine(server, model="hybrid")
-    cached = engine(server, model="hybrid", disable_hybrid_kv_cache_manager=True)
-    cached.ask(prompt(1))
-    own = cached.ask(prompt(1))
-    cached.forget()
-    assert cached.ask(prompt(1)) == own
-
-
 def test_mistakes_are_refused_with_the_reason(engine, serve, home):
     server = serve(RAM)
     running = engine(server)
@@ -61,11 +50,19 @@ def test_mistakes_are_refused_with_the_reason(engine, serve, home):
     for setting, reason in [
         (("device_config", "device_type", "cuda"), "its KV cache is on cuda"),
         (("parallel_config", "nnodes", 2), "its ranks are on 2 nodes"),
-        (("parallel_config", "decode_context_parallel_size", 2), "context parallelism"),
+        (("parallel_config", "decode_context_parallel_size", 2), "divide the 1 tensor ranks"),
+        (("parallel_config", "prefill_context_parallel_size", 2), "prefill context parallelism"),
         (("attention_config", "use_non_causal", True), "not causal"),
     ]:
         with pytest.raises(Failed, match=reason):
             running.connect_as_if(*setting)
+    for kind, changes, reason in [
+        ("CrossAttentionSpec", {}, "it has layers of CrossAttentionSpec"),
+        ("FullAttentionSpec", {"layer_names": []}, "pipeline stages has no layer of a full group"),
+        ("FullAttentionSpec", {"enable_kv_transfer": False}, "out of prefix caching"),
+    ]:
+        with pytest.raises(Failed, match=reason):
+            running.connect_with_a_group_of(kind, **changes)
     with pytest.raises(Failed, match=r"its ranks are on .* and elsewhere"):
         running.greet_as_if(host_name="elsewhere", boot_id="another boot")
     with pytest.raises(Failed, match="its ranks have joined different servers"):

@@ -5,29 +5,49 @@ use std::ops::Range;
 use kvrack_backend::{Error, Result};
 use kvrack_manager::NamespaceBuilder;
 
-use super::plan::Blocks;
+use super::{
+    Group, Kind, NULL_BLOCK, Ranks, group::Chunked, plan::Run, ranks::greatest_common_divisor,
+};
 
-/// The layer groups and ranks of an engine. Every group is of full attention.
+/// The layer groups and ranks of an engine.
 #[derive(Clone, Debug)]
 pub struct Geometry {
     chunk_tokens: usize,
-    spans: Vec<usize>,
+    groups: Vec<Chunked>,
     /// The least number of tokens that is whole blocks in every group.
     step: usize,
-    pub(super) ranks: usize,
+    pub(super) ranks: Ranks,
     pub(super) lookahead: usize,
 }
 
+/// The engine's word that a block holds a recurrent group's state after exactly so many tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Boundary {
+    /// Which group.
+    pub group: usize,
+    /// The block, which nothing writes after this step's forward pass.
+    pub block: u32,
+    /// The tokens that the state has seen.
+    pub tokens: usize,
+}
+
 impl Geometry {
-    /// `spans` has the tokens that one block covers, for each group. Without `chunk_tokens`, a
-    /// chunk is the fewest whole blocks that hold 256 tokens.
-    pub fn new(spans: Vec<usize>, ranks: usize, chunk_tokens: Option<usize>) -> Result<Self> {
+    /// Without `chunk_tokens`, a chunk is the fewest whole blocks that hold 256 tokens. With
+    /// recurrent state it is the fewest of all, so that it ends at every boundary.
+    pub fn new(groups: &[Group], ranks: Ranks, chunk_tokens: Option<usize>) -> Result<Self> {
+        ranks.check(groups)?;
+        if groups.iter().any(|group| matches!(group.kind, Kind::Window(..2))) {
+            return Err(Error::input("a window of under 2 tokens keeps no KV; give 2 or more"));
+        }
+        let span = |group: &Group| group.block_tokens.saturating_mul(ranks.dealt(group));
+        let spans: Vec<_> = groups.iter().map(span).collect();
         let step = spans.iter().copied().try_fold(1, least_common_multiple);
-        let Some(step) = step.filter(|_| !spans.is_empty() && ranks > 0) else {
-            let message = format!("blocks of {spans:?} tokens on {ranks} ranks make no chunk");
-            return Err(Error::input(message));
+        let Some(step) = step.filter(|_| !spans.is_empty()) else {
+            return Err(Error::input(format!("blocks of {spans:?} tokens make no chunk")));
         };
-        let chunk_tokens = chunk_tokens.unwrap_or(256_usize.next_multiple_of(step));
+        let is_recurrent = groups.iter().any(|group| group.kind == Kind::Recurrent);
+        let least: usize = if is_recurrent { 1 } else { 256 };
+        let chunk_tokens = chunk_tokens.unwrap_or(least.next_multiple_of(step));
         if chunk_tokens == 0 || !chunk_tokens.is_multiple_of(step) {
             return Err(Error::input(format!(
                 "chunk_tokens is {chunk_tokens}, which is not whole blocks of {spans:?} tokens; \
@@ -35,7 +55,14 @@ impl Geometry {
                 (chunk_tokens / step).max(1) * step
             )));
         }
-        Ok(Self { chunk_tokens, spans, step, ranks, lookahead: 0 })
+        let cut = |(group, span): (&Group, usize)| Chunked {
+            kind: group.kind,
+            span,
+            chunk_blocks: chunk_tokens / span,
+            shards: ranks.shards(group),
+        };
+        let groups = groups.iter().zip(spans).map(cut).collect();
+        Ok(Self { chunk_tokens, groups, step, ranks, lookahead: 0 })
     }
 
     /// For a draft model whose KV at one position depends on this many tokens after it.
@@ -49,21 +76,34 @@ impl Geometry {
         self.chunk_tokens
     }
 
-    /// The blocks in a chunk, for each group.
-    pub fn chunk_blocks(&self) -> Vec<usize> {
-        self.spans.iter().map(|span| self.chunk_tokens / span).collect()
+    /// The tokens that one block id covers over all ranks, for each group.
+    pub fn spans(&self) -> Vec<usize> {
+        self.groups.iter().map(|group| group.span).collect()
+    }
+
+    /// The blocks that a chunk keeps, for each group: all, those within a window of its end, or
+    /// the one with the state at its end.
+    pub fn kept_blocks(&self) -> Vec<usize> {
+        self.groups.iter().map(Chunked::kept).collect()
     }
 
     pub(super) fn describe(&self, namespace: NamespaceBuilder) -> NamespaceBuilder {
         let lookahead = if self.lookahead > 0 { self.lookahead.to_string() } else { String::new() };
-        let namespace = namespace.chunk_tokens(self.chunk_tokens).field("lookahead", lookahead);
-        self.spans.iter().fold(namespace, |namespace, _| namespace.group(None, self.ranks))
+        let blocks: Vec<_> = self.groups.iter().map(Chunked::to_string).collect();
+        let namespace = namespace
+            .chunk_tokens(self.chunk_tokens)
+            .field("blocks", blocks.join(", "))
+            .field("parallel", self.ranks.to_string())
+            .field("lookahead", lookahead);
+        self.groups.iter().fold(namespace, |namespace, group| {
+            namespace.group(group.window(), self.ranks.parts(group.shards))
+        })
     }
 
     /// The longest hit that is of use: the last token is always computed, for its logits, and a
     /// block that is written to must not be a loaded one, which others may share.
     pub(super) fn longest_hit(&self, tokens: usize) -> usize {
-        tokens.saturating_sub(1) / self.step * self.step
+        tokens.saturating_sub(1) / self.hit_step() * self.hit_step()
     }
 
     /// How many chunks will never change again, of so many tokens that are known and computed.
@@ -71,29 +111,84 @@ impl Geometry {
         tokens.saturating_sub(self.lookahead) / self.chunk_tokens
     }
 
-    /// The blocks that hold `tokens`, from a request's block table for each group.
-    pub(super) fn blocks(&self, tokens: Range<usize>, tables: &[Vec<u32>]) -> Result<Vec<Blocks>> {
-        let whole = |count: usize| count.is_multiple_of(self.step);
-        let of_group = |(span, table): (&usize, &Vec<u32>)| {
-            let first = tokens.start / span;
-            Some(Blocks { first, ids: table.get(first..tokens.end / span)?.to_vec() })
+    /// What a hit on `tokens` needs, from a request's block table for each group.
+    pub(super) fn to_load(&self, tokens: Range<usize>, tables: &[Vec<u32>]) -> Result<Vec<Run>> {
+        let is_whole =
+            tokens.start.is_multiple_of(self.step) && tokens.end.is_multiple_of(self.hit_step());
+        if !is_whole || tables.len() != self.groups.len() {
+            return Err(self.misfit(&tokens, tables));
+        }
+        let of_group = |(number, (group, table)): (usize, (&Chunked, &Vec<u32>))| {
+            let (needed, first) = group.needed(&tokens);
+            let ids = table.get(needed.clone()).ok_or_else(|| self.misfit(&tokens, tables))?;
+            if ids.contains(&NULL_BLOCK) {
+                return Err(Error::input(format!(
+                    "a hit on tokens {tokens:?} needs blocks {needed:?} of group {number}, but one \
+                     of them is the null block"
+                )));
+            }
+            let parts = self.ranks.holders(group.shards).map(|(part, _)| Some(part)).collect();
+            Ok(Run { group: number, parts, first, ids: ids.to_vec() })
         };
-        let fits = tables.len() == self.spans.len() && whole(tokens.start) && whole(tokens.end);
-        let blocks: Option<Vec<_>> = self.spans.iter().zip(tables).map(of_group).collect();
-        blocks.filter(|_| fits).ok_or_else(|| {
-            let (lens, spans) = (tables.iter().map(Vec::len).collect::<Vec<_>>(), &self.spans);
-            Error::input(format!(
-                "tokens {tokens:?} are not whole blocks of tables with {lens:?} blocks of \
-                 {spans:?} tokens"
-            ))
-        })
+        self.groups.iter().zip(tables).enumerate().map(of_group).collect()
+    }
+
+    /// What the attention groups keep of `chunks`, but for chunks that have lost a block. The table
+    /// of a recurrent group is never read.
+    pub(super) fn to_save(&self, chunks: Range<usize>, tables: &[Vec<u32>]) -> Result<Vec<Run>> {
+        let tokens = chunks.start * self.chunk_tokens..chunks.end * self.chunk_tokens;
+        let mut runs: Vec<Run> = Vec::new();
+        let groups = self.groups.iter().enumerate();
+        for (number, group) in groups.filter(|(_, group)| group.kind != Kind::Recurrent) {
+            for chunk in chunks.clone() {
+                let ids = tables.get(number).and_then(|table| table.get(group.kept_of(chunk)));
+                let ids = ids.ok_or_else(|| self.misfit(&tokens, tables))?;
+                match runs.last_mut() {
+                    _ if ids.contains(&NULL_BLOCK) => {}
+                    Some(run) if (run.group, run.chunks(ids.len()).end) == (number, chunk) => {
+                        run.ids.extend(ids);
+                    }
+                    _ => runs.push(self.saved(number, group, chunk, ids)),
+                }
+            }
+        }
+        Ok(runs)
+    }
+
+    /// The state to save, if the boundary is the end of one of the first `chunks` chunks.
+    pub(super) fn state_to_save(&self, boundary: Boundary, chunks: usize) -> Result<Option<Run>> {
+        let Boundary { group: number, block, tokens } = boundary;
+        let group = self.groups.get(number).filter(|group| group.kind == Kind::Recurrent);
+        let group = group.ok_or_else(|| {
+            Error::input(format!("group {number} is not recurrent, so it has no state to save"))
+        })?;
+        let end = tokens / self.chunk_tokens;
+        let is_end = tokens.is_multiple_of(self.chunk_tokens) && (1..=chunks).contains(&end);
+        Ok((is_end && block != NULL_BLOCK).then(|| self.saved(number, group, end - 1, &[block])))
+    }
+
+    /// Of the ranks that hold the same bytes, only the first stores them.
+    fn saved(&self, number: usize, group: &Chunked, chunk: usize, ids: &[u32]) -> Run {
+        let holders = self.ranks.holders(group.shards);
+        let parts = holders.map(|(part, is_first)| is_first.then_some(part)).collect();
+        Run { group: number, parts, first: chunk * group.kept(), ids: ids.to_vec() }
+    }
+
+    /// A window or a state serves only the end of its chunk, so with those a hit is whole chunks.
+    fn hit_step(&self) -> usize {
+        let is_full = self.groups.iter().all(|group| group.kind == Kind::Full);
+        if is_full { self.step } else { self.chunk_tokens }
+    }
+
+    fn misfit(&self, tokens: &Range<usize>, tables: &[Vec<u32>]) -> Error {
+        let (lens, spans) = (tables.iter().map(Vec::len).collect::<Vec<_>>(), self.spans());
+        Error::input(format!(
+            "tokens {tokens:?} are not whole blocks of tables with {lens:?} blocks of {spans:?} \
+             tokens"
+        ))
     }
 }
 
 fn least_common_multiple(a: usize, b: usize) -> Option<usize> {
-    let (mut divisor, mut rest) = (a, b);
-    while rest > 0 {
-        (divisor, rest) = (rest, divisor % rest);
-    }
-    (a / divisor).checked_mul(b).filter(|&multiple| multiple > 0)
+    (a / greatest_common_divisor(a, b)).checked_mul(b).filter(|&multiple| multiple > 0)
 }

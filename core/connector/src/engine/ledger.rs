@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, mem};
 
 use kvrack_manager::{Chain, Lease, service};
 
-use super::plan::{Blocks, Job, Plan, Report};
+use super::plan::{Job, Plan, Report, Run};
 
 /// Changes to the reference counts of the engine's blocks. Apply `hold` first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,13 +18,18 @@ pub struct Pins {
 
 pub(super) enum Work {
     /// The lease keeps the chunks until every rank has claimed and loaded its part.
-    Load {
-        _lease: Option<Lease>,
-    },
+    Load { _lease: Option<Lease> },
     Save {
-        first_chunk: usize,
+        /// Where to start again if it fails. A state is offered only once.
+        retry_from: Option<usize>,
         blocks: Vec<u32>,
     },
+}
+
+impl Work {
+    pub(super) fn save(runs: &[Run], retry_from: Option<usize>) -> Self {
+        Self::Save { retry_from, blocks: runs.iter().flat_map(|run| &run.ids).copied().collect() }
+    }
 }
 
 pub(super) struct Entry {
@@ -45,10 +50,10 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub(super) fn add(&mut self, request: &str, chain: &Chain, groups: Vec<Blocks>, work: Work) {
+    pub(super) fn add(&mut self, request: &str, chain: &Chain, runs: Vec<Run>, work: Work) {
         self.last_job += 1;
         let (id, request) = (self.last_job, request.to_owned());
-        let job = Job { id, request: request.clone(), chain: service::encode(chain), groups };
+        let job = Job { id, request: request.clone(), chain: service::encode(chain), runs };
         match &work {
             Work::Load { .. } => self.plan.loads.push(job),
             Work::Save { blocks, .. } => {

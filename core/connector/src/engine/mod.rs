@@ -13,19 +13,23 @@
 
 mod fingerprint;
 mod geometry;
+mod group;
 mod ledger;
 mod lookup;
 mod plan;
 mod prompt;
+mod ranks;
 mod scheduler;
 mod shared;
 mod worker;
 
 pub use fingerprint::fingerprint;
-pub use geometry::Geometry;
+pub use geometry::{Boundary, Geometry};
+pub use group::{Group, Kind, NULL_BLOCK};
 pub use ledger::Pins;
 pub use plan::{Plan, Report};
 pub use prompt::{Input, Prompt};
+pub use ranks::Ranks;
 pub use scheduler::Scheduler;
 pub use shared::{LayerView, SharedMemory};
 pub use worker::{Finished, Worker};

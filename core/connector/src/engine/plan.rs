@@ -37,18 +37,21 @@ pub(super) struct Job {
     pub(super) request: String,
     /// The whole chain, encoded. Each worker takes its own part.
     pub(super) chain: Vec<u8>,
-    pub(super) groups: Vec<Blocks>,
+    pub(super) runs: Vec<Run>,
 }
 
-/// A run of one group's block table.
+/// Blocks that follow one another in the chunks of one group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Blocks {
-    /// Where in the table it starts.
+pub(super) struct Run {
+    pub(super) group: usize,
+    /// For each rank, the part of the group that it moves, if any.
+    pub(super) parts: Vec<Option<usize>>,
+    /// Where it starts, among the blocks that the chunks keep.
     pub(super) first: usize,
     pub(super) ids: Vec<u32>,
 }
 
-impl Blocks {
+impl Run {
     /// The chunks that it touches.
     pub(super) fn chunks(&self, chunk_blocks: usize) -> Range<usize> {
         self.first / chunk_blocks..self.first.saturating_add(self.ids.len()).div_ceil(chunk_blocks)

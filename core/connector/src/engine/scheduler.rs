@@ -12,7 +12,7 @@ use kvrack_manager::{Lease, Manager, NamespaceBuilder};
 use tokio::runtime::Handle;
 
 use super::{
-    Geometry, Pins, Plan, Prompt, Report,
+    Boundary, Geometry, Pins, Plan, Prompt, Report,
     ledger::{Ledger, Work},
     lookup::{Lookup, Lookups},
     prompt::Sequence,
@@ -69,7 +69,7 @@ impl Scheduler {
         let namespace = self.namespace.clone().salt(salt).adapter(&adapter).build()?;
         let mut sequence = Sequence::new(namespace, self.geometry.lookahead, inputs);
         sequence.extend(&tokens);
-        let chain = sequence.chain(sequence.chunks())?;
+        let chain = sequence.chain(useful_chunks(&self.geometry, &sequence))?;
         let is_early = load && !chain.is_empty() && self.lookups.may_start_early();
         let lookup = is_early.then(|| self.lookups.start(chain));
         let request = Request { sequence, load, store, lookup, computed: 0, stored: 0, offered: 0 };
@@ -83,7 +83,7 @@ impl Scheduler {
     }
 
     /// Adds tokens that were generated and accepted. They are needed only before
-    /// [`matched`](Self::matched) and [`save`](Self::save).
+    /// [`matched`](Self::matched) and a save.
     pub fn extend(&mut self, id: &str, tokens: &[u32]) {
         if let Some(Some(request)) = self.requests.get_mut(id) {
             request.sequence.extend(tokens);
@@ -94,7 +94,8 @@ impl Scheduler {
     /// the lookup is still running: ask again in a later step.
     pub fn matched(&mut self, id: &str, computed: usize) -> Option<usize> {
         let Some(Some(request)) = self.requests.get_mut(id) else { return Some(0) };
-        let (each, chunks) = (self.geometry.chunk_tokens(), request.sequence.chunks());
+        let each = self.geometry.chunk_tokens();
+        let chunks = useful_chunks(&self.geometry, &request.sequence);
         let longest = self.geometry.longest_hit(request.sequence.tokens());
         request.computed = computed;
         if !request.load || computed >= longest.min(chunks * each) {
@@ -125,8 +126,8 @@ impl Scheduler {
             let tokens = request.computed..request.computed.saturating_add(tokens);
             let chain =
                 request.sequence.chain(tokens.end.div_ceil(self.geometry.chunk_tokens()))?;
-            let groups = self.geometry.blocks(tokens, tables)?;
-            self.ledger.add(id, &chain, groups, Work::Load { _lease: lease });
+            let runs = self.geometry.to_load(tokens, tables)?;
+            self.ledger.add(id, &chain, runs, Work::Load { _lease: lease });
         }
         Ok(())
     }
@@ -140,6 +141,8 @@ impl Scheduler {
 
     /// Saves the chunks that are new among the first `computed` tokens, after this step's forward
     /// pass. Those tokens must have KV by then, and none of them may be speculative.
+    ///
+    /// This is for attention alone. Recurrent state has [`save_states`](Self::save_states).
     pub fn save(&mut self, id: &str, computed: usize, tables: &[Vec<u32>]) -> Result<()> {
         let Some(Some(request)) = self.requests.get_mut(id) else { return Ok(()) };
         let end = self.geometry.final_chunks(computed).min(request.sequence.chunks());
@@ -147,11 +150,30 @@ impl Scheduler {
             return Ok(());
         }
         request.offered = end;
-        let (each, chain) = (self.geometry.chunk_tokens(), request.sequence.chain(end)?);
-        let groups = self.geometry.blocks(request.stored * each..end * each, tables)?;
-        let blocks = groups.iter().flat_map(|group| &group.ids).copied().collect();
-        let first_chunk = mem::replace(&mut request.stored, end);
-        self.ledger.add(id, &chain, groups, Work::Save { first_chunk, blocks });
+        let chain = request.sequence.chain(end)?;
+        let runs = self.geometry.to_save(request.stored..end, tables)?;
+        let work = Work::save(&runs, Some(mem::replace(&mut request.stored, end)));
+        if !runs.is_empty() {
+            self.ledger.add(id, &chain, runs, work);
+        }
+        Ok(())
+    }
+
+    /// Saves recurrent state that the engine hands off, after this step's forward pass, and holds
+    /// its blocks until then. Boundaries that end no chunk are passed over.
+    ///
+    /// There is no other way to store a state: an engine reuses the blocks of a recurrent group's
+    /// table, so the block at a position may hold any state.
+    pub fn save_states(&mut self, id: &str, boundaries: &[Boundary]) -> Result<()> {
+        let Some(Some(request)) = self.requests.get(id) else { return Ok(()) };
+        let (chunks, mut runs) = (request.sequence.chunks(), Vec::new());
+        for boundary in boundaries {
+            runs.extend(self.geometry.state_to_save(*boundary, chunks)?);
+        }
+        if request.store && !runs.is_empty() {
+            let work = Work::save(&runs, None);
+            self.ledger.add(id, &request.sequence.chain(chunks)?, runs, work);
+        }
         Ok(())
     }
 
@@ -178,17 +200,20 @@ impl Scheduler {
     /// Hears one rank's report. A request whose load failed is a miss from then on, so that it is
     /// computed and does not try for ever.
     pub fn reported(&mut self, report: Report) {
-        let Some(entry) = self.ledger.record(report, self.geometry.ranks) else { return };
+        let Some(entry) = self.ledger.record(report, self.geometry.ranks.count()) else { return };
         let Some(Some(request)) = self.requests.get_mut(&entry.request) else { return };
         match entry.work {
             _ if entry.complete => {}
             Work::Load { .. } => (request.load, request.stored, request.offered) = (false, 0, 0),
-            Work::Save { first_chunk, .. } => request.stored = request.stored.min(first_chunk),
+            Work::Save { retry_from: Some(chunk), .. } => {
+                request.stored = request.stored.min(chunk)
+            }
+            Work::Save { retry_from: None, .. } => {}
         }
     }
 
-    /// The blocks to hold and to release. Apply them after each [`arrive`](Self::arrive),
-    /// [`save`](Self::save), [`reported`](Self::reported) and [`finish`](Self::finish).
+    /// The blocks to hold and to release. Apply them after each [`arrive`](Self::arrive), each
+    /// save, [`reported`](Self::reported) and [`finish`](Self::finish).
     pub fn take_pins(&mut self) -> Pins {
         self.ledger.take_pins()
     }
@@ -208,4 +233,11 @@ impl Scheduler {
             (request.load, request.store, request.lookup) = (false, false, None);
         }
     }
+}
+
+/// The chunks to look up. A hit on more could not be cut down, since lengths that a window or a
+/// state can serve have gaps.
+fn useful_chunks(geometry: &Geometry, sequence: &Sequence) -> usize {
+    let longest = geometry.longest_hit(sequence.tokens());
+    longest.div_ceil(geometry.chunk_tokens()).min(sequence.chunks())
 }

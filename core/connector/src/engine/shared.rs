@@ -31,7 +31,7 @@ pub struct SharedMemory {
 
 impl SharedMemory {
     /// Finds the layout of `layers`, whatever the order of their axes in memory. The engine has
-    /// `blocks` blocks, and a chunk is `chunk_blocks` of them.
+    /// `blocks` blocks, and a chunk keeps `chunk_blocks` of them.
     ///
     /// # Safety
     ///
@@ -82,7 +82,11 @@ fn describe(
     }
     let parts = shape[0].checked_div(blocks).filter(|parts| parts * blocks == shape[0]);
     let parts = parts.ok_or_else(|| {
-        Error::input(format!("a layer of shape {shape:?} does not hold {blocks} whole blocks"))
+        Error::input(format!(
+            "a layer of shape {shape:?} does not hold {blocks} whole blocks, so they have no \
+             stride; its first size must be a multiple of that, such as {}",
+            shape[0].div_ceil(blocks.max(1)).max(1).saturating_mul(blocks)
+        ))
     })?;
     let mut axes = vec![('B', blocks, strides[0].saturating_mul(parts))];
     axes.extend((parts > 1).then_some(('P', parts, strides[0])));

@@ -11,7 +11,10 @@ use kvrack_backend::{Error, Result};
 use kvrack_manager::{Wait, service};
 use tokio::{runtime::Handle, sync::oneshot, task::AbortHandle};
 
-use super::{Plan, Report, SharedMemory, plan::Job};
+use super::{
+    Plan, Report, SharedMemory,
+    plan::{Job, Run},
+};
 use crate::Connector;
 
 /// The manager's own deadlines come first. This one makes sure that every job is reported.
@@ -159,15 +162,15 @@ struct Rank {
 impl Rank {
     async fn load(&self, job: Job) -> Result<bool> {
         let chain = service::decode(&job.chain)?;
-        for (group, blocks) in job.groups.iter().enumerate() {
-            let (part, mut pages) = (chain.part(group, self.number)?, self.group(group)?.pages()?);
-            let chunks = blocks.chunks(pages.layout().chunk_blocks());
+        for (run, part) in self.share(&job) {
+            let (part, mut pages) = (chain.part(run.group, part)?, self.group(run.group)?.pages()?);
+            let chunks = run.chunks(pages.layout().chunk_blocks());
             let lease = self.connector.manager().claim(&part, chunks.clone()).await;
             if lease.chunks() < chunks.end {
                 return Ok(false);
             }
-            let loading = self.connector.load_blocks(&lease, blocks.first, &mut pages, &blocks.ids);
-            if loading.await? < blocks.ids.len() {
+            let loading = self.connector.load_blocks(&lease, run.first, &mut pages, &run.ids);
+            if loading.await? < run.ids.len() {
                 return Ok(false);
             }
         }
@@ -176,15 +179,20 @@ impl Rank {
 
     async fn save(&self, job: Job) -> Result<bool> {
         let chain = service::decode(&job.chain)?;
-        for (group, blocks) in job.groups.iter().enumerate() {
-            let (part, pages) = (chain.part(group, self.number)?, self.group(group)?.pages()?);
-            let chunks = blocks.chunks(pages.layout().chunk_blocks());
+        for (run, part) in self.share(&job) {
+            let (part, pages) = (chain.part(run.group, part)?, self.group(run.group)?.pages()?);
+            let chunks = run.chunks(pages.layout().chunk_blocks());
             let all = chunks.len();
-            if self.connector.store(&part, chunks, &pages, &blocks.ids, Wait::Never).await? < all {
+            if self.connector.store(&part, chunks, &pages, &run.ids, Wait::Never).await? < all {
                 return Ok(false);
             }
         }
         Ok(true)
+    }
+
+    /// The runs that this rank has a part in.
+    fn share<'a>(&self, job: &'a Job) -> Vec<(&'a Run, usize)> {
+        job.runs.iter().filter_map(|run| Some((run, (*run.parts.get(self.number)?)?))).collect()
     }
 
     fn group(&self, group: usize) -> Result<&SharedMemory> {

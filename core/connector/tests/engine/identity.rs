@@ -2,9 +2,9 @@
 
 use std::{fs, path::Path};
 
-use kvrack_connector::engine::{Geometry, Input, Prompt, fingerprint};
+use kvrack_connector::engine::{Geometry, Input, Prompt, Ranks, fingerprint};
 
-use crate::rig::{Host, tables, text, with};
+use crate::rig::{Host, full, tables, text, with};
 
 fn pictured(start: usize, content: Option<&str>) -> Prompt {
     let input = Input { tokens: start..start + 6, content: content.map(Vec::from) };
@@ -71,7 +71,7 @@ fn a_reset_moves_one_engine_and_silences_its_running_requests() {
 #[test]
 fn a_chunk_is_whole_blocks_of_every_group() {
     let chunk = |spans: &[usize], tokens| {
-        let geometry = Geometry::new(spans.into(), 1, tokens);
+        let geometry = Geometry::new(&full(spans), Ranks::new(1, 1), tokens);
         geometry.map(|geometry| geometry.chunk_tokens()).map_err(|error| error.to_string())
     };
     assert_eq!(chunk(&[16], None), Ok(256));

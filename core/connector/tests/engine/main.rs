@@ -1,8 +1,11 @@
 //! The scheduler and the workers, driven as an engine drives them.
 #![cfg(test)]
 
+mod hybrid;
 mod identity;
 mod loads;
 mod memory;
+mod parallel;
 mod rig;
 mod saves;
+mod simulator;

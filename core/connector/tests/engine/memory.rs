@@ -4,9 +4,9 @@
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use kvrack_backend::Result;
-use kvrack_connector::engine::{Geometry, LayerView, SharedMemory};
+use kvrack_connector::engine::{Geometry, LayerView, Ranks, SharedMemory};
 
-use crate::rig::{Bytes, Host, drain, matched, text};
+use crate::rig::{Bytes, Host, drain, full, matched, text};
 
 const AXES: &str = "LBHN";
 /// Each of the engine's 8 blocks is two of the kernel's.
@@ -45,16 +45,17 @@ fn part_of_a_chunk_loads_in_every_order_of_the_axes() {
         let (host, bytes, strides) = (Host::new(), noise(), strides(order));
         let before: Vec<_> = bytes.iter().map(|byte| byte.load(Relaxed)).collect();
         let mut worker = host.worker(0, vec![share(&bytes, &views(&bytes, strides), 8).unwrap()]);
-        let mut scheduler = host.scheduler(Geometry::new(vec![4], 1, Some(8)).unwrap());
+        let mut scheduler =
+            host.scheduler(Geometry::new(&full(&[4]), Ranks::new(1, 1), Some(8)).unwrap());
 
         scheduler.arrive("a", Some(text(9))).unwrap();
-        scheduler.save("a", 9, &[vec![0, 1]]).unwrap();
+        scheduler.save("a", 9, &[vec![2, 1]]).unwrap();
         worker.begin(scheduler.take_plan());
         worker.computed();
         drain(&mut worker);
         scheduler.arrive("b", Some(text(9))).unwrap();
         assert_eq!(matched(&mut scheduler, "b", 4), 4);
-        scheduler.allocated("b", 4, &[vec![0, 6]]).unwrap();
+        scheduler.allocated("b", 4, &[vec![2, 6]]).unwrap();
         worker.begin(scheduler.take_plan());
         assert!(drain(&mut worker)[0].report.complete);
 
@@ -72,7 +73,11 @@ fn layers_that_differ_and_blocks_that_are_not_whole_are_refused() {
     let mut views = views(&bytes, strides("LBNH"));
     let refusal = |views: &[_], blocks| share(&bytes, views, blocks).err().unwrap().to_string();
     assert!(refusal(&views, 5).contains("does not hold 5 whole blocks"));
+    assert!(refusal(&views, 5).contains("such as 20"));
     assert!(refusal(&[], 8).contains("no layers"));
+    let crowded: Vec<_> =
+        views.iter().map(|view| LayerView { strides: [19, 5, 10], ..*view }).collect();
+    assert!(refusal(&crowded, 16).contains("entries of 20 bytes overlap at a stride of 19"));
     views[1].shape[3] = 4;
     assert!(refusal(&views, 8).contains("must have pages alike"));
 }

@@ -12,7 +12,10 @@ use std::{
 
 use kvrack_connector::{
     Connector,
-    engine::{Finished, Geometry, LayerView, Plan, Prompt, Scheduler, SharedMemory, Worker},
+    engine::{
+        Finished, Geometry, Group, Kind, LayerView, Plan, Prompt, Ranks, Scheduler, SharedMemory,
+        Worker,
+    },
 };
 use kvrack_manager::{Config, Manager, Namespace};
 use kvrack_mock::Mock;
@@ -68,7 +71,7 @@ impl Host {
             unsafe { SharedMemory::new(&layers, BLOCKS, chunk_blocks, bytes.clone()) }.unwrap()
         };
         let workers = memory.iter().enumerate().map(|(rank, groups)| {
-            let groups = groups.iter().zip(geometry.chunk_blocks()).map(share).collect();
+            let groups = groups.iter().zip(geometry.kept_blocks()).map(share).collect();
             self.worker(rank, groups)
         });
         let workers = workers.collect();
@@ -181,12 +184,16 @@ impl Engine<'_> {
     }
 }
 
+pub(crate) fn full(spans: &[usize]) -> Vec<Group> {
+    spans.iter().map(|&span| Group::new(Kind::Full, span)).collect()
+}
+
 pub(crate) fn matched(scheduler: &mut Scheduler, id: &str, computed: usize) -> usize {
     std::iter::repeat_with(|| scheduler.matched(id, computed)).flatten().next().unwrap()
 }
 
 pub(crate) fn geometry() -> Geometry {
-    Geometry::new(SPANS.into(), RANKS, Some(CHUNK)).unwrap()
+    Geometry::new(&full(&SPANS), Ranks::new(RANKS, 1), Some(CHUNK)).unwrap()
 }
 
 pub(crate) fn drain(worker: &mut Worker) -> Vec<Finished> {

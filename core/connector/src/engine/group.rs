@@ -1,0 +1,98 @@
+//! Layers that share a block table, and which of their blocks a chunk keeps.
+
+use std::{fmt, ops::Range};
+
+/// The block that stands in a table where there is none. It is never stored or loaded.
+pub const NULL_BLOCK: u32 = 0;
+
+/// What a group needs of a prefix to go on from its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// The KV of every token.
+    Full,
+    /// The KV within a sliding window of this many tokens, of which the next token is one.
+    Window(usize),
+    /// The state after the last token. Its block table does not say which state a block holds.
+    Recurrent,
+}
+
+/// Layers that share a block table.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Group {
+    /// What it needs of a prefix.
+    pub kind: Kind,
+    /// The tokens in a block of one rank.
+    pub block_tokens: usize,
+    /// Whether decode context parallelism deals its tokens out to the ranks.
+    pub context_sharded: bool,
+    /// Whether tensor ranks hold the same bytes for a token, as with MLA. They are stored once.
+    pub replicated: bool,
+}
+
+impl Group {
+    /// The usual case: each tensor rank has heads of its own, and only attention is dealt out.
+    pub fn new(kind: Kind, block_tokens: usize) -> Self {
+        Self { kind, block_tokens, context_sharded: kind != Kind::Recurrent, replicated: false }
+    }
+}
+
+/// A group, cut into chunks.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Chunked {
+    pub(super) kind: Kind,
+    /// The tokens that one block id covers, over all ranks.
+    pub(super) span: usize,
+    pub(super) chunk_blocks: usize,
+    /// How many of a pipeline stage's ranks hold bytes that differ.
+    pub(super) shards: usize,
+}
+
+impl Chunked {
+    /// How many blocks before the end of a prefix it needs, if not all.
+    fn reach(&self) -> Option<usize> {
+        match self.kind {
+            Kind::Full => None,
+            Kind::Window(tokens) => Some((tokens - 1).div_ceil(self.span)),
+            Kind::Recurrent => Some(1),
+        }
+    }
+
+    /// The same in chunks.
+    pub(super) fn window(&self) -> Option<usize> {
+        self.reach().map(|blocks| blocks.div_ceil(self.chunk_blocks))
+    }
+
+    /// How many blocks, at its end, a chunk keeps. No hit needs the others, and the engine may have
+    /// freed them by the time that the chunk is full.
+    pub(super) fn kept(&self) -> usize {
+        self.reach().map_or(self.chunk_blocks, |blocks| blocks.min(self.chunk_blocks))
+    }
+
+    /// Where those are in a block table.
+    pub(super) fn kept_of(&self, chunk: usize) -> Range<usize> {
+        let end = (chunk + 1) * self.chunk_blocks;
+        end - self.kept()..end
+    }
+
+    /// The part of a block table that a load of `tokens` fills, and where that starts among the
+    /// kept blocks. Unless all blocks are kept, `tokens` ends with a chunk.
+    pub(super) fn needed(&self, tokens: &Range<usize>) -> (Range<usize>, usize) {
+        let end = tokens.end / self.span;
+        let start = (tokens.start / self.span).max(end - self.reach().unwrap_or(end).min(end));
+        let left_out = end / self.chunk_blocks * (self.chunk_blocks - self.kept());
+        (start..end, start - left_out)
+    }
+}
+
+/// Part of every key.
+impl fmt::Display for Chunked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind {
+            Kind::Full => write!(f, "full by {}", self.span),
+            Kind::Window(tokens) => write!(f, "window {tokens} by {}", self.span),
+            Kind::Recurrent => write!(f, "recurrent by {}", self.span),
+        }
+    }
+}

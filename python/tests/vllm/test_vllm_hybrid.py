@@ -1,0 +1,142 @@
+"""Hits on sliding windows and on recurrent state are exact too."""
+
+import struct
+
+import pytest
+from engines import Failed, prompt
+from rig import DISK, RAM, until
+
+import kvrack
+
+# Each is a little over a multiple of 768, where blocks and chunks of both models end.
+TURNS = [prompt(1, 2330)[:tokens] for tokens in (800, 1560, 2330)]
+LONG = {"max_model_len": 2560}
+
+
+def records(home):
+    """The sequence number, first block and key of each record of the disk tier."""
+    [table] = home.glob("chunks/*.table")
+    slots = struct.iter_unpack("<8xQQ8x32s192x", table.read_bytes()[4096:])
+    return [slot for slot in slots if any(slot[2])]
+
+
+def damage(home, key):
+    [block] = [block for _, block, found in records(home) if found == key]
+    [path] = home.glob("chunks/*.data")
+    with path.open("r+b") as data:
+        data.seek(4096 * block)
+        data.write(b"\xff" * 4096)
+
+
+@pytest.mark.parametrize(("model", "shorter"), [("window", 2048), ("recurrent", 1536)])
+def test_hits_are_exact_after_a_restart_over_turns_and_after_a_loss(
+    engine, serve, home, model, shorter
+):
+    plain = engine(None, model, **LONG)
+    own = [(plain.ask(turn), plain.ask(turn)) for turn in TURNS]
+    assert [answer.cached for pair in own for answer in pair] == [0, 768, 768, 1536, 1536, 2304]
+    plain.close()
+
+    server = serve(DISK)
+    first = engine(server, model, **LONG)
+    assert first.ask(TURNS[0]) == own[0][0]
+    first.close()
+    server.process.terminate()
+    assert server.process.wait() == 0
+
+    server = serve(DISK)
+    cached = engine(server, model, **LONG)
+    assert cached.ask(TURNS[0]) == own[0][1]
+    # Each turn is computed on top of a load, and is then loaded itself.
+    for turn, answers in zip(TURNS[1:], own[1:], strict=True):
+        for answer in answers:
+            cached.forget()
+            assert cached.ask(turn) == answer
+
+    last, (extended, repeated) = TURNS[-1], own[-1]
+    for group in range(cached.count_groups()):
+        cached.forget()
+        control = cached.ask_with_a_group_zeroed(last, group)
+        assert control.cached == repeated.cached
+        assert control.logprobs != repeated.logprobs
+
+    cached.forget()
+    cold = cached.ask(last, salt="never seen", store=False)
+    with kvrack.connect(server.socket) as store:
+        store.flush()
+        # The keys of one chunk's groups differ only in their last three bytes.
+        newest = max(records(home))[2]
+        keys = [key for *_, key in records(home) if key[:-3] == newest[:-3]]
+        assert len(keys) == cached.count_groups() > 1
+        for key in keys:
+            damage(home, key)
+            cached.forget()
+            assert cached.ask(last, store=False).logprobs == cold.logprobs
+            cached.forget()
+            assert cached.ask(last) == (shorter, extended.logprobs)
+            cached.forget()
+            assert cached.ask(last) == repeated
+            store.flush()
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks"),
+    [("window", {"pipeline_parallel_size": 2}), ("recurrent", {"tensor_parallel_size": 2})],
+    ids=["window on pipeline ranks", "recurrent on tensor ranks"],
+)
+def test_requests_that_ran_together_are_exact_hits_on_two_ranks(engine, serve, model, ranks):
+    cached = engine(serve(RAM), model, **ranks)
+    prompts = [prompt(seed) for seed in range(3)]
+    cached.ask_together(prompts)
+    own = [cached.ask(asked) for asked in prompts]
+    assert [answer.cached for answer in own] == [768] * 3
+    cached.forget()
+    assert [cached.ask(asked) for asked in prompts] == own
+
+
+@pytest.mark.parametrize(("model", "blocks"), [("window", 28), ("recurrent", 13)])
+def test_under_preemption_the_loaded_pages_and_states_are_the_computed_ones(
+    engine, serve, model, blocks
+):
+    server = serve(RAM)
+    cached = engine(
+        server, model, blocks=blocks, max_model_len=1024, long_prefill_token_threshold=384
+    )
+    _, counts = cached.ask_and_compare_pages([prompt(seed, 760) for seed in range(6)], tokens=24)
+    assert counts["preempted"] and counts["right"] > 6, counts
+    assert counts["wrong"] == 0
+    cached.forget()
+    with kvrack.connect(server.socket) as store:
+        until(lambda: store.status()["leases"] == 0)
+
+
+DRAFTS = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
+RETAINED = {"prefix_cache_retention_interval": 768}
+
+
+@pytest.mark.parametrize(
+    ("model", "extra", "options"),
+    [
+        ("window", {"chunk_tokens": 768}, {"speculative_config": DRAFTS} | RETAINED),
+        ("window", {}, {"disable_hybrid_kv_cache_manager": True}),
+        ("recurrent", {}, RETAINED),
+    ],
+    ids=["a window shorter than a chunk, with drafts", "a window kept in full", "recurrent"],
+)
+def test_a_chunk_that_ends_in_generated_tokens_is_exact(engine, serve, model, extra, options):
+    extra = extra | {"socket": str(serve(RAM).socket)}
+    cached = engine(extra, model, **options)
+    question = prompt(2, 768 - 6)
+    reply = [max(step, key=step.get) for step in cached.ask(question, tokens=12).logprobs]
+    own = cached.ask(question + reply)
+    assert own.cached == 768
+    cached.forget()
+    assert cached.ask(question + reply) == own
+
+
+def test_recurrent_state_that_vllm_does_not_hand_off_is_refused(engine, serve):
+    server = serve(RAM)
+    with pytest.raises(Failed, match="only in the cache mode align; give --enable-prefix-caching"):
+        engine(server, "recurrent", enable_prefix_caching=False)
+    with pytest.raises(Failed, match="ngram drafts are not supported with recurrent layers"):
+        engine(server, "recurrent", speculative_config=DRAFTS)
