@@ -29,7 +29,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(store::open, module)?)?;
     module.add_function(wrap_pyfunction!(store::connect, module)?)?;
     engine::register(module)?;
-primitives::register(module)?;
+    primitives::register(module)?;
     module.add_class::<cache::Cache>()?;
     module.add_class::<hit::Hit>()?;
     module.add_class::<pages::Pages>()?;
