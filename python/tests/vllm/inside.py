@@ -363,6 +363,16 @@ def connect_as_if(part, name, value):
         setattr(getattr(config, part), name, before)
 
 
+def connect_without_privilege():
+    """Permissions do not bind root."""
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        connect_as_if("model_config", "seed", 0)
+    finally:
+        os.seteuid(user)
+
+
 def connect_with_a_group_of(kind, **changes):
     """Makes another connector for this engine, as if its layer group were another."""
     from vllm.v1 import kv_cache_interface

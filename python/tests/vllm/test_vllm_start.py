@@ -1,7 +1,6 @@
 """How an engine finds its server, and what stops it at start."""
 
 import json
-import os
 import subprocess
 
 import pytest
@@ -67,11 +66,9 @@ def test_mistakes_are_refused_with_the_reason(engine, serve, home):
         running.greet_as_if(host_name="elsewhere", boot_id="another boot")
     with pytest.raises(Failed, match="its ranks have joined different servers"):
         running.greet_as_if(server=(0, 0))
-    # Permissions do not bind root.
-    if os.geteuid() != 0:
-        server.socket.chmod(0)
-        with pytest.raises(Failed, match="ermission"):
-            running.connect_as_if("model_config", "seed", 0)
+    server.socket.chmod(0)
+    with pytest.raises(Failed, match=f"{server.socket.name}.*ermission"):
+        running.connect_without_privilege()
 
 
 def test_a_chunk_that_fits_no_tier_is_refused(engine, serve):

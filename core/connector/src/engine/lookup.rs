@@ -21,19 +21,29 @@ const FRESH: Duration = Duration::from_secs(20);
 /// How many requests may look up before their turn. A long queue would otherwise lease a whole tier.
 const EARLY: usize = 32;
 
+/// When this step first asked for an answer.
+#[derive(Default)]
+struct Step(Option<Instant>);
+
+impl Step {
+    /// How long to wait for a lookup that `started` then.
+    fn patience(&mut self, started: Instant, now: Instant) -> Duration {
+        GRACE.saturating_sub(now - started.min(*self.0.get_or_insert(now)))
+    }
+}
+
 /// Starts an engine's lookups, and bounds what they cost it.
 pub(super) struct Lookups {
     manager: Manager,
     runtime: Handle,
     /// Each lookup has a clone.
     count: Arc<()>,
-    /// When this step first asked for an answer.
-    first_asked: Option<Instant>,
+    step: Step,
 }
 
 impl Lookups {
     pub(super) fn new(manager: Manager, runtime: Handle) -> Self {
-        Self { manager, runtime, count: Arc::default(), first_asked: None }
+        Self { manager, runtime, count: Arc::default(), step: Step::default() }
     }
 
     pub(super) fn may_start_early(&self) -> bool {
@@ -55,8 +65,8 @@ impl Lookups {
     /// The length of a lookup's hit, or `None` if it is not known yet.
     pub(super) fn chunks(&mut self, lookup: &mut Lookup) -> Option<usize> {
         if let Some(answer) = &lookup.answer {
-            let since = lookup.started.min(*self.first_asked.get_or_insert_with(Instant::now));
-            lookup.lease = match answer.recv_timeout(GRACE.saturating_sub(since.elapsed())) {
+            let patience = self.step.patience(lookup.started, Instant::now());
+            lookup.lease = match answer.recv_timeout(patience) {
                 Err(RecvTimeoutError::Timeout) => return None,
                 ended => ended.ok(),
             };
@@ -66,7 +76,7 @@ impl Lookups {
     }
 
     pub(super) fn end_step(&mut self) {
-        self.first_asked = None;
+        self.step = Step::default();
     }
 }
 
@@ -86,5 +96,20 @@ impl Lookup {
 
     pub(super) fn into_lease(self) -> Option<Lease> {
         self.lease.or_else(|| self.answer?.try_recv().ok())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_waits_once_however_many_lookups_start_in_it() {
+        let (mut step, start) = (Step::default(), Instant::now());
+        let waits = [0, 1, 2, 3]
+            .map(|halves| start + GRACE / 2 * halves)
+            .map(|now| step.patience(now, now));
+        assert_eq!(waits, [GRACE, GRACE / 2, Duration::ZERO, Duration::ZERO]);
+        assert_eq!(Step::default().patience(start, start + GRACE), Duration::ZERO);
     }
 }

@@ -1,6 +1,6 @@
 //! Lookups and loads.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use kvrack_connector::engine::Scheduler;
 use kvrack_manager::Namespace;
@@ -165,18 +165,6 @@ fn a_long_queue_leases_only_for_its_first_requests_and_the_rest_still_hit() {
             tokio::task::yield_now().await;
         }
     });
-}
-
-#[test]
-fn a_step_waits_once_however_many_lookups_do_not_answer() {
-    let host = Host::new();
-    let (_runtime, mut scheduler) = scheduler_on_a_still_runtime(&host);
-    let ids: Vec<_> = (0..5000).map(|id| id.to_string()).collect();
-    ids.iter().for_each(|id| scheduler.arrive(id, Some(text(9))).unwrap());
-    let started = Instant::now();
-    assert!(ids.iter().all(|id| scheduler.matched(id, 0).is_none()));
-    // A wait for each would take twice this, and one for all takes a hundredth of it.
-    assert!(started.elapsed() < Duration::from_secs(5));
 }
 
 /// Its lookups run only while the test drives the runtime.
