@@ -12,7 +12,7 @@ class _Array(Protocol):
     @property
     def shape(self) -> Any: ...
 
-_Integers: TypeAlias = list[int] | tuple[int, ...] | range | Buffer | _Array
+_Integers: TypeAlias = Sequence[int] | Buffer | _Array
 _Buffers: TypeAlias = Iterable[Buffer | _Array] | _Array
 
 _Item = TypeVar("_Item")

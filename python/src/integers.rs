@@ -5,7 +5,7 @@ use std::{borrow::Cow, ops::RangeInclusive};
 use kvrack::Error;
 use pyo3::{
     prelude::*,
-    types::{PyList, PyRange, PyTuple},
+    types::{PyList, PySequence, PyString},
 };
 
 use crate::{
@@ -42,15 +42,21 @@ impl Integers {
     }
 
     fn within(object: &Bound<'_, PyAny>, name: &'static str, range: Bounds) -> PyResult<Self> {
-        let listed = object.is_instance_of::<PyList>()
-            || object.is_instance_of::<PyTuple>()
-            || object.is_instance_of::<PyRange>();
-        let source = match listed {
-            true => Source::List(from_list(object, name, &range)?),
-            false => Source::Buffer(Tensor::find(object, name)?.ok_or_else(|| {
+        let tensor = match object.is_instance_of::<PyList>() {
+            true => None,
+            false => Tensor::find(object, name)?,
+        };
+        let source = match tensor {
+            Some(tensor) => Source::Buffer(tensor),
+            None if object.cast::<PySequence>().is_ok() && !object.is_instance_of::<PyString>() => {
+                Source::List(from_list(object, name, &range)?)
+            }
+            None => {
                 let given = type_name(object);
-                InputError::new_err(format!("{name} is of type {given}; give a list or an array"))
-            })?),
+                return Err(InputError::new_err(format!(
+                    "{name} is of type {given}; give a list or an array"
+                )));
+            }
         };
         Ok(Self { name, range, source })
     }

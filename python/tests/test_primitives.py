@@ -1,6 +1,7 @@
 """`kvrack.native_storage_ops`. Rust holds the logic against brute force; this is the interface."""
 
 import array
+import collections
 import contextlib
 import os
 import select
@@ -56,7 +57,14 @@ def test_fold_and_unfold():
 
 @pytest.mark.parametrize(
     "form",
-    [list, tuple, lambda it: array.array("i", it), np.array, lambda it: np.array(it, np.int8)],
+    [
+        list,
+        tuple,
+        collections.UserList,
+        lambda it: array.array("i", it),
+        np.array,
+        lambda it: np.array(it, np.int8),
+    ],
 )
 def test_matchers_take_sequences_and_buffers(form):
     assert ParallelPatternMatcher(form([-1, -1])).match(data=form([-1, -1, -1])) == [0, 1]

@@ -48,6 +48,8 @@ class SchedulerHooks:
         self._prompts = Prompts(config, self._geometry.chunk_tokens, self._settings.cache_media)
         self._requests: dict[str, Any] = {}
         self._held: Counter[int] = Counter()
+        self._computed: dict[str, int] = {}
+        self._doubtful_hashes: set[bytes] = set()
         if config.weight_transfer_config is not None:
             # Its weights will not stay those of the files.
             self._scheduler.reset()
@@ -74,6 +76,8 @@ class SchedulerHooks:
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         self._tell_tokens(request)
+        if self._doubtful_hashes and not self._doubtful_hashes.isdisjoint(request.block_hashes):
+            self._scheduler.stop_storing(request.request_id)
         tokens = self._scheduler.matched(request.request_id, num_computed_tokens)
         # Never synchronous: vLLM would read recurrent state before the load has written it.
         return tokens, bool(tokens)
@@ -84,14 +88,14 @@ class SchedulerHooks:
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         if self._vllm_config.scheduler_config.policy == "priority":
-            # It may resume on blocks that vLLM cached in this step, and then did not compute.
             for request_id in scheduler_output.preempted_req_ids or ():
-                self._scheduler.stop_storing(request_id)
+                self._doubt(request_id)
         for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
             request = self._requests[request_id]
             # What is scheduled may be a draft, or a token that is still being sampled. Neither is
             # among the request's tokens.
             computed = min(request.num_computed_tokens + scheduled, request.num_tokens)
+            self._computed[request_id] = computed
             if self._scheduler.is_due(request_id, computed) and self._prepare_save(request):
                 tables = self._kv_cache_manager.get_block_ids(request_id)
                 self._scheduler.save(request_id, computed, tables)
@@ -110,6 +114,7 @@ class SchedulerHooks:
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         """Never delays the free: saves hold their own blocks, and vLLM itself waits for a load."""
         self._requests.pop(request.request_id, None)
+        self._computed.pop(request.request_id, None)
         self._scheduler.finish(request.request_id)
         self._apply_pins()
         return False, None
@@ -128,6 +133,17 @@ class SchedulerHooks:
     def reset_cache(self) -> bool:
         self._scheduler.reset()
         return True
+
+    def _doubt(self, request_id: str) -> None:
+        """By priority, vLLM may preempt a request whose new blocks are cached but not computed.
+
+        Whoever takes them up has wrong KV, and has the hash of the first of them in its chain.
+        """
+        self._scheduler.stop_storing(request_id)
+        if (request := self._requests.get(request_id)) is not None:
+            hashed_tokens = self._kv_cache_manager.block_pool.hash_block_size
+            first = self._computed.pop(request_id, 0) // hashed_tokens
+            self._doubtful_hashes.update(request.block_hashes[first : first + 1])
 
     def _prepare_save(self, request: Any) -> bool:
         """False if the request can be stored no more."""

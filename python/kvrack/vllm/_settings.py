@@ -89,10 +89,16 @@ def _check_group(vllm_config: Any, group: _compat.Group) -> None:
             f"it has layers of {group.kind}, and only full attention, sliding windows and "
             "recurrent state are supported"
         )
-    if group.kind == "recurrent" and not group.is_cacheable:
+    is_cached = group.is_cacheable and vllm_config.cache_config.enable_prefix_caching
+    if group.kind == "recurrent" and not is_cached:
         raise _refusal(
-            "vLLM hands off recurrent state only in the cache mode align; "
-            "give --enable-prefix-caching, which selects it"
+            "vLLM hands off recurrent state only in the cache mode align; give "
+            "--enable-prefix-caching, which selects it (with MLA, that needs a CPU with AMX)"
+        )
+    if any(getattr(spec, "num_prefill_checkpoint_blocks", 0) for spec in group.specs):
+        raise _refusal(
+            "its recurrent layers save their state within a prefill step, as Mamba2 does, "
+            "which has not been shown to be exact"
         )
     if not group.is_cacheable:
         raise _refusal(f"vLLM leaves its {group.kind} layers out of prefix caching")

@@ -94,7 +94,7 @@ def test_requests_that_ran_together_are_exact_hits_on_two_ranks(engine, serve, m
     assert [cached.ask(asked) for asked in prompts] == own
 
 
-@pytest.mark.parametrize(("model", "blocks"), [("window", 28), ("recurrent", 13)])
+@pytest.mark.parametrize(("model", "blocks"), [("window", 20), ("recurrent", 13)])
 def test_under_preemption_the_loaded_pages_and_states_are_the_computed_ones(
     engine, serve, model, blocks
 ):
@@ -103,7 +103,7 @@ def test_under_preemption_the_loaded_pages_and_states_are_the_computed_ones(
         server, model, blocks=blocks, max_model_len=1024, long_prefill_token_threshold=384
     )
     _, counts = cached.ask_and_compare_pages([prompt(seed, 760) for seed in range(6)], tokens=24)
-    assert counts["preempted"] and counts["right"] > 6, counts
+    assert counts["resumed"] and counts["right"] > 6, counts
     assert counts["wrong"] == 0
     cached.forget()
     with kvrack.connect(server.socket) as store:

@@ -60,6 +60,9 @@ def test_a_save_delays_no_preemption_and_one_by_priority_ends_storing(engine, se
     cached.ask_and_watch_steps(prompt(2), is_preempted=True)
     cached.forget()
     assert [cached.ask(asked).cached for asked in (PROMPT, prompt(2))] == [3 * CHUNK, 0]
+    # That last request could have taken up the blocks of the preempted one.
+    cached.forget()
+    assert cached.ask(prompt(2)).cached == 0
 
 
 def test_an_adapter_is_known_by_its_content(engine, serve, models, home):

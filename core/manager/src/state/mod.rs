@@ -136,7 +136,9 @@ impl State {
             let lanes = &self.lanes;
             let written = |key: &Key| lanes.iter().all(|lane| lane.queue.unwritten(key).is_none());
             let victim = self.index.victim(tier, newcomer, written);
-            let Some(victim) = victim.filter(|victim| Some(victim) != newcomer) else { break };
+            let spares =
+                |victim: &Key| self.index.siblings(*victim).all(|key| Some(&key) != newcomer);
+            let Some(victim) = victim.filter(spares) else { break };
             freed += self.evict_ranks(tier, self.index.siblings(victim));
         }
         freed > 0

@@ -78,3 +78,13 @@ async fn a_hit_ends_where_every_group_can_and_leases_only_what_it_needs() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_device_with_room_for_one_rank_of_two_fails_the_flush() {
+    let small = with(slow(MIB), "options", serde_json::json!({"capacity": bytes(PAGE)}));
+    let (manager, whole) = (Rig::new().open(&[small]).await, chain_of(&[(None, 2)], 1, 1));
+    for rank in 0..2 {
+        put(&manager, &whole.part(0, rank).unwrap(), PAGE).await;
+        assert_eq!(manager.flush().await.is_ok(), rank == 0);
+    }
+}
