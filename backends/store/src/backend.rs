@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kvrack_backend::{
     ALIGNMENT, Backend, Cursor, Error, ErrorKind, Found, Info, Key, Page, Read, Record, Result,
-    Storage, async_trait,
+    Segment, Storage, async_trait,
 };
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
@@ -35,6 +35,11 @@ pub async fn open(
         blocking(move || recover(&config, room, &mut info).map(|store| (store, info))).await?;
     info.store_id = Some(format!("{:016x}", store.id));
     let parts = Parts { engine, store: Arc::new(store) };
+    if let Err(error) = parts.attach().await {
+        let _ = blocking(move || parts.close()).await;
+        return Err(error);
+    }
+    parts.engine.describe(&mut info);
     Ok(Arc::new(StoreBackend { info, parts: Arc::new(RwLock::new(Some(parts))) }))
 }
 
@@ -47,6 +52,20 @@ struct StoreBackend {
 struct Parts {
     engine: Box<dyn IoEngine>,
     store: Arc<Store>,
+}
+
+impl Parts {
+    async fn attach(&self) -> Result<()> {
+        for files in &self.store.folders {
+            self.engine.attach(files.folder.path(), &files.data.0).await?;
+        }
+        Ok(())
+    }
+
+    fn close(self) -> Result<()> {
+        drop(self.engine);
+        self.store.close()
+    }
 }
 
 impl StoreBackend {
@@ -113,9 +132,17 @@ impl Backend for StoreBackend {
         self.blocking(Store::flush).await?
     }
 
+    async fn register(&self, segment: Segment) -> Result<()> {
+        self.enter().await?.engine.register(segment).await
+    }
+
+    async fn unregister(&self, segment: u64) -> Result<()> {
+        self.enter().await?.engine.unregister(segment).await
+    }
+
     async fn close(&self) -> Result<()> {
         let mut parts = self.parts.clone().write_owned().await;
-        blocking(move || parts.take().map_or(Ok(()), |parts| parts.store.close())).await
+        blocking(move || parts.take().map_or(Ok(()), Parts::close)).await
     }
 }
 

@@ -1,8 +1,8 @@
 //! The part of a store that moves payloads.
 
-use std::{fs::File, io, sync::Arc};
+use std::{fs::File, io, path::Path, sync::Arc};
 
-use kvrack_backend::{Buffer, BufferMut, async_trait};
+use kvrack_backend::{Buffer, BufferMut, Info, Result, Segment, async_trait};
 
 /// One payload's way between a buffer and a data file.
 ///
@@ -30,6 +30,7 @@ pub struct Transfer<B> {
 /// - A call returns only when all of its I/O has ended, and never blocks the thread.
 /// - The store polls every call to its end, unless the runtime shuts down. Even then, the engine
 ///   must hold each [`Transfer`] until the I/O on it has ended.
+/// - When the store closes, the engine drops before the files do, on a thread that may block.
 #[async_trait]
 pub trait IoEngine: Send + Sync + 'static {
     /// Writes each buffer to its file.
@@ -40,4 +41,22 @@ pub trait IoEngine: Send + Sync + 'static {
         &self,
         transfers: Vec<Transfer<BufferMut>>,
     ) -> Vec<(BufferMut, io::Result<usize>)>;
+
+    /// Adds its own limits, abilities and notices, after every file is attached.
+    fn describe(&self, _info: &mut Info) {}
+
+    /// Prepares the data file of the folder at `path`. An error stops start-up.
+    async fn attach(&self, _path: &Path, _file: &Arc<File>) -> Result<()> {
+        Ok(())
+    }
+
+    /// See [`Backend::register`](kvrack_backend::Backend::register).
+    async fn register(&self, _segment: Segment) -> Result<()> {
+        Ok(())
+    }
+
+    /// See [`Backend::unregister`](kvrack_backend::Backend::unregister).
+    async fn unregister(&self, _segment: u64) -> Result<()> {
+        Ok(())
+    }
 }

@@ -24,6 +24,7 @@
 
 mod bytes;
 mod call;
+mod extension;
 pub mod layout;
 mod setup;
 mod status;
@@ -31,6 +32,7 @@ mod table;
 
 pub use bytes::{Bytes, view};
 pub use call::*;
+pub use extension::*;
 pub use setup::*;
 pub use status::*;
 pub use table::*;

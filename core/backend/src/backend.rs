@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::{Buffer, Cursor, Found, Info, Key, Page, Read, Record, Result};
+use crate::{Buffer, Cursor, Found, Info, Key, Page, Read, Record, Result, Segment};
 
 /// A place that stores records.
 ///
@@ -46,6 +46,17 @@ pub trait Backend: Send + Sync + 'static {
     /// Waits for I/O in flight, and lets go of files, locks and connections, so that the same
     /// store can be opened again. Later calls may fail with [`Closed`](crate::ErrorKind::Closed).
     async fn close(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Prepares a segment for I/O, once, before the first call that has a buffer in it. Only for
+    /// [`Info::registers_segments`]. Buffers that lie in no registered segment must still work.
+    async fn register(&self, _segment: Segment) -> Result<()> {
+        Ok(())
+    }
+
+    /// Lets go of a registered segment, which no call will use again. `close` lets go of the rest.
+    async fn unregister(&self, _segment: u64) -> Result<()> {
         Ok(())
     }
 

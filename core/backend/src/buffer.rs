@@ -6,7 +6,7 @@
 
 use std::{fmt, ptr::NonNull, slice, sync::Arc};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Segment};
 
 /// Pool buffers start at a multiple of this, and are padded to one, so that they suit direct I/O.
 pub const ALIGNMENT: usize = 4096;
@@ -55,6 +55,11 @@ pub unsafe trait Memory: Send + Sync + 'static {
     fn placement(&self) -> Option<Placement> {
         None
     }
+
+    /// The segment that the span lies in, if it lies in one.
+    fn segment(&self) -> Option<Segment> {
+        None
+    }
 }
 
 /// Sealed bytes. A clone shares them.
@@ -85,6 +90,11 @@ impl Buffer {
     /// The address in the pool, for a pool buffer.
     pub fn placement(&self) -> Option<Placement> {
         self.0.placement()
+    }
+
+    /// The segment that it lies in. In a plugin there is none: go by its address.
+    pub fn segment(&self) -> Option<Segment> {
+        self.0.segment()
     }
 
     /// The payload and its padding, for I/O that takes an address. It must not be written.
@@ -183,6 +193,11 @@ impl BufferMut {
     /// The payload and its padding, for I/O that takes an address.
     pub fn span(&self) -> NonNull<[u8]> {
         self.0.span()
+    }
+
+    /// See [`Buffer::segment`].
+    pub fn segment(&self) -> Option<Segment> {
+        self.0.segment()
     }
 
     /// See [`Buffer::is_aligned`].

@@ -64,6 +64,10 @@ pub struct Info {
     pub notices: Vec<String>,
     /// How many records were found damaged, and dropped, at open.
     pub lost_records: u64,
+    /// Whether it wants [`register`](crate::Backend::register) to be called.
+    pub registers_segments: bool,
+    /// Whether it can read into, and write from, the memory of a CUDA device.
+    pub takes_device_buffers: bool,
 }
 
 impl Info {
@@ -78,6 +82,8 @@ impl Info {
             store_id: None,
             notices: Vec::new(),
             lost_records: 0,
+            registers_segments: false,
+            takes_device_buffers: false,
         }
     }
 }

@@ -14,6 +14,7 @@ mod listener;
 mod options;
 mod policy;
 mod record;
+mod segment;
 
 pub use async_trait::async_trait;
 
@@ -27,3 +28,4 @@ pub use listener::{Change, Event, Listener, Reason};
 pub use options::{Options, did_you_mean, parse_size, resolve_path, show_size};
 pub use policy::{Candidate, ChunkId, EvictionPolicy, Parent};
 pub use record::{Cursor, Found, Header, Listing, Page, Read, Record};
+pub use segment::Segment;

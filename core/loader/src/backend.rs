@@ -6,13 +6,14 @@ use std::{ptr::NonNull, sync::Arc};
 use kvrack_abi::{self as abi, Bytes, Item, Span};
 use kvrack_backend::{
     Backend, Cursor, Found, Info, Key, Listing, Location, Page, Placement, Read, Record, Result,
-    async_trait,
+    Segment, async_trait,
 };
 
 use crate::{
     answer::{Answer, wrong},
     calls::{self, Lent, Waiting},
     instance::Instance,
+    threads,
 };
 
 pub(crate) struct PluginBackend {
@@ -117,6 +118,16 @@ impl Backend for PluginBackend {
         self.ask(abi::OP_FLUSH, &[], &[]).await.map(drop)
     }
 
+    async fn register(&self, segment: Segment) -> Result<()> {
+        let instance = self.instance.clone();
+        threads::elsewhere(move || instance.register(segment)).await
+    }
+
+    async fn unregister(&self, segment: u64) -> Result<()> {
+        let instance = self.instance.clone();
+        threads::elsewhere(move || instance.unregister(segment)).await
+    }
+
     async fn close(&self) -> Result<()> {
         self.ask(abi::OP_CLOSE, &[], &[]).await.map(drop)
     }
@@ -132,7 +143,12 @@ fn key_only(key: &Key) -> Item {
     Item { key: *key.as_bytes(), header: Bytes::EMPTY, payload: Span::NONE }
 }
 
-fn span(memory: NonNull<[u8]>, len: usize, location: Location, place: Option<Placement>) -> Span {
+pub(crate) fn span(
+    memory: NonNull<[u8]>,
+    len: usize,
+    location: Location,
+    place: Option<Placement>,
+) -> Span {
     let (location, device) = match location {
         Location::Host => (abi::LOCATION_HOST, 0),
         Location::Cuda(device) => (abi::LOCATION_CUDA, device),

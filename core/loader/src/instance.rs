@@ -2,6 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::{
+    collections::HashMap,
+    mem,
     os::unix::ffi::OsStrExt,
     ptr,
     sync::{Arc, atomic::AtomicPtr},
@@ -9,11 +11,13 @@ use std::{
 
 use kvrack_abi::{self as abi, Bytes};
 use kvrack_backend::{
-    ALIGNMENT, Description, Footprint, Info, MAX_PAYLOAD, Result, Settings, Storage,
+    ALIGNMENT, Description, Footprint, Info, MAX_PAYLOAD, Result, Segment, Settings, Storage,
 };
+use kvrack_lock::Mutex;
 
 use crate::{
     answer::{self, wrong},
+    extension::Extensions,
     host::HOST,
     table::Table,
     threads::{self, Caller},
@@ -42,7 +46,10 @@ pub(crate) fn describe(table: &Table, settings: &Settings) -> Result<Description
 /// An open backend inside a plugin, which is released on drop. Each call in flight shares it.
 pub(crate) struct Instance {
     table: Arc<Table>,
-    raw: *mut abi::Instance,
+    pub(crate) raw: *mut abi::Instance,
+    pub(crate) extensions: Extensions,
+    /// Those that it has registered, which must stay mapped.
+    pub(crate) segments: Mutex<HashMap<u64, Segment>>,
     /// Makes the calls that may block, unless the plugin says that none does.
     caller: Option<Caller>,
 }
@@ -59,11 +66,24 @@ impl Instance {
         let mut raw = ptr::null_mut();
         // SAFETY: the arguments are valid, and the status is copied before this thread's next call.
         with_raw(settings, |settings| unsafe { answer::status((table.open)(settings, &mut raw)) })?;
-        let mut instance = Self { table, raw, caller: None };
+        let (extensions, segments) = Default::default();
+        let mut instance = Self { table, raw, extensions, segments, caller: None };
+        instance.extensions = Extensions::of(&instance);
         if instance.raw_info()?.never_blocks == 0 {
             instance.caller = Some(Caller::start()?);
         }
         Ok(instance)
+    }
+
+    /// # Safety
+    ///
+    /// `name` is that of the table `T`.
+    pub(crate) unsafe fn extension<T: Copy>(&self, name: &str) -> Option<T> {
+        // SAFETY: the instance is open, and a table is null or lives as long as the process.
+        unsafe {
+            let table = self.table.extension?(self.raw, Bytes::new(name.as_bytes()));
+            abi::view(table.cast::<T>(), 1, 1)?.first().copied()
+        }
     }
 
     pub(crate) fn caller(&self) -> Option<&Caller> {
@@ -105,6 +125,8 @@ impl Instance {
         info.store_id = Some(store_id).filter(|id| !id.is_empty());
         info.notices = notices;
         info.lost_records = out.lost_records;
+        info.registers_segments = self.extensions.registers_segments();
+        info.takes_device_buffers = self.extensions.takes_cuda;
         Ok(info)
     }
 
@@ -146,8 +168,12 @@ impl Drop for Instance {
     /// This thread may be the runtime's, or inside the plugin, whose `release` may well join it.
     fn drop(&mut self) {
         let (release, raw) = (self.table.release, AtomicPtr::new(self.raw));
-        // SAFETY: no call is in flight, or it would share this.
-        threads::release_elsewhere(move || unsafe { release(raw.into_inner()) });
+        let segments = mem::take(self.segments.get_mut());
+        threads::release_elsewhere(move || {
+            // SAFETY: no call is in flight, or it would share this.
+            unsafe { release(raw.into_inner()) };
+            drop(segments);
+        });
     }
 }
 

@@ -6,6 +6,7 @@
 mod answer;
 mod backend;
 mod calls;
+mod extension;
 mod host;
 mod instance;
 mod library;

@@ -1,17 +1,15 @@
 //! A loaded plugin, as a factory of backends.
 
-use std::{path::Path, sync::Arc, thread};
+use std::{path::Path, sync::Arc};
 
-use kvrack_backend::{
-    Backend, Description, Error, ErrorKind, Factory, Result, Settings, async_trait,
-};
-use tokio::sync::oneshot;
+use kvrack_backend::{Backend, Description, Factory, Result, Settings, async_trait};
 
 use crate::{
     backend::PluginBackend,
     instance::{self, Instance},
     library::{self, Symbols},
     table::Table,
+    threads,
 };
 
 /// A shared library that makes backends.
@@ -22,8 +20,9 @@ impl Plugin {
     /// Loads the library at `path`, for the life of the process. This runs its code, so it must be
     /// one that you trust.
     ///
-    /// A file that is no plugin is a [`Config`](ErrorKind::Config) error, and a plugin for another
-    /// interface is [`Incompatible`](ErrorKind::Incompatible). Both name the path.
+    /// A file that is no plugin is a [`Config`](kvrack_backend::ErrorKind::Config) error, and a plugin for another
+    /// interface is [`Incompatible`](kvrack_backend::ErrorKind::Incompatible).
+    /// Both name the path.
     pub fn load(path: &Path) -> Result<Self> {
         library::open(path)
             .and_then(|symbols| Self::new(&symbols))
@@ -57,15 +56,8 @@ impl Factory for Plugin {
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
         let (table, settings) = (self.0.clone(), settings.clone());
-        let (sender, opened) = oneshot::channel();
-        // Not on tokio's blocking pool, where a plugin that hangs would hang the runtime's shutdown.
-        thread::Builder::new()
-            .name("kvrack-open".to_owned())
-            .spawn(move || {
-                drop(sender.send(Instance::open(table, &settings).and_then(PluginBackend::new)));
-            })
-            .map_err(|error| Error::from(error).context("starting a thread to open the plugin"))?;
-        let lost = |_| Error::new(ErrorKind::Internal, "the thread that opens the plugin ended");
-        Ok(Arc::new(opened.await.map_err(lost)??))
+        let opened =
+            threads::elsewhere(move || PluginBackend::new(Instance::open(table, &settings)?));
+        Ok(Arc::new(opened.await?))
     }
 }

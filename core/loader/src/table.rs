@@ -20,6 +20,8 @@ pub(crate) struct Table {
     pub(crate) resume: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
     pub(crate) cancel: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
     pub(crate) release: unsafe extern "C" fn(*mut abi::Instance),
+    pub(crate) extension:
+        Option<unsafe extern "C" fn(*mut abi::Instance, abi::Bytes) -> *const abi::Extension>,
 }
 
 impl Table {
@@ -56,6 +58,7 @@ impl Table {
             resume: raw.resume,
             cancel: raw.cancel,
             release: required(raw.release, "release")?,
+            extension: raw.extension,
         })
     }
 }

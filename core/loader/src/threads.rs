@@ -8,8 +8,9 @@ use std::{
     time::Duration,
 };
 
-use kvrack_backend::{Error, Result};
+use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_lock::Mutex;
+use tokio::sync::oneshot;
 
 /// How long an open waits for releases, one of which may hold the store that it wants.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -34,6 +35,20 @@ impl Caller {
         // The thread outlives the sender.
         let _ = self.0.send(Box::new(job));
     }
+}
+
+/// Makes a call that is rare and may block, on a thread of its own.
+pub(crate) async fn elsewhere<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, answer) = oneshot::channel();
+    thread::Builder::new()
+        .name("kvrack-call".to_owned())
+        .spawn(move || drop(sender.send(call())))
+        .map_err(|error| Error::from(error).context("starting a thread to call the plugin"))?;
+    answer
+        .await
+        .map_err(|_| Error::new(ErrorKind::Internal, "the thread that calls the plugin ended"))?
 }
 
 /// Runs `release` on a thread of its own. Without one, a leak is the only safe way.

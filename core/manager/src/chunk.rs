@@ -17,12 +17,13 @@
 
 use std::sync::{Arc, OnceLock};
 
-use kvrack_backend::{Buffer, Error, ErrorKind, Found, Header, Key, Record, Result};
+use kvrack_backend::{Buffer, Error, ErrorKind, Found, Header, Key, Location, Record, Result};
 use kvrack_kernels::checksum;
 
 use crate::{
     Chain,
     identity::{Owner, chain::Shard},
+    service::Staging,
 };
 
 const VERSION: u16 = 1;
@@ -47,12 +48,20 @@ pub(crate) struct Chunk {
     pub(crate) meta: Meta,
     pub(crate) payload: Buffer,
     /// Made once, when the first tier outside the pool needs it.
-    checksum: OnceLock<u64>,
+    checksum: OnceLock<Result<u64>>,
+    /// Where the payload lies, if that is on a device.
+    staging: Option<Arc<dyn Staging>>,
 }
 
 impl Chunk {
     /// The chunk at `index` of `chain`.
-    pub(crate) fn new(chain: &Chain, index: usize, stamp: Stamp, payload: Buffer) -> Arc<Self> {
+    pub(crate) fn new(
+        chain: &Chain,
+        index: usize,
+        stamp: Stamp,
+        payload: Buffer,
+        staging: Option<Arc<dyn Staging>>,
+    ) -> Arc<Self> {
         let meta = Meta {
             key: chain.keys()[index],
             parent: chain.parent(index),
@@ -62,7 +71,7 @@ impl Chunk {
             stamp,
             len: payload.len(),
         };
-        Arc::new(Self { meta, payload, checksum: OnceLock::new() })
+        Arc::new(Self { meta, payload, checksum: OnceLock::new(), staging })
     }
 
     /// A chunk that only changes its place in the pool, for which its key is all that is needed.
@@ -70,23 +79,37 @@ impl Chunk {
         let (owner, len) = (Owner { model: 0, tenant: 0 }, payload.len());
         let meta =
             Meta { key, parent: None, namespace: key, owner, shard: Shard::ONLY, stamp: 0, len };
-        Arc::new(Self { meta, payload, checksum: OnceLock::new() })
+        Arc::new(Self { meta, payload, checksum: OnceLock::new(), staging: None })
     }
 
     /// What a backend gave for `key`, if every byte of it is as it was stored.
-    pub(crate) fn check(key: Key, found: Found) -> Result<Arc<Self>> {
+    pub(crate) fn check(
+        key: Key,
+        found: Found,
+        staging: Option<Arc<dyn Staging>>,
+    ) -> Result<Arc<Self>> {
         let (meta, sum) = Meta::decode(key, &found.header, found.len)?;
-        let payload = found.buffer.seal();
-        if payload.len() != meta.len || checksum(&[payload.bytes()?]) != sum {
+        let chunk = Self { meta, payload: found.buffer.seal(), checksum: Ok(sum).into(), staging };
+        if chunk.payload.len() != chunk.meta.len || chunk.sum()? != sum {
             return Err(damaged(key, "its payload fails the checksum"));
         }
-        Ok(Arc::new(Self { meta, payload, checksum: sum.into() }))
+        Ok(Arc::new(chunk))
+    }
+
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.payload.location() != Location::Host
+    }
+
+    fn sum(&self) -> Result<u64> {
+        match self.staging.as_ref().filter(|_| self.is_on_device()) {
+            Some(staging) => staging.checksum(&self.payload),
+            None => Ok(checksum(&[self.payload.bytes()?])),
+        }
     }
 
     /// The record for a tier outside the pool.
     pub(crate) fn record(&self) -> Result<Record> {
-        let bytes = self.payload.bytes()?;
-        let header = self.meta.encode(*self.checksum.get_or_init(|| checksum(&[bytes])))?;
+        let header = self.meta.encode(self.checksum.get_or_init(|| self.sum()).clone()?)?;
         Ok(Record { key: self.meta.key, header, payload: self.payload.clone() })
     }
 

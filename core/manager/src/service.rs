@@ -32,6 +32,23 @@ pub trait Service: Send + Sync + 'static {
     fn pool(&self) -> Option<&Pool> {
         None
     }
+
+    /// Whether a [`Staging`] could ever be used.
+    fn wants_staging(&self) -> bool {
+        false
+    }
+}
+
+/// Memory of a device, through which chunks go straight to and from a tier that takes it.
+///
+/// It is used only for a chunk that no other tier wants in the pool.
+pub trait Staging: Send + Sync + 'static {
+    /// An aligned buffer whose padding is zeroed. It is called under the manager's lock, and never
+    /// waits. With `None` the chunk goes through the pool.
+    fn reserve(&self, len: usize) -> Option<BufferMut>;
+
+    /// What [`kvrack_kernels::checksum`] would give for the payload. It may block.
+    fn checksum(&self, payload: &Buffer) -> Result<u64>;
 }
 
 pub trait Leased: Send + Sync {
@@ -47,6 +64,8 @@ pub trait Loading: Send {
     fn try_next(&mut self) -> Option<Buffer> {
         None
     }
+
+    fn stage(&mut self, _staging: Arc<dyn Staging>) {}
 }
 
 #[async_trait]
@@ -58,6 +77,8 @@ pub trait Storing: Send {
         None
     }
 
+    fn stage(&mut self, _staging: Arc<dyn Staging>) {}
+
     fn commit(&mut self, slot: Slot);
     async fn finish(&mut self) -> Result<usize>;
 }
@@ -68,6 +89,20 @@ pub fn manager(service: impl Service) -> Manager {
 
 pub fn of(manager: &Manager) -> &dyn Service {
     &*manager.0
+}
+
+pub fn wants_staging(manager: &Manager) -> bool {
+    manager.0.wants_staging()
+}
+
+/// From now on the load may give chunks that lie in `staging`.
+pub fn stage_load(load: &mut Load, staging: Arc<dyn Staging>) {
+    load.0.stage(staging);
+}
+
+/// From now on the store may give slots that lie in `staging`.
+pub fn stage_store(store: &mut Store, staging: Arc<dyn Staging>) {
+    store.0.stage(staging);
 }
 
 pub fn loading(load: Load) -> Box<dyn Loading> {

@@ -82,6 +82,11 @@ pub struct TierStatus {
     pub written_chunks: u64,
     /// Their length.
     pub written_bytes: u64,
+    /// For a tier that takes a device's memory: whether chunks can pass the pool by. They cannot
+    /// behind a server.
+    pub direct: Option<bool>,
+    /// Chunks that went straight between it and a device, either way.
+    pub direct_chunks: u64,
     /// Chunks that it gave up to make room.
     pub evicted_chunks: u64,
     /// Stored chunks that it never got, because it was behind, bypassed or too small for them.
@@ -138,6 +143,7 @@ impl Status {
                 used_bytes: shelf.used,
                 chunks: shelf.chunks,
                 queued_bytes: lane.queue.bytes(),
+                direct: tier.info.takes_device_buffers.then_some(true),
                 notices,
                 ..lane.totals.clone()
             }

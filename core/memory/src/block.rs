@@ -16,7 +16,7 @@ use crate::{mapping::Mapping, pool::Shared, space::address};
 pub(crate) struct Segment {
     pub(crate) epoch: u64,
     pub(crate) id: u64,
-    pub(crate) mapping: Mapping,
+    pub(crate) mapping: Arc<Mapping>,
     pub(crate) file: OwnedFd,
     pub(crate) pool: Weak<Shared>,
 }
@@ -68,6 +68,10 @@ unsafe impl Memory for Block {
     fn placement(&self) -> Option<Placement> {
         let Segment { epoch, id, .. } = *self.segment;
         Some(Placement { epoch, segment: id, offset: self.offset.into() })
+    }
+
+    fn segment(&self) -> Option<kvrack_backend::Segment> {
+        Some(self.segment.mapping.handle(self.segment.id, &self.segment))
     }
 }
 

@@ -7,8 +7,10 @@ use std::{
     os::fd::OwnedFd,
     process,
     ptr::{self, NonNull},
+    sync::Arc,
 };
 
+use kvrack_backend::{Location, Segment};
 use rustix::{
     fs::{self, FallocateFlags, MemfdFlags, SealFlags},
     io::Errno,
@@ -63,6 +65,17 @@ impl Mapping {
     pub(crate) fn warm(&self) {
         let _ = self.advise(Advice::LinuxHugepage);
         let _ = self.advise(Advice::LinuxPopulateRead);
+    }
+
+    /// A handle that keeps it mapped, and that counts as retired once `user` has dropped.
+    pub(crate) fn handle<T: Send + Sync + 'static>(
+        self: &Arc<Self>,
+        id: u64,
+        user: &Arc<T>,
+    ) -> Segment {
+        let span = NonNull::slice_from_raw_parts(self.start, self.len);
+        // SAFETY: the span is this mapping's.
+        unsafe { Segment::new(id, span, Location::Host, self.clone(), Arc::<T>::downgrade(user)) }
     }
 
     pub(crate) fn start(&self) -> NonNull<u8> {

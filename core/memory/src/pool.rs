@@ -195,6 +195,7 @@ impl Shared {
         Some(move || {
             for segment in retired {
                 segment.discard();
+                drop(segment);
                 pool.retirements.send_replace(());
             }
             let refusal = pool.add_segment(len).err();
@@ -216,7 +217,7 @@ impl Shared {
         state.space.add(Segment {
             epoch: self.epoch,
             id,
-            mapping,
+            mapping: Arc::new(mapping),
             file,
             pool: Arc::downgrade(self),
         });

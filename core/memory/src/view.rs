@@ -3,19 +3,20 @@
 
 use std::{io, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
-use kvrack_backend::{ALIGNMENT, MAX_PAYLOAD, Memory, Placement};
+use kvrack_backend::{ALIGNMENT, MAX_PAYLOAD, Memory, Placement, Segment};
 
 use crate::mapping::Mapping;
 
 /// A segment from [`Pool::export`](crate::Pool::export). A clone shares the mapping, which ends
-/// with the last clone and the last [`Loan`].
+/// with the last clone, the last [`Loan`] and the last [`Segment`] of one.
 #[derive(Clone)]
-pub struct View(Arc<Mapping>);
+#[expect(clippy::redundant_allocation, reason = "the outer count tells when it has retired")]
+pub struct View(Arc<Arc<Mapping>>);
 
 impl View {
     /// Maps a segment and closes its file, so that no forked child can keep it alive.
     pub fn new(file: OwnedFd) -> io::Result<Self> {
-        Ok(Self(Arc::new(Mapping::import(&file)?)))
+        Ok(Self(Arc::new(Arc::new(Mapping::import(&file)?))))
     }
 
     /// Blocks while it fills this process's page tables, which spares the first copies their faults.
@@ -58,5 +59,9 @@ unsafe impl<G: Send + Sync + 'static> Memory for Loan<G> {
 
     fn placement(&self) -> Option<Placement> {
         Some(self.at)
+    }
+
+    fn segment(&self) -> Option<Segment> {
+        Some(self.view.0.handle(self.at.segment, &self.view.0))
     }
 }

@@ -29,6 +29,10 @@ impl fmt::Display for Shown {
         let Self(report) = self;
         write!(f, "{}\n{}", summary(report), tiers(report))?;
         for tier in &report.status.tiers {
+            if tier.direct == Some(false) {
+                let way = "behind a server, chunks reach a GPU through the pool and not directly";
+                writeln!(f, "note: tier {:?}: {way}", tier.name)?;
+            }
             let notices = tier.notices.iter().map(|notice| ("note", notice));
             for (kind, text) in notices.chain(tier.last_error.iter().map(|it| ("last error", it))) {
                 writeln!(f, "{kind}: tier {:?}: {}", tier.name, plain(text))?;

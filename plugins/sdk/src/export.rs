@@ -7,6 +7,7 @@ use kvrack_abi::{self as abi, Bytes, Status};
 use kvrack_backend::{Error, Factory, Result};
 
 use crate::{
+    extension,
     instance::Instance,
     request::Request,
     setup,
@@ -42,7 +43,7 @@ pub fn entry(
             resume: Some(resume),
             cancel: Some(cancel),
             release: Some(release),
-            extension: None,
+            extension: Some(extension::find),
         };
         Export { factory, threads, table }
     };
@@ -54,7 +55,7 @@ fn exported() -> Result<&'static Export> {
 }
 
 /// Runs `work`, and gives its error or its panic as a status.
-fn report(work: impl FnOnce() -> Result<()>) -> Status {
+pub(crate) fn report(work: impl FnOnce() -> Result<()>) -> Status {
     catch(work).flatten().map_or_else(|error| setup::failure(&error), |()| Status::OK)
 }
 

@@ -55,6 +55,14 @@ impl Instance {
         self.backend.info()
     }
 
+    /// Makes a call on this thread, and blocks until it has ended.
+    pub(crate) fn wait_for<'a, F: Future>(
+        &'a self,
+        call: impl FnOnce(&'a dyn Backend) -> F,
+    ) -> F::Output {
+        self.runtime.block_on(call(&*self.backend))
+    }
+
     pub(crate) fn submit(&self, request: Request, ticket: Arc<Ticket>) {
         self.tasks.start(Box::pin(request.run(self.backend.clone())), ticket);
     }

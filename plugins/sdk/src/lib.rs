@@ -9,6 +9,7 @@
 
 mod answer;
 mod export;
+mod extension;
 mod instance;
 mod log;
 mod request;

@@ -58,24 +58,25 @@ impl Loan {
     ///
     /// `span` is one of the ticket's call, and no other loan is made of it.
     pub(crate) unsafe fn new(span: &abi::Span, ticket: &Arc<Ticket>) -> Result<Self> {
-        let location = match span.location {
-            abi::LOCATION_HOST => Location::Host,
-            abi::LOCATION_CUDA => Location::Cuda(span.device),
-            other => {
-                let message = format!("the plugin does not know memory location {other}");
-                return Err(Error::new(ErrorKind::Unsupported, message));
-            }
-        };
-        let start = NonNull::new(span.data)
-            .filter(|_| span.len <= span.padded_len)
-            .ok_or_else(|| Error::input("a buffer is null, or shorter than its payload"))?;
-        Ok(Self {
-            span: NonNull::slice_from_raw_parts(start, span.padded_len),
-            len: span.len,
-            location,
-            _ticket: ticket.clone(),
-        })
+        let (memory, location) = locate(span)?;
+        Ok(Self { span: memory, len: span.len, location, _ticket: ticket.clone() })
     }
+}
+
+/// The memory of a span, padding included.
+pub(crate) fn locate(span: &abi::Span) -> Result<(NonNull<[u8]>, Location)> {
+    let location = match span.location {
+        abi::LOCATION_HOST => Location::Host,
+        abi::LOCATION_CUDA => Location::Cuda(span.device),
+        other => {
+            let message = format!("the plugin does not know memory location {other}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+    };
+    let start = NonNull::new(span.data)
+        .filter(|_| span.len <= span.padded_len)
+        .ok_or_else(|| Error::input("a buffer is null, or shorter than its payload"))?;
+    Ok((NonNull::slice_from_raw_parts(start, span.padded_len), location))
 }
 
 // SAFETY: the host lends the memory to any thread of the plugin.

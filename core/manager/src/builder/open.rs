@@ -16,7 +16,7 @@ use crate::{
     marks::Marks,
     service,
     state::{Events, Index, Shelf, State},
-    tier::{Tier, blocking, recover, run_writer, within},
+    tier::{Segments, Tier, blocking, follow_retirements, recover, run_writer, within},
 };
 
 /// Opening may have a large index to read, so it gets more time than a tier's other calls.
@@ -63,6 +63,7 @@ impl Builder {
         let state = Marks::load(&mark_files).and_then(|marks| self.state(&tiers, &plans, marks));
         let state = or_close(state, &tiers).await?;
         let hub = Arc::new(Hub::new(pool, tiers, state, mark_files));
+        tokio::spawn(follow_retirements(hub.clone()));
         let manager = service::manager(Embedded::new(hub.clone()));
         let scans =
             join_all(hub.all_tiers().iter().map(|tier| tokio::spawn(bring_up(hub.clone(), tier))));
@@ -107,6 +108,7 @@ async fn open_tier(plan: &Plan, timeout: Duration) -> Result<Tier> {
         name: plan.settings.tier.as_str().into(),
         type_name: plan.factory.name().into(),
         info: backend.info(),
+        segments: Segments::of(&backend),
         backend,
         capacity: plan.capacity,
         timeout,

@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
 
 use kvrack_backend::{Buffer, BufferMut, Change, Key, Read, Reason, async_trait};
+use tokio::time::timeout;
 
 use super::{
     lease::Request,
@@ -11,7 +12,7 @@ use super::{
 use crate::{
     chunk::Chunk,
     hub::Hub,
-    service::Loading,
+    service::{Loading, Staging},
     state::{State, TierSet},
     tier::{CALL_BYTES, Flight, fly},
 };
@@ -31,6 +32,8 @@ enum Obstacle {
     Gone,
     /// It has to be read, and has no buffer of this length yet.
     NoBuffer(usize),
+    /// It lies in a device's memory until its write has ended.
+    OnDevice,
 }
 
 pub(super) struct Load {
@@ -43,6 +46,7 @@ pub(super) struct Load {
     failed: TierSet,
     /// The tiers that have turned a chunk away, and so have no use for those after it.
     full: TierSet,
+    staging: Option<Arc<dyn Staging>>,
 }
 
 #[async_trait]
@@ -61,12 +65,24 @@ impl Loading for Load {
         let (tier, chunk) = self.arrived()?;
         self.deliver(tier, &chunk)
     }
+
+    fn stage(&mut self, staging: Arc<dyn Staging>) {
+        self.staging = Some(staging);
+    }
 }
 
 impl Load {
     pub(super) fn new(request: Request, rest: Range<usize>) -> Self {
         let (failed, full) = (TierSet::NONE, TierSet::NONE);
-        Self { request, rest, window: VecDeque::new(), window_bytes: 0, failed, full }
+        Self {
+            request,
+            rest,
+            window: VecDeque::new(),
+            window_bytes: 0,
+            failed,
+            full,
+            staging: None,
+        }
     }
 
     /// The first chunk of the window and its tier, if it is there and sound.
@@ -75,19 +91,25 @@ impl Load {
             Source::Flight(flight) => Some((flight.tier, flight.chunk.get()?.clone()?)),
             Source::Memory { tier, payload } => {
                 let Request { chain, stamp, .. } = &self.request;
-                Some((*tier, Chunk::new(chain, self.rest.start, *stamp, payload.clone())))
+                Some((*tier, Chunk::new(chain, self.rest.start, *stamp, payload.clone(), None)))
             }
         }
     }
 
     async fn fetch_first(&mut self) -> Option<Buffer> {
-        let mut spare = None;
+        let (hub, mut spare) = (self.request.hub.clone(), None);
         while !self.rest.is_empty() {
+            let progress = hub.progress.notified();
             let obstacle = self.fill_window(spare.take());
             let Some((source, _)) = self.window.front() else {
-                // Only the first chunk waits for memory, so loads cannot starve one another.
-                let Some(Obstacle::NoBuffer(len)) = obstacle else { return None };
-                spare = Some(room::reserve(&self.request.hub, len, Need::Load).await?);
+                match obstacle? {
+                    // Only the first chunk waits for memory, so loads cannot starve one another.
+                    Obstacle::NoBuffer(len) => {
+                        spare = Some(room::reserve(&hub, len, Need::Load).await?)
+                    }
+                    Obstacle::OnDevice => timeout(hub.patience(), progress).await.ok()?,
+                    Obstacle::Gone => return None,
+                }
                 continue;
             };
             if let Source::Flight(flight) = source
@@ -147,7 +169,12 @@ impl Load {
         let (holders, len) = state.index.find(&key).ok_or(Obstacle::Gone)?;
         for tier in ((holders & state.ready) - failed).iter() {
             if let Some(chunk) = state.unwritten(&key) {
-                return Ok((Source::Memory { tier, payload: chunk.payload.clone() }, len));
+                let source = Source::Memory { tier, payload: chunk.payload.clone() };
+                return if chunk.is_on_device() {
+                    Err(Obstacle::OnDevice)
+                } else {
+                    Ok((source, len))
+                };
             }
             if hub.tiers[tier].keeps_pool_buffers() {
                 match hub.tiers[tier].backend.lend(&key) {
@@ -156,18 +183,42 @@ impl Load {
                 };
                 continue;
             }
-            if let Some(flight) = state.lanes[tier].flights.get(&key) {
+            let can_join = |flight: &&Arc<Flight>| match (&flight.staging, &self.staging) {
+                (Some(theirs), ours) => ours.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, theirs)),
+                (None, _) => true,
+            };
+            if let Some(flight) = state.lanes[tier].flights.get(&key).filter(can_join) {
                 return Ok((Source::Flight(flight.clone()), len));
             }
             let may_read = is_first || state.lanes[tier].reading < hub.window;
-            let into = (spare.take().filter(|buffer| buffer.len() == len))
-                .or_else(|| may_read.then(|| hub.pool.reserve(len).ok())?)
-                .ok_or(Obstacle::NoBuffer(len))?;
-            let (read, flight) = Flight::book(state, tier, Read { key, into });
+            let staging =
+                self.staging.as_ref().filter(|_| may_read && self.is_direct(state, tier, len));
+            let (into, staging) = match staging.and_then(|staging| staging.reserve(len)) {
+                Some(into) => (Some(into), staging.cloned()),
+                // Staging comes back as the chunks before this one are used.
+                None if staging.is_some() && !is_first => (None, None),
+                None => {
+                    let spare = spare.take().filter(|buffer| buffer.len() == len);
+                    (spare.or_else(|| may_read.then(|| hub.pool.reserve(len).ok())?), None)
+                }
+            };
+            let into = into.ok_or(Obstacle::NoBuffer(len))?;
+            let (read, flight) = Flight::book(state, tier, Read { key, into }, staging);
             batch.add(read, flight.clone());
             return Ok((Source::Flight(flight), len));
         }
         Err(Obstacle::Gone)
+    }
+
+    /// Whether a read can pass the pool by: no faster tier would take the chunk from there.
+    fn is_direct(&self, state: &State, tier: usize, len: usize) -> bool {
+        let tiers = &self.request.hub.tiers;
+        tiers[tier].info.takes_device_buffers
+            && self.faster(state, tier).iter().all(|faster| !tiers[faster].fits(len))
+    }
+
+    fn faster(&self, state: &State, than: usize) -> TierSet {
+        (TierSet::above(than) & state.ready) - self.full
     }
 
     /// Counts the hit, and offers the chunk to the faster tiers. Doing that here, in the chain's
@@ -182,7 +233,8 @@ impl Load {
         state.lanes[from].totals.hit_chunks += 1;
         state.lanes[from].totals.hit_bytes += len as u64;
         state.emit(Change::Hit, from, key, len);
-        for tier in ((TierSet::above(from) & state.ready) - self.full).iter() {
+        state.lanes[from].totals.direct_chunks += u64::from(chunk.is_on_device());
+        for tier in self.faster(&state, from).iter().filter(|_| !chunk.is_on_device()) {
             let stuck = state.lanes[tier].queue.is_stuck(&key);
             let open = hub.tiers[tier].fits(len) && !stuck && !hub.is_congested(&state, tier, len);
             if open && !state.admit(tier, chunk) {

@@ -96,6 +96,10 @@ impl Service for Embedded {
     fn pool(&self) -> Option<&Pool> {
         Some(&self.hub.pool)
     }
+
+    fn wants_staging(&self) -> bool {
+        self.hub.tiers.iter().any(|tier| tier.info.takes_device_buffers)
+    }
 }
 
 fn flush<'a>(hub: &'a Hub, state: &mut State) -> impl Future<Output = Result<()>> + use<'a> {

@@ -11,7 +11,7 @@ use crate::{
     api::store::check_len,
     chunk::{Chunk, Stamp},
     hub::{Hub, closed},
-    service::Storing,
+    service::{Staging, Storing},
     state::{State, TierSet},
 };
 
@@ -41,6 +41,7 @@ pub(super) struct Store {
     accepted: usize,
     /// For the slots that are out, in order.
     routes: VecDeque<Route>,
+    staging: Option<Arc<dyn Staging>>,
 }
 
 impl Store {
@@ -62,13 +63,31 @@ impl Store {
             state.index.extend(&chain.keys()[..range.end]);
         }
         let (hub, chain, stamp) = (hub.clone(), chain.clone(), state.stamps.next());
-        Ok(Self { hub, chain, rest: range, len, wait, stamp, accepted: 0, routes: VecDeque::new() })
+        Ok(Self {
+            hub,
+            chain,
+            rest: range,
+            len,
+            wait,
+            stamp,
+            accepted: 0,
+            routes: VecDeque::new(),
+            staging: None,
+        })
     }
 
     fn slot(&mut self, route: Route, buffer: BufferMut) -> Slot {
         self.rest.start += 1;
         self.routes.push_back(route);
         Slot { index: route.index, buffer, store: self.stamp }
+    }
+
+    /// Device memory for a chunk, if every tier that takes it can do so from there.
+    fn staged(&self, route: Route) -> Option<BufferMut> {
+        let staging = self.staging.as_ref()?;
+        let is_direct =
+            route.takers.iter().all(|tier| self.hub.tiers[tier].info.takes_device_buffers);
+        is_direct.then(|| staging.reserve(self.len))?
     }
 
     fn is_void(&self, state: &State) -> bool {
@@ -129,6 +148,9 @@ impl Storing for Store {
                 Next::End => return None,
             }
         };
+        if let Some(buffer) = self.staged(route) {
+            return Some(self.slot(route, buffer));
+        }
         let Some(buffer) = room::reserve(&hub, self.len, Need::Store(self.wait)).await else {
             self.drop_rest(&mut hub.state.lock());
             return None;
@@ -141,8 +163,12 @@ impl Storing for Store {
             return None;
         }
         let Next::Write(route) = self.advance(self.wait == Wait::ForRoom) else { return None };
-        let buffer = self.hub.pool.reserve(self.len).ok()?;
+        let buffer = self.staged(route).or_else(|| self.hub.pool.reserve(self.len).ok())?;
         Some(self.slot(route, buffer))
+    }
+
+    fn stage(&mut self, staging: Arc<dyn Staging>) {
+        self.staging = Some(staging);
     }
 
     fn commit(&mut self, slot: Slot) {
@@ -156,11 +182,15 @@ impl Storing for Store {
             state.totals.dropped_chunks += 1;
             return;
         };
-        let chunk = Chunk::new(&self.chain, route.index, self.stamp, buffer.seal());
+        let chunk =
+            Chunk::new(&self.chain, route.index, self.stamp, buffer.seal(), self.staging.clone());
         let mut kept = false;
         for tier in route.wanted.iter() {
             if takers.contains(tier) && !state.lanes[tier].queue.is_stuck(&chunk.meta.key) {
-                kept |= state.admit(tier, &chunk);
+                let admitted = state.admit(tier, &chunk);
+                state.lanes[tier].totals.direct_chunks +=
+                    u64::from(admitted && chunk.is_on_device());
+                kept |= admitted;
             } else {
                 state.lanes[tier].totals.dropped_writes += 1;
             }

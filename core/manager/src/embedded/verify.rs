@@ -92,7 +92,7 @@ async fn check(hub: Arc<Hub>, tier: usize, chunks: Vec<(Key, usize)>) -> Verifie
             reads.retain(|Read { key, .. }| {
                 state.index.holders(key).contains(tier) && queue.unwritten(key).is_none()
             });
-            reads.into_iter().map(|read| Flight::book(&mut state, tier, read)).collect()
+            reads.into_iter().map(|read| Flight::book(&mut state, tier, read, None)).collect()
         };
         for result in fly(hub.clone(), tier, batch).await {
             match result {

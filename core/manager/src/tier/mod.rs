@@ -2,6 +2,7 @@
 
 mod reader;
 mod recovery;
+mod segments;
 mod writer;
 
 use std::{sync::Arc, time::Duration};
@@ -12,6 +13,7 @@ use tokio::task::{self, JoinError, JoinHandle};
 pub(crate) use self::{
     reader::{Flight, fly},
     recovery::recover,
+    segments::{Segments, follow_retirements},
     writer::run_writer,
 };
 
@@ -26,6 +28,7 @@ pub(crate) struct Tier {
     pub(crate) info: Info,
     pub(crate) capacity: u64,
     pub(crate) timeout: Duration,
+    pub(crate) segments: Arc<Segments>,
 }
 
 /// How a call turned out by its deadline.
@@ -114,11 +117,13 @@ pub(crate) async fn blocking<T: Send + 'static>(
 }
 
 /// Runs a pass over `bytes` of payload: here if it is short, since a change of thread costs more.
+/// A pass `on_device` waits for a kernel.
 async fn pass_over<T: Send + 'static>(
     bytes: u64,
+    on_device: bool,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
-    if bytes <= CALL_BYTES as u64 { Ok(work()) } else { blocking(work).await }
+    if bytes <= CALL_BYTES as u64 && !on_device { Ok(work()) } else { blocking(work).await }
 }
 
 fn panicked(error: JoinError) -> Error {

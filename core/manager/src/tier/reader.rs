@@ -9,19 +9,27 @@ use super::{Outcome, pass_over};
 use crate::{
     chunk::Chunk,
     hub::Hub,
+    service::Staging,
     state::{STRIKES, State},
 };
 
 /// One read of one chunk, for all who wait for it. It goes on when they leave.
 pub(crate) struct Flight {
     pub(crate) tier: usize,
+    /// The device memory that it reads into, where only loads for that device can join it.
+    pub(crate) staging: Option<Arc<dyn Staging>>,
     pub(crate) chunk: SetOnce<Option<Arc<Chunk>>>,
 }
 
 impl Flight {
     /// Lists a read, which the caller must then pass to [`fly`].
-    pub(crate) fn book(state: &mut State, tier: usize, read: Read) -> (Read, Arc<Self>) {
-        let flight = Arc::new(Self { tier, chunk: SetOnce::new() });
+    pub(crate) fn book(
+        state: &mut State,
+        tier: usize,
+        read: Read,
+        staging: Option<Arc<dyn Staging>>,
+    ) -> (Read, Arc<Self>) {
+        let flight = Arc::new(Self { tier, staging, chunk: SetOnce::new() });
         state.lanes[tier].reading += read.into.len() as u64;
         state.lanes[tier].flights.insert(read.key, flight.clone());
         (read, flight)
@@ -37,16 +45,20 @@ pub(crate) async fn fly(
     let (reads, flights): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
     let keys: Vec<_> = reads.iter().map(|read| read.key).collect();
     let bytes = reads.iter().map(|read| read.into.len() as u64).sum();
-    let asked = keys.clone();
+    let asked: Vec<_> =
+        keys.iter().zip(&flights).map(|(key, flight)| (*key, flight.staging.clone())).collect();
+    let on_device = flights.iter().any(|flight| flight.staging.is_some());
+    let segments = hub.tiers[tier].segments.clone();
     let read = hub.tiers[tier].batch(keys.len(), |backend| async move {
+        segments.register(reads.iter().map(|read| read.into.segment())).await;
         let answers = backend.get(reads).await;
         let check = move || {
-            let check = |(key, found): (Key, Result<Option<_>>)| {
-                found?.map(|found| Chunk::check(key, found)).transpose()
+            let check = |((key, staging), found): (_, Result<Option<_>>)| {
+                found?.map(|found| Chunk::check(key, found, staging)).transpose()
             };
             asked.into_iter().zip(answers).map(check).collect()
         };
-        pass_over(bytes, check).await
+        pass_over(bytes, on_device, check).await
     });
     let Outcome { result: mut results, overdue } = read.await;
 

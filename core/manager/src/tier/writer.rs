@@ -63,12 +63,15 @@ async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
     let keys: Vec<_> = chunks.iter().map(|chunk| chunk.meta.key).collect();
     let bytes = chunks.iter().map(|chunk| chunk.meta.len as u64).sum();
     let bare = hub.tiers[tier].keeps_pool_buffers();
+    let on_device = chunks.iter().any(|chunk| chunk.is_on_device());
+    let segments = hub.tiers[tier].segments.clone();
     let write = hub.tiers[tier].batch(keys.len(), |backend| async move {
+        segments.register(chunks.iter().map(|chunk| chunk.payload.segment())).await;
         let records = match bare {
             true => chunks.into_iter().map(|chunk| Ok(chunk.bare_record())).collect(),
             false => {
                 let sum = move || chunks.iter().map(|chunk| chunk.record()).collect::<Result<_>>();
-                pass_over(bytes, sum).await?
+                pass_over(bytes, on_device, sum).await?
             }
         };
         Ok(backend.put(records?).await)

@@ -155,7 +155,9 @@ impl Host {
     }
 
     async fn report(&self, asker: u64) -> Result<Report> {
-        let status = self.manager.status().await?;
+        let mut status = self.manager.status().await?;
+        // A client's device memory is out of this process's reach.
+        status.tiers.iter_mut().for_each(|tier| tier.direct = tier.direct.and(Some(false)));
         let accounts = self.accounts.lock();
         let others = accounts.iter().filter(|(number, _)| **number != asker);
         let clients = others.map(|(_, account)| account.status()).collect();

@@ -1,0 +1,82 @@
+//! Registers each segment with a backend on first use, and unregisters it when it has retired.
+
+use std::{collections::HashMap, sync::Arc};
+
+use kvrack_backend::{Backend, Segment};
+use kvrack_lock::Mutex;
+use tokio::sync::OnceCell;
+
+use crate::hub::Hub;
+
+pub(crate) struct Segments {
+    /// `None` if it registers nothing.
+    backend: Option<Arc<dyn Backend>>,
+    known: Mutex<HashMap<u64, Arc<Known>>>,
+}
+
+struct Known {
+    segment: Segment,
+    /// Whether the backend took it. A refusal is not tried again, since I/O works without.
+    registered: OnceCell<bool>,
+}
+
+impl Segments {
+    pub(crate) fn of(backend: &Arc<dyn Backend>) -> Arc<Self> {
+        let backend = backend.info().registers_segments.then(|| backend.clone());
+        Arc::new(Self { backend, known: Mutex::default() })
+    }
+
+    /// Waits until the backend has been offered each of `segments`.
+    pub(crate) fn register<I: Iterator<Item = Option<Segment>>>(
+        self: Arc<Self>,
+        segments: I,
+    ) -> impl Future<Output = ()> + use<I> {
+        let wanted = segments.take_while(|_| self.backend.is_some()).flatten();
+        let entries = wanted.map(|segment| {
+            let entry = |segment| Arc::new(Known { segment, registered: OnceCell::new() });
+            self.known.lock().entry(segment.id()).or_insert_with(|| entry(segment)).clone()
+        });
+        let new: Vec<_> = entries.filter(|known| !known.registered.initialized()).collect();
+        let this = self.clone();
+        async move {
+            let Some(backend) = this.backend.as_ref().filter(|_| !new.is_empty()) else { return };
+            this.unregister_retired().await;
+            for Known { segment, registered } in new.iter().map(Arc::as_ref) {
+                let register = async || {
+                    let refusal = backend.register(segment.clone()).await.err();
+                    refusal
+                        .inspect(|error| tracing::warn!("{segment:?} stays unregistered: {error}"))
+                        .is_none()
+                };
+                registered.get_or_init(register).await;
+            }
+        }
+    }
+
+    async fn unregister_retired(&self) {
+        let Some(backend) = &self.backend else { return };
+        let retired: Vec<_> =
+            self.known.lock().extract_if(|_, known| known.segment.is_retired()).collect();
+        for (id, known) in retired {
+            if known.registered.get() == Some(&true)
+                && let Err(error) = backend.unregister(id).await
+            {
+                tracing::warn!("unregistering {:?}: {error}", known.segment);
+            }
+        }
+    }
+}
+
+/// A retired segment's pages stay pinned until every backend has let go of them.
+pub(crate) async fn follow_retirements(hub: Arc<Hub>) {
+    let mut retirements = hub.pool.retirements();
+    loop {
+        tokio::select! {
+            Ok(()) = retirements.changed() => {}
+            _ = hub.closing.wait() => return,
+        }
+        for segments in hub.tiers.iter().map(|tier| tier.segments.clone()) {
+            tokio::spawn(async move { segments.unregister_retired().await });
+        }
+    }
+}
