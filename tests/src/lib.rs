@@ -1,5 +1,6 @@
 //! Tests that span crates.
 
+pub mod nvidia;
 mod plugin;
 pub mod prompts;
 
