@@ -159,3 +159,11 @@ EXPORT Status cuCtxGetStreamPriorityRange(int* least, int* greatest) {
   if (greatest) *greatest = -5;
   return SUCCESS;
 }
+
+// No stream is ever captured here, so the mode is only kept.
+EXPORT Status cuThreadExchangeStreamCaptureMode(int* mode) {
+  ENTER(NOTHING);
+  static thread_local int kept = 0;
+  std::swap(*mode, kept);
+  return SUCCESS;
+}

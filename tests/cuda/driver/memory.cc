@@ -62,7 +62,7 @@ static size_t free_bytes() {
   return left;
 }
 
-// Between two guard pages, and full of bytes that no test expects.
+// Between two guard pages. Its first MiBs hold bytes that no test expects, and the rest take no RAM.
 static Status allocate(Address* start, size_t size, Region::Kind kind) {
   if (!size) return INVALID_VALUE;
   bool device = kind == Region::DEVICE;
@@ -72,7 +72,7 @@ static Status allocate(Address* start, size_t size, Region::Kind kind) {
   *start = Address(mapping) + PAGE + (device ? ALIGNMENT : 0);
   Region& region = state.regions[*start] = {kind, *start, size, current(), !device};
   protect(region, PROT_READ | PROT_WRITE);
-  memset((void*)*start, 0xCD, size);
+  memset((void*)*start, 0xCD, std::min(size, size_t(8) << 20));
   if (device) protect(region, PROT_NONE);
   return SUCCESS;
 }

@@ -66,7 +66,7 @@ fn run(driver: &Driver, count: u64, from: impl FnOnce(u64) -> u64) -> Vec<u8> {
 #[test]
 fn a_kernel_reads_registered_memory() {
     passes(|driver, controls| {
-        let host = vec![u128::MAX; 4];
+        let host = [u128::MAX; 4];
         let at = host.as_ptr() as u64;
         let register =
             || unsafe { call!(cuMemHostRegister_v2(at => u64, 64 => usize, 0 => u32) -> i32) };
@@ -80,7 +80,7 @@ fn a_kernel_reads_registered_memory() {
 
 #[test]
 fn a_kernel_in_unregistered_memory_is_reported() {
-    let host = vec![0_u128; 4];
+    let host = [0_u128; 4];
     expect("outside device", &[], |driver, _| drop(run(driver, 4, |_| host.as_ptr() as u64)));
 }
 
