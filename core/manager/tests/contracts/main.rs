@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod clearing;
+mod devices;
 mod eviction;
 mod hooks;
 mod identity;
