@@ -1,11 +1,16 @@
 //! Damage to any file costs the records that it touches, and never the start.
+//!
+//! Every backend that is built on the store runs this file, beside `rig` and its own `subject`.
 
 use std::fs;
 
 use kvrack_backend::ErrorKind;
 use tempfile::TempDir;
 
-use crate::rig::{Disk, KIB, MIB, Sample, file, folder, overwrite, samples, slot_at, truncate};
+use super::{
+    rig::{Disk, KIB, MIB, Sample, file, folder, overwrite, samples, slot_at, truncate},
+    subject,
+};
 
 const LEN: usize = 8 * KIB;
 
@@ -81,9 +86,9 @@ fn a_deleted_data_file_leaves_an_empty_store() {
 
 #[test]
 fn damage_while_open_fails_only_the_reads_that_meet_it() {
-    for io in ["auto", "threads"] {
+    for mut options in subject::engines() {
         let (folder, records) = ten_records();
-        let options = serde_json::json!({"path": folder.path(), "io": io});
+        options["path"] = serde_json::json!(folder.path());
         let disk = Disk::open_with(options, MIB).unwrap();
         overwrite(&file(&folder, "table"), slot_at(0) + 70, b"?");
         truncate(&file(&folder, "data"), 9 * LEN + 100);

@@ -10,3 +10,4 @@ mod format;
 mod model;
 mod refusals;
 mod rig;
+mod subject;

@@ -11,10 +11,11 @@ use std::{
 use kvrack_backend::{
     Backend, BufferMut, Cursor, Error, Factory, Found, Header, Key, Read, Record, Result, Settings,
 };
-use kvrack_disk::DiskFactory;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Runtime};
+
+use super::subject;
 
 pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const MIB: usize = 1 << 20;
@@ -49,9 +50,8 @@ pub(crate) fn record(sample: Sample) -> Record {
     Record { key: key(sample.0), header: header(sample), payload: buffer.seal() }
 }
 
-/// Not in the system's temporary folder, which may be in RAM.
 pub(crate) fn folder() -> TempDir {
-    tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+    tempfile::tempdir_in(subject::SCRATCH).unwrap()
 }
 
 /// The store's `table` or `data` file.
@@ -93,13 +93,15 @@ pub(crate) struct Disk {
 
 impl Disk {
     pub(crate) fn open(folder: impl AsRef<Path>, capacity: usize) -> Self {
-        Self::open_with(json!({"path": folder.as_ref()}), capacity).unwrap()
+        let mut options = subject::engines().remove(0);
+        options["path"] = json!(folder.as_ref());
+        Self::open_with(options, capacity).unwrap()
     }
 
     pub(crate) fn open_with(options: Value, capacity: usize) -> Result<Self> {
         let runtime = Builder::new_current_thread().build().unwrap();
         let settings = Settings::new("nvme", Some(capacity as u64), options);
-        Ok(Self { backend: runtime.block_on(DiskFactory.open(&settings))?, runtime })
+        Ok(Self { backend: runtime.block_on(subject::factory().open(&settings))?, runtime })
     }
 
     pub(crate) fn refusal(options: Value) -> Error {
