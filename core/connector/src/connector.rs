@@ -1,8 +1,9 @@
 //! Stores and loads: the manager's buffers on one side, a gather or a scatter on the other.
 //!
-//! A copy runs within the caller's own poll, in short steps with a yield between them. So a small
-//! chunk meets no other thread, a large one keeps no task of the runtime waiting for long, and a
-//! future that is dropped, or even leaked, leaves nothing behind that could touch the engine.
+//! A copy of host memory runs within the caller's own poll, in short steps with a yield between
+//! them. So a small chunk meets no other thread, a large one keeps no task of the runtime waiting
+//! for long, and a future that is dropped, or even leaked, leaves nothing behind that could touch
+//! the engine. Device memory is left to [`gpu`].
 
 use std::{io, ops::Range, sync::Arc};
 
@@ -10,16 +11,27 @@ use kvrack_backend::{Error, Result};
 use kvrack_kernels::{Copier, Transfer};
 use kvrack_manager::{Chain, Lease, Manager, Wait};
 
-use crate::{PagedMemory, refused};
+use crate::{
+    Layout, PagedMemory,
+    gpu::{self, OnDevice},
+    memory::Side,
+    refused,
+};
 
 /// Small chunks that never wait yield after this many bytes in all.
 const YIELD_BYTES: usize = 4 << 20;
+/// A copy engine spends longer on starting a shorter run than on moving it.
+const KERNEL_THRESHOLD: usize = 32 << 10;
 
 /// Stores an engine's blocks as chunks, and loads them back. A clone shares the threads.
+///
+/// Dropping a store or a load of device memory blocks until the copies that it has started have
+/// ended, and those may be waiting for the engine's stream.
 #[derive(Clone)]
 pub struct Connector {
     manager: Manager,
     copier: Arc<Copier>,
+    kernel_threshold: usize,
 }
 
 impl Connector {
@@ -29,7 +41,21 @@ impl Connector {
             io::ErrorKind::InvalidInput => Error::input(error.to_string()),
             _ => Error::from(error).context("starting the threads that copy"),
         })?;
-        Ok(Self { manager, copier: Arc::new(copier) })
+        Ok(Self { manager, copier: Arc::new(copier), kernel_threshold: KERNEL_THRESHOLD })
+    }
+
+    /// On a device, runs shorter than `bytes` go through a kernel: none with 0, and with
+    /// `usize::MAX` all that one can reach.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_kernel_threshold(self, bytes: usize) -> Self {
+        Self { kernel_threshold: bytes, ..self }
+    }
+
+    /// Blocks until the segments that devices have used are pinned, and retired ones unpinned.
+    #[doc(hidden)]
+    pub fn wait_for_pinning(&self) {
+        gpu::wait_for_pinning();
     }
 
     /// The manager, for lookups.
@@ -55,11 +81,17 @@ impl Connector {
         block_ids: &[u32],
         wait: Wait,
     ) -> Result<usize> {
-        let PagedMemory { layout, pages } = memory;
+        let PagedMemory { layout, side } = memory;
         layout.check_count(&range, block_ids)?;
         layout.strides().check_source(block_ids).map_err(refused)?;
         let (first, each) = (range.start, layout.chunk_blocks());
         let mut store = self.manager.store(chain, range, layout.chunk_bytes(), wait)?;
+        let pages = match side {
+            Side::Host(pages) => pages,
+            Side::Device(memory) => {
+                return self.on_gpu(layout, memory).store(store, first, block_ids).await;
+            }
+        };
         let mut pace = Pace::default();
         while let Some(mut slot) = store.next().await {
             let blocks = &block_ids[(slot.index - first) * each..][..each];
@@ -102,32 +134,61 @@ impl Connector {
         memory: &mut PagedMemory<'_>,
         block_ids: &[u32],
     ) -> Result<usize> {
-        let PagedMemory { layout, pages } = memory;
+        let PagedMemory { layout, side } = memory;
         layout.strides().check_destination(block_ids).map_err(refused)?;
         let (each, end) = (layout.chunk_blocks(), first.saturating_add(block_ids.len()));
         let mut load = lease.load(first / each..end.div_ceil(each));
-        let (mut at, mut pace) = (first, Pace::default());
-        while at < end {
+        let mut parts = Parts { layout, first, block_ids, taken: 0 };
+        let pages = match side {
+            Side::Host(pages) => pages,
+            Side::Device(memory) => return self.on_gpu(layout, memory).load(load, parts).await,
+        };
+        let mut pace = Pace::default();
+        while !parts.is_empty() {
             let Some(chunk) = load.next().await else { break };
-            if chunk.len() != layout.chunk_bytes() {
-                return Err(Error::input(format!(
-                    "chunk {} has {} bytes, but layout {:?} has {}; put the layout's name in the namespace",
-                    at / each,
-                    chunk.len(),
-                    layout.name(),
-                    layout.chunk_bytes()
-                )));
-            }
-            let (skipped, count) = (at % each, (each - at % each).min(end - at));
-            let bytes = layout.cut(chunk.bytes()?, skipped..skipped + count);
-            let blocks = &block_ids[at - first..][..count];
+            let (skipped, blocks) = parts.take(chunk.len())?;
+            let bytes = layout.cut(chunk.bytes()?, skipped..skipped + blocks.len());
             run(self.copier.scatter(pages, blocks, &bytes).map_err(refused)?).await;
             drop(bytes);
             drop(chunk);
-            at += count;
             pace.after(layout.chunk_bytes()).await;
         }
-        Ok(at - first)
+        Ok(parts.taken())
+    }
+
+    fn on_gpu<'a>(&'a self, layout: &'a Layout, memory: &'a OnDevice) -> gpu::Transfer<'a> {
+        let Self { manager, kernel_threshold, .. } = self;
+        gpu::Transfer { manager, layout, memory, kernel_threshold: *kernel_threshold }
+    }
+}
+
+/// The blocks of a load, dealt out to its chunks in order.
+pub(crate) struct Parts<'a> {
+    layout: &'a Layout,
+    /// Where they start in the prompt's block table.
+    first: usize,
+    block_ids: &'a [u32],
+    taken: usize,
+}
+
+impl<'a> Parts<'a> {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.taken == self.block_ids.len()
+    }
+
+    pub(crate) fn taken(&self) -> usize {
+        self.taken
+    }
+
+    /// For the next chunk, which has `len` bytes: how many of its blocks are passed over, and where
+    /// those after them go.
+    pub(crate) fn take(&mut self, len: usize) -> Result<(usize, &'a [u32])> {
+        let (each, at) = (self.layout.chunk_blocks(), self.first + self.taken);
+        self.layout.check_chunk_len(at / each, len)?;
+        let (skipped, rest) = (at % each, &self.block_ids[self.taken..]);
+        let blocks = &rest[..rest.len().min(each - skipped)];
+        self.taken += blocks.len();
+        Ok((skipped, blocks))
     }
 }
 

@@ -140,6 +140,18 @@ impl Layout {
         }
     }
 
+    /// Refuses a chunk that was stored under another layout.
+    pub(crate) fn check_chunk_len(&self, index: usize, len: usize) -> Result<()> {
+        let (name, wanted) = (self.name(), self.chunk_bytes());
+        if len == wanted {
+            return Ok(());
+        }
+        Err(Error::input(format!(
+            "chunk {index} has {len} bytes, but layout {name:?} has {wanted}; put the layout's \
+             name in the namespace"
+        )))
+    }
+
     /// `strides` is given the sizes within an allocation.
     fn described(
         order: &str,

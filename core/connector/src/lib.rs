@@ -2,6 +2,7 @@
 //!
 //! A [`Layout`] says where the pages are, [`PagedMemory`] binds it to the engine's allocations, and
 //! a [`Connector`] stores and loads blocks of them. Each way is one copy, to or from the pool.
+//! The allocations are the host's, or [a CUDA device's](PagedMemory::on_device).
 //!
 //! A model with several layer groups has a layout, a memory and a namespace for each group, and
 //! one connector. [`engine`] has the scheduler's and the workers' logic on top of it.
@@ -33,6 +34,7 @@
 
 mod connector;
 pub mod engine;
+mod gpu;
 mod layout;
 mod memory;
 

@@ -1,18 +1,24 @@
 //! An engine's allocations, bound to their layout.
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
+use std::{ops::Range, ptr::NonNull};
 
 use kvrack_backend::Result;
 use kvrack_kernels::Pages;
 
-use crate::{Layout, refused};
+use crate::{Layout, gpu::OnDevice, refused};
 
 /// The pages of one layer group on one rank, borrowed for `'a`. It is cheap to make.
 #[derive(Debug)]
 pub struct PagedMemory<'a> {
     pub(crate) layout: Layout,
-    pub(crate) pages: Pages<'a>,
+    pub(crate) side: Side<'a>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Side<'a> {
+    Host(Pages<'a>),
+    Device(OnDevice),
 }
 
 impl<'a> PagedMemory<'a> {
@@ -23,7 +29,7 @@ impl<'a> PagedMemory<'a> {
         allocations: impl IntoIterator<Item = &'a mut [u8]>,
     ) -> Result<Self> {
         let pages = Pages::new(layout.strides().clone(), allocations).map_err(refused)?;
-        Ok(Self { layout: layout.clone(), pages })
+        Ok(Self { layout: layout.clone(), side: Side::Host(pages) })
     }
 
     /// As [`new`](Self::new), for host memory that the engine goes on using, such as a tensor's.
@@ -43,7 +49,43 @@ impl<'a> PagedMemory<'a> {
     ) -> Result<Self> {
         // SAFETY: the caller's promise, since no transfer outlives the store or load that made it.
         let pages = unsafe { Pages::from_raw(layout.strides().clone(), allocations) };
-        Ok(Self { layout: layout.clone(), pages: pages.map_err(refused)? })
+        Ok(Self { layout: layout.clone(), side: Side::Host(pages.map_err(refused)?) })
+    }
+
+    /// Memory of the CUDA device with this ordinal, each allocation as its range of addresses.
+    /// Also refuses allocations that are not on that device.
+    ///
+    /// The first call for a device loads the driver and the kernels, so make one at start-up.
+    ///
+    /// # Safety
+    ///
+    /// As for [`from_raw`](Self::from_raw), in the device's primary context. Work that is queued
+    /// on a stream counts as using the blocks, unless [`after`](Self::after) has been called since.
+    /// Copies run behind the future of a store or load, so one that is leaked never gives its
+    /// blocks back.
+    pub unsafe fn on_device(
+        layout: &Layout,
+        device: u32,
+        allocations: impl IntoIterator<Item = Range<u64>>,
+    ) -> Result<Self> {
+        let side = Side::Device(OnDevice::new(layout, device, allocations)?);
+        Ok(Self { layout: layout.clone(), side })
+    }
+
+    /// Has later stores and loads wait, on the device, for all that `stream` has been given so far.
+    /// It does not wait itself, and does nothing for host memory.
+    ///
+    /// Nothing is needed the other way: when a store or a load returns, its copies have ended.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live `CUstream` of the memory's device, or 0 for the default stream.
+    pub unsafe fn after(&mut self, stream: usize) -> Result<()> {
+        match &mut self.side {
+            Side::Host(_) => Ok(()),
+            // SAFETY: the caller's promise.
+            Side::Device(memory) => unsafe { memory.after(stream) },
+        }
     }
 
     /// Where the pages are.

@@ -41,21 +41,9 @@ impl<'a> Pages<'a> {
         allocations: impl IntoIterator<Item = NonNull<[u8]>>,
     ) -> Result<Self, Refusal> {
         let allocations: Vec<_> = allocations.into_iter().collect();
-        let (given, wanted, extent) = (allocations.len(), strides.allocations(), strides.extent());
-        if given != wanted {
-            return Err(Refusal(format!(
-                "the layout has {wanted} allocations, but {given} were given"
-            )));
-        }
-        if let Some((index, short)) = allocations.iter().enumerate().find(|(_, a)| a.len() < extent)
-        {
-            let len = short.len();
-            return Err(Refusal(format!(
-                "allocation {index} has {len} bytes, but the layout reaches to {extent}"
-            )));
-        }
-        let starts: Vec<_> = allocations.into_iter().map(NonNull::cast).collect();
-        refuse_overlap(&starts, extent)?;
+        let spans: Vec<_> = allocations.iter().map(|it| (it.addr().get(), it.len())).collect();
+        strides.check_allocations(&spans)?;
+        let starts = allocations.into_iter().map(NonNull::cast).collect();
         Ok(Self { strides, starts, borrow: PhantomData })
     }
 
@@ -67,18 +55,5 @@ impl<'a> Pages<'a> {
     pub(super) fn address(&self, run: Run) -> *mut u8 {
         debug_assert!(run.offset + run.len <= self.strides.extent());
         self.starts[run.allocation].as_ptr().wrapping_add(run.offset)
-    }
-}
-
-fn refuse_overlap(starts: &[NonNull<u8>], extent: usize) -> Result<(), Refusal> {
-    let mut sorted: Vec<_> = starts.iter().map(|start| start.addr().get()).zip(0_usize..).collect();
-    sorted.sort_unstable();
-    match sorted.array_windows().find(|[(low, _), (high, _)]| high - low < extent) {
-        None => Ok(()),
-        Some([(low, first), (high, second)]) => Err(Refusal(format!(
-            "allocations {first} and {second} overlap: they start {} bytes apart, and the layout \
-             reaches to {extent}; give interleaved layers as one allocation with a layer axis",
-            high - low
-        ))),
     }
 }

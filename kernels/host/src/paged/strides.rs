@@ -114,6 +114,56 @@ impl Strides {
         self.block_bytes
     }
 
+    /// Where each run of the block axis starts within an allocation, in a chunk's order.
+    ///
+    /// Every piece of [`width`](Self::width) bytes starts at the sum of a row, a multiple of the
+    /// [block's stride](Self::block_stride), and one of the [`pieces`](Self::pieces).
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = usize> {
+        offsets(&self.outer).map(|offset| self.offset + offset)
+    }
+
+    /// The bytes from one block's start to the next one's.
+    pub fn block_stride(&self) -> usize {
+        self.blocks.stride
+    }
+
+    /// Where each piece starts within one block of one row, in a chunk's order.
+    pub fn pieces(&self) -> impl ExactSizeIterator<Item = usize> {
+        offsets(&self.inner)
+    }
+
+    /// The bytes of a piece, which are adjacent whichever blocks are chosen.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// Refuses allocations, each an address and a length, that are too few, too many or too short,
+    /// or that overlap.
+    pub fn check_allocations(&self, spans: &[(usize, usize)]) -> Result<(), Refusal> {
+        let (given, wanted, extent) = (spans.len(), self.allocations, self.extent);
+        if given != wanted {
+            return Err(Refusal(format!(
+                "the layout has {wanted} allocations, but {given} were given"
+            )));
+        }
+        if let Some((index, (_, len))) = spans.iter().enumerate().find(|(_, it)| it.1 < extent) {
+            return Err(Refusal(format!(
+                "allocation {index} has {len} bytes, but the layout reaches to {extent}"
+            )));
+        }
+        let mut sorted: Vec<_> = spans.iter().map(|&(start, _)| start).zip(0_usize..).collect();
+        sorted.sort_unstable();
+        match sorted.array_windows().find(|[(low, _), (high, _)]| high - low < extent) {
+            None => Ok(()),
+            Some([(low, first), (high, second)]) => Err(Refusal(format!(
+                "allocations {first} and {second} overlap: they start {} bytes apart, and the \
+                 layout reaches to {extent}; give interleaved layers as one allocation with a \
+                 layer axis",
+                high - low
+            ))),
+        }
+    }
+
     /// Refuses blocks that cannot be read: those past the end.
     pub fn check_source(&self, block_ids: &[u32]) -> Result<(), Refusal> {
         let blocks = self.blocks();
@@ -195,4 +245,13 @@ impl Strides {
         let len = part.len().min(self.width - skipped);
         Run { position: part.start, allocation: rest, offset, len }
     }
+}
+
+/// Where each entry of an array with these axes starts.
+fn offsets(axes: &[Axis]) -> impl ExactSizeIterator<Item = usize> {
+    (0..axes.iter().map(|axis| axis.len).product()).map(|entry: usize| {
+        let step =
+            |(rest, sum), axis: &Axis| (rest / axis.len, sum + rest % axis.len * axis.stride);
+        axes.iter().rev().fold((entry, 0), step).1
+    })
 }
