@@ -53,7 +53,7 @@ impl fmt::Debug for Arena {
 }
 
 impl Staging for &'static Arena {
-    /// Zeroing needs the driver, so the gather zeroes a store's padding. A load's is never stored.
+    /// Zeroing needs the driver, so a store's padding is left to its gather.
     fn reserve(&self, len: usize) -> Option<BufferMut> {
         let padded = len.checked_next_multiple_of(ALIGNMENT).filter(|&padded| padded > 0)?;
         let offset = self.free.lock().allocate(padded as u64)? as usize;
