@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    env,
     path::PathBuf,
     process::Command,
     sync::{Mutex, PoisonError},
@@ -23,9 +24,15 @@ pub fn plugin(package: &str) -> PathBuf {
 
 fn build(package: &str) -> PathBuf {
     let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
+    // A package alone has other features than the whole workspace, and would build it all again.
+    let selection: &[_] = match env::var_os("KVRACK_TEST_WORKSPACE") {
+        Some(_) => &["--workspace", "--all-features", "--all-targets"],
+        None => &["--package", package],
+    };
+    let is_its = |id: &str| id.contains(&format!("#{package}@"));
     let output = Command::new(env!("CARGO"))
-        .args(["build", "--message-format=json-render-diagnostics"])
-        .args(["--package", package, "--profile", profile])
+        .args(["build", "--message-format=json-render-diagnostics", "--profile", profile])
+        .args(selection)
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .output()
         .unwrap_or_else(|error| panic!("cannot run cargo: {error}"));
@@ -36,6 +43,8 @@ fn build(package: &str) -> PathBuf {
         .rev()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .filter(|message| message["target"]["kind"][0] == "cdylib")
+        .filter(|message| message["profile"]["test"] == false)
+        .filter(|message| message["package_id"].as_str().is_some_and(is_its))
         .find_map(|message| message["filenames"][0].as_str().map(PathBuf::from))
         .unwrap_or_else(|| panic!("{package} is no cdylib"))
 }

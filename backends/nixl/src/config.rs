@@ -1,0 +1,34 @@
+//! The options of a `nixl` tier.
+
+use kvrack_backend::{Description, Result, Settings, Storage};
+use serde_json::Value;
+
+use crate::{library::Places, plugin::Plugin};
+
+pub(crate) struct Config {
+    pub(crate) places: Places,
+    pub(crate) plugin: Plugin,
+    pub(crate) store: kvrack_store::Config,
+    pub(crate) description: Description,
+}
+
+impl Config {
+    pub(crate) fn read(settings: &Settings) -> Result<Self> {
+        let mut options = settings.options()?;
+        let places = Places {
+            nixl: options.path("library")?,
+            cufile: options.path("cufile")?,
+            cudart: options.path("cudart")?,
+        };
+        let name = options.text("plugin")?;
+        let params = options.raw("params")?.unwrap_or(&Value::Null);
+        let store = kvrack_store::Config::read(settings, &mut options)?;
+        let plugin = Plugin::read(name.as_deref().unwrap_or("POSIX"), params)?;
+
+        let mut shown = options.finish()?;
+        shown.insert("plugin".to_owned(), plugin.name.as_str().into());
+        shown.insert("params".to_owned(), plugin.shown_params());
+        let description = Description::new(Storage::Persistent, shown);
+        Ok(Self { places, plugin, store, description })
+    }
+}
