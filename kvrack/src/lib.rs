@@ -60,9 +60,15 @@ pub use kvrack_server::connect;
 #[doc(hidden)]
 pub use kvrack_server::ensure_server;
 
-/// A manager's builder with `cpu`, `disk` and `mock` linked in. Any other type is a plugin.
+/// A manager's builder with `cpu`, `disk` and `mock` linked in, and each backend whose cargo feature
+/// is on. Any other type is a plugin.
 pub fn builder(config: Config) -> Builder {
-    Manager::builder(config)
+    let builder = Manager::builder(config);
+    #[cfg(feature = "gds")]
+    let builder = builder.backend(kvrack_gds::GdsFactory);
+    #[cfg(feature = "nixl")]
+    let builder = builder.backend(kvrack_nixl::NixlFactory);
+    builder
         .backend(kvrack_cpu::CpuFactory)
         .backend(kvrack_disk::DiskFactory)
         .backend(kvrack_mock::MockFactory)

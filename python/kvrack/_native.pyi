@@ -5,7 +5,7 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar, final
 
 from typing_extensions import Buffer
 
-# A NumPy array or a torch tensor.
+# A NumPy array, a torch tensor, or an array on a CUDA device.
 class _Array(Protocol):
     @property
     def dtype(self) -> Any: ...
@@ -67,7 +67,12 @@ class Hit:
 @final
 class Pages:
     def __new__(
-        cls, tensors: _Array | Sequence[_Array], *, block_tokens: int, block_axis: int = 0
+        cls,
+        tensors: _Array | Sequence[_Array],
+        *,
+        block_tokens: int,
+        block_axis: int = 0,
+        kernel_threshold: int | None = None,
     ) -> Self: ...
 
 # For adapters to inference engines. None of this is public.
@@ -119,6 +124,7 @@ class Worker:
         groups: list[list[Any]],
         blocks: int,
         threads: int,
+        kernel_threshold: int | None = None,
     ) -> Self: ...
     @property
     def layouts(self) -> list[str]: ...

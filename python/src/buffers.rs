@@ -1,12 +1,15 @@
 //! The buffers that chunks are put from and read into.
 #![allow(unsafe_code)]
 
-use kvrack::{Error, Result};
+use std::ptr::NonNull;
+
+use kvrack::{Chain, Connector, Error, Layout, Lease, PagedMemory, Result, Wait};
 use pyo3::prelude::*;
 
 use crate::{
-    error::{InputError, type_name},
-    tensor::Tensor,
+    cuda,
+    error::{InputError, OrRaise, type_name},
+    tensor::{Tensor, check_one_place},
 };
 
 /// One for each chunk. Only taking and dropping them needs the GIL.
@@ -25,7 +28,19 @@ impl Buffers {
         let tensors = items
             .enumerate()
             .map(|(index, item)| Tensor::of(&item?, format_args!("{name}[{index}]")));
-        Ok(Self { name, tensors: tensors.collect::<PyResult<_>>()? })
+        let tensors = tensors.collect::<PyResult<Vec<_>>>()?;
+        check_one_place(&tensors, "buffer").or_raise()?;
+        Ok(Self { name, tensors })
+    }
+
+    /// The CUDA device that has them, if one does.
+    pub(crate) fn device(&self) -> Option<u32> {
+        self.tensors.first()?.device()
+    }
+
+    /// The length of the first.
+    pub(crate) fn chunk_bytes(&self) -> Option<usize> {
+        self.tensors.first()?.contiguous().map(NonNull::len)
     }
 
     pub(crate) fn sources(&self) -> Result<Vec<&[u8]>> {
@@ -33,8 +48,75 @@ impl Buffers {
         tensors.map(|(index, tensor)| tensor.bytes().ok_or_else(|| self.strided(index))).collect()
     }
 
-    /// Refuses any that is read-only or strided, or overlaps another.
     pub(crate) fn destinations(&mut self) -> Result<Vec<&mut [u8]>> {
+        if self.device().is_some() {
+            return Err(Error::input(format!("{} are not in host memory", self.name)));
+        }
+        let spans = self.writable()?;
+        // SAFETY: they are writable and apart, and `self` keeps them allocated. As with any call
+        // that lets go of the GIL, the caller does not touch what it has lent.
+        Ok(spans.into_iter().map(|mut span| unsafe { span.as_mut() }).collect())
+    }
+
+    /// As `Manager::put`, from `device`.
+    pub(crate) async fn put_from(
+        &self,
+        device: u32,
+        connector: &Connector,
+        chain: &Chain,
+        wait: Wait,
+    ) -> Result<usize> {
+        let (name, given, needed) = (self.name, self.tensors.len(), chain.len());
+        if given != needed {
+            return Err(Error::input(format!("{given} buffers were given for {needed} chunks")));
+        }
+        let chunks = self.on(device)?;
+        let len = |index: usize| chunks[index].layout().chunk_bytes();
+        if let Some(odd) = (0..given).find(|&index| len(index) != len(0)) {
+            let (has, first) = (len(odd), len(0));
+            return Err(Error::input(format!(
+                "{name}[{odd}] has {has} bytes, and the first has {first}"
+            )));
+        }
+        for (index, chunk) in chunks.iter().enumerate() {
+            if connector.store(chain, index..index + 1, chunk, &[0], wait).await? == 0 {
+                return Ok(index);
+            }
+        }
+        Ok(given)
+    }
+
+    /// As `Lease::read_into`, to `device`.
+    pub(crate) async fn read_to(
+        &self,
+        device: u32,
+        connector: &Connector,
+        lease: &Lease,
+    ) -> Result<usize> {
+        self.writable()?;
+        for (index, mut chunk) in self.on(device)?.into_iter().enumerate() {
+            if connector.load(lease, index..index + 1, &mut chunk, &[0]).await? == 0 {
+                return Ok(index);
+            }
+        }
+        Ok(self.tensors.len())
+    }
+
+    /// Each as paged memory of one block.
+    fn on(&self, device: u32) -> Result<Vec<PagedMemory<'_>>> {
+        let memory = |(index, tensor): (usize, &Tensor)| {
+            let len = tensor.contiguous().ok_or_else(|| self.strided(index))?.len();
+            let (layout, whole) = (Layout::pages(1, 1, len, 1)?, [(tensor.address, len)]);
+            let stream = tensor.cuda.and_then(|cuda| cuda.stream);
+            // SAFETY: `self` keeps it allocated, the call runs on its caller's thread, and the
+            // caller does not touch what it has lent.
+            unsafe { cuda::memory(&layout, device, whole.into_iter(), stream.into_iter()) }
+        };
+        self.tensors.iter().enumerate().map(memory).collect()
+    }
+
+    /// Refuses any that is read-only or strided, or overlaps another.
+    fn writable(&self) -> Result<Vec<NonNull<[u8]>>> {
         let name = self.name;
         let span = |(index, tensor): (usize, &Tensor)| match tensor.writable {
             true => tensor.contiguous().ok_or_else(|| self.strided(index)),
@@ -53,9 +135,7 @@ impl Buffers {
                 "{name}[{low}] and {name}[{high}] overlap; give each chunk a buffer of its own"
             )));
         }
-        // SAFETY: they are writable and apart, and `self` keeps them allocated. As with any call
-        // that lets go of the GIL, the caller does not touch what it has lent.
-        Ok(spans.into_iter().map(|mut span| unsafe { span.as_mut() }).collect())
+        Ok(spans)
     }
 
     fn strided(&self, index: usize) -> Error {

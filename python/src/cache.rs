@@ -35,16 +35,22 @@ impl Cache {
     ) -> PyResult<usize> {
         let manager = self.store.manager()?;
         let (tokens, chunks) = (Integers::of(tokens, "tokens")?, Buffers::of(chunks, "chunks")?);
+        let connector = chunks.device().map(|_| self.store.connector()).transpose()?;
         self.store.process().wait(py, async {
-            let chunks = chunks.sources()?;
-            if let (Some(pages), Some(chunk)) = (&self.pages, chunks.first())
-                && chunk.len() != pages.chunk_bytes
+            if let (Some(pages), Some(has)) = (&self.pages, chunks.chunk_bytes())
+                && has != pages.chunk_bytes
             {
-                let (has, needs) = (chunk.len(), pages.chunk_bytes);
+                let needs = pages.chunk_bytes;
                 let message = format!("chunks[0] has {has} bytes, and one of these pages {needs}");
                 return Err(kvrack::Error::input(message));
             }
-            manager.put(&self.chain(&tokens)?, &chunks, waiting(wait)).await
+            let (chain, wait) = (self.chain(&tokens)?, waiting(wait));
+            match chunks.device().zip(connector) {
+                Some((device, connector)) => {
+                    chunks.put_from(device, &connector, &chain, wait).await
+                }
+                None => manager.put(&chain, &chunks.sources()?, wait).await,
+            }
         })
     }
 
@@ -67,7 +73,7 @@ impl Cache {
             let blocks = pages.blocks(&table, &chunks)?;
             // SAFETY: it ends with this block and is only read. The caller has lent these blocks.
             let memory = unsafe { paged.memory() }?;
-            connector.store(&chain, chunks, &memory, blocks, waiting(wait)).await
+            pages.tuned(connector).store(&chain, chunks, &memory, blocks, waiting(wait)).await
         })
     }
 

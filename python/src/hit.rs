@@ -36,6 +36,11 @@ impl Hit {
     fn read_into(&self, py: Python<'_>, buffers: &Bound<'_, PyAny>) -> PyResult<usize> {
         let (lease, mut buffers) = (self.lease()?, Buffers::of(buffers, "buffers")?);
         let buffers = &mut buffers;
+        if let Some(device) = buffers.device() {
+            let connector = self.cache.get().store.connector()?;
+            let load = async move { buffers.read_to(device, &connector, &lease).await };
+            return self.lease.process().wait(py, load);
+        }
         let load = async move { lease.read_into(&mut buffers.destinations()?).await };
         self.lease.process().wait(py, load)
     }
@@ -60,7 +65,7 @@ impl Hit {
             paged.check_writable()?;
             // SAFETY: it ends with this block and is writable. The caller has lent these blocks.
             let mut memory = unsafe { paged.memory() }?;
-            connector.load(&lease, chunks, &mut memory, blocks).await
+            pages.tuned(connector).load(&lease, chunks, &mut memory, blocks).await
         })
     }
 

@@ -47,6 +47,11 @@ impl Integers {
             false => Tensor::find(object, name)?,
         };
         let source = match tensor {
+            Some(Tensor { cuda: Some(_), .. }) => {
+                return Err(InputError::new_err(format!(
+                    "{name} is on a GPU; give a list, or an array in host memory"
+                )));
+            }
             Some(tensor) => Source::Buffer(tensor),
             None if object.cast::<PySequence>().is_ok() && !object.is_instance_of::<PyString>() => {
                 Source::List(from_list(object, name, &range)?)

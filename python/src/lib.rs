@@ -6,6 +6,7 @@ mod buffers;
 mod cache;
 mod command;
 mod config;
+mod cuda;
 mod engine;
 mod error;
 mod hit;

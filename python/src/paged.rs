@@ -5,7 +5,10 @@ use std::cmp::Reverse;
 
 use kvrack::{Error, Layout, PagedMemory, Result};
 
-use crate::tensor::{Axis, Tensor, span};
+use crate::{
+    cuda,
+    tensor::{Axis, Tensor, check_one_place, span},
+};
 
 /// For the axes besides layers, blocks and content. What an axis means is unknown here.
 const SPARE_LETTERS: &str = "KPHN";
@@ -29,6 +32,7 @@ impl Paged {
         block_axis: usize,
         chunk_blocks: usize,
     ) -> Result<Self> {
+        check_one_place(&tensors, "tensor")?;
         let first = check_alike(&tensors, block_axis)?;
         let mut order: Vec<_> = (0..first.axes.len()).collect();
         order.retain(|&axis| axis == block_axis || first.axes[axis].len != 1);
@@ -53,7 +57,7 @@ impl Paged {
         let (order, allocations) = match interleaving(&tensors)? {
             Some(step) => {
                 strides.insert(0, step);
-                let len = (tensors.len() - 1) * step + first.extent();
+                let len = ((tensors.len() - 1) * step).saturating_add(first.extent());
                 (format!("L{letters}C"), vec![(first.address, len)])
             }
             None => {
@@ -85,16 +89,27 @@ impl Paged {
         }
     }
 
+    /// On a device, its transfers follow what the tensors' streams have been given so far.
+    ///
     /// # Safety
     ///
-    /// The result is dropped before `self`, and is loaded into only after
-    /// [`check_writable`](Self::check_writable). While a transfer runs, the engine does not write
-    /// the blocks that it names, or read those that it loads.
+    /// This is the thread that described the tensors. The result is dropped before `self`, and is
+    /// loaded into only after [`check_writable`](Self::check_writable). While a transfer runs, the
+    /// engine does not write the blocks that it names, or read those that it loads.
     pub(crate) unsafe fn memory<'a>(&self) -> Result<PagedMemory<'a>> {
-        let allocations = self.allocations.iter().filter_map(|&(start, len)| span(start, len));
+        let allocations = self.allocations.iter().copied();
+        let streams = self.tensors.iter().filter_map(|tensor| tensor.cuda?.stream);
         // SAFETY: the layout reaches just the elements of the tensors, which `self` keeps
         // allocated. The rest is the caller's promise.
-        unsafe { PagedMemory::from_raw(&self.layout, allocations) }
+        unsafe {
+            match self.tensors[0].device() {
+                Some(device) => cuda::memory(&self.layout, device, allocations, streams),
+                None => {
+                    let spans = allocations.filter_map(|(start, len)| span(start, len));
+                    PagedMemory::from_raw(&self.layout, spans)
+                }
+            }
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use kvrack::Connector;
 use pyo3::{
     prelude::*,
     types::{PyList, PyTuple},
@@ -14,25 +15,29 @@ use crate::{
     tensor::{Tensor, dtype},
 };
 
-/// An engine's paged KV: one torch tensor or NumPy array, or a list of them with one shape.
+/// An engine's paged KV: one tensor or array, or a list of them with one shape, in host memory or
+/// on one CUDA device.
 ///
-/// Block ids index the axis `block_axis`, and a block holds `block_tokens` tokens.
+/// Block ids index the axis `block_axis`, and a block holds `block_tokens` tokens. On a device,
+/// runs of fewer than `kernel_threshold` bytes are copied by a kernel.
 #[pyclass(frozen, module = "kvrack")]
 pub(crate) struct Pages {
     /// Described anew for each transfer, because torch can move or free a tensor's storage.
     arrays: Vec<Py<PyAny>>,
     block_tokens: usize,
     block_axis: usize,
+    kernel_threshold: Option<usize>,
 }
 
 #[pymethods]
 impl Pages {
     #[new]
-    #[pyo3(signature = (tensors, *, block_tokens, block_axis=0))]
+    #[pyo3(signature = (tensors, *, block_tokens, block_axis=0, kernel_threshold=None))]
     fn new(
         tensors: Bound<'_, PyAny>,
         #[pyo3(from_py_with = whole)] block_tokens: i64,
         #[pyo3(from_py_with = whole)] block_axis: i64,
+        kernel_threshold: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         let py = tensors.py();
         let listed = tensors.is_instance_of::<PyList>() || tensors.is_instance_of::<PyTuple>();
@@ -40,6 +45,9 @@ impl Pages {
             arrays: if listed { tensors.extract()? } else { vec![tensors.unbind()] },
             block_tokens: natural(block_tokens, "block_tokens")?,
             block_axis: natural(block_axis, "block_axis")?,
+            kernel_threshold: kernel_threshold
+                .map(|it| natural(whole(&it)?, "kernel_threshold"))
+                .transpose()?,
         };
         if block_tokens == 0 {
             return Err(InputError::new_err("block_tokens is 0; give the tokens in a block"));
@@ -95,6 +103,15 @@ pub(crate) struct Chunked {
 impl Chunked {
     pub(crate) fn name(&self) -> &str {
         &self.name
+    }
+
+    /// `connector`, with these pages' settings.
+    pub(crate) fn tuned(&self, connector: Connector) -> Connector {
+        self.pages
+            .get()
+            .kernel_threshold
+            .into_iter()
+            .fold(connector, Connector::with_kernel_threshold)
     }
 
     /// Where the pages are now.

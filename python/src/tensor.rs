@@ -1,4 +1,5 @@
-//! Where the bytes of a Python object are: a torch tensor, a NumPy array or any other buffer.
+//! Where the bytes of a Python object are: a torch tensor, a NumPy array, any other buffer, or an
+//! array on a CUDA device.
 #![allow(unsafe_code)]
 
 use std::{
@@ -11,10 +12,13 @@ use pyo3::{
     buffer::{ElementType, PyUntypedBuffer},
     exceptions::PyException,
     prelude::*,
-    types::PyMemoryView,
+    types::{PyDict, PyMemoryView},
 };
 
-use crate::error::{InputError, type_name};
+use crate::{
+    cuda::{Cuda, INTERFACE},
+    error::{InputError, type_name},
+};
 
 /// One dimension of a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +28,7 @@ pub(crate) struct Axis {
     pub(crate) stride: isize,
 }
 
-/// A strided array in host memory, which stays allocated while this lives.
+/// A strided array, which stays allocated while this lives.
 pub(crate) struct Tensor {
     /// Of the first element.
     pub(crate) address: usize,
@@ -32,6 +36,8 @@ pub(crate) struct Tensor {
     pub(crate) item_bytes: usize,
     pub(crate) writable: bool,
     pub(crate) element: Element,
+    /// `None` in host memory.
+    pub(crate) cuda: Option<Cuda>,
     _owner: Owner,
 }
 
@@ -65,6 +71,7 @@ impl Tensor {
             Ok(buffer) => Self::of_buffer(buffer),
             Err(_) if object.hasattr("untyped_storage")? => Self::of_torch(object),
             Err(_) if object.hasattr("__array_interface__")? => Self::of_array(object),
+            Err(_) if object.hasattr(INTERFACE)? => Self::of_interface(object),
             // ctypes leaves out the strides, and a memoryview fills them in.
             Err(_) => match PyMemoryView::from(object) {
                 Ok(view) => PyUntypedBuffer::get(&view).and_then(Self::of_buffer),
@@ -97,6 +104,7 @@ impl Tensor {
             item_bytes: buffer.item_size(),
             writable: !buffer.readonly(),
             element,
+            cuda: None,
             _owner: Owner::Buffer { _export: buffer },
         })
     }
@@ -111,10 +119,59 @@ impl Tensor {
         Ok(Self { element: Element::Other, ..Self::of_buffer(buffer)? })
     }
 
+    fn of_interface(array: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let interface = array.getattr(INTERFACE)?.cast_into::<PyDict>()?;
+        let optional = |key| PyResult::Ok(interface.get_item(key)?.filter(|it| !it.is_none()));
+        let needed = |key| {
+            optional(key)?
+                .ok_or_else(|| InputError::new_err(format!("its {INTERFACE} has no {key}")))
+        };
+        if optional("mask")?.is_some() {
+            return Err(InputError::new_err("it has a mask; give a plain array"));
+        }
+        // Such as `<f2`: the byte order, the kind and the bytes.
+        let kind: String = needed("typestr")?.extract()?;
+        let Some(item_bytes @ 1..) = kind.get(2..).and_then(|bytes| bytes.parse().ok()) else {
+            return Err(InputError::new_err(format!("it holds {kind}; give an array of numbers")));
+        };
+        let shape: Vec<usize> = needed("shape")?.extract()?;
+        let dense = |axis: usize| {
+            let bytes = shape[axis + 1..].iter().copied().fold(item_bytes, usize::saturating_mul);
+            isize::try_from(bytes).unwrap_or(isize::MAX)
+        };
+        let strides: Vec<isize> = match optional("strides")? {
+            Some(strides) => strides.extract()?,
+            None => (0..shape.len()).map(dense).collect(),
+        };
+        let (address, read_only): (usize, bool) = needed("data")?.extract()?;
+        let whole = strides.len() == shape.len();
+        let tensor = Self {
+            address,
+            axes: shape
+                .into_iter()
+                .zip(strides)
+                .map(|(len, stride)| Axis { len, stride })
+                .collect(),
+            item_bytes,
+            writable: !read_only,
+            element: Element::Other,
+            cuda: Some(Cuda::of(array)?),
+            _owner: Owner::Storage { _storage: array.clone().unbind() },
+        };
+        let end = address.saturating_add(tensor.len().saturating_mul(item_bytes));
+        match whole && isize::try_from(end).is_ok() {
+            true => Ok(tensor),
+            false => Err(InputError::new_err(format!("its {INTERFACE} describes no array"))),
+        }
+    }
+
     fn of_torch(tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
-        if !tensor.getattr("is_cpu")?.is_truthy()? {
+        let is = |name| tensor.getattr(name)?.is_truthy();
+        let cuda = is("is_cuda")?.then(|| Cuda::of(tensor)).transpose()?;
+        if cuda.is_none() && !is("is_cpu")? {
             return Err(InputError::new_err(format!(
-                "it is on {}, and only tensors in host memory are supported; copy it with .cpu()",
+                "it is on {}, and only tensors in host memory or on CUDA are supported; copy it \
+                 with .cpu()",
                 tensor.getattr("device")?
             )));
         }
@@ -142,6 +199,7 @@ impl Tensor {
             item_bytes,
             writable: true,
             element,
+            cuda,
             _owner: Owner::Storage { _storage: storage.unbind() },
         };
         let inside = start != 0 && tensor.address.saturating_add(tensor.extent()) <= end;
@@ -149,6 +207,11 @@ impl Tensor {
             true => Ok(tensor),
             false => Err(InputError::new_err("its storage has been freed or shrunk")),
         }
+    }
+
+    /// `None` in host memory.
+    pub(crate) fn device(&self) -> Option<u32> {
+        self.cuda.map(|cuda| cuda.device)
     }
 
     /// The number of elements.
@@ -174,9 +237,9 @@ impl Tensor {
         span(self.address, len)
     }
 
-    /// The bytes of each element of a tensor with one axis.
+    /// The bytes of each element of a tensor in host memory with one axis.
     pub(crate) fn elements(&self) -> Option<impl Iterator<Item = &[u8]>> {
-        let [Axis { len, stride }] = self.axes[..] else { return None };
+        let (&[Axis { len, stride }], None) = (&self.axes[..], self.cuda) else { return None };
         let first = ptr::with_exposed_provenance::<u8>(self.address);
         Some((0..len as isize).map(move |index| {
             // SAFETY: it is an element, which the owner keeps allocated. As with any call that
@@ -185,10 +248,23 @@ impl Tensor {
         }))
     }
 
-    /// As [`contiguous`](Self::contiguous), to read.
+    /// As [`contiguous`](Self::contiguous), to read, if it is in host memory.
     pub(crate) fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: as for `elements`.
-        self.contiguous().map(|bytes| unsafe { bytes.as_ref() })
+        self.contiguous().filter(|_| self.cuda.is_none()).map(|bytes| unsafe { bytes.as_ref() })
+    }
+}
+
+/// Refuses tensors that are not all in host memory, or all on one device.
+pub(crate) fn check_one_place(tensors: &[Tensor], what: &str) -> kvrack::Result<()> {
+    let place = |it: &Tensor| it.device().map_or("the host".into(), |it| format!("cuda:{it}"));
+    match tensors.iter().position(|tensor| tensor.device() != tensors[0].device()) {
+        None => Ok(()),
+        Some(index) => Err(kvrack::Error::input(format!(
+            "{what} {index} is on {}, and {what} 0 on {}; give all of them in one place",
+            place(&tensors[index]),
+            place(&tensors[0])
+        ))),
     }
 }
 

@@ -1,6 +1,6 @@
 //! `kvrack bench`, at a size that shows only that it works.
 
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Run, Sandbox};
 
 #[test]
 fn each_figure_stands_beside_its_baseline_and_nothing_is_left_behind() {
@@ -21,10 +21,38 @@ fn each_figure_stands_beside_its_baseline_and_nothing_is_left_behind() {
 }
 
 #[test]
+fn the_gpu_case_checks_its_bytes_on_the_stand_in_and_names_a_threshold() {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.command("bench gpu --rounds 1 --data 32MiB --json");
+    command.env("LD_LIBRARY_PATH", kvrack_tests::cuda::folder(&[]));
+    let rows = Run::of(&mut command).ends(0, &["set kernel_threshold to"]).json();
+    let against =
+        |name| rows.as_array().unwrap().iter().filter(|row| row["baseline"] == name).count();
+    assert_eq!([against("one pinned copy"), against("copy engine")], [2, 16]);
+}
+
+#[test]
+fn with_no_gpu_its_case_is_refused_by_name_and_otherwise_passed_over() {
+    let sandbox = Sandbox::new();
+    let run = |args| Run::of(sandbox.command(args).env("CUDA_VISIBLE_DEVICES", ""));
+    run("bench gpu").ends(2, &["needs a GPU"]);
+    run("bench --data 1PiB").ends(2, &["passing over a case: `bench gpu`", "lower --data"]);
+}
+
+#[test]
 fn a_mistake_in_the_arguments_names_the_fix() {
     let sandbox = Sandbox::new();
     sandbox.run("bench disk --dir missing").ends(2, &["--dir", "writable folder"]);
     sandbox.run("bench disk --data 1MiB").ends(2, &["at least 32MiB"]);
     sandbox.run("bench paged --data 1PiB").ends(2, &["of RAM", "lower --data"]);
     sandbox.run("bench dsk").ends(2, &["disk"]);
+}
+
+#[cfg(not(feature = "nixl"))]
+#[test]
+fn a_case_that_is_not_built_in_is_refused_by_name_and_otherwise_passed_over() {
+    let sandbox = Sandbox::new();
+    sandbox.run("bench nixl").ends(2, &["--features nixl"]);
+    // The next refusal spares this test the other cases.
+    sandbox.run("bench --data 1PiB").ends(2, &["passing over", "--features nixl", "lower --data"]);
 }

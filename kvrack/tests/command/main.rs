@@ -4,6 +4,7 @@
 mod bench;
 mod check;
 mod examples;
+mod gds;
 mod replay;
 mod sandbox;
 mod trace;

@@ -58,16 +58,22 @@ def engine_fields(vllm_config: Any, revision: str) -> dict[str, str]:
 def rank_fields(
     vllm_config: Any, groups: list[_compat.Group], layouts: list[str]
 ) -> dict[str, str]:
-    """A page is opaque: the backend arranges it, and on a CPU does so by instruction set."""
+    """A page is opaque: the backend arranges it, and may do so by the kind of processor."""
     backends = sorted(backend.get_name() for backend in get_current_attn_backends(vllm_config))
+    return {
+        "layout": " + ".join(layouts),
+        "attention": f"{' '.join(backends)} on {_processor(vllm_config)}",
+        "layers": _digest([(group.layers, group.specs) for group in groups]),
+    }
+
+
+def _processor(vllm_config: Any) -> str:
+    if vllm_config.device_config.device_type == "cuda":
+        return "sm_{}{}".format(*torch.cuda.get_device_capability())
     instructions = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
     if torch.cpu._is_amx_tile_supported():
         instructions.append("AMX")
-    return {
-        "layout": " + ".join(layouts),
-        "attention": f"{' '.join(backends)} on {' '.join(instructions)}",
-        "layers": _digest([(group.layers, group.specs) for group in groups]),
-    }
+    return " ".join(instructions)
 
 
 def merged(ranks: list[dict[str, str]]) -> dict[str, str]:

@@ -5,6 +5,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
+from vllm.platforms import current_platform
+
 from kvrack import ConfigError, Store, _native
 from kvrack.vllm import _compat
 
@@ -14,6 +16,7 @@ _TYPES = {
     "revision": str,
     "chunk_tokens": int,
     "threads": int,
+    "kernel_threshold": int,
     "cache_media": bool,
 }
 _WANTED = {str: "a string that is not empty", int: "a whole number above 0", bool: "true or false"}
@@ -28,6 +31,7 @@ class Settings:
     revision: str = ""
     chunk_tokens: int | None = None
     threads: int = min(4, len(os.sched_getaffinity(0)))
+    kernel_threshold: int | None = None
     cache_media: bool = False
 
     @classmethod
@@ -54,8 +58,10 @@ class Settings:
 def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) -> _native.Geometry:
     """Raises for an engine whose KV cannot be served exactly."""
     parallel = vllm_config.parallel_config
-    if (device := vllm_config.device_config.device_type) != "cpu":
-        raise _refusal(f"its KV cache is on {device}, and only KV in host memory is supported")
+    # ROCm calls its devices cuda too.
+    device = "ROCm" if current_platform.is_rocm() else vllm_config.device_config.device_type
+    if device not in ("cpu", "cuda"):
+        raise _refusal(f"its KV cache is on {device}, and only host memory and CUDA are supported")
     if parallel.nnodes_within_dp > 1:
         raise several_hosts(f"{parallel.nnodes_within_dp} nodes")
     if (prefill := parallel.prefill_context_parallel_size) > 1:

@@ -42,8 +42,9 @@ class WorkerHooks:
             list({kv_caches[name].data_ptr(): kv_caches[name] for name in group.layers}.values())
             for group in self._groups
         ]
-        blocks, threads = self._kv_cache_config.num_blocks, self._settings.threads
-        self._worker = _native.Worker(self._store, self._geometry, rank, groups, blocks, threads)
+        blocks = self._kv_cache_config.num_blocks
+        copying = self._settings.threads, self._settings.kernel_threshold
+        self._worker = _native.Worker(self._store, self._geometry, rank, groups, blocks, *copying)
         check_room(self._store, self._worker.chunk_bytes, self._geometry.chunk_tokens)
 
     def get_handshake_metadata(self) -> Greeting:
@@ -52,6 +53,7 @@ class WorkerHooks:
         return Greeting.here(self._socket, fields, [group.is_replicated for group in self._groups])
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """On a GPU, loads follow the current stream, where earlier steps may use their blocks."""
         if (step := self._connector_metadata) is not None:
             self._is_idle = step.is_idle
             self._registered.begin(step.plan)
@@ -63,6 +65,7 @@ class WorkerHooks:
         """All layers are saved together, after the forward pass."""
 
     def wait_for_save(self) -> None:
+        """On a GPU the forward pass is only queued by now, so saves follow the current stream."""
         self._registered.computed()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:

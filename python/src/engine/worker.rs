@@ -9,15 +9,18 @@ use pyo3::prelude::*;
 
 use super::{Bond, Geometry};
 use crate::{
+    cuda::Cuda,
     error::{InputError, OrRaise},
     store::Store,
-    tensor::Tensor,
+    tensor::{Tensor, check_one_place},
 };
 
 /// Runs one rank's part of each load and save.
 #[pyclass(frozen, module = "kvrack._native")]
 pub(super) struct Worker {
     bond: Bond<engine::Worker>,
+    /// A layer, if the KV is on a device. It is asked for the engine's stream.
+    cuda_layer: Option<Py<PyAny>>,
     /// The name of each group's layout.
     #[pyo3(get)]
     layouts: Vec<String>,
@@ -30,6 +33,7 @@ pub(super) struct Worker {
 impl Worker {
     /// `groups` has, for each layer group, a tensor for each layer.
     #[new]
+    #[pyo3(signature = (store, geometry, rank, groups, blocks, threads, kernel_threshold=None))]
     fn new(
         store: &Store,
         geometry: &Geometry,
@@ -37,7 +41,12 @@ impl Worker {
         groups: Vec<Vec<Bound<'_, PyAny>>>,
         blocks: usize,
         threads: usize,
+        kernel_threshold: Option<usize>,
     ) -> PyResult<Self> {
+        let all = tensors(groups.iter().flatten())?;
+        check_one_place(&all, "layer").or_raise()?;
+        let first = groups.iter().flatten().zip(all).find(|(_, tensor)| tensor.cuda.is_some());
+        let cuda_layer = first.map(|(layer, _)| layer.clone().unbind());
         let groups = groups.iter().zip(geometry.0.kept_blocks());
         let groups = groups.map(|(layers, chunk_blocks)| share(layers, blocks, chunk_blocks));
         let groups = groups.collect::<PyResult<Vec<_>>>()?;
@@ -45,18 +54,20 @@ impl Worker {
         let chunk_bytes =
             groups.iter().map(|group| group.layout().chunk_bytes()).fold(0, usize::max);
         let connector = Connector::new(store.manager()?, threads).or_raise()?;
+        let connector =
+            kernel_threshold.into_iter().fold(connector, Connector::with_kernel_threshold);
         let runtime = store.process().runtime.handle().clone();
         let worker = engine::Worker::new(connector, runtime, rank, groups);
-        Ok(Self { bond: Bond::new(store, worker), layouts, chunk_bytes })
+        Ok(Self { bond: Bond::new(store, worker), cuda_layer, layouts, chunk_bytes })
     }
 
-    fn begin(&self, plan: Option<&[u8]>) -> PyResult<()> {
+    fn begin(&self, py: Python<'_>, plan: Option<&[u8]>) -> PyResult<()> {
         let plan = plan.map(Plan::decode).transpose().or_raise()?;
-        self.bond.with(|worker| worker.begin(plan.unwrap_or_default()))
+        self.on_stream(py, |worker| worker.begin(plan.unwrap_or_default()))
     }
 
-    fn computed(&self) -> PyResult<()> {
-        self.bond.with(engine::Worker::computed)
+    fn computed(&self, py: Python<'_>) -> PyResult<()> {
+        self.on_stream(py, engine::Worker::computed)
     }
 
     /// For each job: its number, whether it is complete, and the request if it is a load.
@@ -87,17 +98,35 @@ impl Worker {
     }
 }
 
+impl Worker {
+    /// The jobs that `start` starts follow what the engine's current stream has been given.
+    fn on_stream(&self, py: Python<'_>, start: impl FnOnce(&mut engine::Worker)) -> PyResult<()> {
+        let cuda = self.cuda_layer.as_ref().map(|layer| Cuda::of(layer.bind(py))).transpose()?;
+        self.bond.with(|worker| {
+            // SAFETY: the layer keeps its stream alive, and it is set anew before each use.
+            unsafe { worker.follow(cuda.and_then(|cuda| cuda.stream).unwrap_or(0)) };
+            start(worker);
+        })
+    }
+}
+
+fn tensors<'a, 'py: 'a>(
+    layers: impl IntoIterator<Item = &'a Bound<'py, PyAny>>,
+) -> PyResult<Vec<Tensor>> {
+    layers.into_iter().map(|layer| Tensor::of(layer, "the KV cache")).collect()
+}
+
 fn share(
     layers: &[Bound<'_, PyAny>],
     blocks: usize,
     chunk_blocks: usize,
 ) -> PyResult<SharedMemory> {
-    let tensors = layers.iter().map(|layer| Tensor::of(layer, "the KV cache"));
-    let tensors = tensors.collect::<PyResult<Vec<_>>>()?;
+    let tensors = tensors(layers)?;
+    let device = tensors.first().and_then(Tensor::device);
     let views = tensors.iter().map(view).collect::<PyResult<Vec<_>>>()?;
-    // SAFETY: the tensors keep their writable host memory allocated, and the adapter that made
+    // SAFETY: the tensors keep their writable memory allocated, and the adapter that made
     // this worker has its engine keep the rules.
-    unsafe { SharedMemory::new(&views, blocks, chunk_blocks, tensors) }.or_raise()
+    unsafe { SharedMemory::new(&views, device, blocks, chunk_blocks, tensors) }.or_raise()
 }
 
 fn view(tensor: &Tensor) -> PyResult<LayerView> {

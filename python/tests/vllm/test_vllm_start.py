@@ -47,7 +47,7 @@ def test_mistakes_are_refused_with_the_reason(engine, serve, home):
         with pytest.raises(Failed, match=reason):
             running.connect_as_if("kv_transfer_config", "kv_connector_extra_config", extra)
     for setting, reason in [
-        (("device_config", "device_type", "cuda"), "its KV cache is on cuda"),
+        (("device_config", "device_type", "tpu"), "its KV cache is on tpu"),
         (("parallel_config", "nnodes", 2), "its ranks are on 2 nodes"),
         (("parallel_config", "decode_context_parallel_size", 2), "divide the 1 tensor ranks"),
         (("parallel_config", "prefill_context_parallel_size", 2), "prefill context parallelism"),

@@ -11,6 +11,7 @@
 //! - The engine reuses no block that [`Scheduler::take_pins`] holds. So a save goes on through a
 //!   preemption or an abort, and no step waits for it.
 
+mod dummy;
 mod fingerprint;
 mod geometry;
 mod group;
@@ -23,6 +24,8 @@ mod scheduler;
 mod shared;
 mod worker;
 
+#[doc(hidden)]
+pub use dummy::DummyEngine;
 pub use fingerprint::fingerprint;
 pub use geometry::{Boundary, Geometry};
 pub use group::{Group, Kind, NULL_BLOCK};

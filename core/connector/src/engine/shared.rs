@@ -5,10 +5,12 @@ use std::{
     any::Any,
     cmp::Reverse,
     ptr::{self, NonNull},
+    sync::Arc,
 };
 
 use kvrack_backend::{Error, Result};
 
+use super::Worker;
 use crate::{Layout, PagedMemory};
 
 /// One layer's pages, as an array of `[blocks, heads, tokens, content]`.
@@ -26,26 +28,30 @@ pub struct LayerView {
 pub struct SharedMemory {
     layout: Layout,
     addresses: Vec<usize>,
+    device: Option<u32>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
 impl SharedMemory {
-    /// Finds the layout of `layers`, whatever the order of their axes in memory. The engine has
-    /// `blocks` blocks, and a chunk keeps `chunk_blocks` of them.
+    /// Finds the layout of `layers`, whatever the order of their axes in memory. They are on the
+    /// CUDA `device`, or else in host memory. The engine has `blocks` blocks, and a chunk keeps
+    /// `chunk_blocks` of them.
     ///
     /// # Safety
     ///
-    /// While `owner` lives, each view is initialised host memory that can be read and written.
+    /// While `owner` lives, each view is initialised memory that can be read and written.
     /// The engine keeps the two rules of [this module](super).
     pub unsafe fn new(
         layers: &[LayerView],
+        device: Option<u32>,
         blocks: usize,
         chunk_blocks: usize,
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
         let (layout, addresses) = describe(layers, blocks, chunk_blocks)?;
-        let memory = Self { layout, addresses, _owner: Box::new(owner) };
-        memory.pages()?;
+        let memory = Self { layout, addresses, device, _owner: Box::new(owner) };
+        // SAFETY: it is dropped at once.
+        unsafe { memory.bound() }?;
         Ok(memory)
     }
 
@@ -54,14 +60,58 @@ impl SharedMemory {
         &self.layout
     }
 
-    pub(super) fn pages(&self) -> Result<PagedMemory<'_>> {
+    /// On a device, transfers follow what `stream` has been given so far.
+    pub(super) fn pages(self: &Arc<Self>, stream: &EngineStream) -> Result<JobPages> {
+        // SAFETY: the result has a clone of `self`, which it drops last.
+        let mut memory = unsafe { self.bound() }?;
+        if self.device.is_some() {
+            // SAFETY: the promise made to `Worker::follow`.
+            unsafe { memory.after(stream.0) }?;
+        }
+        Ok(JobPages { memory, _shared: self.clone() })
+    }
+
+    /// # Safety
+    ///
+    /// The result is dropped before `self`.
+    unsafe fn bound(&self) -> Result<PagedMemory<'static>> {
+        let len = self.layout.allocation_bytes();
+        if let Some(device) = self.device {
+            let ranges = self.addresses.iter().map(|&at| at as u64..at.saturating_add(len) as u64);
+            // SAFETY: as below.
+            return unsafe { PagedMemory::on_device(&self.layout, device, ranges) };
+        }
         let allocations = self.addresses.iter().filter_map(|&address| {
             let start = NonNull::new(ptr::with_exposed_provenance_mut(address))?;
-            Some(NonNull::slice_from_raw_parts(start, self.layout.allocation_bytes()))
+            Some(NonNull::slice_from_raw_parts(start, len))
         });
         // SAFETY: the layout reaches just the bytes of the views, which `_owner` keeps alive. By
         // the promise made to `new`, the blocks of a job are its own until it is reported.
         unsafe { PagedMemory::from_raw(&self.layout, allocations) }
+    }
+}
+
+/// One job's hold on the pages of a layer group.
+pub(super) struct JobPages {
+    pub(super) memory: PagedMemory<'static>,
+    _shared: Arc<SharedMemory>,
+}
+
+/// The `CUstream` on which the engine queues its work. At first it is the legacy default stream.
+#[derive(Default)]
+pub(super) struct EngineStream(usize);
+
+impl Worker {
+    /// Names the stream on which the engine queues its work. A job on a device waits for all that
+    /// this stream had been given when [`begin`](Self::begin) or [`computed`](Self::computed)
+    /// started the job, and the engine's thread waits for nothing.
+    ///
+    /// # Safety
+    ///
+    /// At each such call until the next of this one, `stream` is a live `CUstream` of the device
+    /// that has the pages, or names a default stream.
+    pub unsafe fn follow(&mut self, stream: usize) {
+        self.stream = EngineStream(stream);
     }
 }
 

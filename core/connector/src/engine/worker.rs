@@ -14,6 +14,7 @@ use tokio::{runtime::Handle, sync::oneshot, task::AbortHandle};
 use super::{
     Plan, Report, SharedMemory,
     plan::{Job, Run},
+    shared::{EngineStream, JobPages},
 };
 use crate::Connector;
 
@@ -35,7 +36,10 @@ pub struct Finished {
 /// One rank's side of an engine. It reports every job of every plan exactly once.
 pub struct Worker {
     runtime: Handle,
-    rank: Arc<Rank>,
+    connector: Connector,
+    rank: usize,
+    groups: Vec<Arc<SharedMemory>>,
+    pub(super) stream: EngineStream,
     /// Saves whose KV the forward pass has yet to write.
     waiting: Vec<Job>,
     running: HashMap<u64, AbortHandle>,
@@ -54,9 +58,20 @@ impl Worker {
         groups: Vec<SharedMemory>,
     ) -> Self {
         let (sender, finished) = mpsc::channel();
-        let rank = Arc::new(Rank { connector, number: rank, groups });
-        let (waiting, running, last_save) = Default::default();
-        Self { runtime, rank, waiting, running, last_save, sender, finished }
+        let groups = groups.into_iter().map(Arc::new).collect();
+        let (stream, waiting, running, last_save) = Default::default();
+        Self {
+            runtime,
+            connector,
+            rank,
+            groups,
+            stream,
+            waiting,
+            running,
+            last_save,
+            sender,
+            finished,
+        }
     }
 
     /// Starts a step's loads. Its saves wait for [`computed`](Self::computed).
@@ -65,23 +80,26 @@ impl Worker {
         self.computed();
         self.waiting = plan.saves;
         for job in plan.loads {
-            let (rank, request) = (self.rank.clone(), job.request.clone());
-            self.spawn(job.id, Some(request), async move { rank.load(job).await });
+            let Job { id, request, chain, runs } = job;
+            let (connector, shares) = (self.connector.clone(), self.shares(runs));
+            self.spawn(id, Some(request), async move { load(connector, &chain, shares?).await });
         }
         plan.cancelled.iter().filter_map(|job| self.running.get(job)).for_each(AbortHandle::abort);
     }
 
-    /// The step's forward pass has written its KV, so its saves start.
+    /// The step's forward pass has written its KV, or is queued on the stream that the worker
+    /// [follows](Self::follow). So its saves start.
     pub fn computed(&mut self) {
-        for job in mem::take(&mut self.waiting) {
-            let (rank, (turn, ended)) = (self.rank.clone(), oneshot::channel::<()>());
+        for Job { id, chain, runs, .. } in mem::take(&mut self.waiting) {
+            let (connector, shares) = (self.connector.clone(), self.shares(runs));
+            let (turn, ended) = oneshot::channel::<()>();
             let before = self.last_save.replace(ended);
-            self.spawn(job.id, None, async move {
+            self.spawn(id, None, async move {
                 let _turn = turn;
                 if let Some(before) = before {
                     let _ = before.await;
                 }
-                rank.save(job).await
+                save(connector, &chain, shares?).await
             });
         }
     }
@@ -113,6 +131,19 @@ impl Worker {
         for finished in ended {
             let _ = self.sender.send(finished);
         }
+    }
+
+    /// The runs that this rank has a part in. It is called on the engine's thread, so that a job
+    /// follows this step's work on the device, and not that of later steps.
+    fn shares(&self, runs: Vec<Run>) -> Result<Vec<Share>> {
+        let own = runs.into_iter().filter_map(|run| Some(((*run.parts.get(self.rank)?)?, run)));
+        let share = |(part, run): (usize, Run)| {
+            let missing =
+                || Error::input(format!("rank {} has no layer group {}", self.rank, run.group));
+            let pages = self.groups.get(run.group).ok_or_else(missing)?.pages(&self.stream)?;
+            Ok(Share { run, part, pages })
+        };
+        own.map(share).collect()
     }
 
     fn spawn(
@@ -153,50 +184,38 @@ impl Drop for Reporter {
     }
 }
 
-struct Rank {
-    connector: Connector,
-    number: usize,
-    groups: Vec<SharedMemory>,
+/// A rank's part in one run of a job.
+struct Share {
+    run: Run,
+    part: usize,
+    pages: JobPages,
 }
 
-impl Rank {
-    async fn load(&self, job: Job) -> Result<bool> {
-        let chain = service::decode(&job.chain)?;
-        for (run, part) in self.share(&job) {
-            let (part, mut pages) = (chain.part(run.group, part)?, self.group(run.group)?.pages()?);
-            let chunks = run.chunks(pages.layout().chunk_blocks());
-            let lease = self.connector.manager().claim(&part, chunks.clone()).await;
-            if lease.chunks() < chunks.end {
-                return Ok(false);
-            }
-            let loading = self.connector.load_blocks(&lease, run.first, &mut pages, &run.ids);
-            if loading.await? < run.ids.len() {
-                return Ok(false);
-            }
+async fn load(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<bool> {
+    let chain = service::decode(chain)?;
+    for Share { run, part, mut pages } in shares {
+        let (part, memory) = (chain.part(run.group, part)?, &mut pages.memory);
+        let chunks = run.chunks(memory.layout().chunk_blocks());
+        let lease = connector.manager().claim(&part, chunks.clone()).await;
+        if lease.chunks() < chunks.end {
+            return Ok(false);
         }
-        Ok(true)
-    }
-
-    async fn save(&self, job: Job) -> Result<bool> {
-        let chain = service::decode(&job.chain)?;
-        for (run, part) in self.share(&job) {
-            let (part, pages) = (chain.part(run.group, part)?, self.group(run.group)?.pages()?);
-            let chunks = run.chunks(pages.layout().chunk_blocks());
-            let all = chunks.len();
-            if self.connector.store(&part, chunks, &pages, &run.ids, Wait::Never).await? < all {
-                return Ok(false);
-            }
+        if connector.load_blocks(&lease, run.first, memory, &run.ids).await? < run.ids.len() {
+            return Ok(false);
         }
-        Ok(true)
     }
+    Ok(true)
+}
 
-    /// The runs that this rank has a part in.
-    fn share<'a>(&self, job: &'a Job) -> Vec<(&'a Run, usize)> {
-        job.runs.iter().filter_map(|run| Some((run, (*run.parts.get(self.number)?)?))).collect()
+async fn save(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<bool> {
+    let chain = service::decode(chain)?;
+    for Share { run, part, pages } in shares {
+        let (part, memory) = (chain.part(run.group, part)?, &pages.memory);
+        let chunks = run.chunks(memory.layout().chunk_blocks());
+        let all = chunks.len();
+        if connector.store(&part, chunks, memory, &run.ids, Wait::Never).await? < all {
+            return Ok(false);
+        }
     }
-
-    fn group(&self, group: usize) -> Result<&SharedMemory> {
-        let missing = || Error::input(format!("rank {} has no layer group {group}", self.number));
-        self.groups.get(group).ok_or_else(missing)
-    }
+    Ok(true)
 }

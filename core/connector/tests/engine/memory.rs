@@ -31,7 +31,7 @@ fn views(bytes: &Bytes, [layer, block, head, token]: [usize; 4]) -> Vec<LayerVie
 
 fn share(bytes: &Bytes, views: &[LayerView], blocks: usize) -> Result<SharedMemory> {
     // SAFETY: the views lie within the bytes, which the clone keeps.
-    unsafe { SharedMemory::new(views, blocks, 2, bytes.clone()) }
+    unsafe { SharedMemory::new(views, None, blocks, 2, bytes.clone()) }
 }
 
 fn noise() -> Bytes {

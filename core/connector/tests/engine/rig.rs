@@ -68,7 +68,8 @@ impl Host {
             };
             let layers: Vec<_> = (0..LAYERS).map(layer).collect();
             // SAFETY: the clone keeps the bytes, and tests touch no block of a running job.
-            unsafe { SharedMemory::new(&layers, BLOCKS, chunk_blocks, bytes.clone()) }.unwrap()
+            unsafe { SharedMemory::new(&layers, None, BLOCKS, chunk_blocks, bytes.clone()) }
+                .unwrap()
         };
         let workers = memory.iter().enumerate().map(|(rank, groups)| {
             let groups = groups.iter().zip(geometry.kept_blocks()).map(share).collect();

@@ -48,7 +48,7 @@ impl Simulator {
                 };
                 let layers: Vec<_> = (0..LAYERS).map(layer).collect();
                 // SAFETY: the clone keeps the bytes, and tests touch no block of a running job.
-                unsafe { SharedMemory::new(&layers, BLOCKS, kept, bytes.clone()) }.unwrap()
+                unsafe { SharedMemory::new(&layers, None, BLOCKS, kept, bytes.clone()) }.unwrap()
             };
             host.worker(rank, geometry.kept_blocks().into_iter().enumerate().map(share).collect())
         };

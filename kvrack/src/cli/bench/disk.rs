@@ -67,21 +67,21 @@ pub(super) async fn as_plugin(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     ])
 }
 
-const WAYS: [&str; 2] = ["write and flush", "cold read"];
+pub(super) const WAYS: [&str; 2] = ["write and flush", "cold read"];
 
 /// Room for one round's chunks and their overhead, so that each round evicts the one before.
-fn capacity(args: &Args) -> usize {
+pub(super) fn capacity(args: &Args) -> usize {
     args.data + args.data / 8
 }
 
-fn random_data(args: &Args) -> Result<BufferMut> {
+pub(super) fn random_data(args: &Args) -> Result<BufferMut> {
     let mut data = BufferMut::zeroed(args.data);
     fill_randomly(data.bytes_mut()?, 1);
     Ok(data)
 }
 
 /// Stores a new prompt in each round, and reads it back.
-struct Driver {
+pub(super) struct Driver {
     manager: Manager,
     connector: Connector,
     namespace: Namespace,
@@ -90,14 +90,14 @@ struct Driver {
 }
 
 impl Driver {
-    fn new(manager: Manager, chunk_bytes: usize) -> Result<Self> {
+    pub(super) fn new(manager: Manager, chunk_bytes: usize) -> Result<Self> {
         let namespace = Namespace::builder("bench").chunk_tokens(1).build()?;
         let connector = Connector::new(manager.clone(), 1)?;
         Ok(Self { manager, connector, namespace, chunk_bytes, prompt: Vec::new() })
     }
 
     /// A write includes the copy into the pool. A read ends with checked bytes in the pool.
-    async fn round(&mut self, data: &mut [u8]) -> Result<[Spent; 2]> {
+    pub(super) async fn round(&mut self, data: &mut [u8]) -> Result<[Spent; 2]> {
         let chunks = data.len() / self.chunk_bytes;
         self.prompt = vec![self.prompt.first().map_or(0, |last| last + 1); chunks];
         let chain = self.namespace.chain(&self.prompt)?;
@@ -124,7 +124,7 @@ impl Driver {
         Ok(loaded)
     }
 
-    async fn finish(self, data: &[u8]) -> Result<()> {
+    pub(super) async fn finish(self, data: &[u8]) -> Result<()> {
         let same = |index, chunk: &[u8]| data.chunks(self.chunk_bytes).nth(index) == Some(chunk);
         ensure(self.load(same).await? == self.prompt.len(), "the stored bytes")?;
         self.manager.close().await

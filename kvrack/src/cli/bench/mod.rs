@@ -1,17 +1,17 @@
 //! `kvrack bench`: each figure beside a baseline that is measured in the same run.
 
 mod disk;
+mod gpu;
 mod lookup;
+#[cfg(feature = "nixl")]
+mod nixl;
 mod paged;
 mod raw;
 mod report;
 mod rounds;
 mod served;
 
-use std::{
-    path::{Path, PathBuf},
-    slice,
-};
+use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 use kvrack_backend::{Error, Result, parse_size, show_size};
@@ -30,10 +30,14 @@ enum Case {
     Lookup,
     /// Store from and load into paged memory, against memcpy and through a server
     Paged,
+    /// Store from and load into a GPU, against one pinned copy, and find kernel_threshold
+    Gpu,
     /// Write with flush and read cold, against raw O_DIRECT
     Disk,
     /// The disk backend as a plugin, against linked in
     Plugin,
+    /// The nixl backend with the POSIX plugin, against raw NIXL transfers
+    Nixl,
 }
 
 #[derive(clap::Args)]
@@ -65,7 +69,10 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     if cfg!(debug_assertions) {
         output::note("this is a debug build, so the figures say little; build with --release");
     }
-    let cases = args.case.as_ref().map_or(Case::value_variants(), slice::from_ref);
+    let cases = match args.case {
+        Some(case) => vec![case.available().map(|()| case)?],
+        None => Case::all_available(),
+    };
     cases.iter().try_for_each(|case| case.check(&args))?;
     let (mut interrupt, mut report) = (Interrupt::listen()?, Report::default());
     let all = async {
@@ -82,6 +89,28 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
 }
 
 impl Case {
+    /// Says how to get what this build or this machine lacks for it.
+    fn available(self) -> Result<()> {
+        match self {
+            Self::Gpu => gpu::check(),
+            #[cfg(feature = "nixl")]
+            Self::Nixl => kvrack_nixl::Baseline::check(),
+            #[cfg(not(feature = "nixl"))]
+            Self::Nixl => Err(Error::config(
+                "this command has no NIXL; build it with `cargo build --release --features nixl`",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn all_available() -> Vec<Self> {
+        let is_available = |case: &Self| {
+            let note = |error: &Error| output::note(format!("passing over a case: {error}"));
+            case.available().inspect_err(note).is_ok()
+        };
+        Self::value_variants().iter().copied().filter(is_available).collect()
+    }
+
     /// Refuses at once what would fail minutes later.
     fn check(self, args: &Args) -> Result<()> {
         let (needed, flag) = match self {
@@ -112,8 +141,13 @@ impl Case {
         match self {
             Self::Lookup => lookup::run(args, scratch.path()).await,
             Self::Paged => paged::run(args, scratch.path()).await,
+            Self::Gpu => gpu::run(args, scratch.path()).await,
             Self::Disk => disk::against_raw(args, scratch.path()).await,
             Self::Plugin => disk::as_plugin(args, scratch.path()).await,
+            #[cfg(feature = "nixl")]
+            Self::Nixl => nixl::run(args, scratch.path()).await,
+            #[cfg(not(feature = "nixl"))]
+            Self::Nixl => self.available().map(|()| Vec::new()),
         }
     }
 }

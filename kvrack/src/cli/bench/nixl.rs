@@ -1,0 +1,158 @@
+//! `nixl` with the POSIX plugin against bare NIXL transfers: the backend alone, which does the same
+//! work, and a full tier through the manager, which also copies and sums.
+
+use std::{
+    cell::Cell, collections::BTreeMap, fs::File, os::unix::fs::OpenOptionsExt, path::Path,
+    sync::Arc,
+};
+
+use kvrack_backend::{
+    Backend, Buffer, BufferMut, Error, ErrorKind, Factory, Header, Key, Read, Record, Result,
+    Segment, Settings,
+};
+use kvrack_memory::{Pool, PoolOptions};
+use kvrack_nixl::{Baseline, NixlFactory};
+use rustix::fs::{FallocateFlags, OFlags, fallocate};
+use serde_json::json;
+
+use super::{
+    Args, MIB,
+    disk::{Driver, WAYS, capacity, random_data},
+    ensure, open,
+    report::{Row, Unit},
+    rounds::{paired, timed},
+};
+
+pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
+    let (mut data, mut rows) = (random_data(args)?, Vec::new());
+    for chunk_mib in [1, 32] {
+        let folder = tempfile::tempdir_in(scratch)?;
+        let options = |name| json!({"path": folder.path().join(name), "direct": true});
+        let chunks = Chunks::new(data.bytes()?, chunk_mib * MIB)?;
+        let file = Arc::new(direct_file(&folder.path().join("raw"), args.data)?);
+        let mut baseline = Baseline::new(file.clone(), chunks.segments())?;
+        let mut raw = async || chunks.raw_round(&mut baseline, &file).await;
+
+        let settings = Settings::new("nixl", Some(capacity(args) as u64), options("backend"));
+        let backend = NixlFactory.open(&settings).await?;
+        for segment in chunks.segments() {
+            backend.register(segment).await?;
+        }
+        let alone = paired(args.rounds, async || chunks.round(&*backend).await, &mut raw).await?;
+        backend.close().await?;
+
+        let tier = json!({"type": "nixl", "options": options("tier")});
+        let manager = open(folder.path(), tier, capacity(args)).await?;
+        let mut tier = Driver::new(manager, chunk_mib * MIB)?;
+        let round = async || Ok(tier.round(data.bytes_mut()?).await?.map(|spent| spent.wall));
+        let managed = paired(args.rounds, round, &mut raw).await?;
+        tier.finish(data.bytes()?).await?;
+
+        for (what, costs) in [("backend", alone), ("tier", managed)] {
+            rows.extend(WAYS.into_iter().zip(costs).map(|(way, costs)| {
+                let work = format!("{what}: {way}, {chunk_mib} MiB chunks");
+                Row::new("nixl", work, Unit::Throughput(args.data), "raw NIXL", &costs)
+            }));
+        }
+    }
+    Ok(rows)
+}
+
+/// As the store's data file is: past the page cache, and backed before it is written.
+fn direct_file(path: &Path, len: usize) -> Result<File> {
+    let flags = OFlags::DIRECT.bits() as i32;
+    let file =
+        File::options().read(true).write(true).create_new(true).custom_flags(flags).open(path);
+    let backed = file.and_then(|file| {
+        fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;
+        Ok(file)
+    });
+    backed.map_err(|it| Error::input(format!("--dir: {it}; give a disk with room and O_DIRECT")))
+}
+
+/// The pool buffers that both the backend and the baseline write from and read into.
+struct Chunks {
+    sources: Vec<Buffer>,
+    targets: Cell<Vec<BufferMut>>,
+    segments: BTreeMap<u64, Segment>,
+}
+
+impl Chunks {
+    fn new(data: &[u8], chunk_bytes: usize) -> Result<Self> {
+        let capacity = 2 * data.len() as u64;
+        let options = PoolOptions { capacity, preallocate: true, ..PoolOptions::default() };
+        let pool = Pool::new(&options, tokio::runtime::Handle::current())?;
+        let (mut sources, mut targets, mut segments) = (Vec::new(), Vec::new(), BTreeMap::new());
+        let mut reserve = || {
+            let buffer = pool.reserve(chunk_bytes).ok();
+            let buffer = buffer.ok_or_else(|| Error::new(ErrorKind::Full, "the pool is full"))?;
+            segments.extend(buffer.segment().map(|segment| (segment.id(), segment)));
+            Ok::<_, Error>(buffer)
+        };
+        for chunk in data.chunks(chunk_bytes) {
+            let mut source = reserve()?;
+            source.bytes_mut()?.copy_from_slice(chunk);
+            sources.push(source.seal());
+            targets.push(reserve()?);
+        }
+        Ok(Self { sources, targets: Cell::new(targets), segments })
+    }
+
+    fn segments(&self) -> Vec<Segment> {
+        self.segments.values().cloned().collect()
+    }
+
+    async fn raw_round(&self, baseline: &mut Baseline, file: &File) -> Result<[f64; 2]> {
+        let write = async { baseline.write(&self.sources).and_then(|()| Ok(file.sync_data()?)) };
+        let ((), write) = timed(write).await?;
+        let mut targets = self.targets.take();
+        let ((), read) = timed(async { baseline.read(&mut targets) }).await?;
+        self.check(targets).map(|()| [write.wall, read.wall])
+    }
+
+    async fn round(&self, backend: &dyn Backend) -> Result<[f64; 2]> {
+        let key = |index: usize| {
+            Key::new(std::array::from_fn(|at| index.to_le_bytes()[at % size_of::<usize>()]))
+        };
+        let (keys, most) =
+            (Vec::from_iter((0..self.sources.len()).map(key)), backend.info().max_batch);
+        let write = async {
+            for (keys, sources) in keys.chunks(most).zip(self.sources.chunks(most)) {
+                let record = |(&key, payload)| Record { key, header: Header::default(), payload };
+                let records = keys.iter().zip(sources.iter().cloned()).map(record).collect();
+                backend.put(records).await.into_iter().collect::<Result<()>>()?;
+            }
+            backend.flush().await
+        };
+        let ((), write) = timed(write).await?;
+
+        let (mut empty, mut filled) = (self.targets.take().into_iter(), Vec::new());
+        let read = async {
+            for keys in keys.chunks(most) {
+                let reads = keys.iter().zip(&mut empty).map(|(&key, into)| Read { key, into });
+                for found in backend.get(reads.collect()).await {
+                    filled.extend(found?.map(|found| found.buffer));
+                }
+            }
+            Ok(())
+        };
+        let ((), read) = timed(read).await?;
+
+        for keys in keys.chunks(most) {
+            backend.remove(keys.to_vec()).await.into_iter().collect::<Result<()>>()?;
+        }
+        backend.flush().await?;
+        self.check(filled).map(|()| [write.wall, read.wall])
+    }
+
+    /// Takes the buffers back, and spoils them so that the next read has to fill them again.
+    fn check(&self, mut targets: Vec<BufferMut>) -> Result<()> {
+        ensure(targets.len() == self.sources.len(), "every chunk to load")?;
+        for (target, source) in targets.iter_mut().zip(&self.sources) {
+            ensure(target.bytes()? == source.bytes()?, "the stored bytes")?;
+            target.bytes_mut()?.chunks_mut(MIB).for_each(|part| part[0] ^= 1);
+        }
+        self.targets.set(targets);
+        Ok(())
+    }
+}

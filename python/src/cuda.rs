@@ -1,0 +1,71 @@
+//! Which CUDA device has an array, and which stream a transfer must follow.
+#![allow(unsafe_code)]
+
+use std::{collections::BTreeSet, ops::Range};
+
+use kvrack::{Layout, PagedMemory, Result};
+use pyo3::{prelude::*, types::PyDict};
+
+use crate::error::InputError;
+
+pub(crate) const INTERFACE: &str = "__cuda_array_interface__";
+/// DLPack's kinds of memory that are a CUDA device's: plain and managed.
+const DLPACK_CUDA: [i32; 2] = [2, 13];
+const LEGACY_STREAM: usize = 1;
+
+/// The place of an array that is on a CUDA device.
+#[derive(Clone, Copy)]
+pub(crate) struct Cuda {
+    pub(crate) device: u32,
+    /// The `CUstream` whose work may still use the array, if there is one.
+    pub(crate) stream: Option<usize>,
+}
+
+impl Cuda {
+    /// As of now, on this thread. `array` is a torch tensor on CUDA, or has the [`INTERFACE`].
+    pub(crate) fn of(array: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if array.hasattr("untyped_storage")? {
+            let device = array.call_method0("get_device")?.extract()?;
+            let cuda = array.py().import("torch")?.getattr("cuda")?;
+            let stream = cuda.call_method1("current_stream", (device,))?.getattr("cuda_stream")?;
+            return Ok(Self { device, stream: Some(stream.extract()?) });
+        }
+        // The interface does not name the device.
+        let named = array.call_method0("__dlpack_device__").and_then(|pair| pair.extract());
+        let Some((_, device)) = named.ok().filter(|(kind, _)| DLPACK_CUDA.contains(kind)) else {
+            return Err(InputError::new_err(
+                "its __dlpack_device__ names no CUDA device; wrap it with torch.as_tensor",
+            ));
+        };
+        let stream = match array.getattr(INTERFACE)?.cast::<PyDict>()?.get_item("stream")? {
+            Some(stream) => stream.extract()?,
+            // Before version 3 the interface named none, and work went to the default stream.
+            None => Some(LEGACY_STREAM),
+        };
+        Ok(Self { device, stream })
+    }
+}
+
+/// Memory on `device`, whose transfers follow all that `streams` have been given so far.
+///
+/// # Safety
+///
+/// As for [`PagedMemory::on_device`]. The streams are those of arrays that are still alive, and
+/// this is the thread that asked for them.
+pub(crate) unsafe fn memory<'a>(
+    layout: &Layout,
+    device: u32,
+    allocations: impl Iterator<Item = (usize, usize)>,
+    streams: impl Iterator<Item = usize>,
+) -> Result<PagedMemory<'a>> {
+    let range = |(start, len): (usize, usize)| -> Range<u64> {
+        start as u64..start.saturating_add(len) as u64
+    };
+    // SAFETY: the caller's promise.
+    let mut memory = unsafe { PagedMemory::on_device(layout, device, allocations.map(range)) }?;
+    for stream in streams.collect::<BTreeSet<_>>() {
+        // SAFETY: an array keeps its stream alive, and torch never destroys one.
+        unsafe { memory.after(stream) }?;
+    }
+    Ok(memory)
+}
