@@ -175,7 +175,7 @@ impl Lane {
     unsafe fn queue(&mut self, task: &Task) -> Result<()> {
         let device = self.stream.device;
         for event in &task.after {
-            let _ = (event, Stream::wait_for);
+            self.stream.wait_for(event)?;
         }
         if task.padding > 0 {
             let len = task.chunk_blocks * task.pages.strides.block_bytes();

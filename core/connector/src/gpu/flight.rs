@@ -84,7 +84,7 @@ impl<T> Drop for Flight<T> {
     fn drop(&mut self) {
         // The newest first, or they would start while the oldest are waited for.
         for (job, _) in self.copies.iter().rev() {
-            let _ = job;
+            drop(job.0.lock().take());
         }
     }
 }
