@@ -95,12 +95,17 @@ impl Store {
     }
 
     /// Drops chunks for good: those of one model, those of one salt, or with neither all of them.
-    #[pyo3(signature = (*, model=None, salt=None), text_signature = "($self, *, model=..., salt=...)")]
+    /// Shared tiers keep theirs unless `shared` is true.
+    #[pyo3(
+        signature = (*, model=None, salt=None, shared=false),
+        text_signature = "($self, *, model=..., salt=..., shared=False)"
+    )]
     fn clear<'py>(
         &self,
         py: Python<'py>,
         #[pyo3(from_py_with = not_none)] model: Option<Bound<'py, PyAny>>,
         #[pyo3(from_py_with = not_none)] salt: Option<Bound<'py, PyAny>>,
+        shared: bool,
     ) -> PyResult<()> {
         let scope = match (model, salt) {
             (None, None) => Scope::All,
@@ -108,7 +113,10 @@ impl Store {
             (None, Some(salt)) => Scope::Tenant(salt_bytes(&salt)?),
             (Some(_), Some(_)) => return Err(InputError::new_err("give model or salt, not both")),
         };
-        self.process().wait(py, self.manager()?.clear(scope))
+        match shared {
+            true => self.process().wait(py, self.manager()?.clear_shared(scope)),
+            false => self.process().wait(py, self.manager()?.clear(scope)),
+        }
     }
 
     /// The counters now, as a dict.

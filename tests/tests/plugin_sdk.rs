@@ -33,7 +33,7 @@ fn key(order: &str) -> Key {
 }
 
 async fn order(backend: &Arc<dyn Backend>, order: &str) -> Result<bool> {
-    backend.contains(vec![key(order)]).await.remove(0)
+    Ok(backend.contains(vec![key(order)]).await.remove(0)?.is_some())
 }
 
 fn assert_internal(error: &Error, words: &str) {

@@ -45,9 +45,11 @@ impl Backend for CpuBackend {
         reads.into_iter().map(get).collect()
     }
 
-    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>> {
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         let records = self.records.read();
-        keys.iter().map(|key| Ok(records.id(key.as_bytes()).is_some())).collect()
+        keys.iter()
+            .map(|key| Ok(records.get(key.as_bytes()).map(|(_, payload)| payload.len())))
+            .collect()
     }
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {

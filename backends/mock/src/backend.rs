@@ -151,12 +151,12 @@ impl Backend for MockBackend {
         reads.into_iter().zip(admitted).map(|(read, item)| self.read(read, item?)).collect()
     }
 
-    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>> {
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         let admitted = self.admit_keys(Op::Contains, &keys).await;
         let records = self.device.records.lock();
         keys.iter()
             .zip(admitted)
-            .map(|(key, item)| item.map(|_| records.get(key).is_some()))
+            .map(|(key, item)| item.map(|_| records.get(key).map(|stored| stored.payload.len())))
             .collect()
     }
 

@@ -56,7 +56,7 @@ impl Config {
         shown.insert("faults".to_owned(), shown_faults.into());
 
         let mut description = Description::new(storage, shown);
-        description.default_capacity = Some(DEFAULT_CAPACITY);
+        description.default_capacity = (storage != Storage::Shared).then_some(DEFAULT_CAPACITY);
         Ok(Self {
             latency,
             read_throughput,

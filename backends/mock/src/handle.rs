@@ -59,6 +59,12 @@ impl Mock {
         Self { storage: Storage::Persistent, ..self }
     }
 
+    /// The same mock, reporting [`Storage::Shared`]. Managers that open it stand for hosts.
+    #[must_use]
+    pub fn shared(self) -> Self {
+        Self { storage: Storage::Shared, ..self }
+    }
+
     /// Strikes every item of `op` with `fault`, until [`heal`](Self::heal).
     pub fn fail(&self, op: Op, fault: Fault) {
         self.device.script.lock().fail(op, None, fault);

@@ -108,11 +108,12 @@ impl Backend for StoreBackend {
         }
     }
 
-    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>> {
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         match self.enter().await {
             Ok(parts) => {
                 let index = parts.store.index.read();
-                keys.iter().map(|key| Ok(index.id(key.as_bytes()).is_some())).collect()
+                let len = |key: &Key| Some(index.get(key.as_bytes())?.extent.len.get() as usize);
+                keys.iter().map(len).map(Ok).collect()
             }
             Err(error) => fail_all(keys.len(), &error),
         }

@@ -8,7 +8,7 @@ use crate::{Bytes, Status};
 pub const OP_PUT: u32 = 1;
 /// Read each key's payload into its span, and give its header and length.
 pub const OP_GET: u32 = 2;
-/// Say whether each key has a record.
+/// Say whether each key has a record, and give its length.
 pub const OP_CONTAINS: u32 = 3;
 /// Remove each key's record, if it has one.
 pub const OP_REMOVE: u32 = 4;
@@ -19,6 +19,8 @@ pub const OP_FLUSH: u32 = 6;
 /// Wait for I/O in flight, and let go of files, locks and connections. It has no items.
 /// Calls that come later, another close among them, must still be completed.
 pub const OP_CLOSE: u32 = 7;
+/// Start the lifetime of each key's record again. Only for [`Expiry`](crate::Expiry).
+pub const OP_TOUCH: u32 = 8;
 
 /// Memory that the CPU can address.
 pub const LOCATION_HOST: u32 = 0;
@@ -99,7 +101,7 @@ pub struct Outcome {
     pub key: [u8; 32],
     /// For a get or a scan: the header, as it was stored.
     pub header: Bytes,
-    /// For a get or a scan: the payload's length.
+    /// For a get, a contains or a scan: the payload's length.
     pub len: usize,
 }
 

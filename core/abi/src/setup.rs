@@ -24,6 +24,10 @@ pub struct Settings {
     pub tier: Bytes,
     /// The most bytes that the tier may take, or [`NO_CAPACITY`].
     pub capacity: u64,
+    /// How long the host waits for a call, in milliseconds.
+    pub timeout_ms: u64,
+    /// Not 0 if the host will only read.
+    pub read_only: u32,
     /// The folder at which relative paths start. It need not be UTF-8.
     pub base_dir: Bytes,
     /// The tier's options as JSON: an object, or `null`. They may hold secrets.

@@ -34,7 +34,7 @@ fn codes_keep_their_values() {
 fn structs_keep_their_sizes() {
     assert_eq!([size_of::<Plugin>(), size_of::<Host>()], [104, 48]);
     assert_eq!([size_of::<Bytes>(), size_of::<Status>(), size_of::<Span>()], [16, 24, 48]);
-    assert_eq!([size_of::<Settings>(), size_of::<Description>(), size_of::<Info>()], [64, 32, 112]);
+    assert_eq!([size_of::<Settings>(), size_of::<Description>(), size_of::<Info>()], [80, 32, 112]);
     assert_eq!([size_of::<Request>(), size_of::<Item>()], [48, 96]);
     assert_eq!([size_of::<Answer>(), size_of::<Outcome>()], [64, 80]);
 }

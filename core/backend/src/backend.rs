@@ -2,7 +2,10 @@
 
 use async_trait::async_trait;
 
-use crate::{Buffer, Cursor, Found, Info, Key, Page, Read, Record, Result, Segment};
+use crate::{
+    Buffer, Cursor, Error, ErrorKind, Found, Info, Key, KeyFilter, Page, Purged, Read, Record,
+    Result, Segment,
+};
 
 /// A place that stores records.
 ///
@@ -14,7 +17,9 @@ use crate::{Buffer, Cursor, Found, Info, Key, Page, Read, Record, Result, Segmen
 /// - The manager polls every call to its end, even after it has stopped waiting for it. Should a
 ///   call be dropped all the same, its buffers must stay alive until the I/O on them has ended.
 /// - A buffer is on loan for the call. To hold one for longer, use [`Buffer::keep`].
-/// - A backend need not detect damage, evict or time out. The manager does.
+/// - A backend need not detect damage, evict or time out. The manager does. One that waits on a
+///   network should still end each call soon after [`Settings::timeout`](crate::Settings::timeout),
+///   since a call that never ends keeps its buffers for ever.
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
     /// Limits and notices. The limits never change.
@@ -28,8 +33,8 @@ pub trait Backend: Send + Sync + 'static {
     /// its buffer, or that cannot be read whole, is [`Damaged`](crate::ErrorKind::Damaged).
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>>;
 
-    /// Whether each key has a record.
-    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>>;
+    /// The length of each key's payload, or `None` for an absent key.
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>>;
 
     /// Removes records. An absent key is no error.
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>>;
@@ -47,6 +52,20 @@ pub trait Backend: Send + Sync + 'static {
     /// store can be opened again. Later calls may fail with [`Closed`](crate::ErrorKind::Closed).
     async fn close(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Starts each record's [`Info::expiry`] again. An absent key is no error.
+    async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {
+        vec![Ok(()); keys.len()]
+    }
+
+    /// Removes some of the records that `filter` matches, from the cursor on, without reading them.
+    /// Where this is [`Unsupported`](ErrorKind::Unsupported), the manager scans and removes.
+    async fn purge(&self, _filter: KeyFilter, _cursor: Cursor) -> Result<Purged> {
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "the backend cannot remove records by their keys' start",
+        ))
     }
 
     /// Prepares a segment for I/O, once, before the first call that has a buffer in it. Only for

@@ -1,6 +1,6 @@
 //! From a tier's settings to an open backend.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use serde_json::{Map, Value};
@@ -15,6 +15,10 @@ pub struct Settings {
     pub tier: String,
     /// The most bytes that the tier may take.
     pub capacity: Option<u64>,
+    /// How long the manager waits for a call.
+    pub timeout: Duration,
+    /// Whether the manager will only read, so that the backend needs no right to write.
+    pub read_only: bool,
     /// Where relative paths start: the folder of the config file.
     pub base_dir: PathBuf,
     /// The tier's `options`, as written. They may hold secrets.
@@ -22,9 +26,13 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The [`timeout`](Self::timeout) of a tier that names none.
+    pub const TIMEOUT: Duration = Duration::from_secs(10);
+
     /// Settings whose relative paths start at the working folder.
     pub fn new(tier: impl Into<String>, capacity: Option<u64>, options: Value) -> Self {
-        Self { tier: tier.into(), capacity, base_dir: PathBuf::from("."), options }
+        let (tier, base_dir) = (tier.into(), PathBuf::from("."));
+        Self { tier, capacity, timeout: Self::TIMEOUT, read_only: false, base_dir, options }
     }
 
     /// A typed reader over the options.
@@ -61,6 +69,7 @@ pub trait Factory: Send + Sync + 'static {
     /// Validates the settings. It creates nothing and connects to nothing.
     fn describe(&self, settings: &Settings) -> Result<Description>;
 
-    /// Opens a backend.
+    /// Opens a backend. An error stops start-up, so a shared store that is merely out of reach
+    /// should open, and fail its calls until it is back.
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>>;
 }

@@ -1,5 +1,7 @@
 //! What a backend says of itself.
 
+use std::time::Duration;
+
 /// The longest payload: 1 GiB.
 pub const MAX_PAYLOAD: usize = 1 << 30;
 
@@ -14,7 +16,7 @@ pub enum Storage {
     Memory,
     /// Where only this manager writes. Flushed records survive a crash and power loss.
     Persistent,
-    /// Where other hosts write and remove too.
+    /// Where other hosts write and remove too. The manager asks it for keys, and never evicts.
     Shared,
 }
 
@@ -68,6 +70,8 @@ pub struct Info {
     pub registers_segments: bool,
     /// Whether it can read into, and write from, the memory of a CUDA device.
     pub takes_device_buffers: bool,
+    /// How long a record lasts after its last put or [`touch`](crate::Backend::touch).
+    pub expiry: Option<Duration>,
 }
 
 impl Info {
@@ -84,6 +88,7 @@ impl Info {
             lost_records: 0,
             registers_segments: false,
             takes_device_buffers: false,
+            expiry: None,
         }
     }
 }

@@ -12,6 +12,15 @@ impl Key {
         Self(bytes)
     }
 
+    /// The key that shows as `text`: 64 hexadecimal digits, in lower case.
+    pub fn from_hex(text: &str) -> Option<Self> {
+        let (pairs, []) = text.as_bytes().as_chunks::<2>() else { return None };
+        let digit =
+            |digit: u8| char::from(digit).to_digit(16).filter(|_| !digit.is_ascii_uppercase());
+        let bytes = pairs.iter().map(|[high, low]| Some((digit(*high)? << 4 | digit(*low)?) as u8));
+        bytes.collect::<Option<Vec<_>>>()?.try_into().ok().map(Self)
+    }
+
     /// The key's bytes.
     pub const fn as_bytes(&self) -> &[u8; 32] {
         &self.0
@@ -27,5 +36,24 @@ impl fmt::Display for Key {
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Key({self})")
+    }
+}
+
+/// Chooses keys by their first eight bytes, read as a big-endian number.
+///
+/// In a [shared](crate::Storage::Shared) store those bytes stand for the model and the tenant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyFilter {
+    /// The bits that count. With none, every key matches.
+    pub mask: u64,
+    /// What they must be.
+    pub bits: u64,
+}
+
+impl KeyFilter {
+    /// Whether it chooses `key`.
+    pub fn matches(&self, key: &Key) -> bool {
+        let start = key.0.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes));
+        (start ^ self.bits) & self.mask == 0
     }
 }

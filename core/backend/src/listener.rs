@@ -18,13 +18,16 @@ pub enum Reason {
     Missing,
     /// Writing its record failed.
     WriteFailed,
+    /// The tier is shared, and has to be asked again.
+    Expired,
 }
 
 /// What happened to a chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Change {
-    /// The tier took it: from a store, by promotion, or at recovery.
+    /// The tier took it: from a store, by promotion, or at recovery. Or a shared tier was found to
+    /// have it.
     Stored,
     /// The tier served it.
     Hit,

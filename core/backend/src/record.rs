@@ -114,3 +114,12 @@ pub struct Page {
     /// `None` after the last page.
     pub next: Option<Cursor>,
 }
+
+/// One step of a [`purge`](crate::Backend::purge).
+#[derive(Clone, Debug, Default)]
+pub struct Purged {
+    /// How many records it removed.
+    pub count: u64,
+    /// `None` after the last step.
+    pub next: Option<Cursor>,
+}

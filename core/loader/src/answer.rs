@@ -44,27 +44,31 @@ pub(crate) unsafe fn read(raw: *const abi::Answer, op: u32, items: usize) -> Res
         .ok_or_else(|| wrong(format_args!("gave {count} results: a bad pointer, or too many")))?;
     // SAFETY: the module's condition.
     let outcomes = outcomes.iter().map(|raw| unsafe { outcome(raw, op) }).collect();
-    let next = match is_scan && raw.more != 0 {
-        // SAFETY: the module's condition.
-        true => Some(Cursor(unsafe { bytes(raw.cursor, MAX_TEXT, "cursor") }?.to_vec())),
-        false => None,
-    };
-    Ok(Answer { outcomes, next })
+    // SAFETY: the module's condition.
+    Ok(Answer { outcomes, next: unsafe { cursor(raw.cursor, is_scan && raw.more != 0) }? })
+}
+
+pub(crate) unsafe fn cursor(raw: Bytes, more: bool) -> Result<Option<Cursor>> {
+    // SAFETY: the module's condition.
+    more.then(|| Ok(Cursor(unsafe { bytes(raw, MAX_TEXT, "cursor") }?.to_vec()))).transpose()
 }
 
 unsafe fn outcome(raw: &abi::Outcome, op: u32) -> Result<Option<Listing>> {
-    let may_be_absent = matches!(op, abi::OP_GET | abi::OP_CONTAINS | abi::OP_REMOVE);
+    let may_be_absent =
+        matches!(op, abi::OP_GET | abi::OP_CONTAINS | abi::OP_REMOVE | abi::OP_TOUCH);
     if may_be_absent && raw.status.code == abi::STATUS_ABSENT {
         return Ok(None);
     }
     // SAFETY: the module's condition.
     unsafe { status(raw.status) }?;
     let mut listing = Listing { key: Key::new(raw.key), header: Header::default(), len: 0 };
-    if matches!(op, abi::OP_GET | abi::OP_SCAN) {
+    if matches!(op, abi::OP_GET | abi::OP_CONTAINS | abi::OP_SCAN) {
         if raw.len > MAX_PAYLOAD {
             return Err(wrong(format_args!("reported a payload of {} bytes", raw.len)));
         }
         listing.len = raw.len;
+    }
+    if matches!(op, abi::OP_GET | abi::OP_SCAN) {
         // SAFETY: the module's condition.
         listing.header = Header::new(unsafe { bytes(raw.header, Header::MAX_LEN, "header") }?)?;
     }

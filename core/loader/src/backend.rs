@@ -5,8 +5,8 @@ use std::{ptr::NonNull, sync::Arc};
 
 use kvrack_abi::{self as abi, Bytes, Item, Span};
 use kvrack_backend::{
-    Backend, Cursor, Found, Info, Key, Listing, Location, Page, Placement, Read, Record, Result,
-    Segment, async_trait,
+    Backend, Cursor, Found, Info, Key, KeyFilter, Listing, Location, Page, Placement, Purged, Read,
+    Record, Result, Segment, async_trait,
 };
 
 use crate::{
@@ -99,7 +99,7 @@ impl Backend for PluginBackend {
         results.collect()
     }
 
-    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>> {
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         each(self.ask(abi::OP_CONTAINS, &keys, &[]).await, keys.len()).collect()
     }
 
@@ -118,6 +118,19 @@ impl Backend for PluginBackend {
         self.ask(abi::OP_FLUSH, &[], &[]).await.map(drop)
     }
 
+    async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {
+        if self.info.expiry.is_none() {
+            return vec![Ok(()); keys.len()];
+        }
+        let answer = self.ask(abi::OP_TOUCH, &keys, &[]).await;
+        each(answer, keys.len()).map(|result| result.map(drop)).collect()
+    }
+
+    async fn purge(&self, filter: KeyFilter, cursor: Cursor) -> Result<Purged> {
+        let instance = self.instance.clone();
+        threads::elsewhere(move || instance.purge(filter, &cursor)).await
+    }
+
     async fn register(&self, segment: Segment) -> Result<()> {
         let instance = self.instance.clone();
         threads::elsewhere(move || instance.register(segment)).await
@@ -133,10 +146,10 @@ impl Backend for PluginBackend {
     }
 }
 
-/// Whether each of `count` items was present. The failure of a call is that of all its items.
-fn each(answer: Result<Answer>, count: usize) -> impl Iterator<Item = Result<bool>> {
+/// The length of each of `count` items, unless it is absent. The failure of a call is that of all its items.
+fn each(answer: Result<Answer>, count: usize) -> impl Iterator<Item = Result<Option<usize>>> {
     let outcomes = answer.map_or_else(|error| vec![Err(error); count], |answer| answer.outcomes);
-    outcomes.into_iter().map(|outcome| Ok(outcome?.is_some()))
+    outcomes.into_iter().map(|outcome| Ok(outcome?.map(|listing| listing.len)))
 }
 
 fn key_only(key: &Key) -> Item {

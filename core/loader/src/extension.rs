@@ -1,8 +1,10 @@
 //! The further tables that an instance offers, and safe calls of their functions.
 #![allow(unsafe_code)]
 
-use kvrack_abi::{self as abi, Span};
-use kvrack_backend::{Result, Segment};
+use std::time::Duration;
+
+use kvrack_abi::{self as abi, Bytes, Span};
+use kvrack_backend::{Cursor, Error, ErrorKind, KeyFilter, Purged, Result, Segment};
 
 use crate::{answer, backend::span, instance::Instance};
 
@@ -10,7 +12,9 @@ use crate::{answer, backend::span, instance::Instance};
 #[derive(Default)]
 pub(crate) struct Extensions {
     segments: Option<abi::Segments>,
+    purge: Option<abi::Purge>,
     pub(crate) takes_cuda: bool,
+    pub(crate) expiry: Option<Duration>,
 }
 
 impl Extensions {
@@ -20,7 +24,11 @@ impl Extensions {
             let segments = instance.extension::<abi::Segments>(abi::EXTENSION_SEGMENTS);
             let devices = instance.extension::<abi::Devices>(abi::EXTENSION_DEVICES);
             let takes = devices.and_then(|table| table.takes);
+            let expiry = instance.extension::<abi::Expiry>(abi::EXTENSION_EXPIRY);
+            let lifetime = expiry.and_then(|table| Some(table.lifetime_ms?(instance.raw)));
             Self {
+                purge: instance.extension(abi::EXTENSION_PURGE),
+                expiry: lifetime.filter(|ms| *ms > 0).map(Duration::from_millis),
                 segments: segments
                     .filter(|it| it.register_segment.is_some() && it.unregister_segment.is_some()),
                 takes_cuda: takes.is_some_and(|takes| takes(instance.raw, abi::LOCATION_CUDA) != 0),
@@ -34,6 +42,26 @@ impl Extensions {
 }
 
 impl Instance {
+    /// Blocks.
+    pub(crate) fn purge(&self, filter: KeyFilter, cursor: &Cursor) -> Result<Purged> {
+        let Some(purge) = self.extensions.purge.and_then(|table| table.purge) else {
+            let message = format!("the plugin does not offer {}", abi::EXTENSION_PURGE);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        };
+        let mut out = abi::Purged { count: 0, more: 0, cursor: Bytes::EMPTY };
+        // SAFETY: the instance is open, and the results are copied before this thread's next call.
+        unsafe {
+            answer::status(purge(
+                self.raw,
+                filter.mask,
+                filter.bits,
+                Bytes::new(&cursor.0),
+                &raw mut out,
+            ))?;
+            Ok(Purged { count: out.count, next: answer::cursor(out.cursor, out.more != 0)? })
+        }
+    }
+
     /// Blocks.
     pub(crate) fn register(&self, segment: Segment) -> Result<()> {
         let table = self.extensions.segments;

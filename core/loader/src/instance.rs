@@ -127,6 +127,7 @@ impl Instance {
         info.lost_records = out.lost_records;
         info.registers_segments = self.extensions.registers_segments();
         info.takes_device_buffers = self.extensions.takes_cuda;
+        info.expiry = self.extensions.expiry;
         Ok(info)
     }
 
@@ -183,6 +184,8 @@ fn with_raw<T>(settings: &Settings, call: impl FnOnce(&abi::Settings) -> T) -> T
         host: &raw const HOST,
         tier: Bytes::new(settings.tier.as_bytes()),
         capacity: settings.capacity.map_or(abi::NO_CAPACITY, |c| c.min(abi::NO_CAPACITY - 1)),
+        timeout_ms: settings.timeout.as_millis().try_into().unwrap_or(u64::MAX),
+        read_only: settings.read_only.into(),
         base_dir: Bytes::new(settings.base_dir.as_os_str().as_bytes()),
         options: Bytes::new(options.as_bytes()),
     })

@@ -21,12 +21,12 @@ use kvrack_backend::{Buffer, Error, ErrorKind, Found, Header, Key, Location, Rec
 use kvrack_kernels::checksum;
 
 use crate::{
-    Chain,
+    Chain, Namespace,
     identity::{Owner, chain::Shard},
     service::Staging,
 };
 
-const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 1;
 const HAS_PARENT: u16 = 1;
 
 /// When a chunk's store began: nanoseconds on the wall clock, made never to repeat or go back.
@@ -62,15 +62,7 @@ impl Chunk {
         payload: Buffer,
         staging: Option<Arc<dyn Staging>>,
     ) -> Arc<Self> {
-        let meta = Meta {
-            key: chain.keys()[index],
-            parent: chain.parent(index),
-            namespace: chain.namespace.root,
-            owner: chain.namespace.owner,
-            shard: chain.shard(),
-            stamp,
-            len: payload.len(),
-        };
+        let meta = Meta::of(chain, index, stamp, payload.len());
         Arc::new(Self { meta, payload, checksum: OnceLock::new(), staging })
     }
 
@@ -82,13 +74,16 @@ impl Chunk {
         Arc::new(Self { meta, payload, checksum: OnceLock::new(), staging: None })
     }
 
-    /// What a backend gave for `key`, if every byte of it is as it was stored.
+    /// What a backend gave for `key`, if every byte of it is as it was stored. A `stamp`
+    /// takes the place of the record's own.
     pub(crate) fn check(
         key: Key,
         found: Found,
+        stamp: Option<Stamp>,
         staging: Option<Arc<dyn Staging>>,
     ) -> Result<Arc<Self>> {
-        let (meta, sum) = Meta::decode(key, &found.header, found.len)?;
+        let (mut meta, sum) = Meta::decode(key, &found.header, found.len)?;
+        meta.stamp = stamp.unwrap_or(meta.stamp);
         let chunk = Self { meta, payload: found.buffer.seal(), checksum: Ok(sum).into(), staging };
         if chunk.payload.len() != chunk.meta.len || chunk.sum()? != sum {
             return Err(damaged(key, "its payload fails the checksum"));
@@ -120,6 +115,12 @@ impl Chunk {
 }
 
 impl Meta {
+    pub(crate) fn of(part: &Chain, index: usize, stamp: Stamp, len: usize) -> Self {
+        let Namespace { root: namespace, owner, .. } = part.namespace;
+        let (key, parent) = (part.keys()[index], part.parent(index));
+        Self { key, parent, namespace, owner, shard: part.shard(), stamp, len }
+    }
+
     fn encode(&self, payload_sum: u64) -> Result<Header> {
         let mut bytes = Vec::with_capacity(Header::MAX_LEN);
         bytes.extend(VERSION.to_le_bytes());

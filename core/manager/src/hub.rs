@@ -48,7 +48,8 @@ impl Hub {
         let window = (pool.usage().capacity.saturating_sub(cached) / 2).max(1);
         // A queued chunk that RAM caches anyway takes no more of the pool, so a large RAM tier can
         // absorb a long prompt. A tier that hangs can cost it a quarter of its capacity at most.
-        let queue_limit = (window + cached / 4) / lower.len().max(1) as u64;
+        let queue_limit = (window + cached / 4)
+            / lower.iter().filter(|tier| !tier.read_only).count().max(1) as u64;
         Self {
             pool,
             runtime: Handle::current(),

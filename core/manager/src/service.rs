@@ -23,7 +23,7 @@ pub trait Service: Send + Sync + 'static {
         wait: Wait,
     ) -> Result<Box<dyn Storing>>;
     async fn flush(&self) -> Result<()>;
-    async fn clear(&self, scope: Scope) -> Result<()>;
+    async fn clear(&self, scope: Scope, shared: bool) -> Result<()>;
     async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>>;
     async fn status(&self) -> Result<Status>;
     async fn close(&self) -> Result<()>;

@@ -68,8 +68,13 @@ pub struct TierStatus {
     pub backend: String,
     /// Whether it is in use.
     pub state: TierState,
-    /// The most that it may take.
-    pub capacity_bytes: u64,
+    /// The most that it may take. A shared tier has none, and its `used_bytes` and `chunks` are
+    /// only what this host has lately seen of it.
+    pub capacity_bytes: Option<u64>,
+    /// Whether other hosts write to it too.
+    pub shared: bool,
+    /// Whether nothing is ever written to it.
+    pub read_only: bool,
     /// What it takes, with the backend's overhead.
     pub used_bytes: u64,
     /// The chunks that it holds.
@@ -82,6 +87,8 @@ pub struct TierStatus {
     pub written_chunks: u64,
     /// Their length.
     pub written_bytes: u64,
+    /// Chunks that were not written, because the shared store had them.
+    pub skipped_writes: u64,
     /// For a tier that takes a device's memory: whether chunks can pass the pool by. They cannot
     /// behind a server.
     pub direct: Option<bool>,
@@ -129,6 +136,7 @@ impl Status {
         let notices: Vec<_> = hub.tiers.iter().map(|tier| tier.backend.info().notices).collect();
         let mut state = hub.state.lock();
         let leases = state.index.live_leases() as u64;
+        state.expire_all();
         let tiers = hub.tiers.iter().zip(notices).enumerate().map(|(number, (tier, notices))| {
             let (lane, shelf) = (&state.lanes[number], &state.index.shelves[number]);
             TierStatus {
@@ -139,7 +147,9 @@ impl Status {
                     (false, None) => TierState::Recovering,
                     (false, Some(_)) => TierState::Bypassed,
                 },
-                capacity_bytes: tier.capacity,
+                capacity_bytes: (!tier.is_shared()).then_some(tier.capacity),
+                shared: tier.is_shared(),
+                read_only: tier.read_only,
                 used_bytes: shelf.used,
                 chunks: shelf.chunks,
                 queued_bytes: lane.queue.bytes(),

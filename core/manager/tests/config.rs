@@ -57,10 +57,13 @@ fn every_key_is_read() {
     assert_eq!((pool.staging, pool.preallocate), (64 << 20, true));
     assert_eq!((pool.hugepages, pool.numa), (Some(false), Numa::Node(1)));
     let [cpu, disk] = &tiers[..] else { panic!("{tiers:?}") };
-    assert_eq!((&*cpu.name, cpu.capacity, &*cpu.eviction), ("cpu", Some(4 << 30), "lru"));
+    assert_eq!((&*cpu.name, cpu.capacity, &cpu.eviction), ("cpu", Some(4 << 30), &None));
     assert_eq!((cpu.timeout, disk.timeout), (Duration::from_secs(10), Duration::from_secs(2)));
     assert_eq!((&*disk.name, disk.capacity), ("fast-nvme", Some(1_500_000_000_000)));
-    assert_eq!((&disk.source, &*disk.eviction), (&Source::Type("disk".into()), "fifo"));
+    assert_eq!(
+        (&disk.source, disk.eviction.as_deref()),
+        (&Source::Type("disk".into()), Some("fifo"))
+    );
     assert_eq!(disk.options, json!({"path": "data"}));
 }
 

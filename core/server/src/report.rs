@@ -87,7 +87,17 @@ pub(crate) fn digest(config: &Config) -> String {
             other => format!("{other:?}"),
         };
         let base = may_be_relative(&tier.options).then(|| config.base_dir.to_string_lossy());
-        json!([tier.name, source, tier.capacity, tier.eviction, tier.timeout, tier.options, base])
+        let times = (tier.timeout, tier.lookup_timeout);
+        json!([
+            tier.name,
+            source,
+            tier.capacity,
+            tier.eviction,
+            times,
+            tier.read_only,
+            tier.options,
+            base
+        ])
     });
     let pool = &config.pool;
     let pool = json!([pool.staging, pool.preallocate, pool.hugepages, format!("{:?}", pool.numa)]);

@@ -77,9 +77,10 @@ impl fmt::Display for Report {
                 other => format!("{key}: {other}"),
             });
             let mut lines = options.chain(library);
-            let capacity = tier.capacity_bytes.map_or("-".to_owned(), show_size);
+            let capacity = output::capacity(tier.capacity_bytes, tier.shared, tier.read_only);
+            let eviction = tier.eviction.as_deref().unwrap_or("-");
             let first = lines.next().unwrap_or_default();
-            tiers.row([&tier.name, &tier.backend, &capacity, &tier.eviction, &first]);
+            tiers.row([&*tier.name, &tier.backend, &capacity, eviction, &first]);
             lines.for_each(|line| tiers.row(["", "", "", "", &line]));
         }
         writeln!(f, "{about}\n{tiers}")?;

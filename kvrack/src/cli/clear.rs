@@ -13,6 +13,9 @@ use super::{output, serve::Place};
 pub(super) struct Args {
     #[command(flatten)]
     which: Which,
+    /// Also remove them from shared tiers, for every host
+    #[arg(long)]
+    shared: bool,
     #[command(flatten)]
     place: Place,
 }
@@ -36,19 +39,32 @@ struct Which {
 struct Report {
     cleared: &'static str,
     model: Option<String>,
+    shared: bool,
     socket: String,
 }
 
-pub(super) async fn run(Args { which, place }: Args, json: bool) -> Result<()> {
+pub(super) async fn run(Args { which, shared, place }: Args, json: bool) -> Result<()> {
     let (cleared, scope) = match (which.model.clone(), which.tenant) {
         (Some(model), _) => ("model", Scope::Model(model)),
         (_, Some(salt)) => ("tenant", Scope::Tenant(salt.into_vec())),
         _ => ("all", Scope::All),
     };
     let socket = place.socket()?;
-    crate::connect(&socket).await?.clear(scope).await?;
+    let manager = crate::connect(&socket).await?;
+    if shared { manager.clear_shared(scope).await } else { manager.clear(scope).await }?;
+    for tier in manager.status().await?.tiers.iter().filter(|tier| tier.shared) {
+        let why = match (tier.read_only, shared) {
+            (true, _) => "it is read-only",
+            (false, false) => "add --shared to remove them for every host",
+            (false, true) => continue,
+        };
+        output::note(format_args!(
+            "tier {:?} keeps its records and goes on serving them; {why}",
+            tier.name
+        ));
+    }
     let socket = socket.display().to_string();
-    output::report(&Report { cleared, model: which.model, socket }, json)
+    output::report(&Report { cleared, model: which.model, shared, socket }, json)
 }
 
 impl fmt::Display for Report {

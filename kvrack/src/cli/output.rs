@@ -91,3 +91,13 @@ impl Write for Log {
         Ok(())
     }
 }
+
+/// What a table has in a tier's column `capacity`.
+pub(super) fn capacity(bytes: Option<u64>, shared: bool, read_only: bool) -> String {
+    let word = match (shared, read_only) {
+        (_, true) => "read-only",
+        (true, _) => "shared",
+        _ => "-",
+    };
+    bytes.map_or(word.to_owned(), kvrack_backend::show_size)
+}

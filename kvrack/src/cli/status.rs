@@ -72,7 +72,7 @@ fn tiers(report: &Report) -> Table {
             format!("{:?}", tier.state).to_lowercase(),
             count(tier.chunks),
             show_size(tier.used_bytes),
-            show_size(tier.capacity_bytes),
+            output::capacity(tier.capacity_bytes, tier.shared, tier.read_only),
             count(tier.hit_chunks),
             count(tier.evicted_chunks),
             show_size(tier.queued_bytes),

@@ -119,15 +119,21 @@ impl<'a> Subject<'a> {
         let reads = samples.iter().map(|sample| sample.read(sample.len())).collect();
         let answers = all_ok("get", self.get(reads).await?)?;
         let call = |backend: Arc<dyn Backend>, batch| async move { backend.contains(batch).await };
-        let flags = all_ok("contains", self.batched("contains", keys_of(samples), call).await?)?;
-        for (index, ((sample, answer), flag)) in samples.iter().zip(answers).zip(flags).enumerate()
-        {
+        let lens = all_ok("contains", self.batched("contains", keys_of(samples), call).await?)?;
+        for (index, ((sample, answer), len)) in samples.iter().zip(answers).zip(lens).enumerate() {
             if stored(index) {
                 sample.verify(answer.as_ref())?;
-                require!(flag, "contains denies a record that get finds");
+                require!(
+                    len == Some(sample.len()),
+                    "contains gives {len:?} for a record of {} bytes",
+                    sample.len()
+                );
             } else {
                 require!(answer.is_none(), "get found a record that was removed or never stored");
-                require!(!flag, "contains affirms a record that was removed or never stored");
+                require!(
+                    len.is_none(),
+                    "contains affirms a record that was removed or never stored"
+                );
             }
         }
         Ok(())

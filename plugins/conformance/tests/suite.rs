@@ -155,7 +155,7 @@ impl Backend for Buggy {
     async fn put(&self, mut records: Vec<Record>) -> Vec<Result<()>> {
         records.iter_mut().for_each(|record| record.key = self.key(record.key));
         if self.bug == Bug::KeepsTheFirstRecord
-            && self.sound.contains(vec![records[0].key]).await == [Ok(true)]
+            && self.sound.contains(vec![records[0].key]).await != [Ok(None)]
         {
             return vec![Ok(()); records.len()];
         }
@@ -168,7 +168,7 @@ impl Backend for Buggy {
         self.sound.get(reads).await.into_iter().map(|answer| answer.or_else(hide)).collect()
     }
 
-    async fn contains(&self, mut keys: Vec<Key>) -> Vec<Result<bool>> {
+    async fn contains(&self, mut keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         if self.bug == Bug::ReversesAnswers {
             keys.reverse();
         }

@@ -4,15 +4,19 @@
 use std::{ptr, sync::Arc};
 
 use kvrack_abi::{self as abi, Bytes, Status};
-use kvrack_backend::Segment;
+use kvrack_backend::{Cursor, KeyFilter, Purged, Segment};
 
-use crate::{export::report, instance::Instance, request::bytes, task::catch, ticket::locate};
+use crate::{
+    export::report, instance::Instance, request::bytes, setup::retain, task::catch, ticket::locate,
+};
 
 static SEGMENTS: abi::Segments = abi::Segments {
     register_segment: Some(register_segment),
     unregister_segment: Some(unregister_segment),
 };
 static DEVICES: abi::Devices = abi::Devices { takes: Some(takes) };
+static EXPIRY: abi::Expiry = abi::Expiry { lifetime_ms: Some(lifetime_ms) };
+static PURGE: abi::Purge = abi::Purge { purge: Some(purge) };
 
 pub(crate) unsafe extern "C" fn find(
     instance: *mut abi::Instance,
@@ -25,6 +29,9 @@ pub(crate) unsafe extern "C" fn find(
         match str::from_utf8(name.ok()?).ok()? {
             abi::EXTENSION_SEGMENTS if info.registers_segments => Some(table(&SEGMENTS)),
             abi::EXTENSION_DEVICES if info.takes_device_buffers => Some(table(&DEVICES)),
+            abi::EXTENSION_EXPIRY if info.expiry.is_some() => Some(table(&EXPIRY)),
+            // Only calling it shows whether the backend has one.
+            abi::EXTENSION_PURGE => Some(table(&PURGE)),
             _ => None,
         }
     };
@@ -58,4 +65,31 @@ unsafe extern "C" fn unregister_segment(instance: *mut abi::Instance, segment: u
 
 extern "C" fn takes(_instance: *mut abi::Instance, location: u32) -> u32 {
     matches!(location, abi::LOCATION_HOST | abi::LOCATION_CUDA).into()
+}
+
+unsafe extern "C" fn lifetime_ms(instance: *mut abi::Instance) -> u64 {
+    // SAFETY: the instance is open.
+    let instance = unsafe { &*instance.cast::<Instance>() };
+    let expiry = catch(|| instance.info().expiry).ok().flatten();
+    expiry.map_or(0, |time| time.as_millis().clamp(1, u64::MAX.into()) as u64)
+}
+
+unsafe extern "C" fn purge(
+    instance: *mut abi::Instance,
+    mask: u64,
+    bits: u64,
+    cursor: Bytes,
+    out: *mut abi::Purged,
+) -> Status {
+    // SAFETY: the instance is open, the cursor is valid until this returns, and `out` is ours.
+    let (instance, cursor, out) =
+        unsafe { (&*instance.cast::<Instance>(), bytes(&cursor), &mut *out) };
+    report(|| {
+        let (filter, cursor) = (KeyFilter { mask, bits }, Cursor(cursor?.to_vec()));
+        let Purged { count, next } = instance.wait_for(|backend| backend.purge(filter, cursor))?;
+        let cursor = next.as_ref().map_or(Bytes::EMPTY, |next| Bytes::new(&next.0));
+        *out = abi::Purged { count, more: next.is_some().into(), cursor };
+        retain(next);
+        Ok(())
+    })
 }

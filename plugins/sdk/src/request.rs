@@ -19,6 +19,7 @@ pub(crate) enum Request {
     Get(Vec<Read>),
     Contains(Vec<Key>),
     Remove(Vec<Key>),
+    Touch(Vec<Key>),
     Scan(Cursor),
     Flush,
     Close,
@@ -48,6 +49,7 @@ impl Request {
             abi::OP_REMOVE => Self::Remove(items.map(key).collect()),
             // SAFETY: the caller's promise.
             abi::OP_SCAN => Self::Scan(Cursor(unsafe { bytes(&raw.cursor) }?.to_vec())),
+            abi::OP_TOUCH => Self::Touch(items.map(key).collect()),
             abi::OP_FLUSH => Self::Flush,
             abi::OP_CLOSE => Self::Close,
             other => {
@@ -74,9 +76,10 @@ impl Request {
                     Ok(Outcome::Found(found.header, found.len))
                 })
             }
-            Self::Contains(keys) => Answer::each(backend.contains(keys).await, |present| {
-                Ok(if present { Outcome::Done } else { Outcome::Absent })
+            Self::Contains(keys) => Answer::each(backend.contains(keys).await, |len| {
+                Ok(len.map_or(Outcome::Absent, |len| Outcome::Found(Header::default(), len)))
             }),
+            Self::Touch(keys) => Answer::each(backend.touch(keys).await, |()| Ok(Outcome::Done)),
             Self::Remove(keys) => Answer::each(backend.remove(keys).await, |()| Ok(Outcome::Done)),
             Self::Scan(cursor) => backend.scan(cursor).await?.into(),
             Self::Flush => backend.flush().await.map(|()| Answer::default())?,

@@ -1,7 +1,7 @@
 //! Reads the host's settings, and writes what the functions that answer at once give back.
 #![allow(unsafe_code)]
 
-use std::{any::Any, cell::Cell, ffi::OsStr, os::unix::ffi::OsStrExt};
+use std::{any::Any, cell::Cell, ffi::OsStr, os::unix::ffi::OsStrExt, time::Duration};
 
 use kvrack_abi::{self as abi, Bytes, Host, Status};
 use kvrack_backend::{Description, Error, ErrorKind, Info, Result, Settings, Storage};
@@ -14,7 +14,7 @@ thread_local! {
 }
 
 /// Keeps `owner` until this thread next returns something. Its heap memory does not move.
-fn retain(owner: impl Any) {
+pub(crate) fn retain(owner: impl Any) {
     let mut owner: Option<Box<dyn Any>> = Some(Box::new(owner));
     if RETURNED.try_with(|returned| returned.set(owner.take())).is_err() {
         // The thread is ending, and the host still reads the result.
@@ -36,6 +36,8 @@ pub(crate) unsafe fn settings(raw: &abi::Settings) -> Result<(&'static Host, Set
         .map_err(|error| Error::config(format!("options: cannot be read as JSON: {error}")))?;
     let capacity = (raw.capacity != abi::NO_CAPACITY).then_some(raw.capacity);
     let mut settings = Settings::new(String::from_utf8_lossy(tier), capacity, options);
+    (settings.timeout, settings.read_only) =
+        (Duration::from_millis(raw.timeout_ms), raw.read_only != 0);
     settings.base_dir = OsStr::from_bytes(base_dir).into();
     Ok((host, settings))
 }

@@ -126,8 +126,9 @@ def _check_group(vllm_config: Any, group: _compat.Group) -> None:
 
 def check_room(store: Store, chunk_bytes: int, chunk_tokens: int) -> None:
     status = store.status()
-    tier = max(tier["capacity_bytes"] for tier in status["tiers"])
     pool = status["pool"]["capacity_bytes"]
+    # A shared tier has no capacity.
+    tier = max(tier["capacity_bytes"] or pool for tier in status["tiers"])
     if chunk_bytes > min(tier, pool):
         raise _refusal(
             f"a chunk of {chunk_tokens} tokens is {chunk_bytes} bytes, but the server's pool holds "

@@ -140,9 +140,9 @@ impl Backend for Unruly {
         }
     }
 
-    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>> {
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         let Some(&key) = keys.first() else { return vec![] };
-        vec![self.obey(key).await]
+        vec![self.obey(key).await.map(|known| known.then_some(1))]
     }
 
     async fn remove(&self, _: Vec<Key>) -> Vec<Result<()>> {

@@ -1,5 +1,6 @@
 //! Reads a section of a config into typed values, with errors that name the key and the fix.
 
+mod secret;
 mod values;
 
 use std::{
@@ -9,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+pub use secret::Secret;
 use serde_json::{Map, Value};
 pub use values::{did_you_mean, parse_size, resolve_path, show_size};
 
@@ -28,7 +30,7 @@ use crate::{Error, Result};
 /// let mut options = settings.options()?;
 /// assert!(options.bool("fast", false)?);
 /// assert_eq!(options.integer("lanes", 4, 1..=64)?, 4);
-/// assert_eq!(options.secret("token")?.as_deref(), Some("t0p"));
+/// assert_eq!(options.secret("token")?.unwrap().reveal()?, "t0p");
 /// assert_eq!(options.finish()?["token"], "<hidden>");
 /// # Ok(()) }
 /// ```
@@ -56,8 +58,7 @@ impl<'a> Options<'a> {
 
     /// An error about `key` in this section.
     pub fn error(&self, key: &str, problem: impl Display) -> Error {
-        let dot = if self.section.is_empty() { "" } else { "." };
-        Error::config(format!("{}{dot}{}: {problem}", self.section, key.escape_debug()))
+        Error::config(format!("{}: {problem}", self.name_of(key)))
     }
 
     /// The value as written, for a list or a section. It is left out of what `finish` shows.
@@ -80,11 +81,22 @@ impl<'a> Options<'a> {
         Ok(text)
     }
 
-    /// Text that is never shown.
-    pub fn secret(&mut self, key: &str) -> Result<Option<String>> {
-        let text = self.text(key)?;
-        self.show(key, text.as_ref().map(|_| "<hidden>"));
-        Ok(text)
+    /// Text that is never shown: the value of `key`, or what is in the file that `{key}_file` names.
+    pub fn secret(&mut self, key: &str) -> Result<Option<Secret>> {
+        let (text, file_key) = (self.text(key)?, format!("{key}_file"));
+        self.show(key, text.as_ref().map(|_| secret::HIDDEN));
+        match (text, self.path(&file_key)?) {
+            (Some(_), Some(_)) => {
+                Err(self.error(key, format!("is given with {file_key}; keep one")))
+            }
+            (None, Some(path)) => Ok(Some(Secret::in_file(self.name_of(&file_key), path))),
+            (text, None) => Ok(text.map(Secret::of)),
+        }
+    }
+
+    /// A URL or a list of them, shown as [`Secret::hide_in_url`] gives them.
+    pub fn urls(&mut self, key: &str) -> Result<Vec<String>> {
+        self.list(key, |text| Ok(text.trim().to_owned()), |url| Secret::hide_in_url(url))
     }
 
     /// `true`, `yes`, `on` or `1`; `false`, `no`, `off` or `0`.
@@ -145,19 +157,8 @@ impl<'a> Options<'a> {
 
     /// One [`path`](Self::path), or a list of them.
     pub fn paths(&mut self, key: &str) -> Result<Vec<PathBuf>> {
-        let (written, is_list) = match self.raw(key)? {
-            None => return Ok(Vec::new()),
-            Some(Value::Array(items)) => (items.as_slice(), true),
-            Some(one) => (std::slice::from_ref(one), false),
-        };
-        let paths = written
-            .iter()
-            .map(|value| resolve_path(&values::scalar(value)?, self.base_dir))
-            .collect::<Result<Vec<_>>>()
-            .map_err(|error| self.error(key, error))?;
-        let mut shown = paths.iter().map(|path| path.to_string_lossy());
-        self.show(key, if is_list { Value::from_iter(shown) } else { shown.next().into() });
-        Ok(paths)
+        let base_dir = self.base_dir;
+        self.list(key, |text| resolve_path(text, base_dir), |path| path.to_string_lossy().into())
     }
 
     /// Refuses any key that was not asked for, and gives the values in effect, fit to be shown.
@@ -173,6 +174,30 @@ impl<'a> Options<'a> {
         let mut shown = self.shown.clone();
         shown.retain(|_, value| !value.is_null());
         Ok(shown)
+    }
+
+    fn name_of(&self, key: &str) -> String {
+        let dot = if self.section.is_empty() { "" } else { "." };
+        format!("{}{dot}{}", self.section, key.escape_debug())
+    }
+
+    fn list<T>(
+        &mut self,
+        key: &str,
+        parse: impl Fn(&str) -> Result<T>,
+        show: impl Fn(&T) -> String,
+    ) -> Result<Vec<T>> {
+        let (written, is_list) = match self.raw(key)? {
+            None => return Ok(Vec::new()),
+            Some(Value::Array(items)) => (items.as_slice(), true),
+            Some(one) => (std::slice::from_ref(one), false),
+        };
+        let items = (written.iter().map(|value| parse(&values::scalar(value)?)))
+            .collect::<Result<Vec<_>>>()
+            .map_err(|error| self.error(key, error))?;
+        let mut shown = items.iter().map(show);
+        self.show(key, if is_list { Value::from_iter(shown) } else { shown.next().into() });
+        Ok(items)
     }
 
     fn parse<T>(&mut self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {

@@ -70,7 +70,7 @@ impl Backend for Direct<Arc<dyn Backend>> {
         reads.into_iter().zip(answers).map(answer).collect()
     }
 
-    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>> {
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         self.0.contains(keys).await
     }
 

@@ -35,7 +35,8 @@ impl Manager {
     }
 
     /// Finds the longest prefix of `chain` that every layer group can serve on all its ranks, and
-    /// leases what that needs. It reads from no tier.
+    /// leases what that needs. It reads no record, and waits for a shared tier no longer than its
+    /// `lookup_timeout`. A hit there is an upper bound until it is loaded.
     pub async fn lookup(&self, chain: &Chain) -> Lease {
         Lease::new(chain, self.0.lookup(chain).await)
     }
@@ -90,19 +91,25 @@ impl Manager {
     /// Waits until all that was committed before is written, and durable on persistent tiers.
     ///
     /// It fails if a persistent tier is bypassed, or has missed a chunk since the last flush.
-    /// Storing such a chunk again writes it.
+    /// Storing such a chunk again writes it. What a shared tier misses is only counted.
     pub async fn flush(&self) -> Result<()> {
         self.0.flush().await
     }
 
     /// Drops chunks for good: they do not return with a store that is under way, a late write, a
-    /// tier that is bypassed now, or a restart.
+    /// tier that is bypassed now, or a restart. Shared tiers keep theirs, and go on serving them.
     pub async fn clear(&self, scope: Scope) -> Result<()> {
-        self.0.clear(scope).await
+        self.0.clear(scope, false).await
     }
 
-    /// Reads every record, and drops those that fail the check. `progress` hears how many chunks
-    /// are done, and of how many.
+    /// As [`clear`](Self::clear), and removes the records from each shared tier that is not
+    /// read-only, for all hosts. Those hosts keep their own copies.
+    pub async fn clear_shared(&self, scope: Scope) -> Result<()> {
+        self.0.clear(scope, true).await
+    }
+
+    /// Reads every record but those of shared tiers, and drops those that fail the check.
+    /// `progress` hears how many chunks are done, and of how many.
     pub async fn verify(&self, mut progress: impl FnMut(u64, u64) + Send) -> Result<Vec<Verified>> {
         self.0.verify(&mut progress).await
     }

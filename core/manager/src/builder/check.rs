@@ -1,6 +1,6 @@
 //! Resolves a config against the backends and the machine. It creates nothing.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use kvrack_backend::{
     Description, Error, Factory, Result, Settings, Storage, did_you_mean, show_size,
@@ -12,9 +12,11 @@ use serde_json::{Map, Value};
 use super::Builder;
 use crate::{
     config::{self, Source, TierConfig},
-    policy::MakePolicy,
+    policy::{self, MakePolicy},
     state::TierSet,
 };
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A config with everything resolved.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -41,8 +43,12 @@ pub struct CheckedTier {
     pub library: Option<PathBuf>,
     /// The most that it may take.
     pub capacity_bytes: Option<u64>,
-    /// Its policy.
-    pub eviction: String,
+    /// Its policy. A shared tier has none.
+    pub eviction: Option<String>,
+    /// Whether other hosts write to it too.
+    pub shared: bool,
+    /// Whether nothing is ever written to it.
+    pub read_only: bool,
     /// Every option in effect, with secrets hidden. Without its plugin, none can be shown.
     pub options: Map<String, Value>,
 }
@@ -52,8 +58,10 @@ pub(super) struct Plan {
     pub(super) factory: Arc<dyn Factory>,
     pub(super) settings: Settings,
     pub(super) description: Description,
+    /// `u64::MAX` for a shared tier.
     pub(super) capacity: u64,
     pub(super) policy: MakePolicy,
+    pub(super) lookup_timeout: Duration,
 }
 
 enum Found {
@@ -85,7 +93,9 @@ impl Builder {
         let (mut tiers, mut warnings, mut plans) = (Vec::new(), Vec::new(), Vec::new());
         for tier in &self.config.tiers {
             let blame = |error: Error| error.context(format_args!("tier {:?}", tier.name));
-            let policy = self.find_policy(&tier.eviction).map_err(blame)?;
+            let policy = self
+                .find_policy(tier.eviction.as_deref().unwrap_or(policy::DEFAULT))
+                .map_err(blame)?;
             let mut checked = CheckedTier::as_written(tier);
             match self.find_backend(&tier.source).map_err(blame)? {
                 Found::NotHere(error) => warnings.push(blame(error).to_string()),
@@ -93,7 +103,11 @@ impl Builder {
                     let plan = self.describe(tier, factory, policy).map_err(blame)?;
                     checked.backend = plan.factory.name().into();
                     checked.library = library;
-                    checked.capacity_bytes = Some(plan.capacity);
+                    checked.capacity_bytes = plan.settings.capacity;
+                    checked.shared = plan.description.storage == Storage::Shared;
+                    if !checked.shared {
+                        checked.eviction.get_or_insert(policy::DEFAULT.into());
+                    }
                     checked.options = plan.description.options.clone();
                     plans.push(plan);
                 }
@@ -166,16 +180,37 @@ impl Builder {
     ) -> Result<Plan> {
         let mut settings = Settings::new(&tier.name, tier.capacity, tier.options.clone());
         settings.base_dir = self.config.base_dir.clone();
+        (settings.timeout, settings.read_only) = (tier.timeout, tier.read_only);
         let description = factory.describe(&settings)?;
-        if description.storage == Storage::Shared {
-            return Err(Error::config("this kvrack cannot use a store that other hosts write too"));
-        }
-        settings.capacity = settings.capacity.or(description.default_capacity);
-        let missing =
-            || Error::config("capacity: it is missing; add one, such as `capacity: 4GiB`");
-        let capacity = settings.capacity.ok_or_else(missing)?;
-        Ok(Plan { factory, settings, description, capacity, policy })
+        let is_shared = description.storage == Storage::Shared;
+        refuse_misplaced_keys(tier, is_shared)?;
+        let (capacity, policy) = match is_shared {
+            true => (u64::MAX, policy::none()),
+            false => {
+                settings.capacity = settings.capacity.or(description.default_capacity);
+                let missing = "capacity: it is missing; add one, such as `capacity: 4GiB`";
+                (settings.capacity.ok_or_else(|| Error::config(missing))?, policy)
+            }
+        };
+        let lookup_timeout = tier.lookup_timeout.unwrap_or(LOOKUP_TIMEOUT);
+        Ok(Plan { factory, settings, description, capacity, policy, lookup_timeout })
     }
+}
+
+fn refuse_misplaced_keys(tier: &TierConfig, is_shared: bool) -> Result<()> {
+    let (keys, problem) = match is_shared {
+        true => (
+            [("capacity", tier.capacity.is_some()), ("eviction", tier.eviction.is_some())],
+            "other hosts write this store too, so kvrack cannot enforce that; remove it, and bound \
+             the store by its own means: a lifecycle rule, maxmemory or an expiry",
+        ),
+        false => (
+            [("read_only", tier.read_only), ("lookup_timeout", tier.lookup_timeout.is_some())],
+            "it is only for a store that hosts share, such as s3 or valkey; remove it",
+        ),
+    };
+    let misplaced = keys.into_iter().find(|(_, is_given)| *is_given);
+    misplaced.map_or(Ok(()), |(key, _)| Err(Error::config(format!("{key}: {problem}"))))
 }
 
 impl CheckedTier {
@@ -191,6 +226,8 @@ impl CheckedTier {
             library,
             capacity_bytes: tier.capacity,
             eviction,
+            shared: false,
+            read_only: tier.read_only,
             options: Map::new(),
         }
     }

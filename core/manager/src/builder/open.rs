@@ -3,7 +3,7 @@
 use std::{mem, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use kvrack_backend::{Error, ErrorKind, Result, Storage, show_size};
+use kvrack_backend::{Error, ErrorKind, Result, Settings, Storage, show_size};
 use kvrack_memory::{Pool, PoolOptions};
 use tokio::{runtime::Handle, time::Instant};
 
@@ -15,7 +15,7 @@ use crate::{
     hub::Hub,
     marks::Marks,
     service,
-    state::{Events, Index, Shelf, State},
+    state::{Events, Index, Lane, Shelf, State},
     tier::{Segments, Tier, blocking, follow_retirements, recover, run_writer, within},
 };
 
@@ -25,7 +25,7 @@ const OPENING_TIME: Duration = Duration::from_secs(300);
 impl Builder {
     /// Opens every tier, and returns once what they hold can be looked up.
     ///
-    /// A tier that cannot be opened is an error. One that opens and cannot be scanned is bypassed.
+    /// A tier that cannot be opened is an error. One that opens and does not answer is bypassed.
     pub async fn open(mut self) -> Result<Manager> {
         self.start(Duration::MAX).await.map_err(|error| self.blame(error))
     }
@@ -39,9 +39,14 @@ impl Builder {
     /// Opens every backend and closes it again, evicting nothing, and gives their notices.
     pub async fn probe(self) -> Result<Vec<String>> {
         let probe = async {
-            let tiers = self.open_tiers(&self.plan()?.0).await?;
-            close_backends(&tiers).await?;
-            Ok(tiers.iter().flat_map(notices).collect())
+            let tiers = open_tiers(&self.plan()?.0).await?;
+            let mut said: Vec<_> = tiers.iter().flat_map(notices).collect();
+            for tier in tiers.iter().filter(|tier| tier.is_shared()) {
+                let outage =
+                    tier.ping().await.err().map(|it| it.context("it would start bypassed"));
+                said.extend(outage.map(|error| tier.blame(error).to_string()));
+            }
+            close_backends(&tiers).await.map(|()| said)
         };
         probe.await.map_err(|error| self.blame(error))
     }
@@ -53,7 +58,7 @@ impl Builder {
         let (options, runtime) =
             (PoolOptions { capacity, preallocate, hugepages, numa }, Handle::current());
         let pool = blocking(move || Pool::new(&options, runtime)).await??;
-        let tiers = self.open_tiers(&plans).await?;
+        let tiers = open_tiers(&plans).await?;
         tiers.iter().flat_map(notices).for_each(|notice| tracing::warn!("{notice}"));
 
         let mark_files: Vec<_> = (tiers.iter().zip(&plans))
@@ -75,18 +80,6 @@ impl Builder {
         Ok(manager)
     }
 
-    async fn open_tiers(&self, plans: &[Plan]) -> Result<Vec<Tier>> {
-        let mut tiers = Vec::new();
-        for (plan, config) in plans.iter().zip(&self.config.tiers) {
-            let opened = open_tier(plan, config.timeout).await;
-            let opened =
-                opened.map_err(|error| error.context(format_args!("tier {:?}", config.name)));
-            tiers.push(or_close(opened, &tiers).await?);
-        }
-        or_close(tiers.iter().try_for_each(check_capacity), &tiers).await?;
-        Ok(tiers)
-    }
-
     fn state(&mut self, tiers: &[Tier], plans: &[Plan], marks: Marks) -> Result<State> {
         let mut events = Events::default();
         mem::take(self.listeners.get_mut())
@@ -95,12 +88,25 @@ impl Builder {
         let shelves = (tiers.iter().zip(plans))
             .map(|(tier, plan)| Shelf::new((plan.policy)(), tier.info.footprint, tier.capacity));
         let clock = self.clock.take().unwrap_or_else(|| Box::new(SinceStart(Instant::now())));
-        let names = tiers.iter().map(|tier| tier.name.clone()).collect();
-        Ok(State::new(Index::new(shelves.collect(), clock), names, marks, events))
+        let lanes = tiers.iter().map(Lane::of).collect();
+        Ok(State::new(Index::new(shelves.collect(), clock), lanes, marks, events))
     }
 }
 
-async fn open_tier(plan: &Plan, timeout: Duration) -> Result<Tier> {
+async fn open_tiers(plans: &[Plan]) -> Result<Vec<Tier>> {
+    let mut tiers = Vec::new();
+    for plan in plans {
+        let opened = open_tier(plan).await;
+        let opened =
+            opened.map_err(|error| error.context(format_args!("tier {:?}", plan.settings.tier)));
+        tiers.push(or_close(opened, &tiers).await?);
+    }
+    or_close(tiers.iter().try_for_each(check_capacity), &tiers).await?;
+    Ok(tiers)
+}
+
+async fn open_tier(plan: &Plan) -> Result<Tier> {
+    let Settings { timeout, read_only, .. } = plan.settings;
     let (factory, settings) = (plan.factory.clone(), plan.settings.clone());
     let open = async move { factory.open(&settings).await };
     let backend = within(timeout.max(OPENING_TIME), open).await.result?;
@@ -112,12 +118,14 @@ async fn open_tier(plan: &Plan, timeout: Duration) -> Result<Tier> {
         backend,
         capacity: plan.capacity,
         timeout,
+        lookup_timeout: plan.lookup_timeout,
+        read_only,
     })
 }
 
 fn check_capacity(tier: &Tier) -> Result<()> {
     let least = tier.info.footprint.of(1).saturating_add(tier.info.footprint.fixed);
-    match tier.fits(1) {
+    match tier.is_shared() || tier.fits(1) {
         true => Ok(()),
         false => Err(tier.blame(Error::config(format!(
             "capacity: it leaves no room for a chunk; give at least {}",

@@ -80,9 +80,13 @@ pub struct TierConfig {
     /// The most bytes that it may take.
     pub capacity: Option<u64>,
     /// The name of its eviction policy, in lower case.
-    pub eviction: String,
+    pub eviction: Option<String>,
     /// The deadline of each operation on it.
     pub timeout: Duration,
+    /// For a shared tier: how long a lookup waits for it.
+    pub lookup_timeout: Option<Duration>,
+    /// For a shared tier: whether nothing is ever written to it.
+    pub read_only: bool,
     /// The backend's options, as written. They may hold secrets, so `Debug` leaves them out.
     pub options: Value,
 }
@@ -158,6 +162,8 @@ impl fmt::Debug for TierConfig {
             .field("capacity", &self.capacity)
             .field("eviction", &self.eviction)
             .field("timeout", &self.timeout)
+            .field("lookup_timeout", &self.lookup_timeout)
+            .field("read_only", &self.read_only)
             .finish_non_exhaustive()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
-use kvrack_backend::{Error, Options, Result};
+use kvrack_backend::{Error, Options, Result, Settings};
 use kvrack_memory::Numa;
 use serde_json::Value;
 
@@ -13,7 +13,7 @@ use super::{
 };
 
 pub(super) const STAGING: u64 = 256 << 20;
-const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_LOOKUP_TIMEOUT: Duration = Duration::from_millis(1500);
 const MAX_NAME_CHARS: usize = 64;
 const TIERS_EXAMPLE: &str = "write a list, such as [{type: cpu, capacity: 4GiB}]";
 
@@ -133,8 +133,11 @@ fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
     let library = keys.path("library")?;
     let is_named = keys.text("name")?.is_some();
     let capacity = positive_size(keys, "capacity")?;
-    let eviction = keys.text("eviction")?.map_or("lru".into(), |name| name.to_lowercase());
-    let timeout = keys.duration("timeout", TIMEOUT)?;
+    let eviction = keys.text("eviction")?.map(|name| name.to_lowercase());
+    let timeout = keys.duration("timeout", Settings::TIMEOUT)?;
+    let lookup_timeout =
+        Some(keys.duration("lookup_timeout", Duration::MAX)?).filter(|time| *time != Duration::MAX);
+    let read_only = keys.bool("read_only", false)?;
     let options = keys.raw("options")?.cloned().unwrap_or(Value::Null);
     keys.finish()?;
 
@@ -158,10 +161,15 @@ fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
     if timeout.is_zero() {
         return Err(keys.error("timeout", "is zero; write a duration such as 10s"));
     }
+    if lookup_timeout.is_some_and(|time| time.is_zero() || time > MAX_LOOKUP_TIMEOUT) {
+        let problem =
+            "write a duration up to 1500ms, since an engine gives up on a lookup after 2s";
+        return Err(keys.error("lookup_timeout", problem));
+    }
     if !(options.is_object() || options.is_null()) {
         return Err(keys.error("options", "expected keys with values, such as {path: /data}"));
     }
-    Ok(TierConfig { name, source, capacity, eviction, timeout, options })
+    Ok(TierConfig { name, source, capacity, eviction, timeout, lookup_timeout, read_only, options })
 }
 
 /// What each tier is called: its `name`, or else its backend's, numbered if that is taken.

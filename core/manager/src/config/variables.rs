@@ -9,8 +9,17 @@ use super::{file, limits::MAX_TIERS, schema, working_dir};
 
 const PREFIX: &str = "KVRACK_";
 const SECTIONS: &[&str] = &["config", "log", "plugin_dirs", "state_dir", "server", "pool", "tiers"];
-const TIER_KEYS: &[&str] =
-    &["type", "library", "name", "capacity", "eviction", "timeout", "options"];
+const TIER_KEYS: &[&str] = &[
+    "type",
+    "library",
+    "name",
+    "capacity",
+    "eviction",
+    "timeout",
+    "lookup_timeout",
+    "read_only",
+    "options",
+];
 
 /// What the environment says about the config.
 #[derive(Default)]

@@ -9,6 +9,7 @@ use crate::{
     hub::Hub,
     service::{Leased, Loading},
     state::{LeaseId, State},
+    tier::renew,
 };
 
 /// What was asked for, and when.
@@ -32,6 +33,7 @@ impl Lease {
             let (id, chunks) = state.index.lookup(chain, state.ready);
             state.totals.looked_up_chunks += chain.len() as u64;
             state.totals.hit_chunks += chunks as u64;
+            id.into_iter().for_each(|id| renew(hub, state, id));
             (id, chunks)
         })
     }

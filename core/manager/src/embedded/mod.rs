@@ -1,9 +1,11 @@
 //! The manager in this process.
 
+mod clear;
 mod lease;
 mod load;
 mod room;
 mod store;
+mod survey;
 mod verify;
 
 use std::{ops::Range, sync::Arc};
@@ -12,15 +14,13 @@ use kvrack_backend::{Error, ErrorKind, Result, Storage, async_trait};
 use kvrack_memory::Pool;
 use tokio::sync::OnceCell;
 
-use self::{lease::Lease, store::Store};
+use self::{lease::Lease, store::Store, survey::Survey};
 use crate::{
     Chain, Scope, Status, Verified, Wait,
     hub::{Hub, closed},
-    identity::Owner,
-    marks::Target,
     service::{Leased, Service, Storing},
     state::State,
-    tier::{Tier, blocking, within},
+    tier::Tier,
 };
 
 pub(crate) struct Embedded {
@@ -43,10 +43,16 @@ impl Drop for Embedded {
 #[async_trait]
 impl Service for Embedded {
     async fn lookup(&self, chain: &Chain) -> Box<dyn Leased> {
+        if let Some(survey) = Survey::begin(&self.hub, chain) {
+            survey.of_prefix().await;
+        }
         Box::new(Lease::look_up(&self.hub, chain))
     }
 
     async fn claim(&self, part: &Chain, range: Range<usize>) -> Box<dyn Leased> {
+        if let Some(survey) = Survey::begin(&self.hub, part) {
+            survey.of_part(range.clone()).await;
+        }
         Box::new(Lease::claim(&self.hub, part, range))
     }
 
@@ -65,17 +71,8 @@ impl Service for Embedded {
         flushed.await
     }
 
-    async fn clear(&self, scope: Scope) -> Result<()> {
-        let target = match &scope {
-            Scope::All => Target::All,
-            Scope::Model(model) => Target::Model(Owner::model_id(model.as_bytes())),
-            Scope::Tenant(salt) => Target::Tenant(Owner::tenant_id(salt)),
-        };
-        let hub = &self.hub;
-        hub.state.lock().clear(target)?;
-        let saved = within(hub.patience(), save_marks(hub.clone())).await.result;
-        hub.settle(hub.all_tiers()).await;
-        saved.map_err(|error| error.context("recording the clear in state_dir"))
+    async fn clear(&self, scope: Scope, shared: bool) -> Result<()> {
+        clear::clear(&self.hub, &scope, shared).await
     }
 
     async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>> {
@@ -129,12 +126,6 @@ fn flush<'a>(hub: &'a Hub, state: &mut State) -> impl Future<Output = Result<()>
         }
         outcome
     }
-}
-
-async fn save_marks(hub: Arc<Hub>) -> Result<()> {
-    let files = hub.mark_files.lock().await;
-    let (marks, paths) = (hub.state.lock().marks.clone(), files.clone());
-    blocking(move || marks.save(&paths)).await?
 }
 
 async fn close(hub: Arc<Hub>) -> Result<()> {

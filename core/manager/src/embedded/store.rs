@@ -59,6 +59,7 @@ impl Store {
         if state.closed {
             return Err(closed());
         }
+        state.expire_all();
         if chain.needs_prefix() {
             state.index.extend(&chain.keys()[..range.end]);
         }
@@ -104,14 +105,14 @@ impl Store {
         // A queue that only late calls hold up may stay full for ever.
         let draining: TierSet =
             congested.iter().filter(|tier| !state.lanes[*tier].queue.is_idle()).collect();
+        let writable = hub.tiers_where(|tier| !tier.read_only);
         let persistent = hub.tiers_where(|tier| tier.info.storage == Storage::Persistent);
         while let Some(index) = self.rest.clone().next().filter(|_| !self.is_void(&state)) {
             let holders = state.index.holders(&self.chain.keys()[index]);
             // A faster tier can wait until the chunk is loaded, unless it alone would keep it.
             let fastest = (holders & state.ready).fastest();
             let urgent = if (holders & persistent).is_empty() { persistent } else { TierSet::NONE };
-            let wanted =
-                hub.all_tiers() - holders - (TierSet::above(fastest.unwrap_or(0)) - urgent);
+            let wanted = writable - holders - (TierSet::above(fastest.unwrap_or(0)) - urgent);
             let takers = (wanted & fitting) - congested;
             if patient && !(wanted & draining).is_empty() {
                 return Next::Congested;
@@ -208,7 +209,7 @@ fn check_fits(hub: &Hub, len: usize) -> Result<()> {
     let pool = hub.pool.usage().capacity;
     let problem = if len as u64 > pool {
         format!("does not fit the pool of {}; raise pool.staging", show_size(pool))
-    } else if hub.tiers_where(|tier| tier.fits(len)).is_empty() {
+    } else if hub.tiers_where(|tier| tier.read_only || tier.fits(len)).is_empty() {
         "fits no tier; raise a tier's capacity".to_owned()
     } else {
         return Ok(());

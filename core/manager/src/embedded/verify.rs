@@ -14,12 +14,13 @@ use crate::{
 
 const CALLS_AT_ONCE: usize = 4;
 
-/// Tiers that keep the pool's own buffers have no checksums, and are left out.
+/// Tiers that keep the pool's own buffers have no checksums, and are left out. So are shared
+/// tiers, of which the index knows only a part.
 pub(super) async fn verify(
     hub: &Arc<Hub>,
     mut progress: impl FnMut(u64, u64),
 ) -> Result<Vec<Verified>> {
-    let tiers = hub.tiers_where(|tier| !tier.keeps_pool_buffers());
+    let tiers = hub.tiers_where(|tier| !tier.keeps_pool_buffers() && !tier.is_shared());
     hub.settle(tiers).await;
     if hub.state.lock().closed {
         return Err(closed());

@@ -1,6 +1,7 @@
 //! From what a chunk is to its key.
 
 pub(crate) mod chain;
+mod shared;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -8,6 +9,7 @@ use kvrack_backend::{Error, Key, Result};
 use sha2::{Digest, Sha256};
 
 pub use self::chain::Chain;
+pub(crate) use self::shared::{shared_filter, shared_key};
 
 const MAX_GROUPS: usize = 256;
 const MAX_RANKS: usize = 1024;

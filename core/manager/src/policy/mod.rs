@@ -2,6 +2,7 @@
 
 mod lfu;
 mod list;
+mod none;
 mod ordered;
 
 use std::sync::Arc;
@@ -15,6 +16,13 @@ use self::{
 
 /// Makes a policy for one tier.
 pub(crate) type MakePolicy = Arc<dyn Fn() -> Box<dyn EvictionPolicy> + Send + Sync>;
+
+pub(crate) const DEFAULT: &str = "lru";
+
+/// For a shared tier, which evicts by itself.
+pub(crate) fn none() -> MakePolicy {
+    Arc::new(|| Box::new(none::NoPolicy))
+}
 
 pub(crate) fn built_in() -> Vec<(String, MakePolicy)> {
     let ordered = |order| -> MakePolicy { Arc::new(move || Box::new(Ordered::new(order))) };

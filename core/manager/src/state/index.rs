@@ -7,7 +7,12 @@ use kvrack_collections::KeyMap;
 use tokio::time::Instant;
 
 use super::{TierSet, prefix::longest_prefix};
-use crate::{Chain, Clock, chunk::Meta, identity::chain::Shard, marks::Target};
+use crate::{
+    Chain, Clock,
+    chunk::Meta,
+    identity::{Owner, chain::Shard},
+    marks::Target,
+};
 
 /// How long a lease protects its chunks.
 const LEASE_TIME: Duration = Duration::from_secs(60);
@@ -72,6 +77,12 @@ impl Index {
 
     pub(crate) fn holders(&self, key: &Key) -> TierSet {
         self.find(key).map_or(TierSet::NONE, |(holders, _)| holders)
+    }
+
+    /// The low halves of the ids of a chunk's owner.
+    pub(crate) fn owner(&self, key: &Key) -> Option<Owner> {
+        let entry = self.entries.get(key.as_bytes())?;
+        Some(Owner { model: entry.model.into(), tenant: entry.tenant.into() })
     }
 
     /// The chunks that some tier holds and that a clear of `target` takes.
@@ -159,6 +170,11 @@ impl Index {
         (self.lease(ids), hit)
     }
 
+    /// The length that a [`lookup`](Self::lookup) would find.
+    pub(crate) fn peek(&self, chain: &Chain, usable: TierSet) -> usize {
+        longest_prefix(chain, |key| self.leasable(key, usable)).0
+    }
+
     /// Leases the leading `keys` that the `usable` tiers hold, and says how many those are.
     pub(crate) fn claim(&mut self, keys: &[Key], usable: TierSet) -> (Option<LeaseId>, usize) {
         self.expire_leases();
@@ -198,6 +214,11 @@ impl Index {
     /// The keys of all ranks of a chunk.
     pub(crate) fn siblings(&self, key: Key) -> impl Iterator<Item = Key> + use<> {
         self.entries.get(key.as_bytes()).map_or(Shard::ONLY, |entry| entry.shard).siblings(key)
+    }
+
+    pub(crate) fn leased_keys(&self, lease: LeaseId) -> Vec<Key> {
+        let ids = self.leases.get(&lease).into_iter().flatten();
+        ids.filter_map(|id| Some(Key::new(*self.entries.at(id.0)?.0))).collect()
     }
 
     pub(crate) fn is_leased(&self, key: &Key) -> bool {

@@ -8,18 +8,20 @@ mod breaker;
 mod events;
 mod health;
 mod index;
+mod known;
 mod prefix;
 mod queue;
 mod tier_set;
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     sync::Arc,
 };
 
 use kvrack_backend::{Change, Key, Reason, Result};
+use tokio::time::Instant;
 
-use self::{breaker::Breaker, queue::Queue};
+use self::{breaker::Breaker, known::Known, queue::Queue};
 pub(crate) use self::{
     breaker::STRIKES,
     events::Events,
@@ -32,7 +34,7 @@ use crate::{
     chunk::{Chunk, Meta},
     hub::closed,
     marks::{Marks, Stamps, Target},
-    tier::Flight,
+    tier::{Flight, Tier},
 };
 
 pub(crate) struct State {
@@ -53,6 +55,10 @@ pub(crate) struct State {
 #[derive(Default)]
 pub(crate) struct Lane {
     pub(crate) name: Arc<str>,
+    pub(crate) is_shared: bool,
+    pub(crate) known: Known,
+    /// The chunks whose expiry has been started again, and since when that is remembered.
+    pub(crate) renewed: (Option<Instant>, HashSet<Key>),
     pub(crate) queue: Queue,
     pub(crate) breaker: Breaker,
     pub(crate) totals: TierStatus,
@@ -72,11 +78,17 @@ pub(crate) struct Lane {
     pub(crate) reported_losses: u64,
 }
 
+impl Lane {
+    pub(crate) fn of(tier: &Tier) -> Self {
+        Self { name: tier.name.clone(), is_shared: tier.is_shared(), ..Self::default() }
+    }
+}
+
 impl State {
-    pub(crate) fn new(index: Index, names: Vec<Arc<str>>, marks: Marks, events: Events) -> Self {
+    pub(crate) fn new(index: Index, lanes: Vec<Lane>, marks: Marks, events: Events) -> Self {
         Self {
             index,
-            lanes: names.into_iter().map(|name| Lane { name, ..Lane::default() }).collect(),
+            lanes,
             ready: TierSet::NONE,
 
             stamps: Stamps::after(marks.latest()),
@@ -107,6 +119,7 @@ impl State {
         }
         self.retry_leftovers(tier, 2);
         self.lanes[tier].queue.put(chunk.clone());
+        self.remember(tier, key);
         self.emit(Change::Stored, tier, key, len);
         true
     }
@@ -120,7 +133,7 @@ impl State {
         lane.read_failures.remove(&key);
         match reason {
             Reason::Evicted => lane.totals.evicted_chunks += 1,
-            Reason::Damaged => lane.totals.damaged_chunks += 1,
+            Reason::Damaged => lane.found_damaged(key),
             Reason::WriteFailed => lane.totals.failed_writes += 1,
             _ => {}
         }

@@ -83,6 +83,10 @@ impl Queue {
         self.stuck.contains(key)
     }
 
+    pub(crate) fn has_stuck_keys(&self) -> bool {
+        !self.stuck.is_empty()
+    }
+
     /// Whether no job is queued and none is awaited.
     pub(crate) fn is_idle(&self) -> bool {
         self.first_open_job().is_none() && self.flushes.is_empty()

@@ -1,18 +1,22 @@
 //! An open backend, and every call that the manager makes to one.
 
+mod purge;
 mod reader;
 mod recovery;
+mod renewal;
 mod segments;
+mod upload;
 mod writer;
 
 use std::{sync::Arc, time::Duration};
 
-use kvrack_backend::{Backend, Error, ErrorKind, Info, Result, Storage};
+use kvrack_backend::{Backend, Error, ErrorKind, Info, Key, Result, Storage};
 use tokio::task::{self, JoinError, JoinHandle};
 
 pub(crate) use self::{
     reader::{Flight, fly},
     recovery::recover,
+    renewal::renew,
     segments::{Segments, follow_retirements},
     writer::run_writer,
 };
@@ -28,6 +32,8 @@ pub(crate) struct Tier {
     pub(crate) info: Info,
     pub(crate) capacity: u64,
     pub(crate) timeout: Duration,
+    pub(crate) lookup_timeout: Duration,
+    pub(crate) read_only: bool,
     pub(crate) segments: Arc<Segments>,
 }
 
@@ -43,18 +49,37 @@ impl Tier {
         self.info.storage == Storage::Pool
     }
 
+    pub(crate) fn is_shared(&self) -> bool {
+        self.info.storage == Storage::Shared
+    }
+
     pub(crate) fn max_batch(&self) -> usize {
         self.info.max_batch.max(1)
     }
 
+    /// Whether it could ever take a chunk of `len` bytes.
     pub(crate) fn fits(&self, len: usize) -> bool {
         let footprint = self.info.footprint;
-        len <= self.info.max_payload
+        !self.read_only
+            && len <= self.info.max_payload
             && footprint.of(len).saturating_add(footprint.fixed) <= self.capacity
     }
 
     pub(crate) fn blame(&self, error: Error) -> Error {
         error.context(format_args!("tier {:?}", self.name))
+    }
+
+    /// Whether it answers at all.
+    pub(crate) async fn ping(&self) -> Result<()> {
+        self.contains(vec![Key::new([0; 32])])
+            .await
+            .result
+            .into_iter()
+            .try_for_each(|it| it.map(drop))
+    }
+
+    pub(crate) async fn contains(&self, keys: Vec<Key>) -> Outcome<Vec<Result<Option<usize>>>> {
+        self.batch(keys.len(), |backend| async move { Ok(backend.contains(keys).await) }).await
     }
 
     /// Makes a call under the tier's deadline.

@@ -7,7 +7,7 @@ use tokio::sync::SetOnce;
 
 use super::{Outcome, pass_over};
 use crate::{
-    chunk::Chunk,
+    chunk::{Chunk, Stamp},
     hub::Hub,
     service::Staging,
     state::{STRIKES, State},
@@ -18,6 +18,10 @@ pub(crate) struct Flight {
     pub(crate) tier: usize,
     /// The device memory that it reads into, where only loads for that device can join it.
     pub(crate) staging: Option<Arc<dyn Staging>>,
+    /// The record's key in the backend.
+    record: Key,
+    /// Takes the place of another host's stamp, which says nothing about the clears of this one.
+    stamp: Option<Stamp>,
     pub(crate) chunk: SetOnce<Option<Arc<Chunk>>>,
 }
 
@@ -29,7 +33,9 @@ impl Flight {
         read: Read,
         staging: Option<Arc<dyn Staging>>,
     ) -> (Read, Arc<Self>) {
-        let flight = Arc::new(Self { tier, staging, chunk: SetOnce::new() });
+        let record = state.record_key(tier, read.key);
+        let stamp = state.lanes[tier].is_shared.then(|| state.stamps.next());
+        let flight = Arc::new(Self { tier, staging, record, stamp, chunk: SetOnce::new() });
         state.lanes[tier].reading += read.into.len() as u64;
         state.lanes[tier].flights.insert(read.key, flight.clone());
         (read, flight)
@@ -42,19 +48,21 @@ pub(crate) async fn fly(
     tier: usize,
     batch: Vec<(Read, Arc<Flight>)>,
 ) -> Vec<Result<Option<Arc<Chunk>>>> {
-    let (reads, flights): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+    let (mut reads, flights): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
     let keys: Vec<_> = reads.iter().map(|read| read.key).collect();
     let bytes = reads.iter().map(|read| read.into.len() as u64).sum();
-    let asked: Vec<_> =
-        keys.iter().zip(&flights).map(|(key, flight)| (*key, flight.staging.clone())).collect();
+    reads.iter_mut().zip(&flights).for_each(|(read, flight)| read.key = flight.record);
+    let asked: Vec<_> = keys.iter().copied().zip(flights.clone()).collect();
     let on_device = flights.iter().any(|flight| flight.staging.is_some());
     let segments = hub.tiers[tier].segments.clone();
     let read = hub.tiers[tier].batch(keys.len(), |backend| async move {
         segments.register(reads.iter().map(|read| read.into.segment())).await;
         let answers = backend.get(reads).await;
         let check = move || {
-            let check = |((key, staging), found): (_, Result<Option<_>>)| {
-                found?.map(|found| Chunk::check(key, found, staging)).transpose()
+            let check = |((key, flight), found): ((_, Arc<Flight>), Result<Option<_>>)| {
+                found?
+                    .map(|found| Chunk::check(key, found, flight.stamp, flight.staging.clone()))
+                    .transpose()
             };
             asked.into_iter().zip(answers).map(check).collect()
         };
@@ -94,6 +102,7 @@ fn settle(state: &mut State, tier: usize, key: Key, result: &mut Result<Option<A
         }
         Ok(Some(_)) => {
             state.lanes[tier].read_failures.remove(&key);
+            state.lanes[tier].known.trust(&key);
             return;
         }
         Ok(None) => Reason::Missing,

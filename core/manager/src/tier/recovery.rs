@@ -14,6 +14,10 @@ const STRIDE: usize = 1024;
 /// Scans a tier, and queues the removal of what is damaged, cleared or over its capacity. If the
 /// scan fails, nothing has changed.
 pub(crate) async fn recover(hub: &Hub, tier: usize) -> Result<()> {
+    // It is asked for each key instead.
+    if hub.tiers[tier].is_shared() {
+        return hub.tiers[tier].ping().await;
+    }
     let (records, damaged) = scan(&hub.tiers[tier]).await?;
     let (records, order) = blocking(|| {
         let order = most_useful_first(&records);

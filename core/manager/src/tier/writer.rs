@@ -4,7 +4,10 @@ use std::{slice, sync::Arc, time::Duration};
 
 use kvrack_backend::{ErrorKind, Key, Reason, Result};
 
-use super::{Outcome, pass_over, recover};
+use super::{
+    Outcome, pass_over, recover,
+    upload::{Put, Upload},
+};
 use crate::{
     chunk::Chunk,
     hub::Hub,
@@ -65,6 +68,7 @@ async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
     let bare = hub.tiers[tier].keeps_pool_buffers();
     let on_device = chunks.iter().any(|chunk| chunk.is_on_device());
     let segments = hub.tiers[tier].segments.clone();
+    let upload = hub.tiers[tier].is_shared().then(|| Upload::of(&hub.state.lock(), tier, &chunks));
     let write = hub.tiers[tier].batch(keys.len(), |backend| async move {
         segments.register(chunks.iter().map(|chunk| chunk.payload.segment())).await;
         let records = match bare {
@@ -74,7 +78,15 @@ async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
                 pass_over(bytes, on_device, sum).await?
             }
         };
-        Ok(backend.put(records?).await)
+        Ok(match upload {
+            Some(upload) => upload.send(&*backend, records?).await,
+            None => backend
+                .put(records?)
+                .await
+                .into_iter()
+                .map(|it| it.map(|()| Put::Written))
+                .collect(),
+        })
     });
     let Outcome { result: results, overdue } = write.await;
     {
@@ -91,14 +103,23 @@ async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
     hub.state.lock().lanes[tier].queue.put_ended(bytes);
 }
 
-fn settle(state: &mut State, tier: usize, key: Key, result: Result<()>) {
+fn settle(state: &mut State, tier: usize, key: Key, result: Result<Put>) {
     let lane = &mut state.lanes[tier];
     let Some(len) = lane.queue.awaited_len(&key) else { return };
-    let Err(error) = result else {
-        lane.queue.confirm(&key);
-        lane.totals.written_chunks += 1;
-        lane.totals.written_bytes += len as u64;
-        return;
+    let error = match result {
+        Ok(put) => {
+            lane.queue.confirm(&key);
+            lane.known.trust(&key);
+            match put {
+                Put::Written => {
+                    lane.totals.written_chunks += 1;
+                    lane.totals.written_bytes += len as u64;
+                }
+                Put::Present => lane.totals.skipped_writes += 1,
+            }
+            return;
+        }
+        Err(error) => error,
     };
     // The device has less room than the tier was promised, so the tier makes do with less.
     let retried = error.kind() == ErrorKind::Full
@@ -111,6 +132,10 @@ fn settle(state: &mut State, tier: usize, key: Key, result: Result<()>) {
 }
 
 async fn remove(hub: &Hub, tier: usize, keys: Vec<Key>) {
+    // A chunk leaves only this host's index. Other hosts may want its record.
+    if hub.tiers[tier].is_shared() {
+        return hub.state.lock().lanes[tier].queue.remove_settled();
+    }
     let sent = keys.clone();
     let call =
         hub.tiers[tier].batch(keys.len(), |backend| async move { Ok(backend.remove(sent).await) });
@@ -165,10 +190,9 @@ async fn heal(hub: &Hub, tier: usize, pause: Duration) {
     if reading >= hub.window {
         return;
     }
-    let probe = hub.tiers[tier]
-        .batch(1, |backend| async move { Ok(backend.contains(vec![Key::new([0; 32])]).await) });
+
     let result = match recovered {
-        true => probe.await.result.into_iter().try_for_each(|result| result.map(drop)),
+        true => hub.tiers[tier].ping().await,
         false => recover(hub, tier).await,
     };
     let mut state = hub.state.lock();
@@ -176,6 +200,8 @@ async fn heal(hub: &Hub, tier: usize, pause: Duration) {
         Ok(()) => {
             tracing::info!("tier {:?} is back", hub.tiers[tier].name);
             state.lanes[tier].breaker.healed();
+            // A shared store may have come back empty.
+            state.expire(tier, Duration::ZERO);
             state.ready.insert(tier);
             state.retry_leftovers(tier, usize::MAX);
         }

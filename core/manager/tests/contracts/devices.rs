@@ -121,7 +121,7 @@ impl Backend for Direct {
         reads.into_iter().zip(answers).map(answer).collect()
     }
 
-    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<bool>> {
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         self.inner().contains(keys).await
     }
 

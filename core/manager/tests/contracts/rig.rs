@@ -129,7 +129,10 @@ pub(crate) async fn assert_at_rest(rig: &Rig, manager: &Manager) {
     let of_type = |name: &'static str| status.tiers.iter().filter(move |tier| tier.backend == name);
     assert_eq!(status.leases, 0);
     assert!(status.tiers.iter().all(|tier| tier.queued_bytes == 0), "{status:?}");
-    assert!(status.tiers.iter().all(|tier| tier.used_bytes <= tier.capacity_bytes), "{status:?}");
+    assert!(
+        status.tiers.iter().all(|tier| tier.shared || Some(tier.used_bytes) <= tier.capacity_bytes),
+        "{status:?}"
+    );
     assert_eq!(status.pool.used_bytes, of_type("cpu").map(|tier| tier.used_bytes).sum::<u64>());
     assert_eq!(rig.slow.keys().len() as u64, of_type("slow").map(|tier| tier.chunks).sum::<u64>());
 }

@@ -129,8 +129,8 @@ impl Service for Client {
         self.0.unflushed.settle(epoch, flush).await
     }
 
-    async fn clear(&self, scope: Scope) -> Result<()> {
-        self.order(Request::Clear { scope }, LONG).await
+    async fn clear(&self, scope: Scope, shared: bool) -> Result<()> {
+        self.order(Request::Clear { scope, shared }, LONG).await
     }
 
     async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>> {

@@ -64,6 +64,8 @@ pub(crate) enum Request {
     Flush {},
     Clear {
         scope: Scope,
+        #[serde(default)]
+        shared: bool,
     },
     Verify {},
     Status {},

@@ -8,7 +8,10 @@ use std::{
 };
 
 use kvrack_backend::{Error, Result};
-use kvrack_manager::{Lease, service::decode};
+use kvrack_manager::{
+    Lease,
+    service::{self, decode},
+};
 use tokio::{
     sync::Mutex,
     task::{AbortHandle, coop::unconstrained},
@@ -93,9 +96,11 @@ impl Exchanges {
             Request::Flush {} => {
                 self.answer(id, async move { client.host.flush(&client.account).await.map(done) });
             }
-            Request::Clear { scope } => {
+            Request::Clear { scope, shared } => {
                 // It must reach the disk, whether or not the client stays to hear of it.
-                start(reply(client, id, async move { manager.clear(scope).await.map(done) }));
+                let clear =
+                    async move { service::of(&manager).clear(scope, shared).await.map(done) };
+                start(reply(client, id, clear));
             }
             Request::Verify {} => self.answer(id, verify(client, id)),
             Request::Status {} => self.answer(id, async move {

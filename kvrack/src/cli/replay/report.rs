@@ -81,7 +81,7 @@ impl Report {
                 show_size(tier.written_bytes),
                 count(tier.evicted_chunks),
                 show_size(tier.used_bytes),
-                show_size(tier.capacity_bytes),
+                capacity(tier.capacity_bytes, tier.shared, tier.read_only),
             ]);
         }
         table

@@ -1,0 +1,1 @@
+//! The s3 backend: chunks in a bucket that hosts share.

@@ -1,0 +1,1 @@
+//! The valkey backend: chunks in a Valkey or Redis that hosts share.

@@ -1,0 +1,56 @@
+//! Drops chunks for good: on this host, and on request in the stores that it shares.
+
+use std::sync::Arc;
+
+use kvrack_backend::{Error, ErrorKind, Result};
+
+use crate::{
+    Scope,
+    hub::Hub,
+    identity::{Owner, shared_filter},
+    marks::Target,
+    tier::{blocking, within},
+};
+
+pub(super) async fn clear(hub: &Arc<Hub>, scope: &Scope, shared: bool) -> Result<()> {
+    let target = match scope {
+        Scope::All => Target::All,
+        Scope::Model(model) => Target::Model(Owner::model_id(model.as_bytes())),
+        Scope::Tenant(salt) => Target::Tenant(Owner::tenant_id(salt)),
+    };
+    let mut outcome = clear_here(hub, target).await;
+    if shared && !hub.state.lock().closed {
+        for tier in hub.tiers_where(|tier| tier.is_shared() && !tier.read_only).iter() {
+            let purged = purge(hub, tier, target).await;
+            outcome = outcome.and(purged.map_err(|error| hub.tiers[tier].blame(error)));
+        }
+        // Loads may have fetched records again while they were being removed.
+        outcome = outcome.and(clear_here(hub, target).await);
+    }
+    outcome
+}
+
+async fn clear_here(hub: &Arc<Hub>, target: Target) -> Result<()> {
+    hub.state.lock().clear(target)?;
+    let saved = within(hub.patience(), save_marks(hub.clone())).await.result;
+    hub.settle(hub.all_tiers()).await;
+    saved.map_err(|error| error.context("recording the clear in state_dir"))
+}
+
+async fn save_marks(hub: Arc<Hub>) -> Result<()> {
+    let files = hub.mark_files.lock().await;
+    let (marks, paths) = (hub.state.lock().marks.clone(), files.clone());
+    blocking(move || marks.save(&paths)).await?
+}
+
+async fn purge(hub: &Hub, tier: usize, target: Target) -> Result<()> {
+    let is_writing = hub.state.lock().lanes[tier].queue.has_stuck_keys();
+    hub.tiers[tier].purge(shared_filter(target)).await?;
+    match is_writing {
+        true => Err(Error::new(
+            ErrorKind::Timeout,
+            "a late write may yet bring a record back; clear again",
+        )),
+        false => Ok(()),
+    }
+}

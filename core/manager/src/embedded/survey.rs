@@ -1,0 +1,192 @@
+//! Asks shared tiers for the chunks that a lookup lacks, and enters their answers in the index.
+//!
+//! Keys go out in waves, all of a wave at once. The first is small, since most prompts are new
+//! where the local tiers end.
+
+use std::{ops::Range, sync::Arc};
+
+use futures_util::future::join_all;
+use kvrack_backend::{ErrorKind, Key, MAX_PAYLOAD};
+use tokio::time::{Instant, timeout_at};
+
+use crate::{
+    Chain,
+    chunk::Meta,
+    hub::Hub,
+    identity::{
+        chain::{Shard, offset},
+        shared_key,
+    },
+    state::{State, TierSet},
+    tier::{Outcome, Tier},
+};
+
+/// The keys in each wave. The last figure repeats.
+const WAVES: [usize; 4] = [4, 128, 256, 512];
+
+pub(super) struct Survey<'a> {
+    hub: &'a Arc<Hub>,
+    chain: &'a Chain,
+    shared: TierSet,
+    start: Instant,
+    waves: usize,
+}
+
+/// The numbers of some groups of a chain, each with its ranks.
+type Groups = [(u8, u16)];
+
+impl<'a> Survey<'a> {
+    /// `None` if there is no tier to ask.
+    pub(super) fn begin(hub: &'a Arc<Hub>, chain: &'a Chain) -> Option<Self> {
+        let shared = hub.tiers_where(Tier::is_shared);
+        (!shared.is_empty()).then(|| {
+            hub.state.lock().expire_all();
+            Self { hub, chain, shared, start: Instant::now(), waves: 0 }
+        })
+    }
+
+    /// For a claim: as far into `range` as the chunks have no gap.
+    pub(super) async fn of_part(mut self, range: Range<usize>) {
+        self.forward(range, &[(0, 1)]).await;
+    }
+
+    /// For a lookup. Full attention bounds the prefix, and windows then matter only near its end.
+    pub(super) async fn of_prefix(mut self) {
+        let (mut full, mut windowed, mut widest) = (Vec::new(), Vec::new(), 0);
+        for (number, group) in self.chain.groups().into_iter().enumerate() {
+            let kind = if group.window.is_some() { &mut windowed } else { &mut full };
+            kind.push((number as u8, group.ranks));
+            widest = widest.max(group.window.unwrap_or(0));
+        }
+        let bound = self.forward(0..self.chain.len(), &full).await;
+        let mut asked_from = bound;
+        while !windowed.is_empty() && self.can_ask() {
+            let hit = {
+                let state = self.hub.state.lock();
+                state.index.peek(self.chain, state.ready)
+            };
+            // No longer prefix has a window that reaches further back.
+            let floor = (hit + 1).saturating_sub(widest);
+            if hit >= bound || asked_from <= floor {
+                break;
+            }
+            let wave = self.wave((floor..asked_from).rev(), &windowed);
+            asked_from = wave.last().map_or(floor, |(chunk, _)| *chunk);
+            self.ask(wave).await;
+        }
+    }
+
+    /// Asks from the start of `range` until a chunk is nowhere, and gives that chunk.
+    async fn forward(&mut self, mut range: Range<usize>, groups: &Groups) -> usize {
+        while self.can_ask() {
+            let wave = self.wave(range.clone(), groups);
+            let Some(&(last, _)) = wave.last() else { break };
+            if let Some((gap, _)) = self.ask(wave).await.first() {
+                return *gap;
+            }
+            range.start = last + 1;
+        }
+        range.end
+    }
+
+    fn can_ask(&self) -> bool {
+        let state = self.hub.state.lock();
+        self.shared.iter().any(|tier| self.is_open(&state, tier))
+    }
+
+    /// A tier that has just been too slow for one lookup does not hold up the next.
+    fn is_open(&self, state: &State, tier: usize) -> bool {
+        !state.closed
+            && state.ready.contains(tier)
+            && state.lanes[tier].known.late_asks == 0
+            && Instant::now() < self.deadline(tier)
+    }
+
+    fn deadline(&self, tier: usize) -> Instant {
+        self.start + self.hub.tiers[tier].lookup_timeout
+    }
+
+    /// What the index lacks of the next `chunks`, each with its position.
+    fn wave(&mut self, chunks: impl Iterator<Item = usize>, groups: &Groups) -> Vec<(usize, Meta)> {
+        let (state, mut wave) = (self.hub.state.lock(), Vec::new());
+        let size = WAVES[self.waves.min(WAVES.len() - 1)];
+        self.waves += 1;
+        for chunk in chunks {
+            if wave.len() >= size {
+                break;
+            }
+            for (&(group, ranks), rank) in
+                groups.iter().flat_map(|it| (0..it.1).map(move |rank| (it, rank)))
+            {
+                let key = offset(self.chain.keys()[chunk], group, rank);
+                if is_lacking(&state, &key) {
+                    let mut meta = Meta { key, ..Meta::of(self.chain, chunk, 0, 0) };
+                    // The chain may be a part already, and then has the right shard.
+                    if ranks > 1 || group > 0 {
+                        meta.shard = Shard { rank, ranks };
+                    }
+                    wave.push((chunk, meta));
+                }
+            }
+        }
+        wave
+    }
+
+    /// Asks each tier in turn for what is still lacking, and gives what none of them has.
+    async fn ask(&self, mut wave: Vec<(usize, Meta)>) -> Vec<(usize, Meta)> {
+        for tier in self.shared.iter() {
+            let metas: Vec<_> = {
+                let state = self.hub.state.lock();
+                let metas =
+                    wave.iter().map(|(_, meta)| meta).filter(|_| self.is_open(&state, tier));
+                metas
+                    .filter(|meta| state.lanes[tier].known.is_worth_asking(&meta.key))
+                    .cloned()
+                    .collect()
+            };
+            // Tasks, so that a late answer still counts for the tier, and for the next lookup.
+            let calls = metas.chunks(self.hub.tiers[tier].max_batch());
+            let calls = calls
+                .map(|batch| ask_tier(self.hub.clone(), tier, batch.to_vec(), self.deadline(tier)));
+            let calls = join_all(calls.map(|call| self.hub.runtime.spawn(call)));
+            let _ = timeout_at(self.deadline(tier), calls).await;
+            let state = self.hub.state.lock();
+            wave.retain(|(_, meta)| is_lacking(&state, &meta.key));
+        }
+        wave
+    }
+}
+
+fn is_lacking(state: &State, key: &Key) -> bool {
+    (state.index.holders(key) & state.ready).is_empty()
+}
+
+async fn ask_tier(hub: Arc<Hub>, tier: usize, metas: Vec<Meta>, deadline: Instant) {
+    let asked_at = hub.state.lock().stamps.latest();
+    let keys = metas.iter().map(|meta| shared_key(meta.key, meta.owner)).collect();
+    let mut call = Box::pin(hub.tiers[tier].contains(keys));
+    let Outcome { result: answers, overdue } = match timeout_at(deadline, &mut call).await {
+        Ok(outcome) => outcome,
+        Err(_) => {
+            hub.state.lock().lanes[tier].known.late_asks += 1;
+            let outcome = call.await;
+            hub.state.lock().lanes[tier].known.late_asks -= 1;
+            outcome
+        }
+    };
+    let longest = MAX_PAYLOAD.min(hub.pool.usage().capacity as usize);
+    let mut state = hub.state.lock();
+    state.judge(tier, &answers, overdue.is_some());
+    for (meta, answer) in metas.into_iter().zip(answers) {
+        match answer {
+            // A clear may have removed it since.
+            _ if state.marks.voids(meta.owner, asked_at) => {}
+            Ok(Some(len @ 1..)) if len <= longest => state.learn(tier, &Meta { len, ..meta }),
+            Ok(Some(0)) => state.lanes[tier].found_damaged(meta.key),
+            Err(error) if error.kind() == ErrorKind::Damaged => {
+                state.lanes[tier].found_damaged(meta.key)
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The key under which a shared store has a chunk's record.
+//!
+//! | Bytes | Field |
+//! |---|---|
+//! | 0 to 3, 4 to 7 | The low halves of the model's and the tenant's ids, big-endian |
+//! | 8 | The version of the header |
+//! | 9 to 31 | Those of the chunk's key |
+//!
+//! So a clear needs only names, and hosts of different versions never meet each other's records.
+//! The header's checksum is over the chunk's whole key.
+
+use kvrack_backend::{Key, KeyFilter};
+
+use super::Owner;
+use crate::{chunk::VERSION, marks::Target};
+
+const LOW_HALF: u64 = u32::MAX as u64;
+
+pub(crate) fn shared_key(key: Key, owner: Owner) -> Key {
+    let mut bytes = *key.as_bytes();
+    bytes[..8].copy_from_slice(&(owner.model << 32 | owner.tenant & LOW_HALF).to_be_bytes());
+    bytes[8] = VERSION as u8;
+    Key::new(bytes)
+}
+
+/// The records that a clear of `target` takes, of every version.
+pub(crate) fn shared_filter(target: Target) -> KeyFilter {
+    match target {
+        Target::All => KeyFilter { mask: 0, bits: 0 },
+        Target::Model(model) => KeyFilter { mask: !LOW_HALF, bits: model << 32 },
+        Target::Tenant(tenant) => KeyFilter { mask: LOW_HALF, bits: tenant & LOW_HALF },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_laid_out_as_documented() {
+        let owner = Owner { model: 0xffff_ffff_0102_0304, tenant: 0xffff_ffff_0506_0708 };
+        let key = shared_key(Key::new([0xaa; 32]), owner);
+        assert_eq!(key.to_string(), format!("010203040506070801{}", "aa".repeat(23)));
+    }
+}

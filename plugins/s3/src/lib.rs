@@ -1,0 +1,2 @@
+//! The `s3` backend as `libkvrack_s3.so`.
+#![forbid(unsafe_code)]

@@ -1,0 +1,2 @@
+//! The `valkey` backend as `libkvrack_valkey.so`.
+#![forbid(unsafe_code)]
