@@ -7,7 +7,7 @@ use kvrack_manager::TierStatus;
 use serde::Serialize;
 
 use crate::cli::{
-    output::{count, plain},
+    output::{capacity, count, plain},
     table::Table,
 };
 
