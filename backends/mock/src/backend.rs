@@ -169,6 +169,10 @@ impl Backend for MockBackend {
             .collect()
     }
 
+    async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {
+        self.admit_keys(Op::Touch, &keys).await.into_iter().map(|item| item.map(drop)).collect()
+    }
+
     async fn scan(&self, cursor: Cursor) -> Result<Page> {
         self.admit_keyless(Op::Scan).await?;
         Ok(self.device.records.lock().page(&cursor))

@@ -12,6 +12,8 @@ pub enum Op {
     Contains,
     /// One item for each key.
     Remove,
+    /// One item for each key.
+    Touch,
     /// One item for each page.
     Scan,
     /// One item for each call.

@@ -1,6 +1,6 @@
 //! The two ways to a mock: by name from a config, and through a handle from a test.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use kvrack_backend::{
     Backend, Description, Factory, Info, Key, Result, Settings, Storage, async_trait,
@@ -41,6 +41,7 @@ impl Factory for MockFactory {
 pub struct Mock {
     name: Arc<str>,
     storage: Storage,
+    expiry: Option<Duration>,
     id: u64,
     device: Arc<Device>,
 }
@@ -50,7 +51,13 @@ impl Mock {
     pub fn new(name: &str) -> Self {
         let device = Device { records: Records::with_undo().into(), ..Device::default() };
         let id = fastrand::u64(..);
-        Self { name: name.into(), storage: Storage::Memory, id, device: Arc::new(device) }
+        Self {
+            name: name.into(),
+            storage: Storage::Memory,
+            expiry: None,
+            id,
+            device: Arc::new(device),
+        }
     }
 
     /// The same mock, reporting [`Storage::Persistent`].
@@ -63,6 +70,12 @@ impl Mock {
     #[must_use]
     pub fn shared(self) -> Self {
         Self { storage: Storage::Shared, ..self }
+    }
+
+    /// The same mock, reporting an [`expiry`](Info::expiry). It counts touches, and drops no record.
+    #[must_use]
+    pub fn expiring(self, expiry: Duration) -> Self {
+        Self { expiry: Some(expiry), ..self }
     }
 
     /// Strikes every item of `op` with `fault`, until [`heal`](Self::heal).
@@ -131,6 +144,7 @@ impl Factory for Mock {
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
         let config = Config::read(settings, self.storage)?;
         let mut info = Info::new(self.storage);
+        info.expiry = self.expiry;
         info.store_id = Some(format!("mock-{:016x}", self.id));
         Ok(Arc::new(MockBackend::new(self.device.clone(), info, config)))
     }

@@ -12,5 +12,6 @@ mod pressure;
 mod random;
 mod recovery;
 mod rig;
+mod shared;
 mod start_up;
 mod wrong_bytes;

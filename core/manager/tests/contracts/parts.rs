@@ -4,14 +4,14 @@ use kvrack_manager::{Chain, Manager, Namespace, Wait};
 
 use crate::rig::*;
 
-fn chain_of(groups: &[(Option<usize>, usize)], prompt: u32, chunks: usize) -> Chain {
+pub(crate) fn chain_of(groups: &[(Option<usize>, usize)], prompt: u32, chunks: usize) -> Chain {
     let builder = Namespace::builder("model").chunk_tokens(1);
     let builder =
         groups.iter().fold(builder, |builder, (window, ranks)| builder.group(*window, *ranks));
     chain_in(&builder.build().unwrap(), prompt, chunks)
 }
 
-async fn put_one(manager: &Manager, part: &Chain, index: usize) {
+pub(crate) async fn put_one(manager: &Manager, part: &Chain, index: usize) {
     let mut store = manager.store(part, index..index + 1, PAGE, Wait::ForRoom).unwrap();
     let mut slot = store.next().await.unwrap();
     slot.buffer.bytes_mut().unwrap().copy_from_slice(&payload(&part.keys()[index], PAGE));
