@@ -21,8 +21,8 @@ fn codes_keep_their_values() {
         STATUS_INTERNAL,
     ];
     assert_eq!(statuses, [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]);
-    let ops = [OP_PUT, OP_GET, OP_CONTAINS, OP_REMOVE, OP_SCAN, OP_FLUSH, OP_CLOSE];
-    assert_eq!(ops, [1, 2, 3, 4, 5, 6, 7]);
+    let ops = [OP_PUT, OP_GET, OP_CONTAINS, OP_REMOVE, OP_SCAN, OP_FLUSH, OP_CLOSE, OP_TOUCH];
+assert_eq!(ops, [1, 2, 3, 4, 5, 6, 7, 8]);
     assert_eq!([LOG_ERROR, LOG_WARN, LOG_INFO, LOG_DEBUG, LOG_TRACE], [1, 2, 3, 4, 5]);
     assert_eq!([STORAGE_MEMORY, STORAGE_PERSISTENT, STORAGE_SHARED], [0, 1, 2]);
     assert_eq!([LOCATION_HOST, LOCATION_CUDA, FLAG_RETRYABLE], [0, 1, 1]);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kvrack_backend::Secret;
 use kvrack_manager::{Config, Status, config::Source};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -95,7 +96,7 @@ pub(crate) fn digest(config: &Config) -> String {
             tier.eviction,
             times,
             tier.read_only,
-            tier.options,
+            without_secrets(&tier.options),
             base
         ])
     });
@@ -106,11 +107,43 @@ pub(crate) fn digest(config: &Config) -> String {
     Sha256::digest(all.to_string()).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// The status shows the digest, against which a password could otherwise be guessed.
+fn without_secrets(option: &Value) -> Value {
+    let is_secret = |key: &str| {
+        ["password", "secret", "token"].iter().any(|word| key.to_lowercase().contains(word))
+    };
+    match option {
+        Value::String(text) if text.contains("://") => Secret::hide_in_url(text).into(),
+        Value::Array(items) => items.iter().map(without_secrets).collect(),
+        Value::Object(map) => {
+            let open = map.iter().filter(|(key, _)| !is_secret(key));
+            open.map(|(key, value)| (key.clone(), without_secrets(value))).collect()
+        }
+        other => other.clone(),
+    }
+}
+
 fn may_be_relative(option: &Value) -> bool {
     match option {
         Value::String(text) => !text.starts_with('/'),
         Value::Array(items) => items.iter().any(may_be_relative),
         Value::Object(keys) => keys.values().any(may_be_relative),
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_digest_follows_the_options_but_not_their_secrets() {
+        let of = |host: &str, secret: &str| {
+            let options = json!({"url": [format!("redis://:{secret}@{host}")], "Password": secret});
+            let tiers = [json!({"type": "valkey", "options": options})];
+            digest(&Config::from_value(json!({"state_dir": "/state", "tiers": tiers})).unwrap())
+        };
+        assert_eq!(of("a", "one"), of("a", "other"));
+        assert_ne!(of("a", "one"), of("b", "one"));
     }
 }

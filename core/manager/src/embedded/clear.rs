@@ -20,12 +20,14 @@ pub(super) async fn clear(hub: &Arc<Hub>, scope: &Scope, shared: bool) -> Result
     };
     let mut outcome = clear_here(hub, target).await;
     if shared && !hub.state.lock().closed {
-        for tier in hub.tiers_where(|tier| tier.is_shared() && !tier.read_only).iter() {
-            let purged = purge(hub, tier, target).await;
-            outcome = outcome.and(purged.map_err(|error| hub.tiers[tier].blame(error)));
+        // Loads may fetch records while they are being removed, and copy them to faster tiers. So the
+        // slowest goes first, and a clear here follows each.
+        let writable = |tier: &usize| hub.tiers[*tier].is_shared() && !hub.tiers[*tier].read_only;
+        for tier in (0..hub.tiers.len()).rev().filter(writable) {
+            let purged =
+                purge(hub, tier, target).await.map_err(|error| hub.tiers[tier].blame(error));
+            outcome = outcome.and(purged).and(clear_here(hub, target).await);
         }
-        // Loads may have fetched records again while they were being removed.
-        outcome = outcome.and(clear_here(hub, target).await);
     }
     outcome
 }
@@ -44,7 +46,12 @@ async fn save_marks(hub: Arc<Hub>) -> Result<()> {
 }
 
 async fn purge(hub: &Hub, tier: usize, target: Target) -> Result<()> {
-    let is_writing = hub.state.lock().lanes[tier].queue.has_stuck_keys();
+    let is_writing = {
+        let state = hub.state.lock();
+        // Nothing has waited for the calls of a tier that is bypassed.
+        let queue = &state.lanes[tier].queue;
+        queue.has_stuck_keys() || (!state.ready.contains(tier) && queue.bytes() > 0)
+    };
     hub.tiers[tier].purge(shared_filter(target)).await?;
     match is_writing {
         true => Err(Error::new(

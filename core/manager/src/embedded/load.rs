@@ -53,7 +53,10 @@ pub(super) struct Load {
 impl Loading for Load {
     async fn next(&mut self) -> Option<Buffer> {
         let payload = self.fetch_first().await;
-        if payload.is_none() {
+        if payload.is_none() && !self.rest.is_empty() {
+            // They are about to be computed and stored, which a stale entry would prevent.
+            let Request { hub, chain, .. } = &self.request;
+            hub.state.lock().doubt(&chain.keys()[self.rest.start..]);
             self.rest.start = self.rest.end;
             self.empty_window();
         }

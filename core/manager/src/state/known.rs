@@ -11,16 +11,17 @@ use std::{
 use kvrack_backend::{Change, Key, Reason};
 use tokio::time::Instant;
 
-use super::{Lane, State};
+use super::{Lane, State, TierSet};
 use crate::{chunk::Meta, identity::shared_key};
 
-/// How long an answer is believed.
+/// How long an answer is believed, at most.
 const LIFETIME: Duration = Duration::from_secs(60);
 /// How long a damaged record is written over instead of passed by. It outlasts any request.
 const GRUDGE: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub(crate) struct Known {
+    lifetime: Duration,
     /// When each chunk entered the index, the oldest first. Some have left it since.
     present: VecDeque<(Instant, Key)>,
     /// Records that failed the check. They are left in the store, where another host may just have
@@ -32,6 +33,14 @@ pub(crate) struct Known {
 }
 
 impl Known {
+    /// For a tier whose records have this `expiry`.
+    pub(crate) fn new(expiry: Option<Duration>) -> Self {
+        Self {
+            lifetime: expiry.map_or(LIFETIME, |expiry| LIFETIME.min(expiry / 2)),
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn was_damaged(&self, key: &Key) -> bool {
         self.damaged.contains_key(key)
     }
@@ -89,19 +98,34 @@ impl State {
         }
     }
 
-    /// Forgets what is too old to be believed.
-    pub(crate) fn expire_all(&mut self) {
-        (0..self.lanes.len()).for_each(|tier| self.expire(tier, LIFETIME));
+    /// Forgets that shared tiers have these chunks, so that they are asked again.
+    pub(crate) fn doubt(&mut self, keys: &[Key]) {
+        let shared: TierSet =
+            (0..self.lanes.len()).filter(|tier| self.lanes[*tier].is_shared).collect();
+        for tier in shared.iter() {
+            for key in keys {
+                if self.lanes[tier].queue.unwritten(key).is_none() {
+                    self.discard(tier, *key, Reason::Expired);
+                }
+            }
+        }
     }
 
-    /// Forgets the chunks that have been known for `age`, but for those that are in use.
+    /// Forgets what is too old to be believed.
+    pub(crate) fn expire_all(&mut self) {
+        (0..self.lanes.len()).for_each(|tier| self.expire(tier, self.lanes[tier].known.lifetime));
+    }
+
+    /// Forgets the chunks that have been known for `age`, but for those that a write or a lease needs.
     pub(crate) fn expire(&mut self, tier: usize, age: Duration) {
         self.lanes[tier].known.forgive();
         for _ in 0..self.lanes[tier].known.present.len() {
             let lane = &mut self.lanes[tier];
             let oldest = lane.known.present.pop_front_if(|(since, _)| since.elapsed() >= age);
             let Some((_, key)) = oldest else { break };
-            if lane.queue.unwritten(&key).is_some() || self.index.is_leased(&key) {
+            let is_elsewhere = (self.index.holders(&key) & self.ready).iter().any(|it| it != tier);
+            if lane.queue.unwritten(&key).is_some() || (self.index.is_leased(&key) && !is_elsewhere)
+            {
                 self.remember(tier, key);
             } else {
                 self.discard(tier, key, Reason::Expired);

@@ -80,7 +80,8 @@ pub(crate) struct Lane {
 
 impl Lane {
     pub(crate) fn of(tier: &Tier) -> Self {
-        Self { name: tier.name.clone(), is_shared: tier.is_shared(), ..Self::default() }
+        let known = Known::new(tier.info.expiry);
+        Self { name: tier.name.clone(), is_shared: tier.is_shared(), known, ..Self::default() }
     }
 }
 

@@ -110,6 +110,43 @@ async fn a_record_that_is_deleted_or_damaged_from_outside_is_a_miss_and_is_store
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_lost_prompt_longer_than_the_window_is_stored_again_whole() {
+    let (rig, prompt) = (fleet_with(600).await, chain(1, 600));
+    let manager = rig.open(&[store()]).await;
+    let lease = manager.lookup(&prompt).await;
+    assert!(rig.slow.keys().into_iter().all(|key| rig.slow.delete(key)));
+    assert_eq!((lease.chunks(), load(&lease, &prompt, PAGE).await), (600, 0));
+    put_all(&manager, &prompt).await;
+    assert_eq!(rig.slow.keys().len(), 600);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_known_for_longer_than_a_record_lasts_even_if_ram_serves_its_lease() {
+    let rig = Rig { slow: fleet().slow.expiring(Duration::from_secs(10)), ..Rig::new() };
+    let (manager, prompt) = (rig.open(&[cpu(MIB), store()]).await, chain(1, 3));
+    put_all(&manager, &prompt).await;
+    let _lease = manager.lookup(&prompt).await;
+    assert_eq!(tier(&manager, "slow").chunks, 3);
+    pass(10).await;
+    assert_eq!(tier(&manager, "slow").chunks, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_load_during_a_shared_clear_leaves_no_copy_in_a_faster_store() {
+    let (rig, near) = (fleet_with(3).await, Mock::new("near").shared());
+    let builder = rig.builder(&[json!({"type": "near"}), store()]).backend(near.clone());
+    let (manager, gate) = (builder.open().await.unwrap(), rig.slow.gate(Op::Scan));
+    let (cleared, ()) = tokio::join!(manager.clear_shared(Scope::All), async {
+        gate.arrived(1).await;
+        assert_eq!(get(&manager, &chain(1, 3), PAGE).await, 3);
+        pass(1).await;
+        assert_eq!(near.keys().len(), 3);
+        gate.open();
+    });
+    assert_eq!((cleared, near.keys(), rig.slow.keys()), (Ok(()), vec![], vec![]));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_stalled_store_holds_up_one_lookup_spares_local_hits_and_returns_by_itself() {
     let (rig, local) = (fleet_with(3).await, chain(2, 3));
     let manager = rig.open(&[cpu(MIB), with(store(), "lookup_timeout", json!("200ms"))]).await;
@@ -161,12 +198,16 @@ async fn an_unreachable_store_starts_bypassed_and_a_probe_says_so() {
 
 #[tokio::test(start_paused = true)]
 async fn a_read_only_tier_is_read_and_never_changed() {
-    let rig = fleet_with(4).await;
+    let mut rig = fleet_with(4).await;
+    rig.slow = rig.slow.expiring(Duration::from_secs(400));
     let manager = rig.open(&[cpu(MIB), with(store(), "read_only", json!(true))]).await;
     assert_eq!(get(&manager, &chain(1, 9), PAGE).await, 4);
     put_all(&manager, &chain(1, 9)).await;
     manager.clear_shared(Scope::All).await.unwrap();
-    assert_eq!((rig.slow.keys().len(), rig.slow.count(Op::Put)), (4, 4));
+    assert_eq!(
+        (rig.slow.keys().len(), rig.slow.count(Op::Put), rig.slow.count(Op::Touch)),
+        (4, 4, 0)
+    );
     assert_eq!(tier(&manager, "slow").dropped_writes, 0);
 }
 
