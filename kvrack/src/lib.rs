@@ -68,6 +68,8 @@ pub fn builder(config: Config) -> Builder {
     let builder = builder.backend(kvrack_gds::GdsFactory);
     #[cfg(feature = "nixl")]
     let builder = builder.backend(kvrack_nixl::NixlFactory);
+    #[cfg(feature = "s3")]
+    let builder = builder.backend(kvrack_s3::S3Factory);
     builder
         .backend(kvrack_cpu::CpuFactory)
         .backend(kvrack_disk::DiskFactory)

@@ -1,0 +1,103 @@
+//! An open bucket, and the requests that read no payload.
+
+use std::{sync::atomic::AtomicBool, time::Duration};
+
+use kvrack_backend::{Cursor, Error, Header, Key, Listing, Result};
+use tokio::time::Instant;
+
+use crate::{
+    client::Clients,
+    config::Config,
+    failure::Failure,
+    format::{self, Metadata, Names},
+    lane::Lane,
+};
+
+pub(crate) struct Bucket {
+    pub(crate) name: String,
+    pub(crate) names: Names,
+    pub(crate) lookups: Lane,
+    pub(crate) reads: Lane,
+    pub(crate) writes: Lane,
+    pub(crate) checksums: bool,
+    pub(crate) part_size: usize,
+    /// Set once the store has refused `DeleteObjects` and taken single deletes.
+    pub(crate) deletes_singly: AtomicBool,
+}
+
+impl Bucket {
+    pub(crate) async fn new(config: &Config, timeout: Duration) -> Result<Self> {
+        let clients = Clients::new(config, timeout).await?;
+        let lane = || Lane::new(clients.make(), config.concurrency);
+        Ok(Self {
+            name: config.bucket.clone(),
+            names: Names::under(&config.prefix),
+            lookups: lane(),
+            reads: lane(),
+            writes: lane(),
+            checksums: config.checksums,
+            part_size: config.part_size,
+            deletes_singly: AtomicBool::new(false),
+        })
+    }
+
+    pub(crate) fn url(&self, name: &str) -> String {
+        format!("s3://{}/{name}", self.name)
+    }
+
+    pub(crate) fn error(&self, name: &str, failure: Failure) -> Error {
+        Error::from(failure).context(self.url(name))
+    }
+
+    pub(crate) async fn head(
+        &self,
+        lane: &Lane,
+        key: Key,
+        deadline: Instant,
+    ) -> Result<Option<Listing>> {
+        let name = self.names.of(&key);
+        let head = lane.send(deadline, |s3| s3.head_object().bucket(&self.name).key(&name).send());
+        let listing = head.await.and_then(|object| {
+            let len = length(object.content_length)?;
+            Ok(Listing { key, header: header_of(object.metadata(), len)?, len })
+        });
+        match listing {
+            Ok(listing) => Ok(Some(listing)),
+            Err(failure) if failure.is_absent() => Ok(None),
+            Err(failure) => Err(self.error(&name, failure)),
+        }
+    }
+
+    /// The keys on one page, which may have none and still not be the last.
+    pub(crate) async fn list(
+        &self,
+        cursor: &Cursor,
+        most: i32,
+        deadline: Instant,
+    ) -> Result<(Vec<Key>, Option<Cursor>), Failure> {
+        let token =
+            Some(String::from_utf8_lossy(&cursor.0).into_owned()).filter(|it| !it.is_empty());
+        let list = self.reads.send(deadline, |s3| {
+            let list = s3.list_objects_v2().bucket(&self.name).prefix(&self.names.root);
+            list.max_keys(most).set_continuation_token(token.clone()).send()
+        });
+        let page = list.await?;
+        let keys = page.contents().iter().filter_map(|it| self.names.key(it.key()?)).collect();
+        let next = page.next_continuation_token.filter(|token| !token.is_empty());
+        if next.is_none() && page.is_truncated == Some(true) {
+            return Err(Failure::Broken("a listing goes on, and has no continuation token".into()));
+        }
+        Ok((keys, next.map(|token| Cursor(token.into()))))
+    }
+}
+
+pub(crate) fn length(content_length: Option<i64>) -> Result<usize, Failure> {
+    let len = content_length.and_then(|len| len.try_into().ok());
+    len.ok_or_else(|| Failure::Broken("it has no Content-Length".into()))
+}
+
+/// The header of an object of `len` bytes.
+pub(crate) fn header_of(metadata: Option<&Metadata>, len: usize) -> Result<Header, Failure> {
+    let header = format::header(metadata).filter(|_| len > 0);
+    header.ok_or_else(|| Failure::Damaged("the object is empty, or has no valid header".into()))
+}

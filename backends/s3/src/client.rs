@@ -1,0 +1,118 @@
+//! Sets up the SDK: TLS, credentials, region and timeouts.
+
+use std::{fs::File, io::Read, path::Path, time::Duration};
+
+use aws_config::{
+    BehaviorVersion, environment::EnvironmentVariableRegionProvider,
+    meta::region::RegionProviderChain, profile::ProfileFileRegionProvider,
+};
+use aws_sdk_s3::{
+    Client,
+    config::{
+        Builder, Credentials, Region, RequestChecksumCalculation, ResponseChecksumValidation,
+        SharedHttpClient, StalledStreamProtectionConfig, retry::RetryConfig,
+        timeout::TimeoutConfig,
+    },
+};
+use aws_smithy_http_client::tls::{Provider, TlsContext, TrustStore, rustls_provider::CryptoMode};
+use kvrack_backend::{Error, Result};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+
+use crate::config::{Config, Keys};
+
+const MAX_CA_FILE: u64 = 4 << 20;
+
+/// Makes clients that share their credentials, and no connection.
+pub(crate) struct Clients {
+    builder: Builder,
+    tls: TlsContext,
+}
+
+impl Clients {
+    pub(crate) async fn new(config: &Config, timeout: Duration) -> Result<Self> {
+        let tls = tls(config.ca_file.as_deref())?;
+        let mut loader =
+            aws_config::defaults(BehaviorVersion::v2026_12_14()).http_client(http(&tls));
+        if let Some(keys) = &config.keys {
+            loader = loader.credentials_provider(credentials(keys)?);
+        }
+        if let Some(region) = &config.region {
+            loader = loader.region(Region::new(region.clone()));
+        } else if config.endpoint.is_some() {
+            // The instance metadata service is slow to ask, and knows nothing of another store.
+            let chain = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new());
+            loader =
+                loader.region(chain.or_else(ProfileFileRegionProvider::new()).or_else("us-east-1"));
+        }
+        let shared = loader.load().await;
+        if shared.region().is_none() {
+            return Err(Error::config("options.region: is missing; name the bucket's region"));
+        }
+        // Short enough to leave time for a second attempt.
+        let patience = (timeout / 3).clamp(Duration::from_secs(1), Duration::from_secs(3));
+        let mut builder = Builder::from(&shared)
+            .force_path_style(config.path_style)
+            .timeout_config(TimeoutConfig::builder().connect_timeout(patience).build())
+            .stalled_stream_protection(
+                StalledStreamProtectionConfig::enabled().grace_period(patience).build(),
+            )
+            // A lane retries, since the SDK covers neither a body nor a deadline.
+            .retry_config(RetryConfig::disabled())
+            // An upload brings its own.
+            .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
+            // The manager checks every record, and a failure here would pass for an outage.
+            .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
+        if let Some(endpoint) = &config.endpoint {
+            builder = builder.endpoint_url(endpoint);
+        }
+        Ok(Self { builder, tls })
+    }
+
+    pub(crate) fn make(&self) -> Client {
+        Client::from_conf(self.builder.clone().http_client(http(&self.tls)).build())
+    }
+}
+
+fn credentials(keys: &Keys) -> Result<Credentials> {
+    let token = keys.token.as_ref().map(|token| token.reveal()).transpose()?;
+    let (id, secret) = (keys.id.reveal()?, keys.secret.reveal()?);
+    // Both go into HTTP headers.
+    if id.chars().chain(token.iter().flat_map(|it| it.chars())).any(|c| !c.is_ascii_graphic()) {
+        return Err(Error::config(
+            "options.access_key_id or session_token: has a space, a line break or a character \
+             outside ASCII; give the value alone",
+        ));
+    }
+    Ok(Credentials::new(id, secret, token, None, "options"))
+}
+
+fn http(tls: &TlsContext) -> SharedHttpClient {
+    let builder = aws_smithy_http_client::Builder::new();
+    builder.tls_provider(Provider::Rustls(CryptoMode::Ring)).tls_context(tls.clone()).build_https()
+}
+
+fn tls(ca_file: Option<&Path>) -> Result<TlsContext> {
+    let mut trusted = TrustStore::default();
+    if let Some(path) = ca_file {
+        trusted.add_pem_certificate(read_ca(path).map_err(|error| {
+            let path = path.display();
+            Error::config(format!(
+                "options.ca_file: {path}: {error}; name a PEM file of certificates"
+            ))
+        })?);
+    }
+    let context = TlsContext::builder().with_trust_store(trusted).build();
+    context.map_err(|error| Error::config(format!("cannot set up TLS: {error}")))
+}
+
+/// The SDK panics on a certificate that it cannot parse.
+fn read_ca(path: &Path) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+    let (mut pem, mut roots) = (Vec::new(), rustls::RootCertStore::empty());
+    if File::open(path)?.take(MAX_CA_FILE + 1).read_to_end(&mut pem)? as u64 > MAX_CA_FILE {
+        return Err("it is over the limit of 4 MiB".into());
+    }
+    for certificate in CertificateDer::pem_slice_iter(&pem) {
+        roots.add(certificate.map_err(|_| "it is not valid PEM")?)?;
+    }
+    if roots.is_empty() { Err("it holds no certificate".into()) } else { Ok(pem) }
+}
