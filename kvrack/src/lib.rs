@@ -70,7 +70,10 @@ pub fn builder(config: Config) -> Builder {
     let builder = builder.backend(kvrack_nixl::NixlFactory);
     #[cfg(feature = "s3")]
     let builder = builder.backend(kvrack_s3::S3Factory);
+    #[cfg(feature = "valkey")]
+    let builder = builder.backend(kvrack_valkey::ValkeyFactory);
     builder
+        .alias("redis", "valkey")
         .backend(kvrack_cpu::CpuFactory)
         .backend(kvrack_disk::DiskFactory)
         .backend(kvrack_mock::MockFactory)

@@ -136,9 +136,8 @@ impl Builder {
         let (key, path) = match source {
             Source::Library(path) => ("library", path.clone()),
             Source::Type(name) => {
-                let mut linked = self.factories.iter();
-                if let Some(factory) = linked.find(|known| known.name().eq_ignore_ascii_case(name))
-                {
+                let name = self.unalias(name);
+                if let Some(factory) = self.linked(name) {
                     return Ok(Found::Factory(factory.clone(), None));
                 }
                 match kvrack_loader::find(name, &self.config.plugin_dirs) {
@@ -152,6 +151,17 @@ impl Builder {
             Err(error) if !path.exists() => Ok(Found::NotHere(error)),
             Err(error) => Err(error),
         }
+    }
+
+    fn linked(&self, name: &str) -> Option<&Arc<dyn Factory>> {
+        self.factories.iter().find(|known| known.name().eq_ignore_ascii_case(name))
+    }
+
+    fn unalias<'a>(&'a self, name: &'a str) -> &'a str {
+        let dirs = &self.config.plugin_dirs;
+        let is_free = || self.linked(name).is_none() && kvrack_loader::find(name, dirs).is_none();
+        let alias = self.aliases.iter().rfind(|(alias, _)| alias.eq_ignore_ascii_case(name));
+        alias.filter(|_| is_free()).map_or(name, |(_, name)| name)
     }
 
     /// A name that is close to a known one is a slip. Any other may be a plugin that is not here.

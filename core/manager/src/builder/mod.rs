@@ -18,6 +18,8 @@ use crate::{
 pub struct Builder {
     config: Config,
     factories: Vec<Arc<dyn Factory>>,
+    /// Another name, and the type that it stands for.
+    aliases: Vec<(String, String)>,
     policies: Vec<(String, MakePolicy)>,
     /// In a mutex only so that a builder can be shared between threads.
     listeners: kvrack_lock::Mutex<Vec<Box<dyn Listener>>>,
@@ -27,7 +29,14 @@ pub struct Builder {
 impl Builder {
     pub(crate) fn new(config: Config) -> Self {
         let (policies, listeners) = (policy::built_in(), Default::default());
-        Self { config, factories: Vec::new(), policies, listeners, clock: None }
+        Self {
+            config,
+            factories: Vec::new(),
+            aliases: Vec::new(),
+            policies,
+            listeners,
+            clock: None,
+        }
     }
 
     /// Links a type of backend in, in place of any with the same name. Other types are looked for
@@ -35,6 +44,13 @@ impl Builder {
     pub fn backend(mut self, factory: impl Factory) -> Self {
         self.factories.retain(|known| !known.name().eq_ignore_ascii_case(factory.name()));
         self.factories.push(Arc::new(factory));
+        self
+    }
+
+    /// Lets a config write `alias` for the type `name`, whether that is linked in or a plugin. A
+    /// backend that is itself called `alias` comes first.
+    pub fn alias(mut self, alias: &str, name: &str) -> Self {
+        self.aliases.push((alias.into(), name.into()));
         self
     }
 

@@ -1,0 +1,95 @@
+//! Servers that stop, freeze and come back.
+
+use std::time::{Duration, Instant};
+
+use kvrack_backend::{Backend, Cursor, ErrorKind, Factory};
+use kvrack_test_servers::Valkey;
+use kvrack_valkey::ValkeyFactory;
+use serde_json::json;
+
+use super::{SPLIT, contains, get, key, open, put, small_pieces};
+
+async fn every_call_fails(backend: &dyn Backend, kind: ErrorKind) {
+    let (put, get, contains, mut remove, scan) = tokio::join!(
+        put(backend, 1, SPLIT),
+        get(backend, 1),
+        contains(backend, 1),
+        backend.remove(vec![key(1)]),
+        backend.scan(Cursor::default()),
+    );
+    let errors = [put.err(), get.err(), contains.err(), remove.remove(0).err(), scan.err()];
+    assert_eq!(
+        errors.clone().map(|error| error.map(|error| error.kind())),
+        [Some(kind); 5],
+        "{errors:?}"
+    );
+}
+
+async fn heals(backend: &dyn Backend) {
+    let start = Instant::now();
+    while put(backend, 2, SPLIT).await.is_err() || get(backend, 2).await != Ok(Some(SPLIT)) {
+        assert!(start.elapsed() < Duration::from_secs(60), "it did not come back");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_stopped_server_opens_fails_and_returns() {
+    for mut server in [Valkey::start(), Valkey::cluster()] {
+        let early = &*open(&server, json!({})).await;
+        heals(early).await;
+        server.stop();
+        let late = &*open(&server, json!({})).await;
+        every_call_fails(early, ErrorKind::Io).await;
+        every_call_fails(late, ErrorKind::Io).await;
+        server.restart();
+        heals(early).await;
+        heals(late).await;
+    }
+}
+
+#[tokio::test]
+async fn a_restart_between_calls_fails_none() {
+    let mut server = Valkey::start();
+    let backend = &*open(&server, json!({})).await;
+    put(backend, 1, SPLIT).await.unwrap();
+    server.restart();
+    assert_eq!(contains(backend, 1).await, Ok(None));
+    put(backend, 1, SPLIT).await.unwrap();
+    backend.close().await.unwrap();
+    every_call_fails(backend, ErrorKind::Closed).await;
+}
+
+#[tokio::test]
+async fn calls_to_a_frozen_server_end_by_themselves() {
+    let server = Valkey::start();
+    let mut settings = small_pieces(&server, json!({}));
+    settings.timeout = Duration::from_millis(500);
+    let early = &*ValkeyFactory.open(&settings).await.unwrap();
+    heals(early).await;
+    server.pause();
+    every_call_fails(early, ErrorKind::Timeout).await;
+    let late = &*ValkeyFactory.open(&settings).await.unwrap();
+    every_call_fails(late, ErrorKind::Timeout).await;
+    server.resume();
+    heals(early).await;
+    heals(late).await;
+}
+
+#[tokio::test]
+async fn a_lookup_passes_writes_that_are_held_up() {
+    let server = Valkey::start();
+    let mut settings = small_pieces(&server, json!({"connections": 1}));
+    settings.timeout = Duration::from_secs(60);
+    let backend = &*ValkeyFactory.open(&settings).await.unwrap();
+    put(backend, 1, SPLIT).await.unwrap();
+    server.on_each::<()>("CLIENT PAUSE 600000 WRITE");
+    let look_up = async {
+        while !server.on_node::<String>(0, "INFO clients").contains("blocked_clients:1") {
+            tokio::task::yield_now().await;
+        }
+        assert_eq!(contains(backend, 1).await, Ok(Some(SPLIT)));
+        server.on_each::<()>("CLIENT UNPAUSE");
+    };
+    tokio::join!(put(backend, 2, SPLIT), look_up).0.unwrap();
+}
