@@ -1,7 +1,7 @@
 // A cuFile for tests. NVIDIA's needs far more of a CUDA driver than the stand-in has, and cannot be
 // told to fail. This one is compiled against NVIDIA's header, and refuses what would leave the real
 // one's direct path: a wrong context, a misaligned or overlong piece, an address inside a
-// registration as a base.
+// device's registration as a base.
 #define _GNU_SOURCE
 #include <cufile.h>
 #include <dlfcn.h>
@@ -17,7 +17,7 @@
 // A test reads and writes this. `stand_in.rs` has the same fields.
 struct {
   _Atomic long open_error, file_error, memory_error, set_up_error, submit_error;
-  _Atomic long bad_offset, bad_errno, most_per_call, direct_storage;
+  _Atomic long bad_offset, bad_errno, most_per_call, direct_storage, failed_polls;
   _Atomic long files, registrations, batches, submissions, device_bytes, unregistered_bytes;
 } knobs;
 
@@ -91,7 +91,8 @@ static ssize_t move(int writes, CUfileHandle_t fh, char *base, size_t len, off_t
   pthread_mutex_lock(&lock);
   struct registration found = holding(memory) ? *holding(memory) : (struct registration){0};
   pthread_mutex_unlock(&lock);
-  if (found.base && (found.base != base || skip + len > found.len))
+  int needs_base = device && knobs.direct_storage;
+  if (found.base && ((needs_base && found.base != base) || memory + len > found.base + found.len))
     return errno = CU_FILE_INVALID_MAPPING_RANGE, -1;
   if (knobs.bad_errno && at == knobs.bad_offset) return errno = knobs.bad_errno, -1;
   if (knobs.most_per_call && len > knobs.most_per_call) len = knobs.most_per_call;
@@ -117,7 +118,7 @@ ssize_t cuFileWrite(CUfileHandle_t fh, const void *base, size_t len, off_t at, o
   return move(1, fh, (char *)base, len, at, skip);
 }
 
-struct batch { unsigned room, left; CUfileIOParams_t *pieces; };
+struct batch { unsigned room, left, is_astray; CUfileIOParams_t *pieces; };
 
 CUfileError_t cuFileBatchIOSetUp(CUfileBatchHandle_t *id, unsigned room) {
   if (knobs.set_up_error) return STATUS(knobs.set_up_error);
@@ -128,12 +129,13 @@ CUfileError_t cuFileBatchIOSetUp(CUfileBatchHandle_t *id, unsigned room) {
   return STATUS(0);
 }
 
-// A submission that is told to fail has started one piece, which cannot be cancelled.
+// With DMA, a submission that is told to fail has started one piece, and never tells of its end.
 CUfileError_t cuFileBatchIOSubmit(CUfileBatchHandle_t id, unsigned count, CUfileIOParams_t *pieces,
                                   unsigned flags) {
   struct batch *batch = id;
   if (batch->left || count > batch->room || pieces->mode != CUFILE_BATCH) abort();
-  batch->left = knobs.submit_error ? 1 : count;
+  batch->left = knobs.submit_error ? 0 : count;
+  batch->is_astray = knobs.submit_error && knobs.direct_storage;
   batch->pieces = pieces;
   knobs.submissions++;
   return STATUS(knobs.submit_error);
@@ -144,10 +146,17 @@ CUfileError_t cuFileBatchIOGetStatus(CUfileBatchHandle_t id, unsigned least, uns
                                      CUfileIOEvents_t *events, struct timespec *timeout) {
   struct batch *batch = id;
   unsigned given = 0, code = 0;
+  if (knobs.failed_polls > 0) {
+    knobs.failed_polls--;
+    *count = 0;
+    code = CU_FILE_INTERNAL_ERROR;
+  }
   while (given < *count && given < 3 && batch->left) {
     CUfileIOParams_t *it = &batch->pieces[--batch->left];
+    // NVIDIA's ignores the offset into host memory.
+    off_t skip = on_device(it->u.batch.devPtr_base) ? it->u.batch.devPtr_offset : 0;
     ssize_t moved = move(it->opcode == CUFILE_WRITE, it->fh, it->u.batch.devPtr_base,
-                         it->u.batch.size, it->u.batch.file_offset, it->u.batch.devPtr_offset);
+                         it->u.batch.size, it->u.batch.file_offset, skip);
     if (moved < 0) code = CU_FILE_IO_ERROR;
     events[given++] =
         (CUfileIOEvents_t){it->cookie, moved < 0 ? CUFILE_FAILED : CUFILE_COMPLETE, moved};
@@ -156,10 +165,9 @@ CUfileError_t cuFileBatchIOGetStatus(CUfileBatchHandle_t id, unsigned least, uns
   return STATUS(code);
 }
 
-CUfileError_t cuFileBatchIOCancel(CUfileBatchHandle_t id) { return STATUS(0); }
-
 void cuFileBatchIODestroy(CUfileBatchHandle_t id) {
-  if (((struct batch *)id)->left) abort();
+  struct batch *batch = id;
+  if (batch->left || batch->is_astray) abort();
   knobs.batches--;
   free(id);
 }

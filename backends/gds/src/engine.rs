@@ -1,7 +1,15 @@
 //! Cuts a call's transfers into batches of pieces, and runs those on threads that may block.
 #![allow(unsafe_code)]
 
-use std::{collections::BTreeMap, fs::File, io, path::Path, ptr::NonNull, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    io,
+    mem::{self, ManuallyDrop},
+    path::Path,
+    ptr::NonNull,
+    sync::{Arc, OnceLock},
+};
 
 use kvrack_backend::{
     Buffer, BufferMut, Error, ErrorKind, Info, Location, Result, Segment, async_trait,
@@ -14,7 +22,7 @@ use tokio::{
 };
 
 use crate::{
-    cufile::{CuFile, Direction, Handle, Piece},
+    cufile::{CuFile, Direction, Handle, Piece, Status},
     lane::Lane,
     segments::Registration,
 };
@@ -26,6 +34,8 @@ pub(crate) struct Engine {
     cufile: CuFile,
     turns: [Arc<Semaphore>; 2],
     idle_lanes: Arc<Mutex<Vec<Lane>>>,
+    /// Why a batch has gone astray, if one has.
+    astray: Arc<OnceLock<Status>>,
     /// By their addresses, which is all that a plugin knows of a buffer.
     segments: Mutex<BTreeMap<usize, Arc<Registration>>>,
     files: Mutex<Vec<Arc<Handle>>>,
@@ -44,6 +54,29 @@ struct Call<B> {
     transfers: Vec<Transfer<B>>,
     files: Vec<Arc<Handle>>,
     segments: Vec<Arc<Registration>>,
+    /// The transfers that cuFile may still be moving.
+    astray: Mutex<BTreeSet<usize>>,
+}
+
+impl<B> Call<B> {
+    /// The buffers in order. One that has gone astray is kept for good, with all that it needs.
+    fn take_buffers(&mut self) -> Vec<Option<B>> {
+        let astray = mem::take(self.astray.get_mut());
+        if !astray.is_empty() {
+            mem::forget((self.files.clone(), self.segments.clone()));
+        }
+        let release = |(index, transfer)| {
+            let transfer: ManuallyDrop<Transfer<B>> = ManuallyDrop::new(transfer);
+            (!astray.contains(&index)).then(|| ManuallyDrop::into_inner(transfer).buffer)
+        };
+        self.transfers.drain(..).enumerate().map(release).collect()
+    }
+}
+
+impl<B> Drop for Call<B> {
+    fn drop(&mut self) {
+        self.take_buffers();
+    }
 }
 
 impl Engine {
@@ -52,6 +85,7 @@ impl Engine {
             cufile,
             turns: [(); 2].map(|()| Arc::new(Semaphore::new(DEPTH))),
             idle_lanes: Arc::default(),
+            astray: Arc::default(),
             segments: Mutex::default(),
             files: Mutex::default(),
         }
@@ -63,8 +97,9 @@ impl Engine {
         direction: Direction,
         transfers: Vec<Transfer<B>>,
         memory: fn(&B) -> (Location, NonNull<[u8]>),
-    ) -> Vec<(B, io::Result<usize>)> {
-        let mut call = Call { transfers, files: self.files.lock().clone(), segments: Vec::new() };
+    ) -> Vec<(Option<B>, io::Result<usize>)> {
+        let files = self.files.lock().clone();
+        let mut call = Call { transfers, files, segments: Vec::new(), astray: Mutex::default() };
         let (mut jobs, mut totals) = (Vec::new(), Vec::new());
         for (index, transfer) in call.transfers.iter().enumerate() {
             let (location, span) = memory(&transfer.buffer);
@@ -87,16 +122,22 @@ impl Engine {
         let (call, mut running) = (Arc::new(call), Vec::new());
         for Job { location, pieces, transfers, .. } in jobs {
             let turn = self.turns[direction as usize].clone().acquire_owned().await;
-            let (cufile, idle, held) = (self.cufile, self.idle_lanes.clone(), (call.clone(), turn));
+            let (cufile, idle, astray) =
+                (self.cufile, self.idle_lanes.clone(), self.astray.clone());
+            let (call, own) = (call.clone(), transfers.clone());
             let task = spawn_blocking(move || {
-                let _held = held;
+                let _turn = turn;
                 let found = idle.lock().extract_if(.., |it| it.location == location).next();
                 let mut lane = found.map_or_else(|| Lane::new(location), Ok)?;
-                // SAFETY: the call holds the handles and the buffers and touches neither, and no
-                // two pieces overlap.
-                let counts = unsafe { lane.run(&cufile, &pieces) };
+                // SAFETY: the call holds the handles and the buffers and touches neither, for good
+                // if they go astray. No two pieces overlap.
+                let counts = unsafe { lane.run(&cufile, &pieces, &astray) };
                 idle.lock().push(lane);
-                counts
+                counts?.map_err(|status| {
+                    call.astray.lock().extend(own);
+                    let message = format!("a batch was refused, so no more are used: {status}");
+                    Error::new(ErrorKind::Io, message)
+                })
             });
             running.push((transfers, task));
         }
@@ -110,8 +151,8 @@ impl Engine {
                 }
             }
         }
-        let transfers = Arc::into_inner(call).into_iter().flat_map(|call| call.transfers);
-        transfers.map(|transfer| transfer.buffer).zip(totals).collect()
+        let buffers = Arc::into_inner(call).into_iter().flat_map(|mut call| call.take_buffers());
+        buffers.zip(totals).collect()
     }
 
     /// In compatibility mode a batch runs on one thread, so a job also ends at a piece's worth.
@@ -148,7 +189,11 @@ impl IoEngine for Engine {
         &self,
         transfers: Vec<Transfer<BufferMut>>,
     ) -> Vec<(BufferMut, io::Result<usize>)> {
-        self.run(Direction::Read, transfers, |it| (it.location(), it.span())).await
+        let answers = self.run(Direction::Read, transfers, |it| (it.location(), it.span())).await;
+        // A buffer is missing only beside an error.
+        let answer =
+            |(it, count): (Option<_>, _)| (it.unwrap_or_else(|| BufferMut::zeroed(1)), count);
+        answers.into_iter().map(answer).collect()
     }
 
     fn describe(&self, info: &mut Info) {

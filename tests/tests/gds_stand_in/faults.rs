@@ -26,9 +26,12 @@ fn pieces_go_in_batches_within_the_limits_and_closing_lets_go_of_everything() {
 #[test]
 fn short_counts_and_batches_that_fail_cost_no_record() {
     let (_turn, knobs) = turn();
-    for (knob, value) in
-        [(&knobs.most_per_call, 4096), (&knobs.set_up_error, 5039), (&knobs.submit_error, 5035)]
-    {
+    for (knob, value) in [
+        (&knobs.most_per_call, 4096),
+        (&knobs.set_up_error, 5039),
+        (&knobs.submit_error, 5035),
+        (&knobs.failed_polls, 20),
+    ] {
         let folder = folder();
         knob.set(value);
         let disk = Disk::open(&folder, MIB);
@@ -36,6 +39,32 @@ fn short_counts_and_batches_that_fail_cost_no_record() {
         disk.assert_holds(&samples(0..10, LEN));
         knob.set(0);
     }
+}
+
+#[tokio::test]
+async fn a_batch_that_is_refused_with_dma_fails_keeps_its_buffers_and_is_the_last() {
+    let ((_turn, knobs), folder) = (turn(), folder());
+    knobs.direct_storage.set(1 << 4);
+    let options = json!({"path": folder.path().join("chunks"), "cufile": library()});
+    let tier = json!({"type": "gds", "capacity": "8MiB", "options": options});
+    let config = Config::from_value(json!({"state_dir": folder.path(), "tiers": [tier]}));
+    let manager = kvrack::Manager::builder(config.unwrap()).backend(factory());
+    let manager = manager.open().await.unwrap();
+    let chain = Namespace::builder("m").chunk_tokens(1).build().unwrap().chain(&[1; 3]).unwrap();
+    let (chunks, mut loaded) = ([1, 2, 3].map(|byte| [byte; LEN]), [[0; LEN]; 3]);
+    manager.put(&chain, &chunks, Wait::ForRoom).await.unwrap();
+    manager.flush().await.unwrap();
+
+    knobs.submit_error.set(5035);
+    knobs.submissions.set(0);
+    assert_eq!(manager.lookup(&chain).await.read_into(&mut loaded).await, Ok(0));
+    assert_eq!(manager.lookup(&chain).await.read_into(&mut loaded).await, Ok(3));
+    assert!(loaded == chunks);
+    let status = manager.status().await.unwrap();
+    assert_eq!((status.pool.used_bytes, knobs.submissions.get()), (3 * LEN as u64, 1));
+    assert!(status.tiers[0].last_error.as_ref().unwrap().contains("a batch was refused"));
+    manager.close().await.unwrap();
+    assert_eq!((knobs.files.get(), knobs.registrations.get()), (1, 1));
 }
 
 #[test]

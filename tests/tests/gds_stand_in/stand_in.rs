@@ -51,6 +51,8 @@ pub(crate) struct Knobs {
     pub(crate) bad_errno: Knob,
     pub(crate) most_per_call: Knob,
     pub(crate) direct_storage: Knob,
+    /// So many polls of a batch fail, with no event.
+    pub(crate) failed_polls: Knob,
     /// How many there are now.
     pub(crate) files: Knob,
     pub(crate) registrations: Knob,

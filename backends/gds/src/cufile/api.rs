@@ -116,6 +116,5 @@ api! {
     submit = cuFileBatchIOSubmit(Pointer, c_uint, *mut Parameters, c_uint) -> Status;
     wait = cuFileBatchIOGetStatus(Pointer, c_uint, *mut c_uint, *mut Event, *mut libc::timespec)
         -> Status;
-    cancel = cuFileBatchIOCancel(Pointer) -> Status;
     destroy = cuFileBatchIODestroy(Pointer);
 }

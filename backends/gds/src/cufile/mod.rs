@@ -18,7 +18,10 @@ use kvrack_backend::{ALIGNMENT, Error, Result};
 use kvrack_lock::Mutex;
 
 use self::api::{Api, Descriptor, Pointer, Properties};
-pub(crate) use self::{batch::Batch, status::Status};
+pub(crate) use self::{
+    batch::{Batch, End},
+    status::Status,
+};
 
 /// The values are `CUfileOpcode_t`.
 #[derive(Clone, Copy)]
