@@ -1,12 +1,12 @@
 //! Device pages to a `gds` tier and back. Where there is a GPU, driver and cuFile are NVIDIA's.
 #![allow(unsafe_code)]
 
-use std::{fs, future::pending};
+use std::{fs, future::pending, pin::pin, time::Duration};
 
 use kvrack::{Chain, Config, Connector, Layout, Manager, Namespace, PagedMemory, Status, Wait};
 use kvrack_server::{Server, Socket};
 use kvrack_tests::{
-    cuda::{DeviceMemory, Driver},
+    cuda::{Controls, DeviceMemory, Driver},
     nvidia, plugin,
 };
 use serde_json::json;
@@ -90,8 +90,9 @@ async fn status(manager: &Manager) -> Status {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn pages_of_every_device_round_trip_without_the_pool() {
-    for as_plugin in [false, true] {
+    for (as_plugin, direct_storage) in [(false, 0), (false, 1 << 4), (true, 1 << 4)] {
         let ((driver, knobs), folder) = (turn(), folder());
+        knobs.direct_storage.set(direct_storage);
         let manager = open(&config(&driver, &folder, as_plugin)).await;
         for device in 0..driver.devices() {
             let engine = Engine::new(&driver, device);
@@ -162,4 +163,43 @@ async fn behind_a_server_chunks_go_through_the_pool_and_either_way_reads_the_oth
     engine.assert_loads(&manager, 4).await;
     assert_eq!(status(&manager).await.tiers[0].direct_chunks, 4);
     manager.close().await.unwrap();
+}
+
+/// Ends `transfer` only after two of its copies have been on the device at once.
+async fn with_two_copies_at_once(controls: &Controls, transfer: impl Future<Output = ()>) {
+    let waits = controls.calls("cuEventSynchronize");
+    let (mut transfer, pause) = (pin!(transfer), controls.pause());
+    let both = async {
+        while controls.calls("cuEventSynchronize") < waits + 2 {
+            tokio::task::yield_now().await;
+        }
+    };
+    let overlaps = tokio::select! {
+        () = &mut transfer => false,
+        both = tokio::time::timeout(Duration::from_secs(60), both) => both.is_ok(),
+    };
+    drop(pause);
+    assert!(overlaps);
+    transfer.await;
+}
+
+#[tokio::test]
+async fn behind_a_server_several_chunks_are_copied_at_once() {
+    let ((driver, _), folder) = (turn(), folder());
+    let Some(controls) = driver.stand_in() else { return };
+    let config = json!({
+        "state_dir": folder.path(),
+        "server": {"socket": folder.path().join("socket")},
+        "pool": {"staging": "4MiB", "preallocate": true},
+        "tiers": [{"type": "cpu", "capacity": "8MiB"}],
+    });
+    let config = Config::from_value(config).unwrap();
+    let socket = Socket::claim(&config.server).await.unwrap();
+    let served = kvrack::builder(config.clone()).open().await.unwrap();
+    tokio::spawn(Server::new(socket, served, &config).unwrap().run(pending()));
+    let client = kvrack::connect(folder.path().join("socket")).await.unwrap();
+    let engine = Engine::new(&driver, 0);
+    drop(engine.memory());
+    with_two_copies_at_once(controls, engine.store(&client)).await;
+    with_two_copies_at_once(controls, engine.assert_loads(&client, 4)).await;
 }

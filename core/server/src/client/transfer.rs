@@ -3,7 +3,9 @@
 use std::{
     collections::VecDeque,
     ops::Range,
+    pin::pin,
     sync::{Arc, Weak},
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
@@ -37,17 +39,39 @@ impl Batches {
         while self.ready.is_empty() && !self.is_over {
             self.ask(false);
             let answer = self.exchange.answer(self.patience()).await;
-            self.is_asking = false;
-            match answer {
-                Ok(Answer::Granted { grants, last }) => {
-                    (self.ready, self.is_over) = (grants.into(), last);
-                }
-                _ => self.is_over = true,
-            }
-            if !self.ready.is_empty() {
-                self.ask(true);
+            self.receive(answer);
+        }
+        self.pop()
+    }
+
+    /// A grant that has arrived already.
+    fn try_next(&mut self) -> Option<Granted> {
+        if self.ready.is_empty() && !self.is_over {
+            self.ask(true);
+            let patience = self.patience();
+            let polled =
+                pin!(self.exchange.answer(patience)).poll(&mut Context::from_waker(Waker::noop()));
+            if let Poll::Ready(answer) = polled {
+                self.receive(answer);
             }
         }
+        self.pop()
+    }
+
+    fn receive(&mut self, answer: Result<Answer>) {
+        self.is_asking = false;
+        match answer {
+            Ok(Answer::Granted { grants, last }) => {
+                (self.ready, self.is_over) = (grants.into(), last)
+            }
+            _ => self.is_over = true,
+        }
+        if !self.ready.is_empty() {
+            self.ask(true);
+        }
+    }
+
+    fn pop(&mut self) -> Option<Granted> {
         // A forked child has none of the mappings.
         self.ready.pop_front().filter(|_| self.exchange.connection.is_open())
     }
@@ -105,6 +129,10 @@ impl Loading for Load {
         }
         Some(Buffer::new(granted?.memory))
     }
+
+    fn try_next(&mut self) -> Option<Buffer> {
+        Some(Buffer::new(self.0.as_mut()?.try_next()?.memory))
+    }
 }
 
 pub(super) struct Store {
@@ -141,18 +169,26 @@ impl Store {
             }
         }
     }
+
+    fn lend(&mut self, Granted { index, memory, ticket }: Granted) -> Option<Slot> {
+        let buffer = BufferMut::new(memory);
+        self.lent.retain(|(_, _, ticket)| ticket.strong_count() > 0);
+        self.lent.push((index, buffer.placement(), ticket));
+        Some(service::slot(index, buffer, self.batches.as_ref()?.exchange.id))
+    }
 }
 
 #[async_trait]
 impl Storing for Store {
     async fn next(&mut self) -> Option<Slot> {
         self.open().await;
-        let batches = self.batches.as_mut()?;
-        let Granted { index, memory, ticket } = batches.next().await?;
-        let buffer = BufferMut::new(memory);
-        self.lent.retain(|(_, _, ticket)| ticket.strong_count() > 0);
-        self.lent.push((index, buffer.placement(), ticket));
-        Some(service::slot(index, buffer, batches.exchange.id))
+        let granted = self.batches.as_mut()?.next().await?;
+        self.lend(granted)
+    }
+
+    fn try_next(&mut self) -> Option<Slot> {
+        let granted = self.batches.as_mut()?.try_next()?;
+        self.lend(granted)
     }
 
     /// The commit is sent as the slot drops. One of another store, or that was altered, is released.
