@@ -16,6 +16,8 @@ use libloading::Library;
 
 /// Each source, and how many kernels it has.
 const SOURCES: [(&str, usize); 2] = [("paged", 2), ("checksum", 1)];
+/// That of CUDA 11.0.
+const VERSION: &str = ".version 7.0";
 const REGENERATE: &str = "KVRACK_TEST_WRITE_PTX=1 cargo test -p kvrack-cuda --test ptx";
 
 fn path(name: &str, extension: &str) -> PathBuf {
@@ -49,6 +51,12 @@ fn compile(nvrtc: &Library, source: &Path) -> String {
     }
 }
 
+/// NVRTC names its own version, which older drivers refuse. ptxas checks that the code fits this.
+fn backdated(ptx: &str) -> String {
+    let version = ptx.lines().find(|line| line.starts_with(".version ")).unwrap();
+    ptx.replacen(version, VERSION, 1)
+}
+
 /// What ptxas says of each kernel's stack and spills.
 fn usage(ptx: &Path, architecture: &str) -> Vec<String> {
     let folder = tempfile::tempdir().unwrap();
@@ -65,7 +73,7 @@ fn the_ptx_is_fresh_and_spills_nothing() {
     // SAFETY: it is NVIDIA's library.
     let nvrtc = unsafe { Library::new(nvidia::nvrtc()) }.unwrap();
     for (name, kernels) in SOURCES {
-        let (fresh, ptx) = (compile(&nvrtc, &path(name, "cu")), path(name, "ptx"));
+        let (fresh, ptx) = (backdated(&compile(&nvrtc, &path(name, "cu"))), path(name, "ptx"));
         if env::var_os("KVRACK_TEST_WRITE_PTX").is_some() {
             fs::write(&ptx, &fresh).unwrap();
         }
