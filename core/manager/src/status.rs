@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::hub::Hub;
+use crate::{hub::Hub, state::TierSet};
 
 /// Counts since the manager was opened, and how things stand now.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,8 +89,8 @@ pub struct TierStatus {
     pub written_bytes: u64,
     /// Chunks that were not written, because the shared store had them.
     pub skipped_writes: u64,
-    /// For a tier that takes a device's memory: whether chunks can pass the pool by. They cannot
-    /// behind a server.
+    /// For a tier that takes a device's memory: whether stores and loads both pass the pool by.
+    /// They cannot behind a server. If another tier is the reason, a notice names it.
     pub direct: Option<bool>,
     /// Chunks that went straight between it and a device, either way.
     pub direct_chunks: u64,
@@ -137,27 +137,33 @@ impl Status {
         let mut state = hub.state.lock();
         let leases = state.index.live_leases() as u64;
         state.expire_all();
-        let tiers = hub.tiers.iter().zip(notices).enumerate().map(|(number, (tier, notices))| {
-            let (lane, shelf) = (&state.lanes[number], &state.index.shelves[number]);
-            TierStatus {
-                name: tier.name.to_string(),
-                backend: tier.type_name.clone(),
-                state: match (state.ready.contains(number), &lane.totals.last_error) {
-                    (true, _) => TierState::Ready,
-                    (false, None) => TierState::Recovering,
-                    (false, Some(_)) => TierState::Bypassed,
-                },
-                capacity_bytes: (!tier.is_shared()).then_some(tier.capacity),
-                shared: tier.is_shared(),
-                read_only: tier.read_only,
-                used_bytes: shelf.used,
-                chunks: shelf.chunks,
-                queued_bytes: lane.queue.bytes(),
-                direct: tier.info.takes_device_buffers.then_some(true),
-                notices,
-                ..lane.totals.clone()
-            }
-        });
+        let tiers =
+            hub.tiers.iter().zip(notices).enumerate().map(|(number, (tier, mut notices))| {
+                let direct = tier.info.takes_device_buffers.then(|| {
+                    let detour = detour(hub, state.ready, number);
+                    notices.extend(detour.clone());
+                    detour.is_none()
+                });
+                let (lane, shelf) = (&state.lanes[number], &state.index.shelves[number]);
+                TierStatus {
+                    name: tier.name.to_string(),
+                    backend: tier.type_name.clone(),
+                    state: match (state.ready.contains(number), &lane.totals.last_error) {
+                        (true, _) => TierState::Ready,
+                        (false, None) => TierState::Recovering,
+                        (false, Some(_)) => TierState::Bypassed,
+                    },
+                    capacity_bytes: (!tier.is_shared()).then_some(tier.capacity),
+                    shared: tier.is_shared(),
+                    read_only: tier.read_only,
+                    used_bytes: shelf.used,
+                    chunks: shelf.chunks,
+                    queued_bytes: lane.queue.bytes(),
+                    direct,
+                    notices,
+                    ..lane.totals.clone()
+                }
+            });
         let usage = hub.pool.usage();
         let pool = PoolStatus {
             capacity_bytes: usage.capacity,
@@ -172,4 +178,19 @@ impl Status {
             ..state.totals
         }
     }
+}
+
+/// Why chunks go through the pool on their way between a device and a tier that takes its memory.
+fn detour(hub: &Hub, ready: TierSet, tier: usize) -> Option<String> {
+    let takers = hub.tiers_where(|tier| !tier.read_only) & ready;
+    let on_host = takers & hub.tiers_where(|tier| !tier.info.takes_device_buffers);
+    let on_host = on_host.fastest().filter(|_| !hub.tiers[tier].read_only);
+    let faster = (takers & TierSet::above(tier)).fastest();
+    let ways = match (on_host, faster) {
+        (Some(_), Some(_)) => "stores and loads",
+        (Some(_), None) => "stores",
+        (None, _) => "loads",
+    };
+    let name = &hub.tiers[on_host.or(faster)?].name;
+    Some(format!("a GPU's {ways} go through the pool, since tier {name:?} takes its chunks there"))
 }

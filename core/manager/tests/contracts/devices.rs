@@ -197,12 +197,30 @@ async fn the_pool_is_used_when_staging_runs_out_or_ram_wants_the_chunk() {
     assert_eq!(put_staged(&manager, &prompt, 1).await, 1);
     manager.flush().await.unwrap();
     assert_eq!(get_staged(&manager, &prompt, 1).await, (4, 1));
+    assert_eq!(tier(&manager, "slow").direct, Some(true));
     manager.close().await.unwrap();
 
     let (manager, _) = open(&rig, &[cpu(MIB), slow(MIB)]).await;
     assert_eq!(get_staged(&manager, &prompt, 4).await, (4, 0));
     assert_eq!(put_staged(&manager, &chain(2, 4), 4).await, 0);
     assert_eq!(tier(&manager, "cpu").chunks, 8);
+    assert_says_why(&manager, "stores and loads go through the pool, since tier \"cpu\"");
+}
+
+fn assert_says_why(manager: &Manager, why: &str) {
+    let slow = tier(manager, "slow");
+    assert_eq!((slow.direct, tier(manager, "cpu").direct), (Some(false), None));
+    assert!(slow.notices.concat().contains(why), "{slow:?}");
+}
+
+#[tokio::test]
+async fn a_slower_tier_on_the_host_takes_only_stores_through_the_pool() {
+    let (rig, prompt) = (Rig::new(), chain(1, 4));
+    let (manager, _) = open(&rig, &[slow(MIB), cpu(MIB)]).await;
+    assert_eq!(put_staged(&manager, &prompt, 4).await, 0);
+    manager.flush().await.unwrap();
+    assert_eq!(get_staged(&manager, &prompt, 4).await, (4, 4));
+    assert_says_why(&manager, "'s stores go through the pool, since tier \"cpu\"");
 }
 
 #[tokio::test]
