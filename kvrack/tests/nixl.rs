@@ -5,7 +5,7 @@
 #[path = "command/sandbox.rs"]
 mod sandbox;
 
-use std::process::Command;
+use std::{env, fs, process::Command};
 
 use kvrack_tests::nvidia;
 use serde_json::{Value, json};
@@ -41,6 +41,25 @@ fn a_trace_replays_through_the_plugin_with_no_wrong_byte_and_hits_after_a_restar
         }
         assert!(!sandbox.path("cufile.log").exists());
     }
+}
+
+/// NIXL knows a plugin by its file's name, so this one is POSIX under a name that kvrack does not know.
+#[test]
+fn an_unknown_plugin_runs_and_gets_its_parameters() {
+    let libraries = nvidia::nixl().with_file_name("");
+    let path = env::join_paths([&libraries, &nvidia::site().join("nixl_cu13.libs")]).unwrap();
+    let replay = |params: Value| {
+        let options = json!({"plugin": "ACME", "params": params, "path": "a"});
+        let sandbox = sandbox_with(json!({"type": "nixl"}), options);
+        let posix = libraries.join("plugins/libplugin_POSIX.so");
+        fs::copy(posix, sandbox.path("libplugin_ACME.so")).unwrap();
+        let mut command = with_wheels(&sandbox, REPLAY);
+        Run::of(command.env("NIXL_PLUGIN_DIR", sandbox.path("")).env("LD_LIBRARY_PATH", &path))
+    };
+    assert_eq!(replay(json!({"use_aio": true})).ok().counts(), [2, 300, 50, 0]);
+    // The second part is the plugin's own complaint.
+    let both = json!({"use_aio": true, "use_uring": true});
+    replay(both).ends(2, &["ACME plugin did not start", "mutually exclusive"]);
 }
 
 #[test]
