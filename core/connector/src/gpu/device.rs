@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    process,
+    fmt, process,
     sync::{Arc, OnceLock, mpsc},
     thread,
 };
@@ -12,18 +12,25 @@ use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_cuda::{Device, Direction, Lane};
 use kvrack_lock::Mutex;
 use kvrack_manager::service::Staging;
+use tokio::task::spawn_blocking;
 
 use super::{failed, flight::Job, staging};
 
 /// For each direction. One copies while the other queues its next chunk.
 const LANES: usize = 2;
 
-#[derive(Debug)]
 pub(super) struct Gpu {
     pub(super) device: Device,
     stores: mpsc::Sender<Arc<Job>>,
     loads: mpsc::Sender<Arc<Job>>,
-    staging: OnceLock<Option<staging::Arena>>,
+    /// Loads share a read only if they have the very same `Arc`.
+    staging: OnceLock<Option<Arc<dyn Staging>>>,
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.device.fmt(f)
+    }
 }
 
 impl Gpu {
@@ -52,15 +59,13 @@ impl Gpu {
     pub(super) async fn staging(&'static self) -> Option<Arc<dyn Staging>> {
         let make = || {
             let arena = staging::Arena::new(&self.device).map_err(failed(self.device.ordinal()));
-            arena.inspect_err(|error| tracing::warn!("chunks go through the pool: {error}")).ok()
+            let arena = arena.inspect_err(|it| tracing::warn!("chunks go through the pool: {it}"));
+            Some(Arc::new(&*Box::leak(Box::new(arena.ok()?))) as Arc<dyn Staging>)
         };
-        let arena = match self.staging.get() {
-            Some(arena) => arena,
-            None => {
-                tokio::task::spawn_blocking(move || self.staging.get_or_init(make)).await.ok()?
-            }
-        };
-        Some(Arc::new(arena.as_ref()?))
+        match self.staging.get() {
+            Some(staging) => staging.clone(),
+            None => spawn_blocking(move || self.staging.get_or_init(make)).await.ok()?.clone(),
+        }
     }
 }
 

@@ -1,12 +1,20 @@
 //! The copies of one store or load that are queued or running, in order.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use kvrack_backend::Result;
 use kvrack_cuda::{Lane, Task};
 use kvrack_lock::Mutex;
-use tokio::sync::oneshot;
+use tokio::{
+    runtime::{Handle, RuntimeFlavor},
+    sync::oneshot,
+    task::block_in_place,
+};
 
 use super::{
     device::{Gpu, thread_lost},
@@ -83,8 +91,13 @@ impl<T: Send + 'static> Flight<T> {
 impl<T> Drop for Flight<T> {
     fn drop(&mut self) {
         // The newest first, or they would start while the oldest are waited for.
-        for (job, _) in self.copies.iter().rev() {
-            drop(job.0.lock().take());
+        let wait = || self.copies.iter().rev().for_each(|(job, _)| drop(job.0.lock().take()));
+        // The engine's stream may be stalled, so the worker's other tasks move to another thread.
+        let has_workers = |it: Handle| it.runtime_flavor() == RuntimeFlavor::MultiThread;
+        if !self.copies.is_empty() && Handle::try_current().is_ok_and(has_workers) {
+            // It panics within a `LocalSet`, and no panic may cut the wait short.
+            let _ = catch_unwind(AssertUnwindSafe(|| block_in_place(wait)));
         }
+        wait();
     }
 }

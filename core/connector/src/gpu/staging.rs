@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fmt,
     ptr::{self, NonNull},
     sync::Arc,
 };
@@ -43,12 +42,6 @@ impl Arena {
         let mut free = FreeSpace::default();
         free.free(0..BYTES as u64);
         Ok(Self { ordinal, segment, free: free.into(), summer })
-    }
-}
-
-impl fmt::Debug for Arena {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.segment.fmt(f)
     }
 }
 

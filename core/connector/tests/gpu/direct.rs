@@ -1,11 +1,12 @@
 //! Chunks that go straight between a tier and the device.
 
-use std::{ptr::NonNull, sync::Arc};
+use std::{pin::pin, ptr::NonNull, sync::Arc};
 
+use futures_util::FutureExt;
 use kvrack_backend::*;
 use kvrack_cuda::Device;
 use kvrack_manager::{Config, Manager};
-use kvrack_mock::Mock;
+use kvrack_mock::{Mock, Op};
 use kvrack_stand_in_cuda::{Driver, driver};
 use serde_json::json;
 
@@ -118,6 +119,22 @@ async fn a_flipped_byte_is_caught_before_it_is_scattered() {
     assert!(engine.holds(0..2));
     let status = engine.manager().status().await.unwrap();
     assert_eq!((status.tiers[0].damaged_chunks, status.pool.mapped_bytes), (1, 0));
+}
+
+#[tokio::test]
+async fn two_loads_for_one_device_share_a_read() {
+    let driver = driver();
+    let (engine, mock) = engine(&driver, 0, 4096).await;
+    let other = Engine::new(&driver, engine.manager().clone(), 4, 4096);
+    engine.round_trip().await;
+    let alone = mock.count(Op::Get);
+    let (mut first, mut second) = (pin!(engine.load()), pin!(other.load()));
+    // No read starts before this thread awaits.
+    assert!(first.as_mut().now_or_never().or(second.as_mut().now_or_never()).is_none());
+    assert_eq!(tokio::join!(first, second), (Ok(4), Ok(4)));
+    assert!(other.holds(0..4));
+    assert_eq!(mock.count(Op::Get), 2 * alone);
+    assert_eq!(engine.manager().status().await.unwrap().tiers[0].direct_chunks, 16);
 }
 
 mod stand_in {

@@ -18,9 +18,10 @@ async fn a_dropped_load_leaves_only_whole_chunks() {
 }
 
 mod stand_in {
-    use std::time::Duration;
+    use std::{future::pending, pin::pin, sync::mpsc, time::Duration};
 
     use kvrack_backend::{ErrorKind, Result};
+    use tokio::sync::oneshot;
 
     use super::*;
     use crate::{common::chain, rig::poll_until};
@@ -65,6 +66,31 @@ mod stand_in {
         drop((pause, store));
         assert_eq!(engine.pool_bytes().await, idle);
         assert_eq!(engine.load().await, Ok(0));
+    }
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+    async fn a_drop_that_waits_leaves_the_runtime_its_worker() {
+        let driver = driver();
+        let controls = controls!(driver);
+        let engine = Engine::pinned(&driver, 0).await;
+        let (waits, pause) = (controls.calls("cuEventSynchronize"), controls.pause());
+        let (sender, bystander) = mpsc::channel();
+        let (both_wait, waiting) = oneshot::channel();
+        let dropping = tokio::spawn(async move {
+            let mut store = Box::pin(engine.store());
+            tokio::select! {
+                _ = &mut store => panic!("it ended too soon"),
+                _ = waiting => tokio::spawn(async move { sender.send(()) }),
+            };
+            drop(store);
+        });
+        poll_until(pin!(pending::<()>()), || controls.calls("cuEventSynchronize") == waits + 2)
+            .await;
+        both_wait.send(()).unwrap();
+        let has_run = bystander.recv_timeout(Duration::from_secs(60)).is_ok();
+        drop(pause);
+        dropping.await.unwrap();
+        assert!(has_run);
     }
 
     #[track_caller]
