@@ -8,6 +8,7 @@ use tokio::{
 
 use super::{FAILURE, output};
 
+#[derive(Clone)]
 pub(super) struct Interrupt(watch::Receiver<bool>);
 
 impl Interrupt {

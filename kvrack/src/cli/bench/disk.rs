@@ -67,6 +67,7 @@ pub(super) async fn as_plugin(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     ])
 }
 
+pub(super) const MODEL: &str = "bench";
 pub(super) const WAYS: [&str; 2] = ["write and flush", "cold read"];
 
 /// Room for one round's chunks and their overhead, so that each round evicts the one before.
@@ -91,7 +92,7 @@ pub(super) struct Driver {
 
 impl Driver {
     pub(super) fn new(manager: Manager, chunk_bytes: usize) -> Result<Self> {
-        let namespace = Namespace::builder("bench").chunk_tokens(1).build()?;
+        let namespace = Namespace::builder(MODEL).chunk_tokens(1).build()?;
         let connector = Connector::new(manager.clone(), 1)?;
         Ok(Self { manager, connector, namespace, chunk_bytes, prompt: Vec::new() })
     }
@@ -124,9 +125,14 @@ impl Driver {
         Ok(loaded)
     }
 
-    pub(super) async fn finish(self, data: &[u8]) -> Result<()> {
+    /// Loads the last prompt once more, and compares every byte.
+    pub(super) async fn verify(&self, data: &[u8]) -> Result<()> {
         let same = |index, chunk: &[u8]| data.chunks(self.chunk_bytes).nth(index) == Some(chunk);
-        ensure(self.load(same).await? == self.prompt.len(), "the stored bytes")?;
+        ensure(self.load(same).await? == self.prompt.len(), "the stored bytes")
+    }
+
+    pub(super) async fn finish(self, data: &[u8]) -> Result<()> {
+        self.verify(data).await?;
         self.manager.close().await
     }
 }

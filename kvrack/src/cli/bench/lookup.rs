@@ -117,7 +117,7 @@ fn hash_chains() -> f64 {
 }
 
 /// The resident memory that is this process's own, as the pool's is not.
-fn heap_bytes() -> Result<u64> {
+pub(super) fn heap_bytes() -> Result<u64> {
     let status = fs::read_to_string("/proc/self/status")?;
     let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
     let kib = line.and_then(|line| line.trim().strip_suffix(" kB")?.parse::<u64>().ok());

@@ -1,5 +1,7 @@
 //! `kvrack bench`: each figure beside a baseline that is measured in the same run.
 
+#[cfg(any(feature = "nixl", all(feature = "s3", feature = "valkey")))]
+mod chunks;
 mod disk;
 mod gpu;
 mod lookup;
@@ -7,6 +9,8 @@ mod lookup;
 mod nixl;
 mod paged;
 mod raw;
+#[cfg(all(feature = "s3", feature = "valkey"))]
+mod remote;
 mod report;
 mod rounds;
 mod served;
@@ -38,12 +42,17 @@ enum Case {
     Plugin,
     /// The nixl backend with the POSIX plugin, against raw NIXL transfers
     Nixl,
+    /// The s3 and valkey tiers of --config, against their bare clients
+    Remote,
 }
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// What to measure [default: all]
     case: Option<Case>,
+    /// For `remote`: a config with the tiers to measure
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// A folder on the disk to measure. The files are removed afterwards
     #[arg(long, value_name = "DIR", default_value = ".")]
     dir: PathBuf,
@@ -70,18 +79,18 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
         output::note("this is a debug build, so the figures say little; build with --release");
     }
     let cases = match args.case {
-        Some(case) => vec![case.available().map(|()| case)?],
-        None => Case::all_available(),
+        Some(case) => vec![case.available(&args).map(|()| case)?],
+        None => Case::all_available(&args),
     };
     cases.iter().try_for_each(|case| case.check(&args))?;
-    let (mut interrupt, mut report) = (Interrupt::listen()?, Report::default());
+    let (interrupt, mut report) = (Interrupt::listen()?, Report::default());
     let all = async {
         for case in cases {
-            report.0.extend(case.measure(&args).await?);
+            report.0.extend(case.measure(&args, &interrupt).await?);
         }
         Ok(())
     };
-    let outcome = interrupt.unless(all).await;
+    let outcome = all.await;
     if !report.0.is_empty() {
         output::report(&report, json)?;
     }
@@ -90,7 +99,7 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
 
 impl Case {
     /// Says how to get what this build or this machine lacks for it.
-    fn available(self) -> Result<()> {
+    fn available(self, args: &Args) -> Result<()> {
         match self {
             Self::Gpu => gpu::check(),
             #[cfg(feature = "nixl")]
@@ -99,14 +108,21 @@ impl Case {
             Self::Nixl => Err(Error::config(
                 "this command has no NIXL; build it with `cargo build --release --features nixl`",
             )),
+            Self::Remote if !cfg!(all(feature = "s3", feature = "valkey")) => Err(Error::config(
+                "this command lacks s3 or valkey; build it with \
+                 `cargo build --release --features s3,valkey`",
+            )),
+            Self::Remote if args.config.is_none() => Err(Error::input(
+                "`bench remote` needs stores; give --config FILE, with an s3 or valkey tier",
+            )),
             _ => Ok(()),
         }
     }
 
-    fn all_available() -> Vec<Self> {
+    fn all_available(args: &Args) -> Vec<Self> {
         let is_available = |case: &Self| {
             let note = |error: &Error| output::note(format!("passing over a case: {error}"));
-            case.available().inspect_err(note).is_ok()
+            case.available(args).inspect_err(note).is_ok()
         };
         Self::value_variants().iter().copied().filter(is_available).collect()
     }
@@ -123,6 +139,13 @@ impl Case {
                 "this needs {needed} of RAM, and there is {limit}; lower {flag}"
             )));
         }
+        if args.config.is_some() && args.case.is_some_and(|case| case != Self::Remote) {
+            return Err(Error::input("--config is only for `bench remote`; leave it out"));
+        }
+        #[cfg(all(feature = "s3", feature = "valkey"))]
+        if self == Self::Remote {
+            return remote::check(args);
+        }
         let disk = config(&args.dir, json!({"type": "disk", "options": {"path": "."}}), MIB)?;
         if self == Self::Plugin && Manager::builder(disk).check()?.tiers[0].library.is_none() {
             let fix = "`cargo build --release` puts it there";
@@ -133,8 +156,17 @@ impl Case {
         Ok(())
     }
 
-    async fn measure(self, args: &Args) -> Result<Vec<Row>> {
+    async fn measure(self, args: &Args, interrupt: &Interrupt) -> Result<Vec<Row>> {
         let _progress = Progress::new("measuring");
+        #[cfg(all(feature = "s3", feature = "valkey"))]
+        if self == Self::Remote {
+            return remote::run(args, interrupt).await;
+        }
+        interrupt.clone().unless(self.measure_in_scratch(args)).await
+    }
+
+    /// For the cases that leave nothing behind when they are dropped.
+    async fn measure_in_scratch(self, args: &Args) -> Result<Vec<Row>> {
         let scratch = tempfile::Builder::new().prefix("kvrack-bench-").tempdir_in(&args.dir);
         let scratch = scratch
             .map_err(|error| Error::input(format!("--dir: {error}; give a writable folder")))?;
@@ -146,8 +178,7 @@ impl Case {
             Self::Plugin => disk::as_plugin(args, scratch.path()).await,
             #[cfg(feature = "nixl")]
             Self::Nixl => nixl::run(args, scratch.path()).await,
-            #[cfg(not(feature = "nixl"))]
-            Self::Nixl => self.available().map(|()| Vec::new()),
+            _ => self.available(args).map(|()| Vec::new()),
         }
     }
 }

@@ -1,24 +1,21 @@
 //! `nixl` with the POSIX plugin against bare NIXL transfers: the backend alone, which does the same
 //! work, and a full tier through the manager, which also copies and sums.
 
-use std::{
-    cell::Cell, collections::BTreeMap, fs::File, os::unix::fs::OpenOptionsExt, path::Path,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, fs::File, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc};
 
 use kvrack_backend::{
-    Backend, Buffer, BufferMut, Error, ErrorKind, Factory, Header, Key, Read, Record, Result,
-    Segment, Settings,
+    Backend, Buffer, BufferMut, Error, Factory, Header, Key, Read, Record, Result, Segment,
+    Settings,
 };
-use kvrack_memory::{Pool, PoolOptions};
 use kvrack_nixl::{Baseline, NixlFactory};
 use rustix::fs::{FallocateFlags, OFlags, fallocate};
 use serde_json::json;
 
 use super::{
     Args, MIB,
+    chunks::Chunks,
     disk::{Driver, WAYS, capacity, random_data},
-    ensure, open,
+    open,
     report::{Row, Unit},
     rounds::{paired, timed},
 };
@@ -70,36 +67,14 @@ fn direct_file(path: &Path, len: usize) -> Result<File> {
     backed.map_err(|it| Error::input(format!("--dir: {it}; give a disk with room and O_DIRECT")))
 }
 
-/// The pool buffers that both the backend and the baseline write from and read into.
-struct Chunks {
-    sources: Vec<Buffer>,
-    targets: Cell<Vec<BufferMut>>,
-    segments: BTreeMap<u64, Segment>,
-}
-
 impl Chunks {
-    fn new(data: &[u8], chunk_bytes: usize) -> Result<Self> {
-        let capacity = 2 * data.len() as u64;
-        let options = PoolOptions { capacity, preallocate: true, ..PoolOptions::default() };
-        let pool = Pool::new(&options, tokio::runtime::Handle::current())?;
-        let (mut sources, mut targets, mut segments) = (Vec::new(), Vec::new(), BTreeMap::new());
-        let mut reserve = || {
-            let buffer = pool.reserve(chunk_bytes).ok();
-            let buffer = buffer.ok_or_else(|| Error::new(ErrorKind::Full, "the pool is full"))?;
-            segments.extend(buffer.segment().map(|segment| (segment.id(), segment)));
-            Ok::<_, Error>(buffer)
-        };
-        for chunk in data.chunks(chunk_bytes) {
-            let mut source = reserve()?;
-            source.bytes_mut()?.copy_from_slice(chunk);
-            sources.push(source.seal());
-            targets.push(reserve()?);
-        }
-        Ok(Self { sources, targets: Cell::new(targets), segments })
-    }
-
     fn segments(&self) -> Vec<Segment> {
-        self.segments.values().cloned().collect()
+        let targets = self.targets.take();
+        let all = (self.sources.iter().map(Buffer::segment))
+            .chain(targets.iter().map(BufferMut::segment));
+        let by_id: BTreeMap<_, _> = all.flatten().map(|segment| (segment.id(), segment)).collect();
+        self.targets.set(targets);
+        by_id.into_values().collect()
     }
 
     async fn raw_round(&self, baseline: &mut Baseline, file: &File) -> Result<[f64; 2]> {
@@ -143,16 +118,5 @@ impl Chunks {
         }
         backend.flush().await?;
         self.check(filled).map(|()| [write.wall, read.wall])
-    }
-
-    /// Takes the buffers back, and spoils them so that the next read has to fill them again.
-    fn check(&self, mut targets: Vec<BufferMut>) -> Result<()> {
-        ensure(targets.len() == self.sources.len(), "every chunk to load")?;
-        for (target, source) in targets.iter_mut().zip(&self.sources) {
-            ensure(target.bytes()? == source.bytes()?, "the stored bytes")?;
-            target.bytes_mut()?.chunks_mut(MIB).for_each(|part| part[0] ^= 1);
-        }
-        self.targets.set(targets);
-        Ok(())
     }
 }

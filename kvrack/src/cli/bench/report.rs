@@ -14,6 +14,9 @@ pub(super) enum Unit {
     /// The cost is the seconds that this many operations took.
     Microseconds(usize),
     Bytes,
+    /// The cost is the figure itself, in this unit.
+    #[cfg(all(feature = "s3", feature = "valkey"))]
+    Plain(&'static str),
 }
 
 #[derive(Serialize)]
@@ -47,6 +50,8 @@ impl Row {
             }
             Unit::Microseconds(count) => ("µs", medians.map(|time| time * 1e6 / count as f64)),
             Unit::Bytes => ("bytes", medians),
+            #[cfg(all(feature = "s3", feature = "valkey"))]
+            Unit::Plain(unit) => (unit, medians),
         };
         Self {
             case,

@@ -1,0 +1,173 @@
+//! The `s3` and `valkey` tiers of a config: their speed against the bare client, the round trips of
+//! a cold lookup, and the memory that they take beyond the pool.
+//!
+//! Each round removes what it wrote, however it ends. So no part of this is ever dropped: an
+//! interrupt ends it from the inside.
+
+mod client;
+mod relay;
+mod store;
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use kvrack_backend::Result;
+use kvrack_manager::{Manager, Namespace, Scope, Wait};
+use tokio::time::timeout;
+
+use self::{client::Client, store::Store};
+use super::{
+    Args, MIB,
+    chunks::Chunks,
+    disk::{Driver, MODEL, random_data},
+    ensure,
+    lookup::heap_bytes,
+    report::{Row, Unit},
+    rounds::{Costs, paired, timed},
+};
+use crate::cli::{gravest, interrupt::Interrupt, output};
+
+/// A chunk's MiB, and how many such chunks the manager has in flight.
+const SIZES: [(usize, usize); 2] = [(1, 32), (32, 4)];
+const PREFIX_CHUNKS: usize = 128;
+const DELAY: Duration = Duration::from_millis(20);
+const MOST_ROUND_TRIPS: f64 = 5.0;
+const MOST_HEAP_MIB: f64 = 128.0;
+
+pub(super) fn check(args: &Args) -> Result<()> {
+    Store::all(args).map(|(_, notes)| notes.into_iter().for_each(output::note))
+}
+
+pub(super) async fn run(args: &Args, interrupt: &Interrupt) -> Result<Vec<Row>> {
+    let (stores, mut data, mut rows) = (Store::all(args)?.0, random_data(args)?, Vec::new());
+    let (data, idle_heap) = (data.bytes_mut()?, heap_bytes()?);
+    // These are first, since the heap that the bare client leaves behind would count too.
+    for store in &stores {
+        let bench = Bench { args, store, interrupt };
+        rows.push(bench.memory(data, idle_heap).await.map_err(|error| store.blame(error))?);
+    }
+    for store in &stores {
+        let bench = Bench { args, store, interrupt };
+        rows.push(bench.lookup().await.map_err(|error| store.blame(error))?);
+        for size in SIZES {
+            rows.extend(bench.speed(data, size).await.map_err(|error| store.blame(error))?);
+        }
+    }
+    Ok(rows)
+}
+
+struct Bench<'a> {
+    args: &'a Args,
+    store: &'a Store,
+    interrupt: &'a Interrupt,
+}
+
+impl Bench<'_> {
+    fn row(&self, work: &str, unit: Unit, baseline: &'static str, costs: &Costs) -> Row {
+        Row::new("remote", format!("{}: {work}", self.store.name()), unit, baseline, costs)
+    }
+
+    async fn speed(&self, data: &mut [u8], (mib, lanes): (usize, usize)) -> Result<Vec<Row>> {
+        let (chunks, rounds) = (Chunks::new(data, mib * MIB)?, self.args.rounds);
+        let (backend, bare) = self.store.clients().await?;
+        let round = async |client: &Arc<Client>| client.round(&chunks, lanes, self.interrupt).await;
+        let alone = paired(rounds, async || round(&backend).await, async || round(&bare).await);
+        let alone = alone.await?;
+        backend.close().await?;
+
+        let manager = self.store.manager().await?;
+        let mut driver = Driver::new(manager.clone(), mib * MIB)?;
+        let ours = async || self.managed_round(&manager, &mut driver, data).await;
+        let managed = paired(rounds, ours, async || round(&bare).await).await?;
+        manager.close().await?;
+
+        let mut rows = Vec::new();
+        for (what, costs) in [("backend", alone), ("tier", managed)] {
+            rows.extend(["write", "read"].into_iter().zip(costs).map(|(way, costs)| {
+                let work = format!("{what}: {way}, {mib} MiB chunks");
+                self.row(&work, Unit::Throughput(self.args.data), "bare client", &costs)
+            }));
+        }
+        Ok(rows)
+    }
+
+    async fn managed_round(
+        &self,
+        manager: &Manager,
+        driver: &mut Driver,
+        data: &mut [u8],
+    ) -> Result<[f64; 2]> {
+        let round = async {
+            let spent = driver.round(data).await?;
+            driver.verify(data).await.map(|()| spent.map(|spent| spent.wall))
+        };
+        self.tidily(manager, round).await
+    }
+
+    /// How far the heap rises over `idle_heap` while chunks of both sizes go both ways.
+    async fn memory(&self, data: &mut [u8], idle_heap: u64) -> Result<Row> {
+        let rounds = async {
+            let manager = self.store.manager().await?;
+            for (mib, _) in SIZES {
+                let mut driver = Driver::new(manager.clone(), mib * MIB)?;
+                self.managed_round(&manager, &mut driver, data).await?;
+            }
+            manager.close().await
+        };
+        let (mut rounds, mut peak) = (pin!(rounds), idle_heap);
+        let ended = loop {
+            peak = peak.max(heap_bytes().unwrap_or(peak));
+            if let Ok(ended) = timeout(Duration::from_millis(1), &mut rounds).await {
+                break ended;
+            }
+        };
+        let costs =
+            Costs(vec![(ended.map(|()| peak - idle_heap)? as f64 / MIB as f64, MOST_HEAP_MIB)]);
+        Ok(self.row("peak RAM beyond the pool", Unit::Plain("MiB"), "the budget", &costs))
+    }
+
+    async fn lookup(&self) -> Result<Row> {
+        let relayed = self.store.behind_relay(DELAY)?;
+        let manager = relayed.as_ref().map_or(self.store, |(store, _)| store).manager().await?;
+        let chain =
+            Namespace::builder(MODEL).chunk_tokens(1).build()?.chain(&[0; PREFIX_CHUNKS])?;
+        let cold_lookup = async |chunks| {
+            // The store keeps the records, and the manager forgets that it does.
+            manager.clear(Scope::All).await?;
+            let chain = chain.prefix(chunks);
+            let (hits, spent) = timed(async { Ok(manager.lookup(&chain).await.chunks()) }).await?;
+            ensure(hits == chunks, "every chunk to hit").map(|()| [spent.wall])
+        };
+        let rounds = async {
+            manager.put(&chain, &[[1]; PREFIX_CHUNKS], Wait::ForRoom).await?;
+            manager.flush().await?;
+            let prefix = async || cold_lookup(PREFIX_CHUNKS).await;
+            paired(self.args.rounds, prefix, async || cold_lookup(1).await).await
+        };
+        let [Costs(times)] = self.tidily(&manager, rounds).await?;
+        manager.close().await?;
+
+        // The lookup of one chunk is the round trip, whether or not it went through the relay.
+        let millis = times.iter().map(|(_, trip)| trip * 1e3).sum::<f64>() / times.len() as f64;
+        let trips = times.iter().map(|(lookup, trip)| (lookup / trip, MOST_ROUND_TRIPS));
+        let work = format!("cold lookup of {PREFIX_CHUNKS} chunks, {millis:.1} ms away");
+        Ok(self.row(&work, Unit::Plain("round trips"), "the budget", &Costs(trips.collect())))
+    }
+
+    /// Does `work` unless it is interrupted, and then removes what it stored.
+    async fn tidily<T>(
+        &self,
+        manager: &Manager,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let result = self.interrupt.clone().unless(work).await;
+        // The flush ends the writes that are under way, which would outlive the clear.
+        let flushed = manager.flush().await;
+        let cleared = flushed.and(manager.clear_shared(Scope::Model(MODEL.into())).await);
+        let cause = manager.status().await?.tiers.pop().and_then(|tier| tier.last_error);
+        let result = result.map_err(|error| match cause {
+            Some(cause) => error.context(format_args!("after {cause:?}")),
+            None => error,
+        });
+        gravest([result.as_ref().map(drop).map_err(Clone::clone), cleared]).and(result)
+    }
+}
