@@ -1,0 +1,89 @@
+//! The servers behind one interface.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use kvrack_test_servers::{Minio, Valkey};
+use serde_json::{Value, json};
+
+use crate::host::with;
+
+pub(super) enum Store {
+    Minio(Minio),
+    Valkey(Valkey),
+}
+
+macro_rules! on_server {
+    ($store:expr, $($call:tt)*) => {
+        match $store {
+            Store::Minio(server) => server.$($call)*,
+            Store::Valkey(server) => server.$($call)*,
+        }
+    };
+}
+
+impl Store {
+    pub(super) fn minio() -> Self {
+        Self::Minio(Minio::start())
+    }
+
+    pub(super) fn valkey() -> Self {
+        Self::Valkey(Valkey::start())
+    }
+
+    pub(super) fn cluster() -> Self {
+        Self::Valkey(Valkey::cluster())
+    }
+
+    pub(super) fn kind(&self) -> &'static str {
+        if matches!(self, Self::Minio(_)) { "s3" } else { "valkey" }
+    }
+
+    pub(super) fn tier(&self) -> Value {
+        self.tier_with(json!({}))
+    }
+
+    pub(super) fn tier_with(&self, options: Value) -> Value {
+        json!({"type": self.kind(), "options": with(on_server!(self, options()), options)})
+    }
+
+    pub(super) fn port(&self) -> u16 {
+        on_server!(self, port())
+    }
+
+    pub(super) fn stop(&mut self) {
+        on_server!(self, stop());
+    }
+
+    pub(super) fn restart(&mut self) {
+        on_server!(self, restart());
+    }
+
+    /// Sorted, and without what start-up writes for a moment to try its rights.
+    pub(super) fn names(&self) -> Vec<String> {
+        on_server!(self, names()).into_iter().filter(|name| !name.contains("probe")).collect()
+    }
+
+    /// Returns once it has this many names.
+    pub(super) fn wait_for(&self, names: u64) {
+        let start = Instant::now();
+        while (self.names().len() as u64) < names {
+            assert!(start.elapsed() < super::PATIENCE, "the store never had {names} names");
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    pub(super) fn delete(&self, name: &str) {
+        on_server!(self, delete(name));
+    }
+
+    pub(super) fn damage(&self, name: &str) {
+        on_server!(self, damage(name));
+    }
+
+    pub(super) fn write(&self, name: &str, bytes: &[u8]) {
+        on_server!(self, write(name, bytes));
+    }
+}
