@@ -1,6 +1,7 @@
 """What runs in an engine's process. Only there do these functions import vLLM."""
 
 import collections
+import copy
 import dataclasses
 import json
 import logging
@@ -9,6 +10,7 @@ import os
 import signal
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 SHAPE = {
     "vocab_size": 1024,
@@ -361,6 +363,29 @@ def connect_as_if(part, name, value):
         type(connector)(config, connector.role, connector._kv_cache_config).shutdown()
     finally:
         setattr(getattr(config, part), name, before)
+
+
+def connect_on_a_gpu(is_rocm):
+    """Makes another connector as if on a GPU, and gives the attention that its rank would name."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    worker = get_kv_transfer_group()
+    with (
+        mock.patch("kvrack.vllm._settings.current_platform", is_rocm=lambda: is_rocm),
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch.object(worker._vllm_config.device_config, "device_type", "cuda"),
+    ):
+        connect_as_if("device_config", "device_type", "cuda")
+        return worker.get_handshake_metadata().fields["attention"]
+
+
+def native_copy_settings():
+    """The threads and the kernel's threshold that the worker hands to the native module."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    with mock.patch("kvrack._native.Worker", return_value=mock.Mock(chunk_bytes=1)) as native:
+        copy.copy(get_kv_transfer_group()).register_kv_caches(collections.defaultdict(mock.Mock))
+    return native.call_args.args[-2:]
 
 
 def connect_without_privilege():

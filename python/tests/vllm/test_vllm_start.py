@@ -12,9 +12,11 @@ def test_a_config_starts_a_server_that_ends_after_its_last_engine(engine, home):
     socket, config = home / "own.sock", home / "own.json"
     config.write_text(json.dumps({"server": {"socket": str(socket)}, "tiers": [RAM]}))
     (home / "kvrack.py").write_text("raise SystemExit(1)")
-    cached = engine({"config": str(config), "chunk_tokens": 2 * CHUNK}, policy="fail")
+    extra = {"config": str(config), "chunk_tokens": 2 * CHUNK, "threads": 3, "kernel_threshold": 99}
+    cached = engine(extra, policy="fail")
     (home / "kvrack.py").unlink()
     assert "recompute" in cached.logged()[0]
+    assert cached.native_copy_settings() == (3, 99)
     cached.ask(prompt(1))
     cached.forget()
     assert cached.ask(prompt(1)).cached == 2 * CHUNK
@@ -39,6 +41,7 @@ def test_mistakes_are_refused_with_the_reason(engine, serve, home):
         ({"sokcet": "x"}, "no key 'sokcet'; the keys are socket, "),
         ({"socket": "x", "config": "y"}, "not both"),
         ({"threads": "2"}, "threads is '2'; give a whole number"),
+        ({"kernel_threshold": 0}, "kernel_threshold is 0; give a whole number"),
         ({"cache_media": "no"}, "give true or false"),
         ({"chunk_tokens": 200}, "a multiple of 128"),
         ({"socket": str(home / "absent.sock")}, "absent.sock"),
@@ -55,6 +58,9 @@ def test_mistakes_are_refused_with_the_reason(engine, serve, home):
     ]:
         with pytest.raises(Failed, match=reason):
             running.connect_as_if(*setting)
+    assert running.connect_on_a_gpu(is_rocm=False).endswith(" on sm_90")
+    with pytest.raises(Failed, match="its KV cache is on ROCm"):
+        running.connect_on_a_gpu(is_rocm=True)
     for kind, changes, reason in [
         ("CrossAttentionSpec", {}, "it has layers of CrossAttentionSpec"),
         ("FullAttentionSpec", {"layer_names": []}, "pipeline stages has no layer of a full group"),
