@@ -36,7 +36,7 @@ struct Download<'a> {
 }
 
 impl Bucket {
-    /// All ranges go out at once, for as far as the buffer reaches: it seldom outreaches the object.
+    /// All ranges go out at once, to the end of the buffer, which is seldom past the object's.
     pub(crate) async fn download(
         &self,
         name: &str,

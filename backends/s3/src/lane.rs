@@ -1,17 +1,22 @@
 //! Sends one kind of request: so many at once, with retries, and never past a deadline.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
 use aws_sdk_s3::Client;
 use tokio::{
     sync::{Semaphore, SemaphorePermit},
     time::{Instant, sleep_until, timeout_at},
 };
+use tracing::{Dispatch, instrument::WithSubscriber, subscriber::NoSubscriber};
 
 use crate::failure::Failure;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+
+/// Takes the SDK's log of a request, which shows the access key's id. `Dispatch::none` would do,
+/// but it can turn those messages off for a host program's own requests too.
+static UNHEARD: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(NoSubscriber::new()));
 
 /// It has connections of its own, so that no lookup waits behind a payload, even in HTTP/2.
 pub(crate) struct Lane {
@@ -62,6 +67,7 @@ impl Attempts<'_> {
         &mut self,
         attempt: impl Future<Output = Result<T, E>>,
     ) -> Option<Result<T, Failure>> {
+        let attempt = attempt.with_subscriber(UNHEARD.clone());
         let failure = match timeout_at(self.deadline, attempt).await {
             Ok(Ok(answer)) => return Some(Ok(answer)),
             Ok(Err(error)) => error.into(),

@@ -29,8 +29,7 @@ async fn they_come_from_files_or_the_standard_chain_and_reach_no_log() {
             .output()
             .unwrap();
         let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        let leak = log.lines().find(|line| values.iter().any(|secret| line.contains(secret)));
-        assert_eq!(leak, None);
+        assert_eq!(log.lines().find(|line| values.iter().any(|it| line.contains(it))), None);
         assert!(log.contains("TRACE"));
         if output.status.success() { Ok(()) } else { Err(log) }
     };
