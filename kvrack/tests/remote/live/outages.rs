@@ -33,7 +33,7 @@ fn a_replay_goes_on_while_the_server_is_down_and_uses_it_again_when_it_is_back(m
     let mut send = |first| input.write_all(trace(first).as_bytes()).unwrap();
 
     send(100);
-    store.wait_for(DISTINCT);
+    store.wait_for(|names| names.len() as u64 >= DISTINCT);
     store.stop();
     [100, 101, 102].into_iter().for_each(&mut send);
     logged("bypassed");

@@ -59,8 +59,8 @@ fn no_output_has_a_secret_of_s3() {
     hides("s3", &minio.options(), ("secret_access_key", Minio::SECRET), 0);
     hides("s3", &minio.options(), ("secret_access_key", WRONG), 2);
     let temporary = minio.options_allowing(&["s3:*"]);
-    let secrets =
-        ["secret_access_key", "session_token"].map(|key| temporary[key].as_str().unwrap());
+    let secrets = ["access_key_id", "secret_access_key", "session_token"]
+        .map(|key| temporary[key].as_str().unwrap());
     keeps_secrets(&host(json!({"type": "s3", "options": temporary})), &secrets, 0);
 }
 

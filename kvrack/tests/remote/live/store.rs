@@ -41,6 +41,10 @@ impl Store {
         if matches!(self, Self::Minio(_)) { "s3" } else { "valkey" }
     }
 
+    pub(super) fn is_cluster(&self) -> bool {
+        matches!(self, Self::Valkey(server) if server.on_each::<String>("PING").len() > 1)
+    }
+
     pub(super) fn tier(&self) -> Value {
         self.tier_with(json!({}))
     }
@@ -66,11 +70,11 @@ impl Store {
         on_server!(self, names()).into_iter().filter(|name| !name.contains("probe")).collect()
     }
 
-    /// Returns once it has this many names.
-    pub(super) fn wait_for(&self, names: u64) {
+    /// Returns once its names are as wanted.
+    pub(super) fn wait_for(&self, holds: impl Fn(&[String]) -> bool) {
         let start = Instant::now();
-        while (self.names().len() as u64) < names {
-            assert!(start.elapsed() < super::PATIENCE, "the store never had {names} names");
+        while !holds(&self.names()) {
+            assert!(start.elapsed() < super::PATIENCE, "the store has only {:?}", self.names());
             thread::sleep(Duration::from_millis(10));
         }
     }
