@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use crate::{bucket::Bucket, config::Config, probe, removal::MAX_NAMES, upload::Upload};
 
-/// The keys in a call, and on a page of a scan. They share one deadline.
+/// The keys in a call, and in a step of a scan or a purge. They share one deadline.
 const MAX_BATCH: usize = 128;
 
 /// Opens `s3` tiers.
@@ -141,7 +141,7 @@ impl Backend for S3 {
 
     async fn purge(&self, filter: KeyFilter, cursor: Cursor) -> Result<Purged> {
         let deadline = self.deadline();
-        let (mut keys, next) = self.list(&cursor, MAX_NAMES, deadline).await?;
+        let (mut keys, next) = self.list(&cursor, MAX_BATCH, deadline).await?;
         keys.retain(|key| filter.matches(key));
         for batch in keys.chunks(MAX_NAMES) {
             self.bucket.remove(batch, deadline).await.into_iter().collect::<Result<()>>()?;

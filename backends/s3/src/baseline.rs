@@ -4,7 +4,7 @@ use aws_sdk_s3::{Client, types::ChecksumAlgorithm};
 use bytes::Bytes;
 use kvrack_backend::{Buffer, Result, Settings};
 
-use crate::{client::Clients, config::Config, download::receive, failure::Failure};
+use crate::{client::Clients, config::Config, download::receive, failure::Failure, lane::unheard};
 
 /// The backend's client, with none of its parts, ranges, limits, deadlines or retries. Names are
 /// under the tier's prefix.
@@ -27,20 +27,21 @@ impl Baseline {
         let put =
             put.set_checksum_algorithm(self.config.checksums.then_some(ChecksumAlgorithm::Crc32));
         let put = put.body(Bytes::from_owner(OnHost(data)).into());
-        put.customize().disable_payload_signing().send().await.map_err(Failure::from)?;
+        unheard(put.customize().disable_payload_signing().send()).await.map_err(Failure::from)?;
         Ok(())
     }
 
     /// One `GetObject`, of an object that is as long as `into`.
     pub async fn get(&self, name: &str, into: &mut [u8]) -> Result<()> {
         let get = self.client.get_object().bucket(&self.config.bucket).key(self.key(name));
-        Ok(receive(get.send().await.map_err(Failure::from)?.body, into).await?)
+        let object = unheard(get.send()).await.map_err(Failure::from)?;
+        Ok(unheard(receive(object.body, into)).await?)
     }
 
     /// One `DeleteObject`.
     pub async fn remove(&self, name: &str) -> Result<()> {
         let delete = self.client.delete_object().bucket(&self.config.bucket).key(self.key(name));
-        Ok(delete.send().await.map(drop).map_err(Failure::from)?)
+        Ok(unheard(delete.send()).await.map(drop).map_err(Failure::from)?)
     }
 
     fn key(&self, name: &str) -> String {

@@ -50,6 +50,11 @@ impl Body for Stretch {
         Poll::Ready((!self.left.is_empty()).then(|| self.next_frame()))
     }
 
+    /// Without it, the SDK takes the wait for the answer for a stalled upload.
+    fn is_end_stream(&self) -> bool {
+        self.left.is_empty()
+    }
+
     fn size_hint(&self) -> SizeHint {
         SizeHint::with_exact(self.left.len() as u64)
     }

@@ -1,13 +1,23 @@
 //! Why a request failed, and whether another attempt can help.
 
-use std::{error::Error as StdError, fmt, iter};
+use std::{error::Error as StdError, fmt, io, iter};
 
 use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_s3::{
-    error::{ProvideErrorMetadata, SdkError},
+    error::{ErrorMetadata, ProvideErrorMetadata, SdkError},
     primitives::ByteStreamError,
 };
 use kvrack_backend::{Error, ErrorKind};
+
+/// Refusals by a token service that the SDK does not know to be final.
+const REFUSED_IDENTITY: [&str; 6] = [
+    "AccessDenied",
+    "ExpiredToken",
+    "InvalidClientTokenId",
+    "InvalidParameterValue",
+    "SignatureDoesNotMatch",
+    "ValidationError",
+];
 
 #[derive(Debug)]
 pub(crate) enum Failure {
@@ -17,8 +27,10 @@ pub(crate) enum Failure {
     Unreachable(String),
     /// The answer ended early, stalled, or was not the one asked for.
     Broken(String),
-    /// The standard chain has none.
+    /// The standard chain has none, or a provider in it is set up wrongly.
     NoCredentials(String),
+    /// A provider of credentials is down or out of reach.
+    ProviderDown(String),
     /// The object is no record, or not the one expected.
     Damaged(String),
     /// The deadline passed.
@@ -41,7 +53,7 @@ impl Failure {
             Self::Refused { status: 501 | 505 | 507, .. } => 1,
             Self::Refused { status: 200 | 408 | 409 | 429 | 500.., .. } => 8,
             Self::Refused { code, .. } if code == "RequestTimeout" => 3,
-            Self::Unreachable(_) | Self::Broken(_) => 3,
+            Self::Unreachable(_) | Self::ProviderDown(_) | Self::Broken(_) => 3,
             _ => 1,
         }
     }
@@ -49,10 +61,7 @@ impl Failure {
 
 impl<E: ProvideErrorMetadata + StdError + 'static> From<SdkError<E>> for Failure {
     fn from(error: SdkError<E>) -> Self {
-        let has_no_credentials = causes(&error).any(|cause| {
-            use CredentialsError::{CredentialsNotLoaded, InvalidConfiguration};
-            matches!(cause.downcast_ref(), Some(CredentialsNotLoaded(_) | InvalidConfiguration(_)))
-        });
+        let providers = || causes(&error).filter_map(|it| it.downcast_ref::<CredentialsError>());
         // The rest of an error's body can repeat the request's credentials.
         let (code, message) = (error.code().unwrap_or_default(), error.message());
         match error.raw_response() {
@@ -63,7 +72,8 @@ impl<E: ProvideErrorMetadata + StdError + 'static> From<SdkError<E>> for Failure
                 region: raw.headers().get("x-amz-bucket-region").map(str::to_owned),
             },
             Some(_) => Self::Broken(root_cause(&error)),
-            None if has_no_credentials => Self::NoCredentials(root_cause(&error)),
+            None if providers().any(is_mistake) => Self::NoCredentials(root_cause(&error)),
+            None if providers().next().is_some() => Self::ProviderDown(root_cause(&error)),
             None => Self::Unreachable(root_cause(&error)),
         }
     }
@@ -97,10 +107,24 @@ impl fmt::Display for Failure {
             Self::Unreachable(cause) => write!(f, "cannot reach the store: {cause}"),
             Self::Broken(cause) => write!(f, "the store's answer is broken: {cause}"),
             Self::NoCredentials(cause) => write!(f, "there are no credentials: {cause}"),
+            Self::ProviderDown(cause) => write!(f, "cannot get credentials: {cause}"),
             Self::Damaged(problem) => f.write_str(problem),
             Self::Late => f.write_str("the store did not answer in time"),
         }
     }
+}
+
+/// Whether waiting will not heal it. A `ProviderError` can be either, and only its source tells.
+fn is_mistake(error: &CredentialsError) -> bool {
+    use CredentialsError::{CredentialsNotLoaded, InvalidConfiguration, NonRecoverable};
+    // A connection's I/O error lies deeper than a token file's.
+    let is_local = |source: Cause<'_>| {
+        source.is::<io::Error>() || source.to_string().contains("external process")
+    };
+    let mut codes = causes(error).filter_map(|it| it.downcast_ref::<ErrorMetadata>()?.code());
+    matches!(error, CredentialsNotLoaded(_) | InvalidConfiguration(_) | NonRecoverable(_))
+        || error.source().is_some_and(is_local)
+        || codes.any(|code| REFUSED_IDENTITY.contains(&code))
 }
 
 type Cause<'a> = &'a (dyn StdError + 'static);

@@ -18,6 +18,11 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 /// but it can turn those messages off for a host program's own requests too.
 static UNHEARD: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(NoSubscriber::new()));
 
+/// Every request must pass through here.
+pub(crate) fn unheard<F: Future>(request: F) -> impl Future<Output = F::Output> {
+    request.with_subscriber(UNHEARD.clone())
+}
+
 /// It has connections of its own, so that no lookup waits behind a payload, even in HTTP/2.
 pub(crate) struct Lane {
     pub(crate) client: Client,
@@ -67,8 +72,7 @@ impl Attempts<'_> {
         &mut self,
         attempt: impl Future<Output = Result<T, E>>,
     ) -> Option<Result<T, Failure>> {
-        let attempt = attempt.with_subscriber(UNHEARD.clone());
-        let failure = match timeout_at(self.deadline, attempt).await {
+        let failure = match timeout_at(self.deadline, unheard(attempt)).await {
             Ok(Ok(answer)) => return Some(Ok(answer)),
             Ok(Err(error)) => error.into(),
             Err(_) => Failure::Late,

@@ -74,8 +74,8 @@ fn mistake(permission: &str, failure: &Failure) -> Option<String> {
             (*status, code.as_str(), message, region)
         }
         Failure::NoCredentials(_) => {
-            let fix = "set options.access_key_id and secret_access_key, or give credentials to \
-                       the standard AWS chain";
+            let fix = "set options.access_key_id and secret_access_key, or correct what the \
+                       standard AWS chain reads: its variables, profile, token file or process";
             return Some(fix.into());
         }
         // The TLS library's error arrives inside I/O errors, which pass on only its text.

@@ -51,6 +51,14 @@ async fn a_cut_or_stalled_body_is_read_again() {
 }
 
 #[tokio::test]
+async fn a_slow_answer_to_an_upload_is_no_stall() {
+    let (_minio, proxy, s3) = proxied().await;
+    // Twice the longest grace that a stalled body gets.
+    proxy.delay(Duration::from_secs(6));
+    assert_eq!((put(&*s3, &record(1, 1000)).await, proxy.count("PUT")), (Ok(()), 1));
+}
+
+#[tokio::test]
 async fn a_wrong_range_is_refused() {
     let ((_minio, proxy, s3), large) = (proxied().await, record(1, LARGE));
     put(&*s3, &large).await.unwrap();

@@ -108,6 +108,15 @@ async fn a_purge_follows_short_pages_reads_nothing_and_spares_other_names() {
 }
 
 #[tokio::test]
+async fn a_step_of_a_purge_is_one_batch() {
+    let minio = Minio::start();
+    let s3 = open(minio.options()).await;
+    put_small(&*s3, 130).await;
+    let step = s3.purge(KeyFilter { mask: 0, bits: 0 }, Cursor::default()).await.unwrap();
+    assert_eq!((step.count, step.next.is_some()), (s3.info().max_batch as u64, true));
+}
+
+#[tokio::test]
 async fn the_baseline_makes_a_round_trip_under_the_prefix() {
     let minio = Minio::start();
     let bare = Baseline::open(&settings(with(minio.options(), "prefix", "p"))).await.unwrap();
