@@ -48,7 +48,12 @@ pub(crate) fn explain(error: &RedisError) -> Error {
 
 /// The client gives these no kind of their own.
 fn from_text(text: &str) -> Error {
-    if text.contains("invalid peer certificate") {
+    if text.contains("certificate not valid for name") {
+        Error::config(format!(
+            "{text}; use a name from the certificate in options.url, and in a cluster as each \
+             node's cluster-announce-hostname"
+        ))
+    } else if text.contains("invalid peer certificate") {
         Error::config(format!(
             "{text}; set options.ca_file to the authority that signed it, and use a host in \
              options.url that it names"

@@ -23,6 +23,8 @@ const MAX_SCANS: usize = 16;
 struct Place {
     scan: u64,
     step: u64,
+    /// The fingerprint of the primaries, among which `node` is an index.
+    primaries: u64,
     node: u64,
     /// The node's own cursor.
     position: u64,
@@ -31,16 +33,17 @@ struct Place {
 impl Place {
     fn of(cursor: &Cursor) -> Result<Self> {
         let numbers = match cursor.0.as_chunks() {
-            ([], []) => [fastrand::u64(..), 0, 0, 0],
-            (&[a, b, c, d], []) => [a, b, c, d].map(u64::from_le_bytes),
+            ([], []) => [fastrand::u64(..), 0, 0, 0, 0],
+            (&[a, b, c, d, e], []) => [a, b, c, d, e].map(u64::from_le_bytes),
             _ => return Err(Error::input("the cursor is not one of this backend's")),
         };
-        let [scan, step, node, position] = numbers;
-        Ok(Self { scan, step, node, position })
+        let [scan, step, primaries, node, position] = numbers;
+        Ok(Self { scan, step, primaries, node, position })
     }
 
     fn cursor(self) -> Cursor {
-        Cursor([self.scan, self.step, self.node, self.position].map(u64::to_le_bytes).concat())
+        let Self { scan, step, primaries, node, position } = self;
+        Cursor([scan, step, primaries, node, position].map(u64::to_le_bytes).concat())
     }
 }
 
@@ -114,7 +117,9 @@ impl Valkey {
     /// One step's names, and where the next step starts.
     async fn walk(&self, place: Place, deadline: Instant) -> Result<(Vec<String>, Option<Cursor>)> {
         let topology = self.router.topology(place.step == 0, deadline).await?;
-        let Some(node) = topology.primaries.get(place.node as usize) else {
+        let primaries = topology.fingerprint();
+        let is_same = place.step == 0 || place.primaries == primaries;
+        let Some(node) = topology.primaries.get(place.node as usize).filter(|_| is_same) else {
             return Err(Error::new(
                 ErrorKind::Io,
                 "the cluster changed during a scan; start it again",
@@ -124,7 +129,7 @@ impl Valkey {
         scan.arg(place.position).arg("MATCH").arg(self.names.pattern()).arg("COUNT").arg(STEP);
         let (position, names): (u64, Vec<Vec<u8>>) = parse(node.ask(&scan, deadline).await?)?;
         let node = place.node + u64::from(position == 0);
-        let next = Place { step: place.step + 1, node, position, ..place };
+        let next = Place { step: place.step + 1, primaries, node, position, ..place };
         let names = names.into_iter().filter_map(|name| String::from_utf8(name).ok());
         Ok((names.collect(), (node < topology.primaries.len() as u64).then(|| next.cursor())))
     }

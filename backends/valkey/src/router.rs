@@ -3,9 +3,12 @@
 //! The client's own cluster connection takes a pipeline for one slot only. Here a batch is one
 //! pipeline to each node, whatever its slots.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
@@ -32,6 +35,8 @@ pub(crate) struct Router {
     seeds: Vec<Arc<Node>>,
     /// The nodes of the last topology, and those that slots were seen to move to.
     known: Mutex<Vec<Arc<Node>>>,
+    /// Those that have answered `CLUSTERDOWN` since the last discovery, and may be cut off.
+    doubted: Mutex<Vec<Arc<Node>>>,
     topology: Renewable<Arc<Topology>>,
     cluster: Option<bool>,
     connections: usize,
@@ -44,7 +49,8 @@ impl Router {
         let seeds =
             config.clients()?.into_iter().map(|client| Arc::new(Node::new(client, connections)));
         let (known, topology, closed) = (Mutex::default(), Renewable::new(), false.into());
-        Ok(Self { seeds: seeds.collect(), known, topology, cluster, connections, closed })
+        let doubted = Mutex::default();
+        Ok(Self { seeds: seeds.collect(), known, doubted, topology, cluster, connections, closed })
     }
 
     pub(crate) async fn one(
@@ -100,9 +106,16 @@ impl Router {
                             pending.push((at, None));
                         }
                         Err(error) if error.code() == Some("ASK") => {
-                            pending.push((at, self.importer(node, error.detail())));
+                            let topology = topology.as_deref().ok();
+                            pending.push((at, self.importer(node, topology, error.detail())));
                         }
-                        Err(error) => results[at] = Err(node.blame(errors::explain(&error))),
+                        Err(error) => {
+                            if error.code() == Some("CLUSTERDOWN") {
+                                is_stale = true;
+                                self.doubt(node);
+                            }
+                            results[at] = Err(node.blame(errors::explain(&error)));
+                        }
                     }
                 }
             }
@@ -143,13 +156,40 @@ impl Router {
         learnt.clone().inspect_err(|_| self.topology.discard(attempt))
     }
 
-    /// Believes the first node that answers, so that a dead one delays nothing.
+    fn doubt(&self, node: &Arc<Node>) {
+        let mut doubted = self.doubted.lock();
+        if !doubted.iter().any(|it| Arc::ptr_eq(it, node)) {
+            doubted.push(node.clone());
+        }
+    }
+
     async fn discover(&self, deadline: Instant) -> Result<Arc<Topology>> {
         let mut known = self.known.lock().clone();
         fastrand::shuffle(&mut known);
+        let doubted = mem::take(&mut *self.doubted.lock());
+        if !doubted.is_empty() {
+            // No seed, since it can be a doubted node under another name.
+            let others =
+                known.iter().filter(|node| !doubted.iter().any(|it| Arc::ptr_eq(it, node)));
+            let others = others.take(INFORMANTS).collect();
+            if let Ok(topology) = self.ask_around(others, &known, deadline).await {
+                return Ok(topology);
+            }
+        }
+        let informants = self.seeds.iter().chain(known.iter().take(INFORMANTS)).collect();
+        self.ask_around(informants, &known, deadline).await
+    }
+
+    /// Believes the first node that answers, so that a dead one delays nothing.
+    async fn ask_around(
+        &self,
+        informants: Vec<&Arc<Node>>,
+        known: &[Arc<Node>],
+        deadline: Instant,
+    ) -> Result<Arc<Topology>> {
         let mut answers = FuturesUnordered::new();
-        for node in self.seeds.iter().chain(known.iter().take(INFORMANTS)) {
-            answers.push(self.learn_from(node, &known, deadline));
+        for node in informants {
+            answers.push(self.learn_from(node, known, deadline));
         }
         let mut failure = errors::timed_out();
         while let Some(answer) = answers.next().await {
@@ -178,7 +218,7 @@ impl Router {
             (true, _) => {
                 let topology =
                     Topology::of_cluster(node, known, self.connections, deadline).await?;
-                self.known.lock().clone_from(&topology.primaries);
+                *self.known.lock() = topology.members.values().cloned().collect();
                 return Ok(topology);
             }
         };
@@ -186,9 +226,19 @@ impl Router {
     }
 
     /// The node that an `ASK` from `node` names, as `SLOT HOST:PORT`.
-    fn importer(&self, node: &Node, detail: Option<&str>) -> Option<Arc<Node>> {
+    fn importer(
+        &self,
+        node: &Node,
+        topology: Option<&Topology>,
+        detail: Option<&str>,
+    ) -> Option<Arc<Node>> {
         let (host, port) = detail?.split_once(' ')?.1.rsplit_once(':')?;
-        let new = Arc::new(node.peer(host, port.parse().ok()?, 1).ok()?);
+        let port = port.parse().ok()?;
+        // Under TLS it may go by a name that a redirect does not give.
+        if let Some(member) = topology.and_then(|it| it.members.get(&(host.to_owned(), port))) {
+            return Some(member.clone());
+        }
+        let new = Arc::new(node.peer(host, port, 1).ok()?);
         let mut known = self.known.lock();
         known.iter().find(|old| old.address() == new.address()).cloned().or_else(|| {
             known.push(new.clone());

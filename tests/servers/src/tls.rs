@@ -7,7 +7,7 @@ use std::{
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
-/// The PEM files for a server at 127.0.0.1.
+/// The PEM files for a server on loopback.
 pub struct Certificates {
     /// The authority's certificate, which a client must trust.
     pub ca: PathBuf,
@@ -20,13 +20,17 @@ pub struct Certificates {
 impl Certificates {
     /// Writes `ca.crt`, `public.crt` and `private.key` into `folder`. MinIO wants the last two names.
     pub fn create(folder: &Path) -> Self {
+        Self::for_host(folder, "127.0.0.1")
+    }
+
+    pub(crate) fn for_host(folder: &Path, host: &str) -> Self {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         authority.distinguished_name.push(DnType::CommonName, "kvrack test authority");
         let authority =
             CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
-        let server = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+        let server = CertificateParams::new([host.to_owned()]).unwrap();
         let server = server.signed_by(&key, &authority).unwrap();
 
         fs::create_dir_all(folder).unwrap();

@@ -24,22 +24,41 @@ pub struct Valkey {
 impl Valkey {
     /// One server.
     pub fn start() -> Self {
-        Self::launch(1, false)
+        Self::launch(1, 1, None)
     }
 
     /// One server that speaks only TLS, with a private authority.
     pub fn with_tls() -> Self {
-        Self::launch(1, true)
+        Self::launch(1, 1, Some("127.0.0.1"))
     }
 
     /// A cluster of three primaries.
     pub fn cluster() -> Self {
-        Self::launch(3, false)
+        Self::launch(3, 3, None)
     }
 
     /// A cluster of three primaries that speak only TLS.
     pub fn cluster_with_tls() -> Self {
-        Self::launch(3, true)
+        Self::launch(3, 3, Some("127.0.0.1"))
+    }
+
+    /// The same, with a certificate that names only `localhost`.
+    pub fn cluster_with_named_tls() -> Self {
+        Self::launch(3, 3, Some("localhost"))
+    }
+
+    /// A cluster of one primary, the first node, and its replica.
+    pub fn shard() -> Self {
+        let valkey = Self::launch(2, 1, None);
+        let ids = valkey.on_each::<String>("CLUSTER MYID");
+        // A replica is listed only once something has reached it.
+        valkey.on_each::<()>("CONFIG SET repl-diskless-sync-delay 0 repl-ping-replica-period 1");
+        valkey.on_node::<()>(1, &format!("CLUSTER REPLICATE {}", ids[0]));
+        wait_for("the replica to be listed", || {
+            let views = valkey.on_each::<redis::Value>("CLUSTER SLOTS");
+            views.iter().all(|view| format!("{view:?}").contains(&ids[1]))
+        });
+        valkey
     }
 
     /// The `options` of a tier that uses it.
@@ -66,6 +85,20 @@ impl Valkey {
     /// Kills every node, and so loses every key.
     pub fn stop(&mut self) {
         self.nodes.iter_mut().for_each(|node| node.process = None);
+    }
+
+    /// Gives every node of a cluster this host name, and waits until all know.
+    pub fn announce(&self, hostname: &str) {
+        self.on_each::<()>(&format!("CONFIG SET cluster-announce-hostname {hostname}"));
+        wait_for("the names to spread", || {
+            let views = self.on_each::<String>("CLUSTER NODES");
+            views.iter().flat_map(|view| view.lines()).all(|node| node.contains(hostname))
+        });
+    }
+
+    /// Kills one node.
+    pub fn stop_node(&mut self, node: usize) {
+        self.nodes[node].process = None;
     }
 
     /// Starts every node anew on its ports.
@@ -130,9 +163,9 @@ impl Valkey {
         replies.find(|reply| !reply.as_ref().is_err_and(moved)).unwrap().unwrap()
     }
 
-    fn launch(count: usize, tls: bool) -> Self {
+    fn launch(count: usize, primaries: usize, tls_host: Option<&str>) -> Self {
         let folder = TempDir::new().unwrap();
-        let certificates = tls.then(|| Certificates::create(folder.path()));
+        let certificates = tls_host.map(|host| Certificates::for_host(folder.path(), host));
         let start = |index: usize| {
             let (folder, bus) =
                 (folder.path().join(index.to_string()), (count > 1).then(free_port));
@@ -143,9 +176,11 @@ impl Valkey {
         let valkey = Self { nodes, certificates, _folder: folder };
         for (index, node) in valkey.nodes.iter().enumerate() {
             let Some(bus) = node.bus else { continue };
-            let (first, last) = (SLOTS * index / count, SLOTS * (index + 1) / count - 1);
+            let (first, last) = (SLOTS * index / primaries, SLOTS * (index + 1) / primaries - 1);
             valkey.on_node::<()>(index, &format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
-            valkey.on_node::<()>(index, &format!("CLUSTER ADDSLOTSRANGE {first} {last}"));
+            if index < primaries {
+                valkey.on_node::<()>(index, &format!("CLUSTER ADDSLOTSRANGE {first} {last}"));
+            }
             for earlier in 0..index {
                 valkey
                     .on_node::<()>(earlier, &format!("CLUSTER MEET 127.0.0.1 {} {bus}", node.port));

@@ -49,6 +49,31 @@ async fn a_stopped_server_opens_fails_and_returns() {
 }
 
 #[tokio::test]
+async fn a_replica_takes_over_from_the_only_primary() {
+    let mut server = Valkey::shard();
+    let backend = &*open(&server, json!({})).await;
+    heals(backend).await;
+    server.stop_node(0);
+    server.on_node::<()>(1, "CLUSTER FAILOVER TAKEOVER");
+    heals(backend).await;
+}
+
+#[tokio::test]
+async fn a_node_that_has_left_its_cluster_is_not_believed() {
+    let server = Valkey::shard();
+    let backend = &*open(&server, json!({})).await;
+    // From now on it answers CLUSTERDOWN, and lists no slots.
+    server.on_node::<()>(0, "FLUSHALL");
+    server.on_node::<()>(0, "CLUSTER RESET HARD");
+    server.on_node::<()>(1, "CLUSTER FAILOVER TAKEOVER");
+    heals(backend).await;
+    // Each scan asks it again.
+    for _ in 0..20 {
+        assert_eq!(backend.scan(Cursor::default()).await.unwrap().listings.len(), 1);
+    }
+}
+
+#[tokio::test]
 async fn a_restart_between_calls_fails_none() {
     let mut server = Valkey::start();
     let backend = &*open(&server, json!({})).await;
