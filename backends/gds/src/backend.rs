@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvrack_backend::{Backend, Description, Factory, Result, Settings, async_trait};
+use kvrack_backend::{Backend, Capability, Description, Factory, Result, Settings, async_trait};
 
 use crate::{
     config::Config,
@@ -18,6 +18,10 @@ pub struct GdsFactory;
 impl Factory for GdsFactory {
     fn name(&self) -> &str {
         "gds"
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Segments, Capability::Devices]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

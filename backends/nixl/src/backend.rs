@@ -2,7 +2,7 @@
 
 use std::{env, sync::Arc};
 
-use kvrack_backend::{Backend, Description, Factory, Result, Settings, async_trait};
+use kvrack_backend::{Backend, Capability, Description, Factory, Result, Settings, async_trait};
 
 use crate::{config::Config, engine::Engine};
 
@@ -18,6 +18,10 @@ pub struct NixlFactory;
 impl Factory for NixlFactory {
     fn name(&self) -> &str {
         "nixl"
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Segments]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

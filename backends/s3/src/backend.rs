@@ -6,8 +6,8 @@ use std::{
 };
 
 use kvrack_backend::{
-    Backend, Cursor, Description, Error, ErrorKind, Factory, Found, Info, Key, KeyFilter, Page,
-    Purged, Read, Record, Result, Settings, Storage, async_trait,
+    Backend, Capability, Cursor, Description, Error, ErrorKind, Factory, Found, Info, Key,
+    KeyFilter, Page, Purged, Read, Record, Result, Settings, Storage, async_trait,
 };
 use tokio::time::Instant;
 
@@ -24,6 +24,10 @@ pub struct S3Factory;
 impl Factory for S3Factory {
     fn name(&self) -> &str {
         "s3"
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Purge]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

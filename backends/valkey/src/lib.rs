@@ -21,7 +21,9 @@ mod transfer;
 
 use std::sync::Arc;
 
-use kvrack_backend::{Backend, Description, Factory, Result, Settings, Storage, async_trait};
+use kvrack_backend::{
+    Backend, Capability, Description, Factory, Result, Settings, Storage, async_trait,
+};
 
 #[doc(hidden)]
 pub use baseline::Baseline;
@@ -36,6 +38,10 @@ pub struct ValkeyFactory;
 impl Factory for ValkeyFactory {
     fn name(&self) -> &str {
         "valkey"
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Expiry, Capability::Purge]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

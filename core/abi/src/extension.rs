@@ -14,6 +14,12 @@ pub const EXTENSION_DEVICES: &str = "kvrack.devices.1";
 pub const EXTENSION_EXPIRY: &str = "kvrack.expiry.1";
 /// The name of [`Purge`].
 pub const EXTENSION_PURGE: &str = "kvrack.purge.1";
+/// The name of [`Metrics`].
+pub const EXTENSION_METRICS: &str = "kvrack.metrics.1";
+/// The name of [`Drops`].
+pub const EXTENSION_DROPS: &str = "kvrack.drops.1";
+/// The name of [`Steps`].
+pub const EXTENSION_STEPS: &str = "kvrack.steps.1";
 
 /// For a backend that registers memory, as RDMA does. Both functions may block.
 #[repr(C)]
@@ -72,4 +78,54 @@ pub struct Purged {
     pub more: u32,
     /// Where the next step goes on.
     pub cursor: Bytes,
+}
+
+/// For a backend that has figures of its own.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Metrics {
+    /// Writes up to `room` figures, and gives their number. It must not block.
+    pub read: Option<
+        unsafe extern "C" fn(instance: *mut Instance, out: *mut Metric, room: usize) -> usize,
+    >,
+}
+
+/// One figure.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Metric {
+    /// In snake case. It ends in `_total` if the value only rises.
+    pub name: Bytes,
+    /// A finite number.
+    pub value: f64,
+}
+
+/// For a backend that drops records by itself.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Drops {
+    /// Writes up to `room` keys that it has dropped and not yet told of, and gives their number.
+    /// The host asks about once a second. It must not block.
+    pub take: Option<
+        unsafe extern "C" fn(instance: *mut Instance, out: *mut [u8; 32], room: usize) -> usize,
+    >,
+}
+
+/// For a backend whose calls are coroutines, which can then run on the host's threads. The Rust SDK
+/// uses it, and few plugins in C will.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Steps {
+    /// Comes once, before any request. The plugin may keep the waker.
+    pub begin: Option<unsafe extern "C" fn(instance: *mut Instance, waker: Waker)>,
+    /// Goes on with a call, which may have been completed meanwhile. It may block if `submit` may.
+    pub resume: Option<unsafe extern "C" fn(instance: *mut Instance, call: u64)>,
+}
+
+/// The host's side of [`Steps`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Waker {
+    /// Has a call resumed, unless it is cancelled or completed. It does not wait, nor call the plugin.
+    pub wake: extern "C" fn(call: u64),
 }

@@ -74,7 +74,7 @@ pub struct Info {
     pub notice_count: usize,
     /// How many records were found damaged, and dropped, at open. Default: 0.
     pub lost_records: u64,
-    /// Not 0 if `submit`, `resume` and `cancel` never block, so that the host may call them on its
+    /// Not 0 if `submit` and `cancel` never block, so that the host may call them on its
     /// own threads. Default: 0, and one thread for this instance makes those calls, in order.
     pub never_blocks: u32,
 }

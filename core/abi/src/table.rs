@@ -64,9 +64,6 @@ pub struct Host {
     /// Ends a call, and with it the loan of its spans. Call it exactly once for each request,
     /// from any thread, or from within `submit`. It does not wait, nor call the plugin.
     pub complete: unsafe extern "C" fn(call: u64, answer: *const Answer),
-    /// Asks for [`Plugin::resume`] of a call, so that the plugin needs no thread to go on with it.
-    /// A call that is cancelled or completed is not resumed. It does not wait, nor call the plugin.
-    pub wake: extern "C" fn(call: u64),
     /// Not 0 if a message of this `LOG_*` level would be kept.
     pub log_enabled: unsafe extern "C" fn(level: u32) -> u32,
     /// Writes to the host's log. `source` names the plugin, or a part of it.
@@ -75,7 +72,8 @@ pub struct Host {
     pub extension: unsafe extern "C" fn(name: Bytes) -> *const Extension,
 }
 
-/// What a plugin offers. For a backend, only `resume`, `cancel` and `extension` may be null.
+/// What a plugin offers. For a backend, only `cancel` and `extension` may be null. A plugin that is
+/// only a [`Listener`](crate::Listener) has no function but `extension`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct Plugin {
@@ -94,17 +92,16 @@ pub struct Plugin {
     /// Gives limits and notices. It must not block.
     pub info: Option<unsafe extern "C" fn(instance: *mut Instance, out: *mut Info) -> Status>,
     /// Starts a call, which ends with [`Host::complete`]. It may block, unless the instance sets
-    /// [`Info::never_blocks`], and so may `resume` and `cancel`.
+    /// [`Info::never_blocks`], and so may `cancel`.
     pub submit: Option<unsafe extern "C" fn(instance: *mut Instance, request: *const Request)>,
-    /// Goes on with a call after [`Host::wake`]. The call may have been completed meanwhile.
-    pub resume: Option<unsafe extern "C" fn(instance: *mut Instance, call: u64)>,
     /// Says that nobody waits for a call any more. If that has not been completed yet, it still
     /// must be, once nothing touches its spans.
     pub cancel: Option<unsafe extern "C" fn(instance: *mut Instance, call: u64)>,
     /// Frees an instance, closed or not, once `complete` has been entered for each of its calls.
     /// It runs on a thread of its own, so it may block, and join the plugin's threads.
     pub release: Option<unsafe extern "C" fn(instance: *mut Instance)>,
-    /// The table of this name, or null. With a null instance it asks the plugin as a whole.
+    /// The table of this name, or null. With a null instance it asks whether any instance could
+    /// offer it.
     pub extension:
         Option<unsafe extern "C" fn(instance: *mut Instance, name: Bytes) -> *const Extension>,
 }

@@ -22,7 +22,7 @@ fn codes_keep_their_values() {
     ];
     assert_eq!(statuses, [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]);
     let ops = [OP_PUT, OP_GET, OP_CONTAINS, OP_REMOVE, OP_SCAN, OP_FLUSH, OP_CLOSE, OP_TOUCH];
-assert_eq!(ops, [1, 2, 3, 4, 5, 6, 7, 8]);
+    assert_eq!(ops, [1, 2, 3, 4, 5, 6, 7, 8]);
     assert_eq!([LOG_ERROR, LOG_WARN, LOG_INFO, LOG_DEBUG, LOG_TRACE], [1, 2, 3, 4, 5]);
     assert_eq!([STORAGE_MEMORY, STORAGE_PERSISTENT, STORAGE_SHARED], [0, 1, 2]);
     assert_eq!([LOCATION_HOST, LOCATION_CUDA, FLAG_RETRYABLE], [0, 1, 1]);
@@ -32,7 +32,7 @@ assert_eq!(ops, [1, 2, 3, 4, 5, 6, 7, 8]);
 
 #[test]
 fn structs_keep_their_sizes() {
-    assert_eq!([size_of::<Plugin>(), size_of::<Host>()], [104, 48]);
+    assert_eq!([size_of::<Plugin>(), size_of::<Host>()], [96, 40]);
     assert_eq!([size_of::<Bytes>(), size_of::<Status>(), size_of::<Span>()], [16, 24, 48]);
     assert_eq!([size_of::<Settings>(), size_of::<Description>(), size_of::<Info>()], [80, 32, 112]);
     assert_eq!([size_of::<Request>(), size_of::<Item>()], [48, 96]);

@@ -79,6 +79,18 @@ pub trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Up to `at_most` keys whose records it has dropped by itself, each told once, so that the
+    /// manager stops counting on them. Only for [`Info::drops_records`]. It must not block.
+    fn dropped(&self, _at_most: usize) -> Vec<Key> {
+        Vec::new()
+    }
+
+    /// Figures of its own, for the status. A name is in snake case, and ends in `_total` if its
+    /// value only rises. It must not block.
+    fn metrics(&self) -> Vec<(String, f64)> {
+        Vec::new()
+    }
+
     /// The payload itself, with no copy and no wait. Only for [`Pool`](crate::Storage::Pool).
     fn lend(&self, _key: &Key) -> Option<Buffer> {
         None

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use serde_json::{Map, Value};
 
-use crate::{Backend, Options, Result, Storage};
+use crate::{Backend, Capability, Options, Result, Storage};
 
 /// What the config says about one tier's backend.
 #[derive(Clone)]
@@ -65,6 +65,11 @@ impl Description {
 pub trait Factory: Send + Sync + 'static {
     /// The name that a config gives as `type`.
     fn name(&self) -> &str;
+
+    /// What its backends can do under some options, for `kvrack plugin list`.
+    fn capabilities(&self) -> &[Capability] {
+        &[]
+    }
 
     /// Validates the settings. It creates nothing and connects to nothing.
     fn describe(&self, settings: &Settings) -> Result<Description>;

@@ -20,6 +20,24 @@ pub enum Storage {
     Shared,
 }
 
+/// Something that a backend may do beyond storing records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Capability {
+    /// See [`Info::registers_segments`].
+    Segments,
+    /// See [`Info::takes_device_buffers`].
+    Devices,
+    /// See [`Info::expiry`].
+    Expiry,
+    /// See [`Backend::purge`](crate::Backend::purge).
+    Purge,
+    /// See [`Backend::metrics`](crate::Backend::metrics).
+    Metrics,
+    /// See [`Info::drops_records`].
+    Drops,
+}
+
 /// The space that records really take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
@@ -72,6 +90,8 @@ pub struct Info {
     pub takes_device_buffers: bool,
     /// How long a record lasts after its last put or [`touch`](crate::Backend::touch).
     pub expiry: Option<Duration>,
+    /// Whether it wants to be asked what it has [`dropped`](crate::Backend::dropped).
+    pub drops_records: bool,
 }
 
 impl Info {
@@ -89,6 +109,7 @@ impl Info {
             registers_segments: false,
             takes_device_buffers: false,
             expiry: None,
+            drops_records: false,
         }
     }
 }

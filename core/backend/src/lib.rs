@@ -17,14 +17,15 @@ mod record;
 mod segment;
 
 pub use async_trait::async_trait;
+pub use serde_json;
 
 pub use backend::Backend;
 pub use buffer::{ALIGNMENT, Buffer, BufferMut, Location, Memory, Placement};
 pub use error::{Error, ErrorKind, Result};
 pub use factory::{Description, Factory, Settings};
-pub use info::{Footprint, Info, MAX_PAYLOAD, Storage};
+pub use info::{Capability, Footprint, Info, MAX_PAYLOAD, Storage};
 pub use key::{Key, KeyFilter};
-pub use listener::{Change, Event, Listener, Reason};
+pub use listener::{Change, Event, Listener, ListenerFactory, Reason};
 pub use options::{Options, Secret, did_you_mean, parse_size, resolve_path, show_size};
 pub use policy::{Candidate, ChunkId, EvictionPolicy, Parent};
 pub use record::{Cursor, Found, Header, Listing, Page, Purged, Read, Record};

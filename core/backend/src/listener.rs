@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::Key;
+use serde_json::{Map, Value};
+
+use crate::{Key, Result, Settings};
 
 /// Why a chunk left a tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +22,8 @@ pub enum Reason {
     WriteFailed,
     /// The tier is shared, and has to be asked again.
     Expired,
+    /// A reason of a later kvrack, as a plugin hears it.
+    Other,
 }
 
 /// What happened to a chunk.
@@ -66,4 +70,19 @@ pub trait Listener: Send + 'static {
 
     /// This many events were lost just before the next one, or before the manager closed.
     fn on_lost(&mut self, _count: u64) {}
+}
+
+/// One type of listener, which a config names under `listeners`.
+///
+/// Of the [`Settings`], only `options` and `base_dir` apply.
+pub trait ListenerFactory: Send + Sync + 'static {
+    /// The name that a config gives as `type`.
+    fn name(&self) -> &str;
+
+    /// Validates the options, and gives what [`Options::finish`](crate::Options::finish) does. It
+    /// creates nothing and connects to nothing.
+    fn describe(&self, settings: &Settings) -> Result<Map<String, Value>>;
+
+    /// Makes a listener. It may block.
+    fn open(&self, settings: &Settings) -> Result<Box<dyn Listener>>;
 }

@@ -8,6 +8,7 @@ use std::fmt::Display;
 
 use kvrack_abi::{self as abi, Bytes, Status};
 use kvrack_backend::{Cursor, Error, ErrorKind, Header, Key, Listing, MAX_PAYLOAD, Result};
+use serde_json::{Map, Value};
 
 /// The most bytes in a text or a cursor. A wild length is refused before it is followed.
 pub(crate) const MAX_TEXT: usize = 16 << 20;
@@ -98,6 +99,12 @@ pub(crate) unsafe fn status(raw: Status) -> Result<()> {
         message = format!("the plugin failed with {kind:?}, and gave no reason");
     }
     Err(Error::new(kind, message).with_retryable(raw.flags & abi::FLAG_RETRYABLE != 0))
+}
+
+pub(crate) unsafe fn options(raw: Bytes) -> Result<Map<String, Value>> {
+    // SAFETY: the module's condition.
+    serde_json::from_str(&unsafe { text(raw, "description") }?)
+        .map_err(|_| wrong("described its options with something other than a JSON object"))
 }
 
 pub(crate) unsafe fn text(raw: Bytes, what: &str) -> Result<String> {

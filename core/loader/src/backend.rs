@@ -141,6 +141,14 @@ impl Backend for PluginBackend {
         threads::elsewhere(move || instance.unregister(segment)).await
     }
 
+    fn dropped(&self, at_most: usize) -> Vec<Key> {
+        self.instance.dropped(at_most)
+    }
+
+    fn metrics(&self) -> Vec<(String, f64)> {
+        self.instance.metrics()
+    }
+
     async fn close(&self) -> Result<()> {
         self.ask(abi::OP_CLOSE, &[], &[]).await.map(drop)
     }

@@ -174,7 +174,7 @@ impl Queued {
     }
 }
 
-/// [`abi::Host::wake`].
+/// [`abi::Waker::wake`].
 pub(crate) extern "C" fn wake(call: u64) {
     let bell = IN_FLIGHT.lock().get(&call).map(|call| call.bell.clone());
     if let Some(bell) = bell {

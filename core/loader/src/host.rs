@@ -14,7 +14,7 @@ const TARGET: &str = "kvrack::plugin";
 pub(crate) static HOST: abi::Host = abi::Host {
     interface: abi::Version::CURRENT,
     complete: calls::complete,
-    wake: calls::wake,
+
     log_enabled,
     log,
     extension,
@@ -43,7 +43,7 @@ unsafe extern "C" fn log(level: u32, source: Bytes, message: Bytes) {
     at_level!(level, event, "{}: {}", text(source), text(message));
 }
 
-/// Interface 1.0 has no extensions.
+/// In interface 1.0 only plugins have extensions.
 extern "C" fn extension(_name: Bytes) -> *const abi::Extension {
     ptr::null()
 }

@@ -34,10 +34,8 @@ pub(crate) fn describe(table: &Table, settings: &Settings) -> Result<Description
     // SAFETY: the arguments are valid, and results are copied before this thread's next call.
     let options = with_raw(settings, |settings| unsafe {
         answer::status((table.describe)(settings, &raw mut out))?;
-        answer::text(out.options, "description")
+        answer::options(out.options)
     })?;
-    let options = serde_json::from_str(&options)
-        .map_err(|_| wrong("described its options with something other than a JSON object"))?;
     let mut description = Description::new(storage(out.storage)?, options);
     description.default_capacity = Some(out.default_capacity).filter(|&c| c != abi::NO_CAPACITY);
     Ok(description)
@@ -68,22 +66,11 @@ impl Instance {
         with_raw(settings, |settings| unsafe { answer::status((table.open)(settings, &mut raw)) })?;
         let (extensions, segments) = Default::default();
         let mut instance = Self { table, raw, extensions, segments, caller: None };
-        instance.extensions = Extensions::of(&instance);
+        instance.extensions = Extensions::of(instance.table.extension, raw);
         if instance.raw_info()?.never_blocks == 0 {
             instance.caller = Some(Caller::start()?);
         }
         Ok(instance)
-    }
-
-    /// # Safety
-    ///
-    /// `name` is that of the table `T`.
-    pub(crate) unsafe fn extension<T: Copy>(&self, name: &str) -> Option<T> {
-        // SAFETY: the instance is open, and a table is null or lives as long as the process.
-        unsafe {
-            let table = self.table.extension?(self.raw, Bytes::new(name.as_bytes()));
-            abi::view(table.cast::<T>(), 1, 1)?.first().copied()
-        }
     }
 
     pub(crate) fn caller(&self) -> Option<&Caller> {
@@ -128,6 +115,7 @@ impl Instance {
         info.registers_segments = self.extensions.registers_segments();
         info.takes_device_buffers = self.extensions.takes_cuda;
         info.expiry = self.extensions.expiry;
+        info.drops_records = self.extensions.drops_records();
         Ok(info)
     }
 
@@ -140,7 +128,7 @@ impl Instance {
     }
 
     pub(crate) fn resume(self: &Arc<Self>, call: u64) {
-        self.tell(self.table.resume, call);
+        self.tell(self.extensions.resume, call);
     }
 
     pub(crate) fn cancel(self: &Arc<Self>, call: u64) {
@@ -178,7 +166,7 @@ impl Drop for Instance {
     }
 }
 
-fn with_raw<T>(settings: &Settings, call: impl FnOnce(&abi::Settings) -> T) -> T {
+pub(crate) fn with_raw<T>(settings: &Settings, call: impl FnOnce(&abi::Settings) -> T) -> T {
     let options = settings.options.to_string();
     call(&abi::Settings {
         host: &raw const HOST,

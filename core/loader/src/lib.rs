@@ -1,4 +1,4 @@
-//! Opens a shared library as a [`Factory`](kvrack_backend::Factory).
+//! Opens a shared library as a factory of backends or of listeners.
 //!
 //! A plugin is trusted code, but not taken to be right: whatever it answers is checked, and a
 //! wrong answer fails only its call.
@@ -10,6 +10,7 @@ mod extension;
 mod host;
 mod instance;
 mod library;
+mod listener;
 mod plugin;
 mod search;
 mod table;

@@ -6,6 +6,7 @@ use std::{
     fs::{self, File},
     io::{self, Read},
     mem::ManuallyDrop,
+    os::unix::fs::MetadataExt,
     path::Path,
 };
 
@@ -25,6 +26,7 @@ pub(crate) fn open(path: &Path) -> Result<Symbols> {
     // Given a bare file name, the system would search its own folders instead.
     let path = fs::canonicalize(path).map_err(unreadable)?;
     check_file(&path)?;
+    check_writers(&path)?;
     // Binding now turns a missing symbol into an error here, and not a crash at its first call.
     // SAFETY: this runs the library's initialisers. A plugin is trusted code.
     let library = unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL) }.map_err(|error| {
@@ -72,6 +74,23 @@ fn check_file(path: &Path) -> Result<()> {
         ))),
         _ => Ok(()),
     }
+}
+
+/// Refuses a library whose code every user could replace: by writing it, or by renaming in a folder
+/// above it that lacks the sticky bit.
+fn check_writers(path: &Path) -> Result<()> {
+    for place in path.ancestors() {
+        let metadata = fs::metadata(place).map_err(unreadable)?;
+        let is_sticky = metadata.is_dir() && metadata.mode() & 0o1000 != 0;
+        if metadata.mode() & 0o002 != 0 && !is_sticky {
+            let place = place.display();
+            return Err(Error::config(format!(
+                "every user can write to {place}, and so run code in this process; run `chmod o-w` \
+                 on it, or move the plugin"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Where the section table of a 64-bit little-endian ELF file ends. Linkers put it last.

@@ -1,20 +1,24 @@
-//! A loaded plugin, as a factory of backends.
+//! A loaded plugin, as a factory of backends or of listeners.
 
 use std::{path::Path, sync::Arc};
 
-use kvrack_backend::{Backend, Description, Factory, Result, Settings, async_trait};
+use kvrack_backend::{
+    Backend, Capability, Description, Error, Factory, ListenerFactory, Result, Settings,
+    async_trait,
+};
 
 use crate::{
     backend::PluginBackend,
     instance::{self, Instance},
     library::{self, Symbols},
-    table::Table,
+    listener::Factory as Listeners,
+    table::{Offer, Table},
     threads,
 };
 
-/// A shared library that makes backends.
+/// A shared library that makes backends, or listeners, or both.
 #[derive(Clone, Debug)]
-pub struct Plugin(Arc<Table>);
+pub struct Plugin(Arc<Offer>);
 
 impl Plugin {
     /// Loads the library at `path`, for the life of the process. This runs its code, so it must be
@@ -30,7 +34,7 @@ impl Plugin {
     }
 
     pub(crate) fn new(symbols: &Symbols) -> Result<Self> {
-        Table::read(symbols).map(Arc::new).map(Self)
+        Offer::read(symbols).map(Arc::new).map(Self)
     }
 
     /// The plugin's own version.
@@ -42,6 +46,21 @@ impl Plugin {
     pub fn interface(&self) -> (u32, u32) {
         (self.0.interface.major, self.0.interface.minor)
     }
+
+    /// Whether it makes backends. If not, it refuses to as a [`Factory`].
+    pub fn is_backend(&self) -> bool {
+        self.0.backend.is_some()
+    }
+
+    /// What makes its listeners, if it has any.
+    pub fn listeners(&self) -> Option<Arc<dyn ListenerFactory>> {
+        Some(Arc::new(Listeners { name: self.0.name.clone(), table: self.0.listener? }))
+    }
+
+    fn table(&self) -> Result<&Arc<Table>> {
+        let advice = "the plugin is a listener and no backend; name it under `listeners`";
+        self.0.backend.as_ref().ok_or_else(|| Error::config(advice))
+    }
 }
 
 #[async_trait]
@@ -50,12 +69,16 @@ impl Factory for Plugin {
         &self.0.name
     }
 
+    fn capabilities(&self) -> &[Capability] {
+        &self.0.capabilities
+    }
+
     fn describe(&self, settings: &Settings) -> Result<Description> {
-        instance::describe(&self.0, settings)
+        instance::describe(self.table()?, settings)
     }
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
-        let (table, settings) = (self.0.clone(), settings.clone());
+        let (table, settings) = (self.table()?.clone(), settings.clone());
         let opened =
             threads::elsewhere(move || PluginBackend::new(Instance::open(table, &settings)?));
         Ok(Arc::new(opened.await?))

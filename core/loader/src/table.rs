@@ -1,30 +1,38 @@
 //! A plugin's table, once it is known to be of this interface and whole.
 #![allow(unsafe_code)]
 
+use std::{ptr, sync::Arc};
+
 use kvrack_abi::{self as abi, Status, layout};
-use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_backend::{Capability, Error, ErrorKind, Result};
 
-use crate::{answer, library::Symbols};
+use crate::{answer, extension, library::Symbols, listener};
 
-/// The fields are those of [`abi::Plugin`].
+/// What a plugin says of itself, and all that it offers.
 #[derive(Debug)]
-pub(crate) struct Table {
+pub(crate) struct Offer {
     pub(crate) interface: abi::Version,
     pub(crate) name: String,
     pub(crate) version: String,
+    pub(crate) capabilities: Vec<Capability>,
+    pub(crate) backend: Option<Arc<Table>>,
+    pub(crate) listener: Option<listener::Table>,
+}
+
+/// A backend's functions, as in [`abi::Plugin`].
+#[derive(Debug)]
+pub(crate) struct Table {
     pub(crate) describe:
         unsafe extern "C" fn(*const abi::Settings, *mut abi::Description) -> Status,
     pub(crate) open: unsafe extern "C" fn(*const abi::Settings, *mut *mut abi::Instance) -> Status,
     pub(crate) info: unsafe extern "C" fn(*mut abi::Instance, *mut abi::Info) -> Status,
     pub(crate) submit: unsafe extern "C" fn(*mut abi::Instance, *const abi::Request),
-    pub(crate) resume: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
     pub(crate) cancel: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
     pub(crate) release: unsafe extern "C" fn(*mut abi::Instance),
-    pub(crate) extension:
-        Option<unsafe extern "C" fn(*mut abi::Instance, abi::Bytes) -> *const abi::Extension>,
+    pub(crate) extension: Option<extension::Find>,
 }
 
-impl Table {
+impl Offer {
     /// Checks the version, then the layout, and only then reads the rest.
     pub(crate) fn read(symbols: &Symbols) -> Result<Self> {
         // SAFETY: it takes no arguments, in every version.
@@ -47,15 +55,30 @@ impl Table {
         let raw = unsafe { &*raw };
         // SAFETY: so do the texts in it.
         let text = |raw| unsafe { answer::text(raw, "name") }.ok();
+        let name = required(text(raw.name).filter(|name| !name.is_empty()), "name")?;
+        // SAFETY: the name is that of this table.
+        let listener =
+            unsafe { extension::find(raw.extension, ptr::null_mut(), abi::EXTENSION_LISTENER) };
+        let listener = listener.map(listener::Table::read).transpose()?;
+        let is_backend = raw.open.is_some() || listener.is_none();
         Ok(Self {
             interface: raw.interface,
-            name: required(text(raw.name).filter(|name| !name.is_empty()), "name")?,
+            name,
             version: required(text(raw.version), "version")?,
+            capabilities: extension::capabilities(raw.extension),
+            backend: is_backend.then(|| Table::read(raw).map(Arc::new)).transpose()?,
+            listener,
+        })
+    }
+}
+
+impl Table {
+    fn read(raw: &abi::Plugin) -> Result<Self> {
+        Ok(Self {
             describe: required(raw.describe, "describe")?,
             open: required(raw.open, "open")?,
             info: required(raw.info, "info")?,
             submit: required(raw.submit, "submit")?,
-            resume: raw.resume,
             cancel: raw.cancel,
             release: required(raw.release, "release")?,
             extension: raw.extension,
@@ -77,7 +100,7 @@ fn check_version(abi::Version { major, minor }: abi::Version) -> Result<()> {
     )))
 }
 
-fn required<T>(field: Option<T>, name: &str) -> Result<T> {
+pub(crate) fn required<T>(field: Option<T>, name: &str) -> Result<T> {
     field.ok_or_else(|| {
         incompatible(format!("its table has no `{name}`; report this to its author"))
     })

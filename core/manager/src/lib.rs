@@ -21,7 +21,7 @@ mod status;
 mod tier;
 
 pub use api::{Lease, Load, Manager, Scope, Slot, Store, Wait};
-pub use builder::{Builder, Checked, CheckedTier};
+pub use builder::{Builder, Checked, CheckedListener, CheckedTier};
 pub use clock::{Clock, ManualClock};
 pub use config::Config;
 pub use identity::{Chain, Namespace, NamespaceBuilder};

@@ -1,11 +1,13 @@
 //! The manager's counters, at one moment.
 
+use std::{collections::BTreeMap, mem};
+
 use serde::{Deserialize, Serialize};
 
 use crate::{hub::Hub, state::TierSet};
 
 /// Counts since the manager was opened, and how things stand now.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Status {
@@ -57,7 +59,7 @@ pub enum TierState {
 }
 
 /// One tier's counts.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct TierStatus {
@@ -108,6 +110,8 @@ pub struct TierStatus {
     pub queued_bytes: u64,
     /// What its backend wants the operator to know, such as a fallback that it took.
     pub notices: Vec<String>,
+    /// Its backend's own figures.
+    pub metrics: BTreeMap<String, f64>,
     /// The latest thing that went wrong.
     pub last_error: Option<String>,
 }
@@ -134,6 +138,7 @@ pub struct Verified {
 impl Status {
     pub(crate) fn of(hub: &Hub) -> Self {
         let notices: Vec<_> = hub.tiers.iter().map(|tier| tier.backend.info().notices).collect();
+        let mut metrics: Vec<_> = hub.tiers.iter().map(metrics_of).collect();
         let mut state = hub.state.lock();
         let leases = state.index.live_leases() as u64;
         state.expire_all();
@@ -161,6 +166,7 @@ impl Status {
                     queued_bytes: lane.queue.bytes(),
                     direct,
                     notices,
+                    metrics: mem::take(&mut metrics[number]),
                     ..lane.totals.clone()
                 }
             });
@@ -193,4 +199,14 @@ fn detour(hub: &Hub, ready: TierSet, tier: usize) -> Option<String> {
     };
     let name = &hub.tiers[on_host.or(faster)?].name;
     Some(format!("a GPU's {ways} go through the pool, since tier {name:?} takes its chunks there"))
+}
+
+/// Leaves out what neither JSON nor a metrics system could carry.
+fn metrics_of(tier: &Tier) -> BTreeMap<String, f64> {
+    let is_name = |name: &str| {
+        name.starts_with(|c: char| c.is_ascii_lowercase())
+            && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'_'))
+    };
+    let metrics = tier.backend.metrics().into_iter();
+    metrics.filter(|(name, value)| is_name(name) && value.is_finite()).collect()
 }

@@ -67,6 +67,12 @@ impl fmt::Display for Report {
         about.row(["state_dir", &self.state_dir]);
         about.row(["socket", &self.socket]);
         self.socket_group.iter().for_each(|group| about.row(["socket_group", group]));
+        for listener in &self.checked.listeners {
+            about.row([
+                "listener",
+                &format!("{} (from {})", listener.name, listener.library.display()),
+            ]);
+        }
         about.row(["pool", &show_size(self.checked.pool_bytes)]);
 
         let mut tiers = Table::new(&["tier", "type", "capacity", "eviction", "options"], &[]);

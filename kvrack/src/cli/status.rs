@@ -33,6 +33,9 @@ impl fmt::Display for Shown {
                 let way = "behind a server, chunks reach a GPU through the pool and not directly";
                 writeln!(f, "note: tier {:?}: {way}", tier.name)?;
             }
+            for (name, value) in &tier.metrics {
+                writeln!(f, "metric: tier {:?}: {} = {value}", tier.name, plain(name))?;
+            }
             let notices = tier.notices.iter().map(|notice| ("note", notice));
             for (kind, text) in notices.chain(tier.last_error.iter().map(|it| ("last error", it))) {
                 writeln!(f, "{kind}: tier {:?}: {}", tier.name, plain(text))?;

@@ -3,7 +3,7 @@
 
 use std::{ptr, sync::OnceLock};
 
-use kvrack_abi::{self as abi, Bytes, Status};
+use kvrack_abi::{self as abi, Status};
 use kvrack_backend::{Error, Factory, Result};
 
 use crate::{
@@ -15,9 +15,9 @@ use crate::{
     ticket::Ticket,
 };
 
-struct Export {
-    factory: &'static dyn Factory,
-    threads: Threads,
+pub(crate) struct Export {
+    pub(crate) factory: &'static dyn Factory,
+    pub(crate) threads: Threads,
     table: abi::Plugin,
 }
 
@@ -33,24 +33,22 @@ pub fn entry(
     let export = || {
         let factory: &dyn Factory = Box::leak(make());
         let table = abi::Plugin {
-            interface: abi::Version::CURRENT,
-            name: Bytes::new(factory.name().as_bytes()),
-            version: Bytes::new(version.as_bytes()),
             describe: Some(describe),
             open: Some(open),
             info: Some(info),
             submit: Some(submit),
-            resume: Some(resume),
+
             cancel: Some(cancel),
             release: Some(release),
             extension: Some(extension::find),
+            ..setup::bare_table(factory.name(), version)
         };
         Export { factory, threads, table }
     };
     catch(|| &raw const EXPORT.get_or_init(export).table).unwrap_or(ptr::null())
 }
 
-fn exported() -> Result<&'static Export> {
+pub(crate) fn exported() -> Result<&'static Export> {
     EXPORT.get().ok_or_else(|| Error::input("the plugin's entry function has not been called"))
 }
 
@@ -75,8 +73,8 @@ unsafe extern "C" fn open(settings: *const abi::Settings, out: *mut *mut abi::In
     report(|| {
         // SAFETY: the host passes valid settings, and a pointer that nothing else touches.
         let ((host, settings), out) = unsafe { (setup::settings(&*settings)?, &mut *out) };
-        let Export { factory, threads, .. } = exported()?;
-        *out = Box::into_raw(Box::new(Instance::open(*factory, &settings, host, *threads)?)).cast();
+        *out =
+            Box::into_raw(Box::new(Instance::open(exported()?.factory, &settings, host)?)).cast();
         Ok(())
     })
 }
@@ -103,12 +101,6 @@ unsafe extern "C" fn submit(instance: *mut abi::Instance, request: *const abi::R
     if let Err(error) = submitted.flatten() {
         ticket.answer(Err(error));
     }
-}
-
-unsafe extern "C" fn resume(instance: *mut abi::Instance, call: u64) {
-    // SAFETY: the instance came from `open` and is not released.
-    let instance = unsafe { &*instance.cast::<Instance>() };
-    drop(catch(|| instance.tasks.resume(call)));
 }
 
 unsafe extern "C" fn cancel(instance: *mut abi::Instance, call: u64) {

@@ -4,10 +4,15 @@
 use std::{ptr, sync::Arc};
 
 use kvrack_abi::{self as abi, Bytes, Status};
-use kvrack_backend::{Cursor, KeyFilter, Purged, Segment};
+use kvrack_backend::{Capability, Cursor, Info, KeyFilter, Purged, Segment};
 
 use crate::{
-    export::report, instance::Instance, request::bytes, setup::retain, task::catch, ticket::locate,
+    export::{exported, report},
+    instance::Instance,
+    request::bytes,
+    setup::retain,
+    task::{Threads, catch},
+    ticket::locate,
 };
 
 static SEGMENTS: abi::Segments = abi::Segments {
@@ -17,6 +22,9 @@ static SEGMENTS: abi::Segments = abi::Segments {
 static DEVICES: abi::Devices = abi::Devices { takes: Some(takes) };
 static EXPIRY: abi::Expiry = abi::Expiry { lifetime_ms: Some(lifetime_ms) };
 static PURGE: abi::Purge = abi::Purge { purge: Some(purge) };
+static METRICS: abi::Metrics = abi::Metrics { read: Some(read_metrics) };
+static DROPS: abi::Drops = abi::Drops { take: Some(take_dropped) };
+static STEPS: abi::Steps = abi::Steps { begin: Some(begin), resume: Some(resume) };
 
 pub(crate) unsafe extern "C" fn find(
     instance: *mut abi::Instance,
@@ -25,20 +33,34 @@ pub(crate) unsafe extern "C" fn find(
     // SAFETY: the instance is null or open, and the name is valid until this returns.
     let (instance, name) = unsafe { (instance.cast::<Instance>().as_ref(), bytes(&name)) };
     let find = || {
-        let info = instance?.info();
-        match str::from_utf8(name.ok()?).ok()? {
-            abi::EXTENSION_SEGMENTS if info.registers_segments => Some(table(&SEGMENTS)),
-            abi::EXTENSION_DEVICES if info.takes_device_buffers => Some(table(&DEVICES)),
-            abi::EXTENSION_EXPIRY if info.expiry.is_some() => Some(table(&EXPIRY)),
-            // Only calling it shows whether the backend has one.
-            abi::EXTENSION_PURGE => Some(table(&PURGE)),
-            _ => None,
-        }
+        let (export, info) = (exported().ok()?, instance.map(Instance::info));
+        let has = |capability, is_in: fn(&Info) -> bool| match &info {
+            Some(info) => is_in(info),
+            None => export.factory.capabilities().contains(&capability),
+        };
+        let (table, is_offered) = match str::from_utf8(name.ok()?).ok()? {
+            abi::EXTENSION_SEGMENTS => {
+                (table(&SEGMENTS), has(Capability::Segments, |it| it.registers_segments))
+            }
+            abi::EXTENSION_DEVICES => {
+                (table(&DEVICES), has(Capability::Devices, |it| it.takes_device_buffers))
+            }
+            abi::EXTENSION_EXPIRY => {
+                (table(&EXPIRY), has(Capability::Expiry, |it| it.expiry.is_some()))
+            }
+            abi::EXTENSION_DROPS => (table(&DROPS), has(Capability::Drops, |it| it.drops_records)),
+            // Only a call shows whether a backend has these.
+            abi::EXTENSION_PURGE => (table(&PURGE), has(Capability::Purge, |_| true)),
+            abi::EXTENSION_METRICS => (table(&METRICS), has(Capability::Metrics, |_| true)),
+            abi::EXTENSION_STEPS => (table(&STEPS), export.threads == Threads::Host),
+            _ => return None,
+        };
+        is_offered.then_some(table)
     };
     catch(find).ok().flatten().unwrap_or(ptr::null())
 }
 
-fn table<T>(table: &'static T) -> *const abi::Extension {
+pub(crate) fn table<T>(table: &'static T) -> *const abi::Extension {
     ptr::from_ref(table).cast()
 }
 
@@ -92,4 +114,53 @@ unsafe extern "C" fn purge(
         retain(next);
         Ok(())
     })
+}
+
+unsafe extern "C" fn read_metrics(
+    instance: *mut abi::Instance,
+    out: *mut abi::Metric,
+    room: usize,
+) -> usize {
+    // SAFETY: the instance is open.
+    let instance = unsafe { &*instance.cast::<Instance>() };
+    let metrics = catch(|| instance.ask(|backend| backend.metrics())).unwrap_or_default();
+    let raw = |(name, value): &(String, f64)| abi::Metric {
+        name: Bytes::new(name.as_bytes()),
+        value: *value,
+    };
+    // SAFETY: the host has that much room.
+    let count = unsafe { fill(out, room, metrics.iter().map(raw)) };
+    retain(metrics);
+    count
+}
+
+unsafe extern "C" fn take_dropped(
+    instance: *mut abi::Instance,
+    out: *mut [u8; 32],
+    room: usize,
+) -> usize {
+    // SAFETY: the instance is open.
+    let instance = unsafe { &*instance.cast::<Instance>() };
+    let keys = catch(|| instance.ask(|backend| backend.dropped(room))).unwrap_or_default();
+    // SAFETY: the host has that much room.
+    unsafe { fill(out, room, keys.iter().map(|key| *key.as_bytes())) }
+}
+
+/// # Safety
+///
+/// `out` can be written for `room` values.
+unsafe fn fill<T>(out: *mut T, room: usize, values: impl Iterator<Item = T>) -> usize {
+    // SAFETY: the caller's promise.
+    values.zip(0..room).map(|(value, at)| unsafe { out.add(at).write(value) }).count()
+}
+
+unsafe extern "C" fn begin(instance: *mut abi::Instance, waker: abi::Waker) {
+    // SAFETY: the instance is open.
+    unsafe { &*instance.cast::<Instance>() }.tasks.host_wake.get_or_init(|| waker.wake);
+}
+
+unsafe extern "C" fn resume(instance: *mut abi::Instance, call: u64) {
+    // SAFETY: the instance is open.
+    let instance = unsafe { &*instance.cast::<Instance>() };
+    drop(catch(|| instance.tasks.resume(call)));
 }

@@ -8,7 +8,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::{
     request::Request,
-    task::{Tasks, Threads, catch},
+    task::{Tasks, catch},
     ticket::Ticket,
 };
 
@@ -29,7 +29,6 @@ impl Instance {
         factory: &dyn Factory,
         settings: &Settings,
         host: &'static Host,
-        threads: Threads,
     ) -> Result<Self> {
         let workers = thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
         let runtime = Builder::new_multi_thread()
@@ -40,7 +39,7 @@ impl Instance {
             .map_err(|error| Error::from(error).context("starting the plugin's threads"))?;
         match catch(|| runtime.block_on(factory.open(settings))).flatten() {
             Ok(backend) => {
-                let tasks = Tasks::new(runtime.handle().clone(), host, threads);
+                let tasks = Tasks::new(runtime.handle().clone());
                 Ok(Self { host, backend, tasks, runtime })
             }
             Err(error) => {
@@ -50,9 +49,14 @@ impl Instance {
         }
     }
 
-    pub(crate) fn info(&self) -> Info {
+    /// Makes a call that does not wait.
+    pub(crate) fn ask<T>(&self, call: impl FnOnce(&dyn Backend) -> T) -> T {
         let _context = self.runtime.enter();
-        self.backend.info()
+        call(&*self.backend)
+    }
+
+    pub(crate) fn info(&self) -> Info {
+        self.ask(|backend| backend.info())
     }
 
     /// Makes a call on this thread, and blocks until it has ended.

@@ -1,5 +1,5 @@
 //! Exports a backend as a kvrack plugin: implement [`Backend`] and [`Factory`], and call
-//! [`export!`] once in a crate of type `cdylib`.
+//! [`export!`] once in a crate of type `cdylib`. For a [`Listener`], call [`export_listener!`].
 //!
 //! - Each open backend has a tokio runtime of its own, so timers, sockets and `spawn` work.
 //! - A panic fails the call in which it happens, as [`ErrorKind::Internal`].
@@ -11,6 +11,7 @@ mod answer;
 mod export;
 mod extension;
 mod instance;
+mod listener;
 mod log;
 mod request;
 mod setup;
@@ -25,7 +26,7 @@ pub use {tokio, tracing};
 pub mod __private {
     pub use kvrack_abi::{Plugin, layout::current as layout};
 
-    pub use crate::{export::entry, task::Threads};
+    pub use crate::{export::entry, listener::entry as listener_entry, task::Threads};
 }
 
 /// Makes this library the plugin of a [`Factory`], given as an expression.
@@ -60,15 +61,11 @@ pub mod __private {
 /// stalls the host.
 #[macro_export]
 macro_rules! export {
-    (@on $threads:ident, $factory:expr) => {
+    (@table $table:expr) => {
         const _: () = {
             #[unsafe(no_mangle)]
             extern "C" fn kvrack_plugin() -> *const $crate::__private::Plugin {
-                $crate::__private::entry(
-                    || ::std::boxed::Box::new($factory),
-                    ::std::env!("CARGO_PKG_VERSION"),
-                    $crate::__private::Threads::$threads,
-                )
+                $table
             }
 
             #[unsafe(no_mangle)]
@@ -77,10 +74,31 @@ macro_rules! export {
             }
         };
     };
+    (@on $threads:ident, $factory:expr) => {
+        $crate::export!(@table $crate::__private::entry(
+            || ::std::boxed::Box::new($factory),
+            ::std::env!("CARGO_PKG_VERSION"),
+            $crate::__private::Threads::$threads,
+        ));
+    };
     ($factory:expr $(,)?) => {
         $crate::export!(@on Plugin, $factory);
     };
     ($factory:expr, never_blocks $(,)?) => {
         $crate::export!(@on Host, $factory);
+    };
+}
+
+/// Makes this library the plugin of a [`ListenerFactory`], given as an expression. A library calls
+/// either this or [`export!`].
+///
+/// Each listener runs on a thread of the host's, with no tokio runtime, and may block.
+#[macro_export]
+macro_rules! export_listener {
+    ($factory:expr $(,)?) => {
+        $crate::export!(@table $crate::__private::listener_entry(
+            || ::std::boxed::Box::new($factory),
+            ::std::env!("CARGO_PKG_VERSION"),
+        ));
     };
 }

@@ -5,6 +5,7 @@ use std::{any::Any, cell::Cell, ffi::OsStr, os::unix::ffi::OsStrExt, time::Durat
 
 use kvrack_abi::{self as abi, Bytes, Host, Status};
 use kvrack_backend::{Description, Error, ErrorKind, Info, Result, Settings, Storage};
+use serde_json::{Map, Value};
 
 use crate::{answer, log, request::bytes};
 
@@ -49,15 +50,35 @@ pub(crate) fn failure(error: &Error) -> Status {
     status
 }
 
+/// A plugin's table, with no function in it yet.
+pub(crate) fn bare_table(name: &'static str, version: &'static str) -> abi::Plugin {
+    abi::Plugin {
+        interface: abi::Version::CURRENT,
+        name: Bytes::new(name.as_bytes()),
+        version: Bytes::new(version.as_bytes()),
+        describe: None,
+        open: None,
+        info: None,
+        submit: None,
+        cancel: None,
+        release: None,
+        extension: None,
+    }
+}
+
+pub(crate) fn options(options: Map<String, Value>) -> Bytes {
+    let text = Value::from(options).to_string();
+    let raw = Bytes::new(text.as_bytes());
+    retain(text);
+    raw
+}
+
 pub(crate) fn description(description: Description) -> Result<abi::Description> {
-    let options = serde_json::Value::from(description.options).to_string();
-    let raw = abi::Description {
+    Ok(abi::Description {
         storage: storage(description.storage)?,
         default_capacity: description.default_capacity.unwrap_or(abi::NO_CAPACITY),
-        options: Bytes::new(options.as_bytes()),
-    };
-    retain(options);
-    Ok(raw)
+        options: options(description.options),
+    })
 }
 
 pub(crate) fn info(info: Info) -> Result<abi::Info> {

@@ -7,13 +7,12 @@ use std::{
     panic::{self, AssertUnwindSafe},
     pin::Pin,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     task::{Context, Poll, Wake, Waker},
 };
 
-use kvrack_abi::Host;
 use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_lock::Mutex;
 use tokio::runtime::Handle;
@@ -23,7 +22,7 @@ use crate::{answer::Answer, ticket::Ticket};
 type Call = Pin<Box<dyn Future<Output = Result<Answer>> + Send>>;
 
 /// Whose threads poll the calls.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Threads {
     /// Those of the instance's runtime.
     Plugin,
@@ -43,14 +42,14 @@ pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T> {
 /// The unfinished calls of one instance.
 pub(crate) struct Tasks {
     runtime: Handle,
-    host: &'static Host,
-    threads: Threads,
+    /// With this, calls are polled on the host's threads.
+    pub(crate) host_wake: OnceLock<extern "C" fn(u64)>,
     by_call: Mutex<HashMap<u64, Arc<Task>>>,
 }
 
 impl Tasks {
-    pub(crate) fn new(runtime: Handle, host: &'static Host, threads: Threads) -> Arc<Self> {
-        Arc::new(Self { runtime, host, threads, by_call: Mutex::default() })
+    pub(crate) fn new(runtime: Handle) -> Arc<Self> {
+        Arc::new(Self { runtime, host_wake: OnceLock::new(), by_call: Mutex::default() })
     }
 
     pub(crate) fn start(self: &Arc<Self>, future: Call, ticket: Arc<Ticket>) {
@@ -62,9 +61,9 @@ impl Tasks {
             cancelled: AtomicBool::new(false),
         });
         self.by_call.lock().insert(task.call, task.clone());
-        match self.threads {
-            Threads::Plugin => task.wake(),
-            Threads::Host => task.step(),
+        match self.host_wake.get() {
+            None => task.wake(),
+            Some(_) => task.step(),
         }
     }
 
@@ -128,9 +127,9 @@ impl Wake for Task {
     /// It never polls here: whoever wakes a future may hold a lock that the future wants.
     fn wake(self: Arc<Self>) {
         if !self.queued.swap(true, SeqCst) {
-            match self.tasks.threads {
-                Threads::Plugin => self.step_on_runtime(),
-                Threads::Host => (self.tasks.host.wake)(self.call),
+            match self.tasks.host_wake.get() {
+                None => self.step_on_runtime(),
+                Some(wake) => wake(self.call),
             }
         }
     }

@@ -14,7 +14,7 @@ use kvrack_backend::{
 };
 use puppet::{ANSWER, OUTCOME, Puppet};
 
-use crate::{host::HOST, library::Symbols};
+use crate::library::Symbols;
 
 const KEY: Key = Key::new([1; 32]);
 const NULL: Bytes = Bytes { data: ptr::null(), len: 1 };
@@ -101,7 +101,7 @@ async fn a_second_completion_or_a_late_wake_reaches_no_call() {
     let mut second = puppet.backend.flush();
     let second_call = puppet.remote.start(&mut second).await;
     for stray in [first_call, 0, u64::MAX] {
-        (HOST.wake)(stray);
+        crate::calls::wake(stray);
         puppet::complete(stray, &abi::Answer { status: Status::of(abi::STATUS_IO), ..ANSWER });
     }
     puppet::complete(second_call, &ANSWER);

@@ -123,7 +123,7 @@ pub(super) extern "C" fn entry() -> *const abi::Plugin {
         open: Some(open),
         info: Some(info),
         submit: Some(submit),
-        resume: None,
+
         cancel: Some(cancel),
         release: Some(release),
         extension: None,

@@ -9,7 +9,7 @@ use kvrack_loader::Plugin;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::Builder;
+use super::{Builder, CheckedListener};
 use crate::{
     config::{self, Source, TierConfig},
     policy::{self, MakePolicy},
@@ -26,6 +26,8 @@ pub struct Checked {
     pub pool_bytes: u64,
     /// The tiers, the fastest first.
     pub tiers: Vec<CheckedTier>,
+    /// The listeners whose plugins are here.
+    pub listeners: Vec<CheckedListener>,
     /// What this machine lacks. Each would stop a start here.
     pub warnings: Vec<String>,
 }
@@ -118,7 +120,9 @@ impl Builder {
         let pooled = plans.iter().filter(|plan| plan.description.storage == Storage::Pool);
         let pool_bytes = pooled.fold(staging, |sum, plan| sum.saturating_add(plan.capacity));
         warnings.extend(config::memory_limit().and_then(|limit| excess(staging, &plans, limit)));
-        Ok((Checked { pool_bytes, tiers, warnings }, plans))
+        let listeners =
+            self.plan_listeners(&mut warnings)?.into_iter().map(|it| it.checked).collect();
+        Ok((Checked { pool_bytes, tiers, listeners, warnings }, plans))
     }
 
     fn find_policy(&self, name: &str) -> Result<MakePolicy> {

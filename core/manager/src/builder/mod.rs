@@ -1,13 +1,17 @@
 //! From a config to an open manager.
 
 mod check;
+mod listeners;
 mod open;
 
 use std::sync::Arc;
 
 use kvrack_backend::{Error, EvictionPolicy, Factory, Listener};
 
-pub use self::check::{Checked, CheckedTier};
+pub use self::{
+    check::{Checked, CheckedTier},
+    listeners::CheckedListener,
+};
 use crate::{
     Clock, Config,
     policy::{self, MakePolicy},

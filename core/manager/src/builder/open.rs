@@ -16,11 +16,13 @@ use crate::{
     marks::Marks,
     service,
     state::{Events, Index, Lane, Shelf, State},
-    tier::{Segments, Tier, blocking, follow_retirements, recover, run_writer, within},
+    tier::{
+        Segments, Tier, blocking, follow_drops, follow_retirements, recover, run_writer, within,
+    },
 };
 
 /// Opening may have a large index to read, so it gets more time than a tier's other calls.
-const OPENING_TIME: Duration = Duration::from_secs(300);
+pub(super) const OPENING_TIME: Duration = Duration::from_secs(300);
 
 impl Builder {
     /// Opens every tier, and returns once what they hold can be looked up.
@@ -39,7 +41,9 @@ impl Builder {
     /// Opens every backend and closes it again, evicting nothing, and gives their notices.
     pub async fn probe(self) -> Result<Vec<String>> {
         let probe = async {
-            let tiers = open_tiers(&self.plan()?.0).await?;
+            let plans = self.plan()?.0;
+            drop(self.open_listeners().await?);
+            let tiers = open_tiers(&plans).await?;
             let mut said: Vec<_> = tiers.iter().flat_map(notices).collect();
             for tier in tiers.iter().filter(|tier| tier.is_shared()) {
                 let outage =
@@ -53,6 +57,8 @@ impl Builder {
 
     async fn start(&mut self, patience: Duration) -> Result<Manager> {
         let (plans, capacity) = self.plan()?;
+        let listeners = self.open_listeners().await?;
+        self.listeners.get_mut().extend(listeners);
         let pool = &self.config.pool;
         let (preallocate, hugepages, numa) = (pool.preallocate, pool.hugepages, pool.numa);
         let (options, runtime) =
@@ -154,6 +160,10 @@ async fn bring_up(hub: Arc<Hub>, tier: usize) -> Result<()> {
         !state.lanes[tier].queue.is_idle()
     };
     tokio::spawn(run_writer(hub.clone(), tier));
+    // What is known of a shared tier expires anyway.
+    if hub.tiers[tier].info.drops_records && !hub.tiers[tier].is_shared() {
+        tokio::spawn(follow_drops(hub.clone(), tier));
+    }
     if is_untidy {
         hub.settle([tier].into_iter().collect()).await;
     }

@@ -43,6 +43,8 @@ pub struct Config {
     pub pool: PoolConfig,
     /// The tiers, fastest first.
     pub tiers: Vec<TierConfig>,
+    /// The plugins that hear of changes to the cache.
+    pub listeners: Vec<ListenerConfig>,
 }
 
 /// The `server` section.
@@ -91,7 +93,17 @@ pub struct TierConfig {
     pub options: Value,
 }
 
-/// Where a tier's backend comes from.
+/// One entry of `listeners`.
+#[derive(Clone, PartialEq)]
+#[non_exhaustive]
+pub struct ListenerConfig {
+    /// Which plugin it is.
+    pub source: Source,
+    /// Its options, as written. They may hold secrets, so `Debug` leaves them out.
+    pub options: Value,
+}
+
+/// Where a tier's backend, or a listener, comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Source {
@@ -151,6 +163,12 @@ impl Config {
             [] => file.into_owned(),
             variables => format!("{file} (with {})", variables.join(", ")),
         }
+    }
+}
+
+impl fmt::Debug for ListenerConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ListenerConfig").field("source", &self.source).finish_non_exhaustive()
     }
 }
 

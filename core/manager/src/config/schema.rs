@@ -1,13 +1,16 @@
 //! The keys of a config: from a tree of values to a [`Config`].
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use kvrack_backend::{Error, Options, Result, Settings};
 use kvrack_memory::Numa;
 use serde_json::Value;
 
 use super::{
-    Config, PoolConfig, ServerConfig, Source, TierConfig,
+    Config, ListenerConfig, PoolConfig, ServerConfig, Source, TierConfig,
     limits::{self, MAX_TIERS},
     machine,
 };
@@ -26,6 +29,7 @@ pub(super) fn read(value: &Value, base_dir: &Path) -> Result<Config> {
     let server = keys.raw("server")?.unwrap_or(&Value::Null);
     let pool = keys.raw("pool")?.unwrap_or(&Value::Null);
     let tiers = keys.raw("tiers")?;
+    let listeners = keys.raw("listeners")?;
     keys.finish()?;
 
     let tiers = match tiers {
@@ -38,6 +42,14 @@ pub(super) fn read(value: &Value, base_dir: &Path) -> Result<Config> {
             return Err(keys.error("tiers", format!("there are none; {TIERS_EXAMPLE}")));
         }
         Some(_) => return Err(keys.error("tiers", format!("is not a list; {TIERS_EXAMPLE}"))),
+    };
+    let listeners = match listeners.map(Value::as_array) {
+        None => Vec::new(),
+        Some(Some(list)) if list.len() <= MAX_TIERS => read_listeners(list, base_dir)?,
+        Some(_) => {
+            let problem = format!("write a list of up to {MAX_TIERS}, such as [{{library: FILE}}]");
+            return Err(keys.error("listeners", problem));
+        }
     };
     let state_dir = state_dir
         .or_else(machine::state_dir)
@@ -52,6 +64,7 @@ pub(super) fn read(value: &Value, base_dir: &Path) -> Result<Config> {
         server: read_server(server, base_dir)?,
         pool: read_pool(pool, base_dir)?,
         tiers,
+        listeners,
     })
 }
 
@@ -141,18 +154,7 @@ fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
     let options = keys.raw("options")?.cloned().unwrap_or(Value::Null);
     keys.finish()?;
 
-    let source = match (backend, library) {
-        (Some(_), Some(_)) => return Err(keys.error("library", "is given with type; keep one")),
-        (None, Some(library)) => Source::Library(library),
-        (Some(backend), None) if backend.contains('/') || backend.ends_with(".so") => {
-            return Err(keys.error("type", "is a path; name a plugin's file with `library`"));
-        }
-        (Some(backend), None) if !backend.chars().all(|c| c.is_ascii_graphic()) => {
-            return Err(keys.error("type", "is no backend's name; write one word, in ASCII"));
-        }
-        (Some(backend), None) if !backend.is_empty() => Source::Type(backend.to_lowercase()),
-        _ => return Err(keys.error("type", "is missing; add `type: cpu`, say, or `library: FILE`")),
-    };
+    let source = source(keys, backend, library, "`type: cpu`, say")?;
     let chars = name.chars().count();
     if is_named && (!(1..=MAX_NAME_CHARS).contains(&chars) || name.contains(char::is_control)) {
         let problem = format!("write 1 to {MAX_NAME_CHARS} characters, all of them printable");
@@ -170,6 +172,37 @@ fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
         return Err(keys.error("options", "expected keys with values, such as {path: /data}"));
     }
     Ok(TierConfig { name, source, capacity, eviction, timeout, lookup_timeout, read_only, options })
+}
+
+fn read_listeners(values: &[Value], base_dir: &Path) -> Result<Vec<ListenerConfig>> {
+    let read = |(index, value)| {
+        let mut keys = Options::new(&format!("listeners[{index}]"), value, base_dir)?;
+        let (name, library) = (keys.text("type")?, keys.path("library")?);
+        let options = keys.raw("options")?.cloned().unwrap_or(Value::Null);
+        keys.finish()?;
+        Ok(ListenerConfig { source: source(&keys, name, library, "`type: NAME`")?, options })
+    };
+    values.iter().enumerate().map(read).collect()
+}
+
+fn source(
+    keys: &Options,
+    name: Option<String>,
+    library: Option<PathBuf>,
+    example: &str,
+) -> Result<Source> {
+    match (name, library) {
+        (Some(_), Some(_)) => Err(keys.error("library", "is given with type; keep one")),
+        (None, Some(library)) => Ok(Source::Library(library)),
+        (Some(name), None) if name.contains('/') || name.ends_with(".so") => {
+            Err(keys.error("type", "is a path; name a plugin's file with `library`"))
+        }
+        (Some(name), None) if !name.chars().all(|c| c.is_ascii_graphic()) => {
+            Err(keys.error("type", "is no backend's name; write one word, in ASCII"))
+        }
+        (Some(name), None) if !name.is_empty() => Ok(Source::Type(name.to_lowercase())),
+        _ => Err(keys.error("type", format!("is missing; add {example}, or `library: FILE`"))),
+    }
 }
 
 /// What each tier is called: its `name`, or else its backend's, numbered if that is taken.

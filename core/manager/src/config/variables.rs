@@ -8,7 +8,8 @@ use serde_json::{Map, Value};
 use super::{file, limits::MAX_TIERS, schema, working_dir};
 
 const PREFIX: &str = "KVRACK_";
-const SECTIONS: &[&str] = &["config", "log", "plugin_dirs", "state_dir", "server", "pool", "tiers"];
+const SECTIONS: &[&str] =
+    &["config", "log", "plugin_dirs", "state_dir", "server", "pool", "tiers", "listeners"];
 const TIER_KEYS: &[&str] = &[
     "type",
     "library",
@@ -107,7 +108,7 @@ impl Override {
     pub(super) fn apply(&self, config: &mut Value) -> Result<()> {
         match (self.key.as_str(), self.key.split_once('_')) {
             ("state_dir", _) => *entry(config, "state_dir")? = self.text.as_str().into(),
-            (section @ ("server" | "pool" | "tiers"), _) => {
+            (section @ ("server" | "pool" | "tiers" | "listeners"), _) => {
                 *entry(config, section)? = file::yaml(&self.text)?;
             }
             (_, Some((section @ ("server" | "pool"), key))) => {

@@ -1,5 +1,6 @@
 //! An open backend, and every call that the manager makes to one.
 
+mod drops;
 mod purge;
 mod reader;
 mod recovery;
@@ -14,6 +15,7 @@ use kvrack_backend::{Backend, Error, ErrorKind, Info, Key, Result, Storage};
 use tokio::task::{self, JoinError, JoinHandle};
 
 pub(crate) use self::{
+    drops::follow_drops,
     reader::{Flight, fly},
     recovery::recover,
     renewal::renew,

@@ -1,0 +1,104 @@
+//! A plugin's listener as a [`Listener`].
+#![allow(unsafe_code)]
+
+use std::{ptr, sync::atomic::AtomicPtr};
+
+use kvrack_abi::{self as abi, Bytes, Status};
+use kvrack_backend::{Change, Event, Listener, ListenerFactory, Reason, Result, Settings};
+use serde_json::{Map, Value};
+
+use crate::{answer, instance::with_raw, table::required};
+
+/// The functions of [`abi::Listener`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Table {
+    describe: unsafe extern "C" fn(*const abi::Settings, *mut Bytes) -> Status,
+    open: unsafe extern "C" fn(*const abi::Settings, *mut *mut abi::Instance) -> Status,
+    on_event: unsafe extern "C" fn(*mut abi::Instance, *const abi::Event),
+    on_lost: unsafe extern "C" fn(*mut abi::Instance, u64),
+    release: unsafe extern "C" fn(*mut abi::Instance),
+}
+
+impl Table {
+    pub(crate) fn read(raw: abi::Listener) -> Result<Self> {
+        Ok(Self {
+            describe: required(raw.describe, "describe")?,
+            open: required(raw.open, "open")?,
+            on_event: required(raw.on_event, "on_event")?,
+            on_lost: required(raw.on_lost, "on_lost")?,
+            release: required(raw.release, "release")?,
+        })
+    }
+}
+
+pub(crate) struct Factory {
+    pub(crate) name: String,
+    pub(crate) table: Table,
+}
+
+impl ListenerFactory for Factory {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn describe(&self, settings: &Settings) -> Result<Map<String, Value>> {
+        let mut out = Bytes::new(b"{}");
+        // SAFETY: the arguments are valid, and results are copied before this thread's next call.
+        with_raw(settings, |settings| unsafe {
+            answer::status((self.table.describe)(settings, &raw mut out))?;
+            answer::options(out)
+        })
+    }
+
+    fn open(&self, settings: &Settings) -> Result<Box<dyn Listener>> {
+        let (table, mut raw) = (self.table, ptr::null_mut());
+        // SAFETY: the arguments are valid, and the status is copied before this thread's next call.
+        with_raw(settings, |settings| unsafe { answer::status((table.open)(settings, &mut raw)) })?;
+        Ok(Box::new(Open { table, raw: AtomicPtr::new(raw) }))
+    }
+}
+
+struct Open {
+    table: Table,
+    /// Atomic only so that it can be sent.
+    raw: AtomicPtr<abi::Instance>,
+}
+
+impl Listener for Open {
+    fn on_event(&mut self, event: &Event) {
+        let (change, reason) = match event.change {
+            Change::Stored => (abi::CHANGE_STORED, abi::REASON_NONE),
+            Change::Hit => (abi::CHANGE_HIT, abi::REASON_NONE),
+            Change::Removed(reason) => (abi::CHANGE_REMOVED, code_of(reason)),
+            _ => return,
+        };
+        let (tier, key) = (Bytes::new(event.tier.as_bytes()), *event.key.as_bytes());
+        let raw = abi::Event { change, reason, tier, key, len: event.len };
+        // SAFETY: the listener is open, and the event outlives the call.
+        unsafe { (self.table.on_event)(*self.raw.get_mut(), &raw const raw) }
+    }
+
+    fn on_lost(&mut self, count: u64) {
+        // SAFETY: the listener is open.
+        unsafe { (self.table.on_lost)(*self.raw.get_mut(), count) }
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        // SAFETY: the listener is open, and is never used again.
+        unsafe { (self.table.release)(*self.raw.get_mut()) }
+    }
+}
+
+fn code_of(reason: Reason) -> u32 {
+    match reason {
+        Reason::Evicted => abi::REASON_EVICTED,
+        Reason::Cleared => abi::REASON_CLEARED,
+        Reason::Damaged => abi::REASON_DAMAGED,
+        Reason::Missing => abi::REASON_MISSING,
+        Reason::WriteFailed => abi::REASON_WRITE_FAILED,
+        Reason::Expired => abi::REASON_EXPIRED,
+        _ => abi::REASON_NONE,
+    }
+}
