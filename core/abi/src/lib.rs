@@ -1,19 +1,19 @@
 //! The C tables between kvrack (the host) and its plugins.
 //!
-//! A plugin exports one function, [`ENTRY_SYMBOL`], which returns its [`Plugin`] table. The host
-//! opens an [`Instance`] for each tier, and submits [`Request`]s to it. The plugin gives each its
-//! [`Answer`] through the [`Host`] table.
+//! A plugin exports one function, `kvrack_plugin`, which returns its [`Plugin`] table.
+//! For each tier the host opens one [`Instance`], and submits each [`Request`] to it.
+//! The plugin gives each its [`Answer`] through the [`Host`] table.
+//! Any thread may call any function, several at once. None may unwind or throw.
 //!
 //! # Ownership
 //!
 //! No allocation changes sides. Whoever wants to keep something copies it.
 //!
-//! | Memory | Valid until |
-//! |---|---|
-//! | Tables, and the names in them | The process ends. A plugin is never unloaded |
-//! | An argument, and all that it points to | The function returns |
-//! | The bytes of a [`Span`] | The plugin completes the call |
-//! | What a plugin returns, or writes through an `out` pointer | The same thread next calls the plugin |
+//! - Tables, and the names in them, are valid until the process ends. A plugin is never unloaded.
+//! - An argument, and all that it points to, is valid until the function returns.
+//! - The bytes of a [`Span`] are valid until the plugin completes the call.
+//! - What a plugin returns, or writes through an `out` pointer, must stay valid until the same
+//!   thread next calls the plugin.
 //!
 //! # Growth
 //!
