@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, mem};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{hub::Hub, state::TierSet};
+use crate::{hub::Hub, state::TierSet, tier::Tier};
 
 /// Counts since the manager was opened, and how things stand now.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
