@@ -26,6 +26,7 @@ use crate::{
 };
 
 static NEXT_CALL: AtomicU64 = AtomicU64::new(1);
+static STRAYS: AtomicU64 = AtomicU64::new(0);
 static IN_FLIGHT: Mutex<BTreeMap<u64, Call>> = Mutex::new(BTreeMap::new());
 
 /// The buffers that a call's spans point into.
@@ -187,6 +188,7 @@ pub(crate) extern "C" fn wake(call: u64) {
 pub(crate) unsafe extern "C" fn complete(call: u64, raw: *const abi::Answer) {
     let Some(Call { instance, op, items, lent, waiter, .. }) = IN_FLIGHT.lock().remove(&call)
     else {
+        STRAYS.fetch_add(1, Ordering::Relaxed);
         return tracing::warn!(call, "a plugin completed a call that is not in flight");
     };
     // SAFETY: the plugin keeps its answer valid until this returns.
@@ -195,4 +197,9 @@ pub(crate) unsafe extern "C" fn complete(call: u64, raw: *const abi::Answer) {
     drop((lent.sources, instance));
     // If nobody waits any more, this frees the buffers.
     drop(waiter.send(answer.map(|answer| (answer, lent.targets))));
+}
+
+/// How often any plugin in this process has completed a call that was not in flight.
+pub fn stray_completions() -> u64 {
+    STRAYS.load(Ordering::Relaxed)
 }

@@ -18,5 +18,7 @@ mod table;
 mod tests;
 mod threads;
 
+#[doc(hidden)]
+pub use calls::stray_completions;
 pub use plugin::Plugin;
 pub use search::{find, names};

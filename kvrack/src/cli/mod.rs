@@ -5,6 +5,7 @@ mod check;
 mod clear;
 mod interrupt;
 mod output;
+mod plugin;
 mod progress;
 mod replay;
 mod serve;
@@ -50,6 +51,9 @@ enum Command {
     Check(check::Args),
     /// Read every stored chunk, and drop those that are damaged
     Verify(verify::Args),
+    /// List the backends and plugins, or hold them to their contract
+    #[command(subcommand)]
+    Plugin(plugin::Command),
     /// Measure speed beside a baseline
     Bench(bench::Args),
 }
@@ -79,6 +83,7 @@ fn run(Cli { command, json }: Cli) -> Result<()> {
             Command::Replay(args) => replay::run(args, json).await,
             Command::Check(args) => check::run(args, json).await,
             Command::Verify(args) => verify::run(args, json).await,
+            Command::Plugin(command) => plugin::run(command, json).await,
             Command::Bench(args) => bench::run(args, json).await,
         }
     });

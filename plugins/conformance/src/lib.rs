@@ -16,6 +16,9 @@ mod report;
 mod runner;
 mod sample;
 mod subject;
+mod watchdog;
 
 pub use report::{Failure, Report, Skip};
 pub use runner::run;
+#[doc(hidden)]
+pub use watchdog::run_watched;

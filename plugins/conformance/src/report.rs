@@ -15,6 +15,8 @@ pub struct Report {
     pub failed: Vec<Failure>,
     /// The checks that do not apply to this backend, or could not run.
     pub skipped: Vec<Skip>,
+    /// Where a check did less than it can, and the backend's own notices.
+    pub notes: Vec<String>,
 }
 
 /// A breach of the contract.
@@ -63,6 +65,9 @@ impl fmt::Display for Report {
         }
         for Skip { check, reason } in &self.skipped {
             writeln!(f, "skipped  {check}: {reason}")?;
+        }
+        for note in &self.notes {
+            writeln!(f, "note     {note}")?;
         }
         for Failure { check, problem, meaning } in &self.failed {
             writeln!(f, "FAILED   {check}: {problem}\n         {meaning}")?;

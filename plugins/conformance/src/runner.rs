@@ -25,7 +25,19 @@ const CLOSE: &str = "Removing records, flushing and closing must succeed. Otherw
 /// under a quarter of the capacity. Each check has a minute; after one that hangs, the rest are
 /// skipped. It needs a tokio runtime with a timer.
 pub async fn run(factory: &dyn Factory, settings: &Settings) -> Report {
-    let mut run = Run::default();
+    run_with(factory, settings, DEADLINE, &|_, _| true).await
+}
+
+/// Hears of each check before it starts, with the report so far. False asks the run to close.
+pub(crate) type Observer<'a> = &'a (dyn Fn(&'static str, &Report) -> bool + Sync);
+
+pub(crate) async fn run_with(
+    factory: &dyn Factory,
+    settings: &Settings,
+    deadline: Duration,
+    observer: Observer<'_>,
+) -> Report {
+    let mut run = Run { report: Report::default(), hung: None, deadline, observer };
     let Some(subject) = run.step("open", OPEN, Subject::open(factory, settings)).await else {
         run.report.skipped.extend(CHECKS.iter().map(|check| Skip {
             check: check.name,
@@ -50,21 +62,23 @@ pub async fn run(factory: &dyn Factory, settings: &Settings) -> Report {
     run.report
 }
 
-#[derive(Default)]
-struct Run {
+struct Run<'a> {
+    deadline: Duration,
+    observer: Observer<'a>,
     report: Report,
     /// The check that ran past its deadline.
     hung: Option<&'static str>,
 }
 
-impl Run {
+impl Run<'_> {
     async fn step<T>(
         &mut self,
         check: &'static str,
         meaning: &'static str,
         work: impl Future<Output = Outcome<T>>,
     ) -> Option<T> {
-        let guarded = tokio::time::timeout(DEADLINE, AssertUnwindSafe(work).catch_unwind());
+        (self.observer)(check, &self.report);
+        let guarded = tokio::time::timeout(self.deadline, AssertUnwindSafe(work).catch_unwind());
         let problem = match guarded.await {
             Ok(Ok(Ok(value))) => {
                 self.report.passed.push(check);
@@ -82,7 +96,7 @@ impl Run {
             }
             Err(_) => {
                 self.hung = Some(check);
-                format!("no answer within {DEADLINE:?}; every call must end")
+                format!("no answer within {:?}; every call must end", self.deadline)
             }
         };
         self.report.failed.push(Failure { check, problem, meaning });

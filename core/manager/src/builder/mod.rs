@@ -1,5 +1,6 @@
 //! From a config to an open manager.
 
+mod backends;
 mod check;
 mod listeners;
 mod open;
