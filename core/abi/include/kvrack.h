@@ -230,8 +230,6 @@ typedef struct {
   // See KVRACK_VERSION_MINOR.
   uint32_t minor;
 } kvrack_version_t;
-// The version that this crate defines.
-#define kvrack_version_t_CURRENT (kvrack_version_t){ .major = KVRACK_VERSION_MAJOR, .minor = KVRACK_VERSION_MINOR }
 
 // What became of one item, or one record that a scan lists.
 typedef struct {
@@ -396,8 +394,9 @@ typedef struct {
   // Says that nobody waits for a call any more. If that has not been completed yet, it still
   // must be, once nothing touches its spans.
   void (*cancel)(kvrack_instance_t *instance, uint64_t call);
-  // Frees an instance, closed or not, once `complete` has been entered for each of its calls.
-  // It runs on a thread of its own, so it may block, and join the plugin's threads.
+  // Frees an instance, closed or not, once `complete` has been entered for each of its calls
+  // and its other functions have returned. It runs on a thread of its own, so it may block, and
+  // join the plugin's threads.
   void (*release)(kvrack_instance_t *instance);
   // The table of this name, or null. With a null instance it asks whether any instance could
   // offer it.

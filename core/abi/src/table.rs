@@ -38,6 +38,8 @@ pub struct Version {
 
 impl Version {
     /// The version that this crate defines.
+    ///
+    /// cbindgen:ignore
     pub const CURRENT: Self = Self { major: VERSION_MAJOR, minor: VERSION_MINOR };
 }
 
@@ -97,8 +99,9 @@ pub struct Plugin {
     /// Says that nobody waits for a call any more. If that has not been completed yet, it still
     /// must be, once nothing touches its spans.
     pub cancel: Option<unsafe extern "C" fn(instance: *mut Instance, call: u64)>,
-    /// Frees an instance, closed or not, once `complete` has been entered for each of its calls.
-    /// It runs on a thread of its own, so it may block, and join the plugin's threads.
+    /// Frees an instance, closed or not, once `complete` has been entered for each of its calls
+    /// and its other functions have returned. It runs on a thread of its own, so it may block, and
+    /// join the plugin's threads.
     pub release: Option<unsafe extern "C" fn(instance: *mut Instance)>,
     /// The table of this name, or null. With a null instance it asks whether any instance could
     /// offer it.

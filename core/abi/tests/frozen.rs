@@ -1,46 +1,56 @@
 //! What plugins that are already built rely on. A change here needs a new major version.
 #![cfg(test)]
 
-use kvrack_abi::*;
+use kvrack_abi::{VERSION_MAJOR, VERSION_MINOR, layout};
 
-/// The layout check at load does not see constants.
-#[test]
-fn codes_keep_their_values() {
-    let statuses = [
-        STATUS_OK,
-        STATUS_ABSENT,
-        STATUS_CONFIG,
-        STATUS_INPUT,
-        STATUS_INCOMPATIBLE,
-        STATUS_UNSUPPORTED,
-        STATUS_FULL,
-        STATUS_DAMAGED,
-        STATUS_TIMEOUT,
-        STATUS_IO,
-        STATUS_CLOSED,
-        STATUS_INTERNAL,
-    ];
-    assert_eq!(statuses, [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]);
-    let ops = [OP_PUT, OP_GET, OP_CONTAINS, OP_REMOVE, OP_SCAN, OP_FLUSH, OP_CLOSE, OP_TOUCH];
-    assert_eq!(ops, [1, 2, 3, 4, 5, 6, 7, 8]);
-    assert_eq!([LOG_ERROR, LOG_WARN, LOG_INFO, LOG_DEBUG, LOG_TRACE], [1, 2, 3, 4, 5]);
-    assert_eq!([STORAGE_MEMORY, STORAGE_PERSISTENT, STORAGE_SHARED], [0, 1, 2]);
-    assert_eq!([LOCATION_HOST, LOCATION_CUDA, FLAG_RETRYABLE], [0, 1, 1]);
-    assert_eq!([NO_CAPACITY, NO_SEGMENT], [u64::MAX; 2]);
-    assert_eq!([ENTRY_SYMBOL, layout::SYMBOL], ["kvrack_plugin", "kvrack_layout_abi_stable_0_11"]);
+const PUBLISHED: &str = include_str!("../../../tests/c/v1.0/kvrack.h");
+/// Another test holds this to the crate's source.
+const CURRENT: &str = include_str!("../include/kvrack.h");
+
+/// Each struct, constant and function of a header, whatever its comments and line breaks.
+fn declarations(header: &str) -> Vec<String> {
+    let declaration = |paragraph: &str| {
+        let code = paragraph.lines().filter(|line| !line.trim_start().starts_with("//"));
+        code.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ")
+    };
+    header.split("\n\n").map(declaration).collect()
+}
+
+/// The published declarations that `header` lacks. Only the minor version may move.
+fn broken_by(header: &str) -> Vec<String> {
+    let (mut published, current) = (declarations(PUBLISHED), declarations(header));
+    published
+        .retain(|it| !current.contains(it) && !it.starts_with("#define KVRACK_VERSION_MINOR "));
+    published
 }
 
 #[test]
-fn structs_keep_their_sizes() {
-    assert_eq!([size_of::<Plugin>(), size_of::<Host>()], [96, 40]);
-    assert_eq!([size_of::<Bytes>(), size_of::<Status>(), size_of::<Span>()], [16, 24, 48]);
-    assert_eq!([size_of::<Settings>(), size_of::<Description>(), size_of::<Info>()], [80, 32, 112]);
-    assert_eq!([size_of::<Request>(), size_of::<Item>()], [48, 96]);
-    assert_eq!([size_of::<Answer>(), size_of::<Outcome>()], [64, 80]);
+fn every_published_declaration_still_stands() {
+    assert_eq!(broken_by(CURRENT), [""; 0], "leave these as they are, and add a new table");
 }
 
-/// The layout check compares the crate's version.
 #[test]
-fn the_crate_has_the_version_of_the_interface() {
+fn a_change_is_noticed_and_an_addition_or_a_comment_is_not() {
+    for (old, new, broken) in [
+        ("OP_TOUCH 8", "OP_TOUCH 80", 1),
+        ("kvrack.drops.1", "kvrack.drops.2", 1),
+        ("double value;", "float value;", 1),
+        ("uint32_t reason;", "uint32_t cause;", 1),
+        ("uint8_t (*out)[32]", "uint8_t (*out)[16]", 1),
+        ("} kvrack_listener_t;", "  void *more;\n} kvrack_listener_t;", 1),
+        ("*kvrack_plugin(void)", "*kvrack_plugin(int)", 1),
+        ("OP_TOUCH 8", "OP_TOUCH 8\n\n#define KVRACK_OP_NEW 9", 0),
+        ("VERSION_MINOR 0", "VERSION_MINOR 1", 0),
+        ("// A finite number.", "// Any number,\n  // if finite.", 0),
+    ] {
+        assert!(PUBLISHED.contains(old), "{old}");
+        assert_eq!(broken_by(&PUBLISHED.replace(old, new)).len(), broken, "{new}");
+    }
+}
+
+/// The layout check, which the header knows nothing of, also compares the crate's version.
+#[test]
+fn plugins_in_rust_keep_passing_the_layout_check() {
+    assert_eq!(layout::SYMBOL, "kvrack_layout_abi_stable_0_11");
     assert!(env!("CARGO_PKG_VERSION").starts_with(&format!("{VERSION_MAJOR}.{VERSION_MINOR}.")));
 }
