@@ -14,7 +14,6 @@ const TARGET: &str = "kvrack::plugin";
 pub(crate) static HOST: abi::Host = abi::Host {
     interface: abi::Version::CURRENT,
     complete: calls::complete,
-
     log_enabled,
     log,
     extension,

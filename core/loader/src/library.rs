@@ -7,7 +7,7 @@ use std::{
     io::{self, Read},
     mem::ManuallyDrop,
     os::unix::fs::MetadataExt,
-    path::Path,
+    path::{self, Path},
 };
 
 use kvrack_abi::{self as abi, layout};
@@ -24,9 +24,12 @@ pub(crate) struct Symbols {
 /// Loads a library for good: unloading one whose threads or destructors remain would crash.
 pub(crate) fn open(path: &Path) -> Result<Symbols> {
     // Given a bare file name, the system would search its own folders instead.
-    let path = fs::canonicalize(path).map_err(unreadable)?;
+    let named = path::absolute(path).map_err(unreadable)?;
+    let path = fs::canonicalize(&named).map_err(unreadable)?;
     check_file(&path)?;
     check_writers(&path)?;
+    // Whoever can replace a link on the way chooses the library.
+    check_writers(&named)?;
     // Binding now turns a missing symbol into an error here, and not a crash at its first call.
     // SAFETY: this runs the library's initialisers. A plugin is trusted code.
     let library = unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL) }.map_err(|error| {
