@@ -1,5 +1,6 @@
 //! Tests that span crates.
 
+pub mod c;
 pub mod cuda;
 pub mod nvidia;
 mod plugin;

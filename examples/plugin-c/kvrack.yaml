@@ -1,0 +1,3 @@
+tiers:
+  - library: ./libexample.so # paths start at this file
+    capacity: 1GiB

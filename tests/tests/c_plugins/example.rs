@@ -1,0 +1,40 @@
+//! `examples/plugin-c`.
+
+use kvrack_backend::{ErrorKind, Settings};
+use kvrack_loader::Plugin;
+use kvrack_tests::{c, prompts};
+use serde_json::json;
+use tempfile::tempdir;
+
+use crate::rig::open;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_passes_the_conformance_suite() {
+    let folder = tempdir().unwrap();
+    let plugin = Plugin::load(&c::example(folder.path()).join("libexample.so")).unwrap();
+    let settings = Settings::new("example", Some(1 << 30), json!({}));
+    let report = kvrack_conformance::run(&plugin, &settings).await;
+    report.assert_passed();
+    assert!(report.passed.contains(&"scan"));
+}
+
+#[tokio::test]
+async fn its_registrations_and_its_records_show_in_the_status() {
+    let root = tempdir().unwrap();
+    let config = json!({"tiers": [{"library": "libexample.so", "capacity": "64MiB"}]});
+    let manager = open(&c::example(root.path()), config).await.unwrap();
+    let metrics = async || manager.status().await.unwrap().tiers.remove(1).metrics;
+    assert_eq!(json!(metrics().await), json!({"records": 0.0, "registered_segments": 0.0}));
+    prompts::store(&manager, 1).await.unwrap();
+    manager.flush().await.unwrap();
+    assert_eq!(json!(metrics().await), json!({"records": 8.0, "registered_segments": 1.0}));
+}
+
+#[tokio::test]
+async fn it_refuses_an_option() {
+    let root = tempdir().unwrap();
+    let tier = json!({"library": "libexample.so", "capacity": "64MiB", "options": {"speed": 11}});
+    let error = open(&c::example(root.path()), json!({"tiers": [tier]})).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Config);
+    assert!(error.to_string().contains("has no options; remove `options`"), "{error}");
+}
