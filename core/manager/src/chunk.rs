@@ -171,6 +171,13 @@ impl Meta {
     }
 }
 
+/// The payload's checksum as a header gives it, without checking the header.
+pub(crate) fn stored_checksum(header: &Header) -> Option<u64> {
+    let (version, fields) = header.as_bytes().split_first_chunk()?;
+    let fields = (u16::from_le_bytes(*version) == VERSION).then_some(fields)?;
+    Meta::read_fields(Key::new([0; 32]), fields).map(|(_, sum)| sum)
+}
+
 pub(crate) fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
     let (field, after) = rest.split_first_chunk()?;
     *rest = after;

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod audit;
 mod builder;
 mod chunk;
 mod clock;
@@ -25,4 +26,4 @@ pub use builder::{Builder, Checked, CheckedListener, CheckedTier};
 pub use clock::{Clock, ManualClock};
 pub use config::Config;
 pub use identity::{Chain, Namespace, NamespaceBuilder};
-pub use status::{PoolStatus, Status, TierState, TierStatus, Verified};
+pub use status::{AuditStatus, PoolStatus, Status, TierState, TierStatus, Verified};

@@ -5,11 +5,14 @@
 
 use std::{ops::Range, sync::Arc};
 
-use kvrack_backend::{Buffer, BufferMut, Result, async_trait};
+use kvrack_backend::{Backend, Buffer, BufferMut, Result, async_trait};
 use kvrack_memory::Pool;
 
 pub use crate::identity::chain::{decode, encode};
-use crate::{Chain, Load, Manager, Scope, Slot, Status, Store, Verified, Wait};
+use crate::{
+    Chain, Load, Manager, Scope, Slot, Status, Store, Verified, Wait, audit::Audit,
+    config::TierConfig,
+};
 
 #[async_trait]
 pub trait Service: Send + Sync + 'static {
@@ -85,6 +88,12 @@ pub trait Storing: Send {
 
 pub fn manager(service: impl Service) -> Manager {
     Manager(Arc::new(service))
+}
+
+/// `backend` under the audit of `tier`, if that has one.
+pub fn audited(backend: Arc<dyn Backend>, tier: &TierConfig) -> Result<Arc<dyn Backend>> {
+    let Some(config) = &tier.audit else { return Ok(backend) };
+    Ok(Audit::open(&tier.name, config, tier.timeout)?.around(backend))
 }
 
 pub fn of(manager: &Manager) -> &dyn Service {

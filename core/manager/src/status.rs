@@ -112,8 +112,25 @@ pub struct TierStatus {
     pub notices: Vec<String>,
     /// Its backend's own figures.
     pub metrics: BTreeMap<String, f64>,
+    /// Its audit, if it has one.
+    pub audit: Option<AuditStatus>,
     /// The latest thing that went wrong.
     pub last_error: Option<String>,
+}
+
+/// The counts of a tier's audit.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct AuditStatus {
+    /// Its file.
+    pub path: String,
+    /// Lines that it has written.
+    pub lines: u64,
+    /// Lines that the file was too slow for, or refused.
+    pub lost_lines: u64,
+    /// Times that the backend gave other bytes than it was given, and claimed success.
+    pub wrong_chunks: u64,
 }
 
 /// What [`Manager::verify`](crate::Manager::verify) found in one tier.
@@ -167,6 +184,7 @@ impl Status {
                     direct,
                     notices,
                     metrics: mem::take(&mut metrics[number]),
+                    audit: tier.audited.as_ref().map(|audited| audited.status()),
                     ..lane.totals.clone()
                 }
             });

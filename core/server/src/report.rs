@@ -79,7 +79,7 @@ pub(crate) fn abridge(fields: &Fields) -> Fields {
     fields.iter().take(MAX_FIELDS).map(|(name, value)| (cut(name), cut(value))).collect()
 }
 
-/// Covers the tiers and the pool. Where the file lies counts only if an option may be a path that
+/// Covers tiers, pool and listeners. Where the file lies counts only if there may be a path that
 /// starts there, so that containers can mount one config in different places.
 pub(crate) fn digest(config: &Config) -> String {
     let tiers = config.tiers.iter().map(|tier| {
@@ -102,7 +102,11 @@ pub(crate) fn digest(config: &Config) -> String {
     });
     let pool = &config.pool;
     let pool = json!([pool.staging, pool.preallocate, pool.hugepages, format!("{:?}", pool.numa)]);
-    let mut all = Value::Array(tiers.chain([pool]).collect());
+    // Only where there are any, so that a client of an earlier version still agrees.
+    let audits = config.tiers.iter().filter_map(|it| Some(json!([it.name, it.audit.as_ref()?])));
+    let listeners = (config.listeners.iter())
+        .map(|it| json!([format!("{:?}", it.source), without_secrets(&it.options)]));
+    let mut all = Value::Array(tiers.chain([pool]).chain(audits).chain(listeners).collect());
     all.sort_all_objects();
     Sha256::digest(all.to_string()).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
 }
@@ -145,5 +149,16 @@ mod tests {
         };
         assert_eq!(of("a", "one"), of("a", "other"));
         assert_ne!(of("a", "one"), of("b", "one"));
+    }
+
+    #[test]
+    fn a_digest_follows_the_audit() {
+        let of = |audit: Value| {
+            let tiers = [json!({"type": "cpu", "audit": audit})];
+            digest(&Config::from_value(json!({"state_dir": "/state", "tiers": tiers})).unwrap())
+        };
+        assert_eq!(of(json!("/log")), of(json!({"path": "/log"})));
+        assert_ne!(of(json!("/log")), of(json!({"path": "/log", "read_back": true})));
+        assert_ne!(of(json!("/log")), of(Value::Null));
     }
 }

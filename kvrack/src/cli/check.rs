@@ -82,7 +82,12 @@ impl fmt::Display for Report {
                 Value::String(text) => format!("{key}: {text}"),
                 other => format!("{key}: {other}"),
             });
-            let mut lines = options.chain(library);
+            let audit = tier.audit.iter().map(|audit| {
+                let left_out = audit.exclude.iter().map(|name| format!(", no {name}"));
+                let reading = if audit.read_back { ", reading back" } else { "" };
+                format!("(audit: {}{reading}{})", audit.path.display(), String::from_iter(left_out))
+            });
+            let mut lines = options.chain(library).chain(audit);
             let capacity = output::capacity(tier.capacity_bytes, tier.shared, tier.read_only);
             let eviction = tier.eviction.as_deref().unwrap_or("-");
             let first = lines.next().unwrap_or_default();

@@ -33,6 +33,13 @@ impl fmt::Display for Shown {
                 let way = "behind a server, chunks reach a GPU through the pool and not directly";
                 writeln!(f, "note: tier {:?}: {way}", tier.name)?;
             }
+            if let Some(audit) = &tier.audit {
+                let (name, path) = (&tier.name, plain(&audit.path));
+                let [lines, lost, wrong] =
+                    [audit.lines, audit.lost_lines, audit.wrong_chunks].map(count);
+                let counts = format!("{lines} lines in {path}, {lost} lost, {wrong} wrong chunks");
+                writeln!(f, "audit: tier {name:?}: {counts}")?;
+            }
             for (name, value) in &tier.metrics {
                 writeln!(f, "metric: tier {:?}: {} = {value}", tier.name, plain(name))?;
             }

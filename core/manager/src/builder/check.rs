@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::{Builder, CheckedListener};
 use crate::{
-    config::{self, Source, TierConfig},
+    config::{self, AuditConfig, Source, TierConfig},
     policy::{self, MakePolicy},
     state::TierSet,
 };
@@ -51,6 +51,8 @@ pub struct CheckedTier {
     pub shared: bool,
     /// Whether nothing is ever written to it.
     pub read_only: bool,
+    /// Its audit, if it has one.
+    pub audit: Option<AuditConfig>,
     /// Every option in effect, with secrets hidden. Without its plugin, none can be shown.
     pub options: Map<String, Value>,
 }
@@ -64,6 +66,7 @@ pub(super) struct Plan {
     pub(super) capacity: u64,
     pub(super) policy: MakePolicy,
     pub(super) lookup_timeout: Duration,
+    pub(super) audit: Option<AuditConfig>,
 }
 
 enum Found {
@@ -113,6 +116,11 @@ impl Builder {
                     checked.options = plan.description.options.clone();
                     plans.push(plan);
                 }
+            }
+            let folder = tier.audit.as_ref().and_then(|audit| audit.path.parent());
+            if let Some(folder) = folder.filter(|folder| !folder.is_dir()) {
+                let lack = format!("audit.path: there is no folder {folder:?}; create it");
+                warnings.push(blame(Error::config(lack)).to_string());
             }
             tiers.push(checked);
         }
@@ -207,7 +215,8 @@ impl Builder {
             }
         };
         let lookup_timeout = tier.lookup_timeout.unwrap_or(LOOKUP_TIMEOUT);
-        Ok(Plan { factory, settings, description, capacity, policy, lookup_timeout })
+        let audit = tier.audit.clone();
+        Ok(Plan { factory, settings, description, capacity, policy, lookup_timeout, audit })
     }
 }
 
@@ -242,6 +251,7 @@ impl CheckedTier {
             eviction,
             shared: false,
             read_only: tier.read_only,
+            audit: tier.audit.clone(),
             options: Map::new(),
         }
     }

@@ -10,6 +10,7 @@ use tokio::{runtime::Handle, time::Instant};
 use super::{Builder, check::Plan};
 use crate::{
     Manager,
+    audit::Audit,
     clock::SinceStart,
     embedded::{Embedded, close_backends},
     hub::Hub,
@@ -113,15 +114,26 @@ async fn open_tiers(plans: &[Plan]) -> Result<Vec<Tier>> {
 
 async fn open_tier(plan: &Plan) -> Result<Tier> {
     let Settings { timeout, read_only, .. } = plan.settings;
+    let (name, config) = (plan.settings.tier.clone(), plan.audit.clone());
+    let audit = match config {
+        Some(config) => {
+            let open = blocking(move || Audit::open(&name, &config, timeout));
+            Some(within(OPENING_TIME, open).await.result??)
+        }
+        None => None,
+    };
     let (factory, settings) = (plan.factory.clone(), plan.settings.clone());
     let open = async move { factory.open(&settings).await };
     let backend = within(timeout.max(OPENING_TIME), open).await.result?;
+    let audited = audit.map(|audit| audit.around(backend.clone()));
+    let backend = audited.clone().map_or(backend, |audited| audited);
     Ok(Tier {
         name: plan.settings.tier.as_str().into(),
         type_name: plan.factory.name().into(),
         info: backend.info(),
         segments: Segments::of(&backend),
         backend,
+        audited,
         capacity: plan.capacity,
         timeout,
         lookup_timeout: plan.lookup_timeout,

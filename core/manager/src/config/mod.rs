@@ -3,6 +3,7 @@
 //! Only the shape is checked here. Whether a backend exists and what its options mean is for
 //! `Builder::check`, which knows the backends.
 
+mod audit;
 mod file;
 mod limits;
 mod machine;
@@ -17,6 +18,7 @@ use std::{
     time::Duration,
 };
 
+pub use audit::AuditConfig;
 use kvrack_backend::{Error, Result};
 use kvrack_memory::Numa;
 pub use machine::{default_socket, memory_limit};
@@ -89,6 +91,8 @@ pub struct TierConfig {
     pub lookup_timeout: Option<Duration>,
     /// For a shared tier: whether nothing is ever written to it.
     pub read_only: bool,
+    /// The log of its operations, if one is wanted.
+    pub audit: Option<AuditConfig>,
     /// The backend's options, as written. They may hold secrets, so `Debug` leaves them out.
     pub options: Value,
 }
@@ -182,6 +186,7 @@ impl fmt::Debug for TierConfig {
             .field("timeout", &self.timeout)
             .field("lookup_timeout", &self.lookup_timeout)
             .field("read_only", &self.read_only)
+            .field("audit", &self.audit)
             .finish_non_exhaustive()
     }
 }

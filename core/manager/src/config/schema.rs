@@ -10,7 +10,7 @@ use kvrack_memory::Numa;
 use serde_json::Value;
 
 use super::{
-    Config, ListenerConfig, PoolConfig, ServerConfig, Source, TierConfig,
+    AuditConfig, Config, ListenerConfig, PoolConfig, ServerConfig, Source, TierConfig, audit,
     limits::{self, MAX_TIERS},
     machine,
 };
@@ -131,7 +131,9 @@ fn read_tiers(values: &[Value], base_dir: &Path) -> Result<Vec<TierConfig>> {
     let mut tiers: Vec<TierConfig> = Vec::new();
     for (index, (value, name)) in values.iter().zip(tier_names(values)).enumerate() {
         let mut keys = Options::new(&format!("tiers[{index}]"), value, base_dir)?;
-        let tier = read_tier(&mut keys, name)?;
+        let audit = keys.raw("audit")?.unwrap_or(&Value::Null);
+        let audit = audit::read(&format!("tiers[{index}].audit"), audit, base_dir)?;
+        let tier = read_tier(&mut keys, name, audit)?;
         if let Some(first) = tiers.iter().position(|other| same_name(&other.name, &tier.name)) {
             let problem = format!("{:?} also names tiers[{first}]; rename one", tier.name);
             return Err(keys.error("name", problem));
@@ -141,7 +143,7 @@ fn read_tiers(values: &[Value], base_dir: &Path) -> Result<Vec<TierConfig>> {
     Ok(tiers)
 }
 
-fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
+fn read_tier(keys: &mut Options, name: String, audit: Option<AuditConfig>) -> Result<TierConfig> {
     let backend = keys.text("type")?;
     let library = keys.path("library")?;
     let is_named = keys.text("name")?.is_some();
@@ -171,7 +173,17 @@ fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
     if !(options.is_object() || options.is_null()) {
         return Err(keys.error("options", "expected keys with values, such as {path: /data}"));
     }
-    Ok(TierConfig { name, source, capacity, eviction, timeout, lookup_timeout, read_only, options })
+    Ok(TierConfig {
+        name,
+        source,
+        capacity,
+        eviction,
+        timeout,
+        lookup_timeout,
+        read_only,
+        audit,
+        options,
+    })
 }
 
 fn read_listeners(values: &[Value], base_dir: &Path) -> Result<Vec<ListenerConfig>> {

@@ -3,7 +3,7 @@
 use std::{env, ffi::OsString, path::PathBuf};
 
 use kvrack_backend::{Error, Result, did_you_mean, resolve_path};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::{file, limits::MAX_TIERS, schema, working_dir};
 
@@ -19,6 +19,7 @@ const TIER_KEYS: &[&str] = &[
     "timeout",
     "lookup_timeout",
     "read_only",
+    "audit",
     "options",
 ];
 
@@ -138,6 +139,16 @@ impl Override {
         })?;
         match (key, key.strip_prefix("options_")) {
             (_, Some(option)) => *entry(entry(tier, "options")?, option)? = self.value(),
+            ("audit", _) => *entry(tier, key)? = self.value(),
+            _ if let Some(key) = key.strip_prefix("audit_") => {
+                let audit = entry(tier, "audit")?;
+                match audit {
+                    Value::Bool(_) => *audit = Value::Null,
+                    Value::String(path) => *audit = json!({"path": path}),
+                    _ => {}
+                }
+                *entry(audit, key)? = self.value();
+            }
             ("options", _) => *entry(tier, key)? = file::yaml(&self.text)?,
             _ => *entry(tier, key)? = self.text.as_str().into(),
         }
@@ -169,7 +180,9 @@ fn by_name<'a>(tiers: &[Value], rest: &'a str) -> Result<(usize, &'a str)> {
         .iter()
         .map(|name| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "_"))
         .collect();
-    let is_known = |key: &str| TIER_KEYS.contains(&key) || key.starts_with("options_");
+    let is_known = |key: &str| {
+        TIER_KEYS.contains(&key) || key.starts_with("options_") || key.starts_with("audit_")
+    };
     let splits = names.iter().enumerate().filter_map(|(index, name)| {
         Some((index, rest.strip_prefix(name.as_str())?.strip_prefix('_')?))
     });

@@ -22,6 +22,7 @@ pub(crate) use self::{
     segments::{Segments, follow_retirements},
     writer::run_writer,
 };
+use crate::audit::Audited;
 
 /// A batch ends once it has this many bytes, so that its first chunks need not wait for many more.
 pub(crate) const CALL_BYTES: usize = 4 << 20;
@@ -31,6 +32,8 @@ pub(crate) struct Tier {
     pub(crate) name: Arc<str>,
     pub(crate) type_name: String,
     pub(crate) backend: Arc<dyn Backend>,
+    /// The same backend, if the tier is audited.
+    pub(crate) audited: Option<Arc<Audited>>,
     pub(crate) info: Info,
     pub(crate) capacity: u64,
     pub(crate) timeout: Duration,
@@ -145,7 +148,7 @@ pub(crate) async fn blocking<T: Send + 'static>(
 
 /// Runs a pass over `bytes` of payload: here if it is short, since a change of thread costs more.
 /// A pass `on_device` waits for a kernel.
-async fn pass_over<T: Send + 'static>(
+pub(crate) async fn pass_over<T: Send + 'static>(
     bytes: u64,
     on_device: bool,
     work: impl FnOnce() -> T + Send + 'static,

@@ -55,16 +55,27 @@ pub(crate) async fn fly(
     let asked: Vec<_> = keys.iter().copied().zip(flights.clone()).collect();
     let on_device = flights.iter().any(|flight| flight.staging.is_some());
     let segments = hub.tiers[tier].segments.clone();
+    let audited = hub.tiers[tier].audited.clone();
     let read = hub.tiers[tier].batch(keys.len(), |backend| async move {
         segments.register(reads.iter().map(|read| read.into.segment())).await;
-        let answers = backend.get(reads).await;
+        let (answers, audit) = match audited {
+            Some(audited) => {
+                let (answers, audit) = audited.read(reads).await;
+                (answers, Some(audit))
+            }
+            None => (backend.get(reads).await, None),
+        };
         let check = move || {
             let check = |((key, flight), found): ((_, Arc<Flight>), Result<Option<_>>)| {
                 found?
                     .map(|found| Chunk::check(key, found, flight.stamp, flight.staging.clone()))
                     .transpose()
             };
-            asked.into_iter().zip(answers).map(check).collect()
+            let checked: Vec<_> = asked.into_iter().zip(answers).map(check).collect();
+            if let Some(audit) = audit {
+                audit.judge(&checked);
+            }
+            checked
         };
         pass_over(bytes, on_device, check).await
     });

@@ -191,6 +191,20 @@ async fn staged_chunks_pass_the_pool_by_and_are_checked() {
 }
 
 #[tokio::test]
+async fn an_audit_keeps_the_direct_way_and_finds_wrong_bytes_on_it() {
+    let (rig, prompt) = (Rig::new(), chain(1, 3));
+    let audit = serde_json::json!({"path": rig.state.path().join("log"), "read_back": true});
+    let (manager, _) = open(&rig, &[with(slow(MIB), "audit", audit)]).await;
+    rig.slow.fail_key(Op::Put, prompt.keys()[2], kvrack_mock::Fault::Damage);
+    assert_eq!(put_staged(&manager, &prompt, 3).await, 3);
+    assert!(manager.flush().await.is_err());
+    assert_eq!(get_staged(&manager, &prompt, 3).await, (2, 2));
+    rig.slow.damage(prompt.keys()[1]);
+    assert_eq!(get_staged(&manager, &prompt, 3).await, (1, 1));
+    assert_eq!(tier(&manager, "slow").audit.unwrap().wrong_chunks, 2);
+}
+
+#[tokio::test]
 async fn the_pool_is_used_when_staging_runs_out_or_ram_wants_the_chunk() {
     let (rig, prompt) = (Rig::new(), chain(1, 4));
     let (manager, _) = open(&rig, &[slow(MIB)]).await;

@@ -1,6 +1,7 @@
 //! The manager's promises, held against the mock. Time is paused, so deadlines pass at once.
 #![cfg(test)]
 
+mod audit;
 mod clearing;
 mod devices;
 mod eviction;

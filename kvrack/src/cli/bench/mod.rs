@@ -1,5 +1,6 @@
 //! `kvrack bench`: each figure beside a baseline that is measured in the same run.
 
+mod audit;
 #[cfg(any(feature = "nixl", all(feature = "s3", feature = "valkey")))]
 mod chunks;
 mod disk;
@@ -38,7 +39,7 @@ enum Case {
     Gpu,
     /// Write with flush and read cold, against raw O_DIRECT
     Disk,
-    /// The disk backend as a plugin, against linked in
+    /// The disk backend as a plugin, against linked in, and tiers with an audit, against without
     Plugin,
     /// The nixl backend with the POSIX plugin, against raw NIXL transfers
     Nixl,
@@ -175,7 +176,11 @@ impl Case {
             Self::Paged => paged::run(args, scratch.path()).await,
             Self::Gpu => gpu::run(args, scratch.path()).await,
             Self::Disk => disk::against_raw(args, scratch.path()).await,
-            Self::Plugin => disk::as_plugin(args, scratch.path()).await,
+            Self::Plugin => {
+                let mut rows = disk::as_plugin(args, scratch.path()).await?;
+                rows.extend(audit::run(args, scratch.path()).await?);
+                Ok(rows)
+            }
             #[cfg(feature = "nixl")]
             Self::Nixl => nixl::run(args, scratch.path()).await,
             _ => self.available(args).map(|()| Vec::new()),

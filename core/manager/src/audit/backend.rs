@@ -1,0 +1,164 @@
+//! Every call of a backend, passed on and logged.
+
+use std::slice;
+
+use kvrack_backend::{
+    Backend, Buffer, Cursor, Found, Info, Key, KeyFilter, Listing, Page, Purged, Read, Record,
+    Result, Segment, async_trait,
+};
+
+use super::{
+    Audited,
+    call::Call,
+    line::{Item, Operation, Outcome},
+};
+use crate::{chunk::stored_checksum, tier::blocking};
+
+impl Audited {
+    /// A get whose lines wait for the caller to [`judge`](Call::judge) what was found.
+    pub(crate) async fn read(&self, reads: Vec<Read>) -> (Vec<Result<Option<Found>>>, Call) {
+        let mut call = self.begin(Operation::Get, reads.iter().map(|read| Item::of(read.key)));
+        let answers = self.inner.get(reads).await;
+        call.end(&answers, |item, found| {
+            item.found(found.as_ref().map(|found| found.len));
+            item.checksum = found.as_ref().and_then(|found| stored_checksum(&found.header));
+        });
+        (answers, call)
+    }
+
+    pub(super) fn begin(
+        &self,
+        operation: Operation,
+        items: impl IntoIterator<Item = Item>,
+    ) -> Call {
+        Call::begin(&self.audit, operation, items)
+    }
+
+    fn begin_with(&self, operation: Operation, keys: &[Key]) -> Call {
+        self.begin(operation, keys.iter().copied().map(Item::of))
+    }
+
+    /// Makes a call that names no key.
+    async fn keyless<T>(
+        &self,
+        operation: Operation,
+        work: impl Future<Output = Result<T>>,
+        note: impl Fn(&mut Item, &T),
+    ) -> Result<T> {
+        let mut call = self.begin(operation, [Item::default()]);
+        let result = work.await;
+        call.end(slice::from_ref(&result), note);
+        result
+    }
+}
+
+fn nothing_more(_: &mut Item, (): &()) {}
+
+#[async_trait]
+impl Backend for Audited {
+    fn info(&self) -> Info {
+        self.inner.info()
+    }
+
+    async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
+        let given = self.audit.config.read_back.then(|| records.clone());
+        let item = |Record { key, header, payload }: &Record| Item {
+            size: Some(payload.len()),
+            checksum: stored_checksum(header),
+            ..Item::of(*key)
+        };
+        let mut call = self.begin(Operation::Put, records.iter().map(item));
+        let mut results = self.inner.put(records).await;
+        call.end(&results, nothing_more);
+        drop(call);
+        if let Some(given) = given {
+            self.read_back(given, &mut results).await;
+        }
+        results
+    }
+
+    async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
+        self.read(reads).await.0
+    }
+
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
+        let mut call = self.begin_with(Operation::Contains, &keys);
+        let results = self.inner.contains(keys).await;
+        call.end(&results, |item, len| item.found(*len));
+        results
+    }
+
+    async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
+        let mut call = self.begin_with(Operation::Remove, &keys);
+        let results = self.inner.remove(keys).await;
+        call.end(&results, nothing_more);
+        results
+    }
+
+    async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {
+        let mut call = self.begin_with(Operation::Touch, &keys);
+        let results = self.inner.touch(keys).await;
+        call.end(&results, nothing_more);
+        results
+    }
+
+    async fn scan(&self, cursor: Cursor) -> Result<Page> {
+        let mut call = self.begin(Operation::Scan, [Item::default()]);
+        let result = self.inner.scan(cursor).await;
+        call.end(slice::from_ref(&result), |_, _| {});
+        let item = |Listing { key, header, len }: &Listing| Item {
+            size: Some(*len),
+            checksum: stored_checksum(header),
+            outcome: Outcome::Ok,
+            ..Item::of(*key)
+        };
+        if let Some(page) = result.as_ref().ok().filter(|page| !page.listings.is_empty()) {
+            call.items = page.listings.iter().map(item).collect();
+        }
+        result
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.keyless(Operation::Flush, self.inner.flush(), nothing_more).await
+    }
+
+    async fn close(&self) -> Result<()> {
+        let closed = self.keyless(Operation::Close, self.inner.close(), nothing_more).await;
+        let audit = self.audit.clone();
+        closed.and(blocking(move || audit.log.drain(audit.closing_time)).await)
+    }
+
+    async fn purge(&self, filter: KeyFilter, cursor: Cursor) -> Result<Purged> {
+        let note = |item: &mut Item, purged: &Purged| item.count = Some(purged.count);
+        self.keyless(Operation::Purge, self.inner.purge(filter, cursor), note).await
+    }
+
+    async fn register(&self, segment: Segment) -> Result<()> {
+        self.keyless(Operation::Register, self.inner.register(segment), nothing_more).await
+    }
+
+    async fn unregister(&self, segment: u64) -> Result<()> {
+        self.keyless(Operation::Unregister, self.inner.unregister(segment), nothing_more).await
+    }
+
+    fn dropped(&self, at_most: usize) -> Vec<Key> {
+        let mut call = self.begin(Operation::Dropped, []);
+        let keys = self.inner.dropped(at_most);
+        call.items.extend(keys.iter().map(|key| Item { outcome: Outcome::Ok, ..Item::of(*key) }));
+        keys
+    }
+
+    fn metrics(&self) -> Vec<(String, f64)> {
+        self.inner.metrics()
+    }
+
+    fn lend(&self, key: &Key) -> Option<Buffer> {
+        if !self.audit.logs(Operation::Lend) {
+            return self.inner.lend(key);
+        }
+        let mut call = self.begin(Operation::Lend, [Item::of(*key)]);
+        let lent = self.inner.lend(key);
+        call.end(&[Ok(lent.as_ref().map(Buffer::len))], |item, len| item.found(*len));
+        lent
+    }
+}

@@ -1,0 +1,149 @@
+//! One line of the log, and its JSON.
+
+use std::{
+    io::{self, Write},
+    time::{Duration, SystemTime},
+};
+
+use kvrack_backend::{Error, Key};
+
+/// Even if each needs an escape, a line stays within the 4096 bytes that a pipe takes whole.
+const MAX_ERROR_CHARS: usize = 400;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Operation {
+    Put,
+    ReadBack,
+    Get,
+    Lend,
+    Contains,
+    Remove,
+    Touch,
+    Scan,
+    Purge,
+    Dropped,
+    Register,
+    Unregister,
+    Flush,
+    Close,
+    /// No call, but the log's own account of lines that are missing.
+    Lost,
+}
+
+impl Operation {
+    /// Those that a config may leave out.
+    pub(crate) const ALL: [Self; 14] = {
+        use Operation::*;
+        [
+            Put, ReadBack, Get, Lend, Contains, Remove, Touch, Scan, Purge, Dropped, Register,
+            Unregister, Flush, Close,
+        ]
+    };
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Put => "put",
+            Self::ReadBack => "read_back",
+            Self::Get => "get",
+            Self::Lend => "lend",
+            Self::Contains => "contains",
+            Self::Remove => "remove",
+            Self::Touch => "touch",
+            Self::Scan => "scan",
+            Self::Purge => "purge",
+            Self::Dropped => "dropped",
+            Self::Register => "register",
+            Self::Unregister => "unregister",
+            Self::Flush => "flush",
+            Self::Close => "close",
+            Self::Lost => "lost",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Ok,
+    Miss,
+    Error,
+    /// The backend claimed success, and the bytes are not those that it was given.
+    WrongBytes,
+    /// The call panicked, was dropped, or gave too few results.
+    #[default]
+    Unanswered,
+}
+
+/// What a call did with one key.
+#[derive(Default)]
+pub(super) struct Item {
+    pub(super) key: Option<Key>,
+    pub(super) size: Option<usize>,
+    pub(super) checksum: Option<u64>,
+    pub(super) count: Option<u64>,
+    pub(super) outcome: Outcome,
+    pub(super) error: Option<Box<str>>,
+}
+
+impl Item {
+    pub(super) fn of(key: Key) -> Self {
+        Self { key: Some(key), ..Self::default() }
+    }
+
+    pub(super) fn found(&mut self, size: Option<usize>) {
+        (self.size, self.outcome) = (size, size.map_or(Outcome::Miss, |_| Outcome::Ok));
+    }
+
+    pub(super) fn fail(&mut self, outcome: Outcome, error: &Error) {
+        let text: String = error.to_string().chars().take(MAX_ERROR_CHARS).collect();
+        (self.outcome, self.error) = (outcome, Some(text.into()));
+    }
+}
+
+pub(super) struct Line {
+    /// When the call began.
+    pub(super) time: SystemTime,
+    pub(super) operation: Operation,
+    pub(super) latency: Duration,
+    pub(super) item: Item,
+}
+
+impl Line {
+    /// `tier` is JSON already. This is most of what an audit costs, so it is spelt out.
+    pub(super) fn write(&self, tier: &str, out: &mut Vec<u8>) -> io::Result<()> {
+        let Self { time, operation, latency, item } = self;
+        let time = humantime::format_rfc3339_micros(SystemTime::UNIX_EPOCH.max(*time));
+        let operation = operation.name();
+        write!(out, r#"{{"time":"{time}","tier":{tier},"operation":"{operation}","key":"#)?;
+        hex(item.key.as_ref().map(Key::as_bytes), out);
+        out.extend(br#","size":"#);
+        serde_json::to_writer(&mut *out, &item.size)?;
+        out.extend(br#","outcome":""#);
+        out.extend_from_slice(match item.outcome {
+            Outcome::Ok => b"ok",
+            Outcome::Miss => b"miss",
+            Outcome::Error => b"error",
+            Outcome::WrongBytes => b"wrong_bytes",
+            Outcome::Unanswered => b"unanswered",
+        });
+        out.extend(br#"","latency_ns":"#);
+        serde_json::to_writer(&mut *out, &(latency.as_nanos() as u64))?;
+        out.extend(br#","checksum":"#);
+        hex(item.checksum.map(u64::to_be_bytes).as_ref(), out);
+        if let Some(count) = item.count {
+            write!(out, r#","count":{count}"#)?;
+        }
+        if let Some(error) = &item.error {
+            out.extend(br#","error":"#);
+            serde_json::to_writer(&mut *out, error)?;
+        }
+        out.write_all(b"}\n")
+    }
+}
+
+fn hex<const N: usize>(bytes: Option<&[u8; N]>, out: &mut Vec<u8>) {
+    let Some(bytes) = bytes else { return out.extend(b"null") };
+    let digit = |nibble: u8| nibble + if nibble < 10 { b'0' } else { b'a' - 10 };
+    out.push(b'"');
+    out.extend(bytes.map(|byte| [digit(byte >> 4), digit(byte & 15)]).as_flattened());
+    out.push(b'"');
+}

@@ -1,0 +1,108 @@
+//! A backend around any other, which logs a line for each key of each call.
+//!
+//! It makes no pass over a payload. A put's checksum is in its header, and a get is judged by the
+//! check that the manager makes anyway, which also reaches device memory. Only `read_back` reads.
+
+mod backend;
+mod call;
+mod file;
+mod line;
+mod log;
+mod read_back;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use kvrack_backend::{Backend, Error, Result};
+use tokio::sync::Semaphore;
+
+pub(crate) use self::line::Operation;
+use self::{
+    line::{Item, Outcome},
+    log::Log,
+};
+use crate::{AuditStatus, config::AuditConfig};
+
+/// How long a close waits for the file.
+const CLOSING_TIME: Duration = Duration::from_secs(2);
+
+/// One tier's log, and its counts.
+pub(crate) struct Audit {
+    tier: String,
+    config: AuditConfig,
+    /// A bit for each operation that gets no lines.
+    excluded: u32,
+    log: Log,
+    closing_time: Duration,
+    wrong_records: AtomicU64,
+}
+
+/// A backend under audit.
+pub(crate) struct Audited {
+    inner: Arc<dyn Backend>,
+    audit: Arc<Audit>,
+    /// The bytes that reading back may take.
+    scratch: Semaphore,
+}
+
+impl Audit {
+    /// Opens the file, which may block. `timeout` is the tier's.
+    pub(crate) fn open(tier: &str, config: &AuditConfig, timeout: Duration) -> Result<Self> {
+        let path = &config.path;
+        let log = Log::open(path, tier).map_err(|error| {
+            let fix = match error.raw_os_error() == Some(rustix::io::Errno::NXIO.raw_os_error()) {
+                true => "name a file, or a FIFO whose reader has started",
+                false => "name a file in a folder that exists and that this user can write to",
+            };
+            Error::config(format!("audit.path: {path:?} cannot be opened: {error}; {fix}"))
+        })?;
+        let is_excluded = |it: &Operation| config.exclude.iter().any(|name| name == it.name());
+        let excluded = Operation::ALL.into_iter().filter(is_excluded);
+        Ok(Self {
+            tier: tier.into(),
+            config: config.clone(),
+            excluded: excluded.map(|operation| 1 << operation as u32).sum(),
+            log,
+            closing_time: CLOSING_TIME.min(timeout / 2),
+            wrong_records: AtomicU64::new(0),
+        })
+    }
+
+    pub(crate) fn around(self, inner: Arc<dyn Backend>) -> Arc<Audited> {
+        let scratch = Semaphore::new(read_back::SCRATCH);
+        Arc::new(Audited { inner, audit: Arc::new(self), scratch })
+    }
+
+    fn logs(&self, operation: Operation) -> bool {
+        self.excluded & (1 << operation as u32) == 0
+    }
+
+    /// Reports bytes that are not those which the backend was given.
+    fn accuse(&self, item: &mut Item, error: &Error) {
+        item.fail(Outcome::WrongBytes, error);
+        let count = self.wrong_records.fetch_add(1, Relaxed) + 1;
+        // A backend that spoils every record must not flood the warnings.
+        if count.is_power_of_two() {
+            let tier = &self.tier;
+            tracing::warn!("tier {tier:?} gave wrong bytes, {count} records so far: {error}");
+        }
+    }
+}
+
+impl Audited {
+    pub(crate) fn status(&self) -> AuditStatus {
+        let (lines, lost_lines) = self.audit.log.counts();
+        let path = self.audit.config.path.display().to_string();
+        AuditStatus {
+            path,
+            lines,
+            lost_lines,
+            wrong_chunks: self.audit.wrong_records.load(Relaxed),
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Reads records after their write, and fails the put of each that differs.
+
+use std::slice;
+
+use futures_util::{StreamExt, stream};
+use kvrack_backend::{
+    Backend, BufferMut, Error, ErrorKind, Found, Location, Read, Record, Result, Storage,
+};
+use kvrack_kernels::checksum;
+
+use super::{
+    Audited,
+    line::{Item, Operation},
+};
+use crate::{chunk::stored_checksum, tier::pass_over};
+
+/// The memory for one tier's reads. A longer record takes its own length, and is read alone.
+pub(super) const SCRATCH: usize = 64 << 20;
+const READS_AT_ONCE: usize = 16;
+
+impl Audited {
+    pub(super) async fn read_back(&self, given: Vec<Record>, results: &mut [Result<()>]) {
+        let is_shared = self.inner.info().storage == Storage::Shared;
+        let written = given.into_iter().zip(results).filter(|(_, result)| result.is_ok());
+        let checks: Vec<_> = written
+            .map(|(record, result)| async move {
+                let key = record.key;
+                *result =
+                    self.confirm(record, is_shared).await.map_err(|it| it.context("read_back"));
+                // A put that fails must not leave its record.
+                if result.is_err() {
+                    self.remove(vec![key]).await;
+                }
+            })
+            .collect();
+        stream::iter(checks).buffer_unordered(READS_AT_ONCE).count().await;
+    }
+
+    async fn confirm(&self, record: Record, is_shared: bool) -> Result<()> {
+        let (key, len) = (record.key, record.payload.len());
+        let _room = self.scratch.acquire_many(len.min(SCRATCH) as u32).await;
+        let read = Read { key, into: BufferMut::zeroed(len) };
+        let mut call = self.begin(Operation::ReadBack, [Item::of(key)]);
+        let unanswered = || Err(Error::new(ErrorKind::Internal, "the backend gave no result"));
+        let answer = self.inner.get(vec![read]).await.pop().unwrap_or_else(unanswered);
+        call.end(slice::from_ref(&answer), |item, found| {
+            item.found(found.as_ref().map(|found| found.len));
+        });
+        let wrong = |how| Error::new(ErrorKind::Damaged, format!("record {key} {how}"));
+        let found = answer?.ok_or_else(|| wrong("is missing right after its write"))?;
+        let compare = move || compare(&record, &found, is_shared);
+        let (sum, is_right) = pass_over(len as u64, false, compare).await??;
+        let verdict = if is_right { Ok(()) } else { Err(wrong("is not what was written")) };
+        for item in &mut call.items {
+            item.checksum = Some(sum);
+            if let Err(error) = &verdict {
+                self.audit.accuse(item, error);
+            }
+        }
+        verdict
+    }
+}
+
+/// The checksum of what was found, and whether that is what was given.
+fn compare(given: &Record, found: &Found, is_shared: bool) -> Result<(u64, bool)> {
+    let bytes = found.buffer.bytes()?.get(..found.len).unwrap_or_default();
+    let sum = checksum(&[bytes]);
+    let fits_header = stored_checksum(&found.header) == Some(sum);
+    let is_right = match (found.header == given.header, given.payload.location()) {
+        (true, Location::Host) => given.payload.bytes()? == bytes,
+        (true, _) => fits_header,
+        // Another host may have stored its own copy of the chunk since.
+        (false, _) => is_shared && fits_header,
+    };
+    Ok((sum, is_right && found.len == given.payload.len()))
+}

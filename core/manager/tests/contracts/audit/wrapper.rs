@@ -1,0 +1,168 @@
+//! An audited backend is the same backend.
+
+use std::{panic::AssertUnwindSafe, sync::Arc};
+
+use futures_util::FutureExt;
+use kvrack_backend::*;
+use kvrack_cpu::CpuFactory;
+use kvrack_manager::{Config, service};
+use kvrack_mock::{Mock, Op};
+use serde_json::{Value, json};
+
+use super::{audited, lines, outcomes};
+use crate::rig::*;
+
+const KEY: Key = Key::new([7; 32]);
+
+pub(super) fn wrap(backend: Arc<dyn Backend>, tier: Value) -> Arc<dyn Backend> {
+    let config = Config::from_value(json!({"state_dir": "/unused", "tiers": [tier]})).unwrap();
+    service::audited(backend, &config.tiers[0]).unwrap()
+}
+
+pub(super) fn settings() -> Settings {
+    Settings::new("tier", Some(16 << 20), json!({}))
+}
+
+struct Wrapping(&'static dyn Factory, Value);
+
+#[async_trait]
+impl Factory for Wrapping {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn describe(&self, settings: &Settings) -> Result<Description> {
+        self.0.describe(settings)
+    }
+
+    async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
+        Ok(wrap(self.0.open(settings).await?, self.1.clone()))
+    }
+}
+
+#[tokio::test]
+async fn it_passes_the_conformance_suite() {
+    for factory in [&CpuFactory as &dyn Factory, &kvrack_mock::MockFactory] {
+        let rig = Rig::new();
+        let wrapping = Wrapping(factory, audited(&rig, cpu(MIB), json!({})));
+        kvrack_conformance::run(&wrapping, &settings()).await.assert_passed();
+        assert!(!lines(&rig, "get").is_empty());
+    }
+}
+
+/// Gives an answer of its own to every optional call, and misbehaves in the others.
+struct Odd;
+
+fn odd_text() -> String {
+    "\"\\\n\0é".repeat(1000)
+}
+
+#[async_trait]
+impl Backend for Odd {
+    fn info(&self) -> Info {
+        let mut info = Info::new(Storage::Shared);
+        (info.takes_device_buffers, info.registers_segments, info.drops_records) =
+            (true, true, true);
+        info
+    }
+
+    async fn put(&self, _: Vec<Record>) -> Vec<Result<()>> {
+        Vec::new()
+    }
+
+    async fn get(&self, _: Vec<Read>) -> Vec<Result<Option<Found>>> {
+        Vec::new()
+    }
+
+    async fn contains(&self, _: Vec<Key>) -> Vec<Result<Option<usize>>> {
+        panic!("on purpose")
+    }
+
+    async fn remove(&self, _: Vec<Key>) -> Vec<Result<()>> {
+        Vec::new()
+    }
+
+    async fn scan(&self, _: Cursor) -> Result<Page> {
+        Err(Error::input(odd_text()))
+    }
+
+    async fn touch(&self, _: Vec<Key>) -> Vec<Result<()>> {
+        vec![Err(Error::input("touch"))]
+    }
+
+    async fn purge(&self, filter: KeyFilter, _: Cursor) -> Result<Purged> {
+        Ok(Purged { count: filter.bits, next: None })
+    }
+
+    async fn register(&self, _: Segment) -> Result<()> {
+        Err(Error::input("register"))
+    }
+
+    async fn unregister(&self, segment: u64) -> Result<()> {
+        Err(Error::input(segment.to_string()))
+    }
+
+    fn dropped(&self, at_most: usize) -> Vec<Key> {
+        vec![KEY; at_most]
+    }
+
+    fn metrics(&self) -> Vec<(String, f64)> {
+        vec![("odd".into(), 1.0)]
+    }
+}
+
+#[tokio::test]
+async fn every_capability_is_passed_through_and_logged() {
+    let rig = Rig::new();
+    let backend = wrap(Arc::new(Odd), audited(&rig, cpu(MIB), json!({})));
+    let options =
+        kvrack_memory::PoolOptions { capacity: 4 << 20, preallocate: true, ..Default::default() };
+    let pool = kvrack_memory::Pool::new(&options, tokio::runtime::Handle::current()).unwrap();
+    let segment = pool.reserve(PAGE).ok().unwrap().segment().unwrap();
+    assert_eq!((backend.info(), backend.metrics()), (Odd.info(), Odd.metrics()));
+    assert_eq!(backend.touch(vec![KEY]).await, [Err(Error::input("touch"))]);
+    assert_eq!(backend.register(segment).await, Err(Error::input("register")));
+    assert_eq!(backend.unregister(3).await, Err(Error::input("3")));
+    assert_eq!(backend.dropped(2), [KEY; 2]);
+    let filter = KeyFilter { mask: 0, bits: 5 };
+    assert_eq!(backend.purge(filter, Cursor::default()).await.unwrap().count, 5);
+    backend.close().await.unwrap();
+    for operation in ["touch", "register", "unregister"] {
+        assert_eq!(outcomes(&rig, operation), ["error"]);
+    }
+    assert_eq!(outcomes(&rig, "dropped"), ["ok", "ok"]);
+    assert_eq!(lines(&rig, "purge")[0]["count"], 5);
+}
+
+#[tokio::test]
+async fn a_panic_a_missing_result_and_any_error_text_make_valid_lines() {
+    let rig = Rig::new();
+    let backend = wrap(Arc::new(Odd), audited(&rig, cpu(MIB), json!({})));
+    assert!(AssertUnwindSafe(backend.contains(vec![KEY])).catch_unwind().await.is_err());
+    assert!(backend.remove(vec![KEY]).await.is_empty());
+    assert!(backend.scan(Cursor::default()).await.is_err());
+    backend.close().await.unwrap();
+    assert_eq!([outcomes(&rig, "contains"), outcomes(&rig, "remove")], [["unanswered"]; 2]);
+    assert_eq!(lines(&rig, "scan")[0]["error"], String::from_iter(odd_text().chars().take(400)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn reading_back_keeps_within_its_memory_and_gives_a_checksum_without_a_header() {
+    let (rig, mock) = (Rig::new(), Mock::new("mock"));
+    let inner = mock.open(&Settings::new("tier", None, json!({}))).await.unwrap();
+    let backend = wrap(inner, audited(&rig, cpu(MIB), json!({"read_back": true})));
+    let payload = Buffer::from(vec![1; 24 * MIB]);
+    let record =
+        |n| Record { key: Key::new([n; 32]), header: Header::default(), payload: payload.clone() };
+    let gate = mock.gate(Op::Get);
+    let (results, ()) = tokio::join!(backend.put((0..3).map(record).collect()), async {
+        gate.arrived(2).await;
+        pass(1).await;
+        assert_eq!(mock.count(Op::Get), 2);
+        gate.open();
+    });
+    assert_eq!(results, [Ok(()), Ok(()), Ok(())]);
+    backend.close().await.unwrap();
+    let sum = format!("{:016x}", kvrack_kernels::checksum(&[payload.bytes().unwrap()]));
+    assert_eq!(lines(&rig, "read_back").iter().filter(|it| it["checksum"] == sum).count(), 3);
+}
