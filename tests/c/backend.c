@@ -15,6 +15,7 @@ enum quirk {
   PURGES,
   DROPS,  // It keeps only its latest KEPT records.
   BAD_METRICS,
+  BAD_LAYOUT,  // It exports a layout, as a plugin in Rust does, that is not the host's.
   COMPLETES_TWICE,
   // These go wrong on a get.
   BLOCKS,
@@ -73,7 +74,8 @@ static kvrack_outcome_t serve(kvrack_instance_t *self, uint32_t op, const kvrack
   if (op == KVRACK_OP_TOUCH) self->touches++;
   if (op != KVRACK_OP_GET) return outcome;
 
-  if (slot->len > item->payload.len) return (kvrack_outcome_t){.status.code = KVRACK_STATUS_DAMAGED};
+  if (slot->len > item->payload.len)
+    return (kvrack_outcome_t){.status.code = KVRACK_STATUS_DAMAGED};
   if (quirk == CRASHES && ++self->gets == FATAL_GET) {
     memset(item->payload.data, 0xbd, slot->len);
     prctl(PR_SET_DUMPABLE, 0);  // Leaves no core file.
@@ -190,6 +192,12 @@ static void release(kvrack_instance_t *self) {
   for (size_t i = 0; i < self->filled; i++) empty(&self->slots[i]);
   free(self);
 }
+
+#ifdef IS_BAD_LAYOUT
+__attribute__((visibility("default"))) const void *kvrack_layout_abi_stable_0_11(void) {
+  return NULL;
+}
+#endif
 
 // By position, so that the order of the fields counts too.
 const kvrack_plugin_t *kvrack_plugin(void) {

@@ -26,7 +26,7 @@ pub fn example(folder: &Path) -> PathBuf {
 
 /// `tests/c/backend.c`, with one of the quirks that it lists.
 pub fn backend(folder: &Path, quirk: &str) -> PathBuf {
-    build(folder, "backend", &[&format!("-DQUIRK={quirk}")])
+    build(folder, "backend", &[&format!("-DQUIRK={quirk}"), &format!("-DIS_{quirk}")])
 }
 
 /// `tests/c/listener.c`.

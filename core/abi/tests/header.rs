@@ -52,12 +52,14 @@ fn generate() -> String {
     let names: HashMap<_, _> = source.lines().filter_map(name_in_c).collect();
     let (by_hand, opaque) = texts_and_opaque_types(&source, &names);
 
-    let mut config = Config::default();
-    config.language = Language::C;
-    config.style = Style::Type;
-    config.documentation_style = DocumentationStyle::C99;
-    config.no_includes = true;
-    config.usize_is_size_t = true;
+    let mut config = Config {
+        language: Language::C,
+        style: Style::Type,
+        documentation_style: DocumentationStyle::C99,
+        no_includes: true,
+        usize_is_size_t: true,
+        ..Config::default()
+    };
     config.export.item_types = vec![ItemType::Constants, ItemType::Structs, ItemType::Typedefs];
     config.export.include = source.lines().filter_map(name_in_c).map(|(rust, _)| rust).collect();
     config.export.exclude = opaque;

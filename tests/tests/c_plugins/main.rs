@@ -4,5 +4,5 @@
 mod example;
 mod extensions;
 mod faults;
-mod permissions;
+mod refusals;
 mod rig;

@@ -1,4 +1,4 @@
-//! A library that every user could replace is refused.
+//! Libraries that would work, and are refused all the same.
 
 use std::{
     fs::{self, Permissions},
@@ -33,4 +33,11 @@ fn a_file_or_a_folder_on_the_way_that_all_can_write_is_refused_unless_it_is_stic
         chmod(place, 0o775);
         Plugin::load(&link).unwrap();
     }
+}
+
+#[test]
+fn a_layout_that_a_library_exports_is_checked() {
+    let folder = tempdir().unwrap();
+    let error = Plugin::load(&c::backend(folder.path(), "BAD_LAYOUT")).unwrap_err().to_string();
+    assert!(error.contains("another layout") && error.lines().count() == 1, "{error}");
 }
