@@ -1,7 +1,13 @@
 //! The tables of a plugin that is a listener. No function here lets a panic out.
 #![allow(unsafe_code)]
 
-use std::{ptr, sync::OnceLock};
+use std::{
+    ptr,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use kvrack_abi::{self as abi, Bytes, Status};
 use kvrack_backend::{Change, Error, Event, Key, Listener, ListenerFactory, Reason, Result};
@@ -86,10 +92,15 @@ unsafe extern "C" fn release(listener: *mut abi::Instance) {
     guard(|| drop(unsafe { Box::from_raw(listener.cast::<Open>()) }));
 }
 
-/// A panic costs the listener only the event that it was given.
+/// A panic costs the listener only the event that it was given. Since every event may cause one,
+/// ever fewer are logged.
 fn guard(call: impl FnOnce()) {
-    if let Err(error) = catch(call) {
-        tracing::error!("{error}");
+    static PANICS: AtomicU64 = AtomicU64::new(0);
+    let Err(error) = catch(call) else { return };
+    let panics = PANICS.fetch_add(1, Relaxed) + 1;
+    if panics.is_power_of_two() {
+        let name = EXPORT.get().and_then(|(factory, _)| catch(|| factory.name()).ok());
+        tracing::error!(panics, "listener {:?}: {error}", name.unwrap_or_default());
     }
 }
 

@@ -2,7 +2,10 @@
 //!
 //! The key of a call's first item spells an order, such as `panic`, padded with zeros.
 //! The option `panic_in` names a function outside the calls that is to panic.
+//! With the option `able` it behaves, and has every extension.
 #![forbid(unsafe_code)]
+
+mod able;
 
 use std::{
     future,
@@ -12,8 +15,9 @@ use std::{
 
 use kvrack_lock::Mutex;
 use kvrack_sdk::{
-    Backend, Buffer, BufferMut, Cursor, Description, Error, ErrorKind, Factory, Found, Header,
-    Info, Key, Page, Read, Record, Result, Settings, Storage, async_trait,
+    Backend, Buffer, BufferMut, Capability, Cursor, Description, Error, ErrorKind, Factory, Found,
+    Header, Info, Key, KeyFilter, Page, Purged, Read, Record, Result, Settings, Storage,
+    async_trait,
     tokio::{self, sync::Notify},
     tracing,
 };
@@ -35,6 +39,11 @@ impl Factory for UnrulyFactory {
         "unruly"
     }
 
+    fn capabilities(&self) -> &[Capability] {
+        use Capability::*;
+        &[Segments, Devices, Expiry, Purge, Metrics, Drops]
+    }
+
     fn describe(&self, settings: &Settings) -> Result<Description> {
         assert_ne!(settings.options["panic_in"], "describe", "as ordered");
         Ok(Description::new(Storage::Memory, Default::default()))
@@ -42,6 +51,9 @@ impl Factory for UnrulyFactory {
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
         assert_ne!(settings.options["panic_in"], "open", "as ordered");
+        if settings.options["able"] == true {
+            return Ok(Arc::new(able::Able::default()));
+        }
         Ok(Arc::new(Unruly {
             settings: settings.clone(),
             sources: Mutex::default(),
@@ -151,6 +163,14 @@ impl Backend for Unruly {
 
     async fn scan(&self, _: Cursor) -> Result<Page> {
         Ok(Page::default())
+    }
+
+    async fn purge(&self, _: KeyFilter, _: Cursor) -> Result<Purged> {
+        panic!("as ordered")
+    }
+
+    fn metrics(&self) -> Vec<(String, f64)> {
+        panic!("as ordered")
     }
 }
 

@@ -2,7 +2,10 @@
 #![cfg(test)]
 #![allow(unsafe_code, reason = "a buffer that tells when it is freed implements `Memory`")]
 
-use std::{io, ptr::NonNull, sync::Arc};
+mod extensions;
+mod listeners;
+
+use std::{io, iter, process::Command, ptr::NonNull, sync::Arc};
 
 use futures_util::FutureExt;
 use kvrack_backend::{
@@ -203,7 +206,17 @@ async fn logs_reach_the_host_at_its_level() {
     let (sender, mut lines) = mpsc::unbounded_channel();
     tracing_subscriber::fmt().without_time().with_writer(move || Lines(sender.clone())).init();
     order(&open().await, "log").await.unwrap();
-    let line = lines.try_recv().unwrap();
-    assert_eq!(line.trim(), "WARN kvrack::plugin: unruly: a warning from wild answer=42");
-    assert!(lines.try_recv().is_err());
+    // Other tests log too.
+    let lines = iter::from_fn(|| lines.try_recv().ok()).filter(|it| it.contains("plugin: unruly:"));
+    let warning = " WARN kvrack::plugin: unruly: a warning from wild answer=42\n";
+    assert_eq!(Vec::from_iter(lines), [warning]);
+}
+
+#[test]
+fn the_sdk_does_not_pull_in_the_manager() {
+    let tree = "tree --offline --package kvrack-sdk --edges no-dev --prefix none".split(' ');
+    let output = Command::new(env!("CARGO")).args(tree).output().unwrap();
+    let tree = String::from_utf8(output.stdout).unwrap();
+    assert!(tree.contains("kvrack-backend "), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(!tree.contains("kvrack-manager "), "{tree}");
 }
