@@ -1,6 +1,6 @@
 # A small cache whose events go to a file. Try it in this folder with:
 #   cargo build
-#   kvrack replay --config kvrack.yaml
+#   kvrack replay --config kvrack.yaml --requests 100
 tiers:
   - type: cpu
     capacity: 16MiB
