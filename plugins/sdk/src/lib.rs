@@ -21,6 +21,10 @@ mod ticket;
 pub use kvrack_backend::*;
 pub use {tokio, tracing};
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/plugins.md")]
+struct Tutorial;
+
 /// What [`export!`] expands to. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
