@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use kvrack_backend::{
-    Backend, Description, Factory, Info, Key, Result, Settings, Storage, async_trait,
+    Backend, Capability, Description, Factory, Info, Key, Result, Settings, Storage, async_trait,
 };
 
 use crate::{
@@ -135,6 +135,10 @@ impl Mock {
 impl Factory for Mock {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        if self.expiry.is_some() { &[Capability::Expiry] } else { &[] }
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

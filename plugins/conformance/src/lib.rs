@@ -8,10 +8,12 @@
 //! # }
 //! ```
 //!
+//! To test a built plugin, through the C interface, run `kvrack plugin test LIBRARY`.
+//!
 //! [`Backend`]: kvrack_backend::Backend
-#![forbid(unsafe_code)]
 
 mod checks;
+mod loans;
 mod report;
 mod runner;
 mod sample;

@@ -1,8 +1,13 @@
 //! A record of the suite's own, which can tell whether an answer is itself.
 
+use std::sync::Arc;
+
 use kvrack_backend::{Buffer, BufferMut, Found, Header, Key, Read, Record, Result};
 
-use crate::report::{Outcome, Stop, require};
+use crate::{
+    loans::{self, Loans},
+    report::{Outcome, Stop, require},
+};
 
 /// Payloads repeat after this many random bytes. It is prime, so a misplaced block still shows.
 const PERIOD: usize = 65_521;
@@ -12,17 +17,19 @@ pub(crate) struct Sample {
     pub(crate) key: Key,
     pub(crate) header: Header,
     payload: Buffer,
+    loans: Arc<Loans>,
 }
 
 impl Sample {
-    /// Random bytes, with a random header of a random length.
-    pub(crate) fn new(key: Key, len: usize) -> Result<Self> {
+    /// Random bytes, with a random header of a random length. A manager that finds such a header
+    /// takes the record for damaged and removes it, so what a killed run leaves is never a hit.
+    pub(crate) fn new(key: Key, len: usize, loans: Arc<Loans>) -> Result<Self> {
         let mut payload = BufferMut::zeroed(len);
         let period = noise(len.min(PERIOD));
         for part in payload.bytes_mut()?.chunks_mut(PERIOD) {
             part.copy_from_slice(&period[..part.len()]);
         }
-        Self { key, header: Header::default(), payload: payload.seal() }
+        Self { key, header: Header::default(), payload: payload.seal(), loans }
             .with_header(fastrand::usize(8..=Header::MAX_LEN))
     }
 
@@ -34,15 +41,13 @@ impl Sample {
         self.payload.len()
     }
 
-    /// The payload is a copy, so that the backend holds its only handle, as with the manager.
     pub(crate) fn record(&self) -> Result<Record> {
-        let mut payload = BufferMut::zeroed(self.len());
-        payload.bytes_mut()?.copy_from_slice(self.payload.bytes()?);
-        Ok(Record { key: self.key, header: self.header.clone(), payload: payload.seal() })
+        let payload = self.loans.for_put(&self.payload)?;
+        Ok(Record { key: self.key, header: self.header.clone(), payload })
     }
 
     pub(crate) fn read(&self, room: usize) -> Read {
-        Read { key: self.key, into: BufferMut::zeroed(room) }
+        Read { key: self.key, into: self.loans.for_get(room) }
     }
 
     pub(crate) fn verify(&self, answer: Option<&Found>) -> Outcome {
@@ -58,6 +63,11 @@ impl Sample {
 
     pub(crate) fn verify_payload(&self, bytes: &[u8]) -> Outcome {
         let stored = self.payload.bytes()?;
+        require!(
+            bytes == stored || !loans::was_returned(bytes),
+            "a payload of {} bytes was read from its buffer after the put had ended",
+            stored.len()
+        );
         require!(
             bytes == stored,
             "a payload of {} bytes came back different from byte {} on",

@@ -34,20 +34,21 @@ pub async fn run_watched(
     stop: impl Future<Output = ()>,
 ) -> Result<Report> {
     let (sender, mut progress) = mpsc::unbounded_channel();
-    let (runtime, goes_on) = (Handle::current(), Arc::new(AtomicBool::new(true)));
-    let is_wanted = goes_on.clone();
+    let (runtime, stopper) = (Handle::current(), Arc::new(AtomicBool::new(false)));
+    let is_stopped = stopper.clone();
     thread::Builder::new().name("kvrack-suite".to_owned()).spawn(move || {
         let observer = |check, report: &Report| {
             on_check(check);
-            sender.send((Some(check), report.clone())).is_ok() && is_wanted.load(Relaxed)
+            drop(sender.send((Some(check), report.clone())));
         };
-        let report = runtime.block_on(run_with(&*factory, &settings, deadline, &observer));
+        let report =
+            runtime.block_on(run_with(&*factory, &settings, deadline, &observer, &is_stopped));
         drop(sender.send((None, report)));
     })?;
     let (mut check, mut report, mut stop) = ("open", Report::default(), pin!(stop.fuse()));
     loop {
         tokio::select! {
-            () = &mut stop => goes_on.store(false, Relaxed),
+            () = &mut stop => stopper.store(true, Relaxed),
             heard = tokio::time::timeout(deadline.saturating_add(GRACE), progress.recv()) => {
                 match heard {
                     Ok(Some((Some(next), so_far))) => (check, report) = (next, so_far),

@@ -1,7 +1,15 @@
-//! The suite passes sound backends, and fails broken ones for the right reason.
+//! The suite passes sound backends, fails broken ones for the right reason, and spares a store.
+//! Broken plugins in C are in the tests of `kvrack plugin`.
 #![cfg(test)]
 
-use std::sync::Arc;
+use std::{
+    future,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use kvrack_backend::{
     Backend, Cursor, Description, Factory, Found, Header, Info, Key, Page, Read, Record, Result,
@@ -29,19 +37,59 @@ fn assert_fails(report: &Report, check: &str, problem: &str) {
 async fn the_mock_passes_all_that_applies_to_memory() {
     let report = run(&MockFactory, &Settings::new("test", None, json!({}))).await;
     report.assert_passed();
-    assert_eq!(skipped(&report), ["lend", "reopen"]);
+    assert_eq!(
+        skipped(&report),
+        ["lend", "reopen", "segments", "touch", "purge", "drops", "metrics"]
+    );
+}
+
+/// Stores a record of `len` bytes that is not the suite's.
+async fn occupy(mock: &Mock, settings: &Settings, len: usize) -> Key {
+    let key = Key::new([1; 32]);
+    let record = Record { key, header: Header::default(), payload: vec![7; len].into() };
+    mock.open(settings).await.unwrap().put(vec![record]).await.remove(0).unwrap();
+    key
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_run_leaves_a_slow_persistent_store_as_it_found_it() {
-    let (mock, settings) = (Mock::new("m").persistent(), settings(json!({"latency": "5ms"})));
-    let key = Key::new([1; 32]);
-    let record = Record { key, header: Header::default(), payload: vec![7; 100].into() };
-    mock.open(&settings).await.unwrap().put(vec![record]).await.remove(0).unwrap();
+async fn a_run_keeps_to_the_free_room_of_a_store_and_leaves_it_as_it_found_it() {
+    for (len, stores) in [(100, true), (13 << 20, true), (16 << 20, false)] {
+        let (mock, settings) = (Mock::new("m").persistent(), settings(json!({"latency": "5ms"})));
+        let key = occupy(&mock, &settings, len).await;
+        let report = run(&mock, &settings).await;
+        report.assert_passed();
+        assert_eq!(report.passed.contains(&"reopen"), stores, "{report}");
+        assert!(report.to_string().contains("skipped  purge: the store holds other records"));
+        assert_eq!((mock.keys(), mock.used_bytes()), (vec![key], len as u64));
+    }
+}
+
+#[tokio::test]
+async fn a_shared_store_in_use_gets_little() {
+    let (mock, settings) = (Mock::new("m").shared(), Settings::new("test", None, json!({})));
+    occupy(&mock, &settings, 100).await;
     let report = run(&mock, &settings).await;
     report.assert_passed();
-    assert_eq!(skipped(&report), ["lend"]);
-    assert_eq!((mock.keys(), mock.used_bytes()), (vec![key], 100));
+    assert!(report.to_string().contains("limits allowed 4194304 of 67108864 bytes"), "{report}");
+}
+
+#[tokio::test]
+async fn a_read_only_run_writes_nothing_and_says_what_it_skipped() {
+    let (mock, mut settings) = (Mock::new("m").shared(), settings(json!({})));
+    settings.read_only = true;
+    let report = run(&mock, &settings).await;
+    report.assert_passed();
+    assert_eq!([Op::Put, Op::Remove, Op::Touch, Op::Flush].map(|op| mock.count(op)), [0; 4]);
+    assert!(report.passed.contains(&"absent_keys"));
+    assert!(report.to_string().contains("skipped  sizes: it writes, and the tier is read-only"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn touches_outlast_a_short_expiry() {
+    let mock = Mock::new("m").shared().expiring(Duration::from_secs(4));
+    let start = tokio::time::Instant::now();
+    run(&mock, &settings(json!({}))).await.assert_passed();
+    assert_eq!((mock.count(Op::Touch), start.elapsed().as_secs()), (12, 6));
 }
 
 #[tokio::test]
@@ -62,7 +110,6 @@ async fn a_backend_that_does_not_open_fails_with_its_own_message() {
 async fn each_fault_of_the_mock_fails_the_check_that_meets_it() {
     for (op, fault, check, problem) in [
         (Op::Put, Fault::Damage, "sizes", "came back different"),
-        (Op::Get, Fault::ShortRead, "large_record", "get reported 2097152 bytes"),
         (Op::Contains, Fault::Error, "mixed_batch", "contains: the mock failed"),
         (Op::Remove, Fault::Error, "remove", "remove: the mock failed"),
         (Op::Scan, Fault::Error, "scan", "scan: the mock failed"),
@@ -79,12 +126,12 @@ async fn a_hang_fails_one_check_and_skips_the_rest() {
     let mock = Mock::new("m");
     mock.fail(Op::Get, Fault::Hang);
     let report = run(&mock, &settings(json!({}))).await;
-    assert_fails(&report, "sizes", "no answer within 60s");
-    assert_eq!(report.passed, ["open", "close"]);
+    assert_fails(&report, "absent_keys", "no answer within 60s");
+    assert_eq!(report.passed[..2], ["open", "close"]);
     assert!(mock.keys().is_empty());
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn each_bug_fails_the_check_that_is_meant_for_it() {
     for (bug, check, problem) in [
         (Bug::ShortKeys, "similar_keys", "get reported"),
@@ -93,8 +140,8 @@ async fn each_bug_fails_the_check_that_is_meant_for_it() {
         (Bug::KeepsTheFirstRecord, "overwrite", "get reported 5000 bytes"),
         (Bug::HidesDamage, "short_buffer", "gave Ok(None)"),
         (Bug::ScansOnePage, "scan", "are not listed"),
-        (Bug::NeverFlushes, "reopen", "get found nothing"),
-        (Bug::Panics, "scan", "the backend panicked: no scan"),
+        (Bug::HangsOnceClosed, "close_in_flight", "no answer within"),
+        (Bug::Panics, "survey", "the backend panicked: no scan"),
     ] {
         let factory = BuggyFactory(Mock::new("m").persistent(), bug);
         assert_fails(&run(&factory, &settings(json!({}))).await, check, problem);
@@ -109,7 +156,7 @@ enum Bug {
     KeepsTheFirstRecord,
     HidesDamage,
     ScansOnePage,
-    NeverFlushes,
+    HangsOnceClosed,
     Panics,
 }
 
@@ -126,14 +173,15 @@ impl Factory for BuggyFactory {
     }
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
-        self.0.power_loss();
-        Ok(Arc::new(Buggy { sound: self.0.open(settings).await?, bug: self.1 }))
+        let sound = self.0.open(settings).await?;
+        Ok(Arc::new(Buggy { sound, bug: self.1, is_closed: false.into() }))
     }
 }
 
 struct Buggy {
     sound: Arc<dyn Backend>,
     bug: Bug,
+    is_closed: AtomicBool,
 }
 
 impl Buggy {
@@ -163,6 +211,9 @@ impl Backend for Buggy {
     }
 
     async fn get(&self, mut reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
+        if self.bug == Bug::HangsOnceClosed && self.is_closed.load(Relaxed) {
+            return future::pending().await;
+        }
         reads.iter_mut().for_each(|read| read.key = self.key(read.key));
         let hide = |error| if self.bug == Bug::HidesDamage { Ok(None) } else { Err(error) };
         self.sound.get(reads).await.into_iter().map(|answer| answer.or_else(hide)).collect()
@@ -186,7 +237,8 @@ impl Backend for Buggy {
         Ok(Page { next: page.next.filter(|_| self.bug != Bug::ScansOnePage), ..page })
     }
 
-    async fn flush(&self) -> Result<()> {
-        if self.bug == Bug::NeverFlushes { Ok(()) } else { self.sound.flush().await }
+    async fn close(&self) -> Result<()> {
+        self.is_closed.store(true, Relaxed);
+        Ok(())
     }
 }

@@ -2,8 +2,11 @@
 
 use std::{slice, sync::Arc};
 
-use futures_util::{FutureExt, future::try_join_all};
-use kvrack_backend::{Backend, BufferMut, Found, Result};
+use futures_util::{
+    FutureExt,
+    future::{join, join_all, try_join_all},
+};
+use kvrack_backend::{Backend, Found, Result};
 use tokio::task::JoinSet;
 
 use crate::{
@@ -70,13 +73,9 @@ pub(super) async fn dropped_calls(subject: &Subject<'_>) -> Outcome {
     let (stored, abandoned) = samples.split_at(1);
     let room = stored[0].len();
     subject.put(stored).await?;
-    // A buffer that is freed too early tends to become the next one of its size.
-    let mut canaries = Vec::new();
     for sample in abandoned {
         drop(backend.put(vec![sample.record()?]).now_or_never());
-        canaries.push(BufferMut::zeroed(room));
         drop(backend.get(vec![stored[0].read(room)]).now_or_never());
-        canaries.push(BufferMut::zeroed(room));
     }
     subject.expect_all(stored).await?;
     backend.flush().await.map_err(|error| error.context("flush"))?;
@@ -85,9 +84,30 @@ pub(super) async fn dropped_calls(subject: &Subject<'_>) -> Outcome {
         answers.iter().flatten().try_for_each(|found| sample.verify(Some(found)))?;
         subject.put(slice::from_ref(sample)).await?;
     }
-    let zeros = vec![0; room];
-    for canary in canaries {
-        require!(canary.bytes()? == zeros, "a dropped get wrote to memory that it had freed");
-    }
     subject.expect_all(&samples).await
+}
+
+pub(super) async fn close_in_flight(subject: &Subject<'_>) -> Outcome {
+    let (samples, backend) = (subject.samples(CALLERS * 2, 30_000)?, subject.backend());
+    let (stored, racing) = samples.split_at(CALLERS);
+    subject.put(stored).await?;
+    backend.flush().await.map_err(|error| error.context("flush"))?;
+    let caller = async |(old, new): (&Sample, &Sample)| {
+        let (put, get) = (backend.put(vec![new.record()?]), backend.get(vec![old.read(old.len())]));
+        // Each may fail, but must end, and a get that succeeds must be right.
+        let (put, get) = join(put, get).await;
+        require!(put.len() == 1 && get.len() == 1, "a call lost its result in the close");
+        get.iter().flatten().flatten().try_for_each(|found| old.verify(Some(found)))
+    };
+    let callers = || join_all(stored.iter().zip(racing).map(&caller));
+    let (during, closed) = join(callers(), backend.close()).await;
+    let (after, _) = (callers().await, backend.close().await);
+    subject.open_again().await?;
+    closed.map_err(|error| error.context("close"))?;
+    during.into_iter().chain(after).collect::<Outcome>()?;
+    for sample in racing {
+        let answers = all_ok("get", subject.get(vec![sample.read(sample.len())]).await?)?;
+        answers.iter().flatten().try_for_each(|found| sample.verify(Some(found)))?;
+    }
+    if subject.outlasts_close() { subject.expect_all(stored).await } else { Ok(()) }
 }

@@ -1,6 +1,8 @@
 //! The list of checks, each with the rule that it holds.
 
+mod capabilities;
 mod concurrency;
+mod conduct;
 mod records;
 mod recovery;
 
@@ -11,44 +13,79 @@ use crate::{report::Outcome, subject::Subject};
 pub(crate) struct Check {
     pub(crate) name: &'static str,
     pub(crate) meaning: &'static str,
+    pub(crate) writes: bool,
     pub(crate) run: for<'a> fn(&'a Subject<'a>) -> BoxFuture<'a, Outcome>,
 }
 
 macro_rules! checks {
-    ($($module:ident::$name:ident: $meaning:literal,)*) => {
+    (@writes) => { true };
+    (@reads) => { false };
+    ($($access:ident $module:ident::$name:ident: $meaning:literal,)*) => {
         &[$(Check {
             name: stringify!($name),
             meaning: $meaning,
+            writes: checks!(@$access),
             run: |subject| Box::pin($module::$name(subject)),
         }),*]
     };
 }
 
 pub(crate) const CHECKS: &[Check] = checks! {
-    records::sizes: "A payload of any length, with a header of any length, must come back as it \
+    reads records::absent_keys: "A key that was never stored is absent, and no error. Otherwise \
+        every miss counts against the tier, until it is bypassed.",
+    writes records::sizes: "A payload of any length, with a header of any length, must come back as it \
         was stored, into a buffer that may be longer. Otherwise its chunks are never hits.",
-    records::large_record: "Every length up to `max_payload` must work. Real chunks are tens of \
+    writes records::large_record: "Every length up to `max_payload` must work. Real chunks are tens of \
         megabytes; lower `max_payload` if the store cannot take them.",
-    records::similar_keys: "All 32 bytes of a key count. Otherwise one chunk replaces another.",
-    records::mixed_batch: "A batch gets one result for each item, in order, and an absent key is \
+    writes records::similar_keys: "All 32 bytes of a key count. Otherwise one chunk replaces another.",
+    writes records::mixed_batch: "A batch gets one result for each item, in order, and an absent key is \
         no error. Otherwise answers reach the wrong chunks, or a miss counts against the tier.",
-    records::overwrite: "A put replaces the key's record, whatever the two lengths. Otherwise a \
+    writes records::overwrite: "A put replaces the key's record, whatever the two lengths. Otherwise a \
         damaged chunk can never be mended.",
-    records::remove: "A removed record is gone, its neighbours stay, and removing an absent key \
+    writes records::remove: "A removed record is gone, its neighbours stay, and removing an absent key \
         is no error. Otherwise eviction frees nothing, or too much.",
-    records::short_buffer: "A record that is longer than its buffer is `Damaged`, and spares the \
+    writes records::short_buffer: "A record that is longer than its buffer is `Damaged`, and spares the \
         rest of the batch. Any other answer passes off part of a chunk, or bypasses a sound tier.",
-    records::lend: "Pool storage lends each stored payload, which outlives its removal. Otherwise \
+    writes records::lend: "Pool storage lends each stored payload, which outlives its removal. Otherwise \
         RAM hits fail, or change under their reader.",
-    concurrency::concurrent_keys: "Calls come concurrently, and must not disturb each other. \
+    writes concurrency::concurrent_keys: "Calls come concurrently, and must not disturb each other. \
         Otherwise chunks are lost or mixed under load.",
-    concurrency::contended_key: "A key that several write at once holds one of their records, \
+    writes concurrency::contended_key: "A key that several write at once holds one of their records, \
         whole. Otherwise a header is paired with another record's payload.",
-    concurrency::dropped_calls: "A dropped call keeps its buffers until its I/O has ended, and \
+    writes concurrency::dropped_calls: "A dropped call keeps its buffers until its I/O has ended, and \
         leaves the backend usable. Otherwise it reads or writes memory that has a new owner.",
-    recovery::scan: "A scan lists each record that is there throughout exactly once, with its \
+    writes recovery::scan: "A scan lists each record that is there throughout exactly once, with its \
         header and length. Otherwise a restart loses chunks, or miscounts the space.",
-    recovery::reopen: "Flushed puts and removes survive a close and an open, under the same \
+    writes recovery::reopen: "Flushed puts and removes survive a close and an open, under the same \
         `store_id`. Otherwise a restart finds the tier cold, or finds cleared chunks in it.",
-    recovery::steady_limits: "The limits in `info` never change. The manager reads them once.",
+    writes capabilities::segments: "Buffers work inside a registered segment and outside one, \
+        before and after it is unregistered. Otherwise I/O fails as the pool grows and shrinks.",
+    writes capabilities::touch: "A touch starts a record's expiry again, and neither fails on an \
+        absent key nor makes one. Otherwise the chunks that are used most still expire.",
+    writes capabilities::purge: "A purge removes and counts the records whose keys start as asked, \
+        and no others. Otherwise clearing one tenant leaves its chunks, or takes another's.",
+    writes capabilities::drops: "Only keys whose records are gone are told as dropped, each once. \
+        Otherwise the manager forgets chunks that still take space.",
+    reads capabilities::metrics: "Each metric has a name of its own in snake case and a finite \
+        value, which never falls if the name ends in `_total`. Otherwise the status leaves it out \
+        or misleads.",
+    reads capabilities::declared_capabilities: "The factory lists every capability that its \
+        backends have; in C, `extension` gives each table for a null instance too. Otherwise \
+        `kvrack plugin list` hides it, and a plugin in Rust may not be asked for it.",
+    writes concurrency::close_in_flight: "Every call ends, whether it is under way at a close or \
+        comes after one, and leaves whole records or none. Otherwise a shutdown hangs, or the next \
+        start finds damage.",
+    reads recovery::steady_limits: "The limits in `info` never change. The manager reads them once.",
+};
+
+pub(crate) const AFTER_CLOSE: &[Check] = checks! {
+    reads conduct::buffer_bounds: "A call writes nothing outside its buffers and their padding. \
+        Otherwise it overwrites other chunks in the pool, which no checksum guards.",
+    writes conduct::put_payloads: "A put only reads its payload. Otherwise it changes a chunk that \
+        is being served from RAM, and written to other tiers.",
+    reads conduct::returned_buffers: "Nothing touches a buffer once its call has ended, be it by a \
+        cancel or a close: a plugin completes a call only after its I/O. Otherwise it overwrites \
+        the buffer's next chunk.",
+    reads conduct::complete_once: "A plugin completes each call exactly once, also one that was \
+        cancelled. The host ignores a second completion, but took the buffers back at the first.",
 };

@@ -14,12 +14,20 @@ const SIZES: [usize; 12] =
 
 const LARGE: usize = 64 << 20;
 
+pub(super) async fn absent_keys(subject: &Subject<'_>) -> Outcome {
+    let samples: Vec<_> = (1..=5).map(|len| subject.sample(len)).collect::<Result<_, _>>()?;
+    subject.expect(&samples, |_| false).await
+}
+
 pub(super) async fn sizes(subject: &Subject<'_>) -> Outcome {
     let headers = [0, 1, Header::MAX_LEN, 100, 7].into_iter().cycle();
     for (len, header) in SIZES.into_iter().zip(headers) {
         // One byte is always tried, so that a backend cannot pass by having room for nothing.
         if len > 1 && subject.room_for(len) == 0 {
             break;
+        }
+        if subject.is_in_use() {
+            subject.samples(1, len)?;
         }
         let sample = subject.sample(len)?.with_header(header)?;
         subject.put(std::slice::from_ref(&sample)).await?;
@@ -41,6 +49,9 @@ pub(super) async fn large_record(subject: &Subject<'_>) -> Outcome {
     let longest = LARGE.min(subject.info.max_payload);
     let fitting = (0..5).map(|halvings| longest >> halvings).find(|&len| subject.room_for(len) > 0);
     let samples = subject.samples(1, fitting.unwrap_or(longest >> 4).max(1))?;
+    if let len @ ..LARGE = samples[0].len() {
+        subject.note(format!("large_record: the tier's limits allowed {len} of {LARGE} bytes"));
+    }
     subject.put(&samples).await?;
     subject.expect_all(&samples).await
 }

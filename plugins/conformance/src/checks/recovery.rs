@@ -13,6 +13,9 @@ use crate::{
 /// More than the usual page of 1,000 or 1,024 listings, twice over.
 const SCANNED: usize = 2500;
 
+/// A shared store may hold millions, and read each to list it.
+const MOST_SHARED: usize = 4 * SCANNED;
+
 pub(super) async fn scan(subject: &Subject<'_>) -> Outcome {
     let samples = subject.samples(subject.room_for(50).clamp(16, SCANNED), 50)?;
     let (removed, rest) = samples.split_at(4);
@@ -68,12 +71,19 @@ async fn expect_listed(
 ) -> Outcome {
     let expected: HashMap<_, _> = present.iter().map(|sample| (sample.key, sample)).collect();
     let (absent, mut seen, mut change) = (keys_of(absent), HashSet::new(), Some(change));
-    let mut next = Some(Cursor::default());
+    let (mut next, mut listed) = (Some(Cursor::default()), 0);
     while let Some(cursor) = next {
+        if subject.is_shared() && subject.is_in_use() && listed > MOST_SHARED {
+            subject.note(format!("a scan was left after {listed} records"));
+            return Ok(());
+        }
         let page = subject.backend().scan(cursor).await.map_err(|error| error.context("scan"))?;
+        listed += page.listings.len();
         for listing in page.listings {
             require!(!absent.contains(&listing.key), "a removed record is listed");
-            let Some(sample) = expected.get(&listing.key) else { continue };
+            let Some(sample) = expected.get(&listing.key) else {
+                continue;
+            };
             require!(seen.insert(listing.key), "a record is listed twice");
             require!(listing.header == sample.header, "a record is listed with another header");
             require!(

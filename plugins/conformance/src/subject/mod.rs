@@ -1,29 +1,44 @@
 //! The backend under test, behind calls that keep to its limits and remember the suite's keys.
 
+mod room;
+
 use std::{
     hash::{BuildHasher, RandomState},
     sync::Arc,
 };
 
 use kvrack_backend::{
-    ALIGNMENT, Backend, Factory, Found, Info, Key, Read, Result, Settings, Storage,
+    ALIGNMENT, Backend, Capability, Factory, Found, Info, Key, Read, Result, Settings, Storage,
 };
 use kvrack_lock::Mutex;
 
 use crate::{
+    loans::Loans,
     report::{Outcome, Stop, require},
     sample::{Sample, keys_of},
 };
 
 pub(crate) struct Subject<'a> {
-    factory: &'a dyn Factory,
+    pub(crate) factory: &'a dyn Factory,
     settings: &'a Settings,
     /// As it was at the first open.
     pub(crate) info: Info,
-    /// The bytes that one check may take.
-    budget: u64,
+    pub(crate) loans: Arc<Loans>,
+    /// The loader's count of stray completions before the run.
+    pub(crate) earlier_strays: u64,
+    /// The bytes that records can take, those of others included.
+    capacity: u64,
     backend: Mutex<Arc<dyn Backend>>,
     keys: Mutex<Keys>,
+    learnt: Mutex<Learnt>,
+}
+
+#[derive(Default)]
+struct Learnt {
+    /// The bytes that others' records take. Of a shared store, only whether there are any.
+    used: u64,
+    shown: Vec<Capability>,
+    notes: Vec<String>,
 }
 
 #[derive(Default)]
@@ -35,6 +50,7 @@ struct Keys {
 
 impl<'a> Subject<'a> {
     pub(crate) async fn open(factory: &'a dyn Factory, settings: &'a Settings) -> Outcome<Self> {
+        let earlier_strays = kvrack_loader::stray_completions();
         let description = factory.describe(settings).map_err(|error| error.context("describe"))?;
         let backend = factory.open(settings).await?;
         let info = backend.info();
@@ -47,15 +63,40 @@ impl<'a> Subject<'a> {
             "alignment {alignment} is no power of two up to {ALIGNMENT}"
         );
         let capacity = settings.capacity.or(description.default_capacity).unwrap_or(u64::MAX);
-        let budget = capacity.saturating_sub(info.footprint.fixed) / 4;
         Ok(Self {
             factory,
             settings,
+            loans: Arc::default(),
+            earlier_strays,
+            capacity: capacity.saturating_sub(info.footprint.fixed),
             info,
-            budget,
             backend: backend.into(),
             keys: Mutex::default(),
+            learnt: Mutex::default(),
         })
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.settings.read_only
+    }
+
+    /// Records a capability that `info` does not tell of.
+    pub(crate) fn shows(&self, capability: Capability) {
+        let shown = &mut self.learnt.lock().shown;
+        shown.retain(|known| *known != capability);
+        shown.push(capability);
+    }
+
+    pub(crate) fn shown(&self) -> Vec<Capability> {
+        self.learnt.lock().shown.clone()
+    }
+
+    pub(crate) fn note(&self, note: String) {
+        self.learnt.lock().notes.push(note);
+    }
+
+    pub(crate) fn notes(&self) -> Vec<String> {
+        [&*self.info.notices, &self.learnt.lock().notes].concat()
     }
 
     pub(crate) fn backend(&self) -> Arc<dyn Backend> {
@@ -70,12 +111,6 @@ impl<'a> Subject<'a> {
         }
     }
 
-    /// How many records of `len` bytes a check may hold at once.
-    pub(crate) fn room_for(&self, len: usize) -> usize {
-        let count = self.budget / self.info.footprint.of(len).max(1);
-        if len > self.info.max_payload { 0 } else { count.try_into().unwrap_or(usize::MAX) }
-    }
-
     /// A record under a new key, not stored yet.
     pub(crate) fn sample(&self, len: usize) -> Result<Sample> {
         // Seeded by the system, so that runs on hosts which share a store never meet.
@@ -85,8 +120,11 @@ impl<'a> Subject<'a> {
 
     /// A record under `key`, which must come from one of the suite's own.
     pub(crate) fn sample_at(&self, key: Key, len: usize) -> Result<Sample> {
-        self.keys.lock().all.push(key);
-        Sample::new(key, len)
+        // A read-only run stores nothing, and so must remove nothing.
+        if !self.is_read_only() {
+            self.keys.lock().all.push(key);
+        }
+        Sample::new(key, len, self.loans.clone())
     }
 
     /// New records of up to `len` bytes, and of different lengths. Skips the check without room.
@@ -94,7 +132,8 @@ impl<'a> Subject<'a> {
         let len = len.min(self.info.max_payload);
         if self.room_for(len) < count {
             let needed = count as u64 * self.info.footprint.of(len) * 4 + self.info.footprint.fixed;
-            return Err(Stop::Skip(format!("needs a capacity of {needed} bytes")));
+            let lack = if self.is_in_use() { " beside the store's other records" } else { "" };
+            return Err(Stop::Skip(format!("needs a capacity of {needed} bytes{lack}")));
         }
         Ok((0..count).map(|index| self.sample(len - index % len)).collect::<Result<_>>()?)
     }
@@ -109,6 +148,11 @@ impl<'a> Subject<'a> {
         self.batched("get", reads, |backend, batch| async move { backend.get(batch).await }).await
     }
 
+    pub(crate) async fn contains(&self, keys: Vec<Key>) -> Outcome<Vec<Option<usize>>> {
+        let call = |backend: Arc<dyn Backend>, batch| async move { backend.contains(batch).await };
+        all_ok("contains", self.batched("contains", keys, call).await?)
+    }
+
     pub(crate) async fn remove(&self, keys: Vec<Key>) -> Outcome {
         let call = |backend: Arc<dyn Backend>, batch| async move { backend.remove(batch).await };
         all_ok("remove", self.batched("remove", keys, call).await?).map(drop)
@@ -118,8 +162,7 @@ impl<'a> Subject<'a> {
     pub(crate) async fn expect(&self, samples: &[Sample], stored: fn(usize) -> bool) -> Outcome {
         let reads = samples.iter().map(|sample| sample.read(sample.len())).collect();
         let answers = all_ok("get", self.get(reads).await?)?;
-        let call = |backend: Arc<dyn Backend>, batch| async move { backend.contains(batch).await };
-        let lens = all_ok("contains", self.batched("contains", keys_of(samples), call).await?)?;
+        let lens = self.contains(keys_of(samples)).await?;
         for (index, ((sample, answer), len)) in samples.iter().zip(answers).zip(lens).enumerate() {
             if stored(index) {
                 sample.verify(answer.as_ref())?;
@@ -147,6 +190,11 @@ impl<'a> Subject<'a> {
     /// Flushes, closes, and opens the same store again.
     pub(crate) async fn reopen(&self) -> Outcome {
         self.flush_and_close().await?;
+        self.open_again().await
+    }
+
+    /// Replaces a backend that has been closed.
+    pub(crate) async fn open_again(&self) -> Outcome {
         let opened = self.factory.open(self.settings).await;
         *self.backend.lock() = opened.map_err(|error| error.context("open after close"))?;
         Ok(())
@@ -171,12 +219,13 @@ impl<'a> Subject<'a> {
 
     async fn flush_and_close(&self) -> Outcome {
         let backend = self.backend();
-        let flushed = backend.flush().await.map_err(|error| error.context("flush"));
+        let flushed = if self.is_read_only() { Ok(()) } else { backend.flush().await };
+        let flushed = flushed.map_err(|error| error.context("flush"));
         Ok(flushed.and(backend.close().await.map_err(|error| error.context("close")))?)
     }
 
     /// Makes as few calls as `max_batch` allows, and requires one result for each item.
-    async fn batched<T, R, F: Future<Output = Vec<R>>>(
+    pub(crate) async fn batched<T, R, F: Future<Output = Vec<R>>>(
         &self,
         operation: &str,
         mut items: Vec<T>,

@@ -1,0 +1,163 @@
+//! Checks of what only some backends offer.
+
+use std::{
+    collections::{HashMap, HashSet},
+    slice,
+    time::Duration,
+};
+
+use kvrack_backend::{Capability, Cursor, ErrorKind, Key, KeyFilter};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    report::{Outcome, Stop, require},
+    sample::{Sample, keys_of},
+    subject::{Subject, all_ok},
+};
+
+/// The longest expiry that a run waits out.
+const SHORT_EXPIRY: Duration = Duration::from_secs(10);
+
+pub(super) async fn segments(subject: &Subject<'_>) -> Outcome {
+    offered(subject.info.registers_segments)?;
+    let (samples, backend) = (subject.samples(4, 20_000)?, subject.backend());
+    let (inside, outside) = samples.split_at(3);
+    // The second may get the addresses of the first, which a stale registration would claim.
+    for _ in 0..2 {
+        // With room for the puts and two of the gets, so that one batch has buffers of both kinds.
+        let segment = subject.loans.use_segment(5, samples[0].len());
+        let id = segment.id();
+        backend.register(segment).await.map_err(|error| error.context("register"))?;
+        subject.put(inside).await?;
+        subject.expect_all(inside).await?;
+        subject.loans.leave_segment();
+        subject.put(outside).await?;
+        backend.unregister(id).await.map_err(|error| error.context("unregister"))?;
+        subject.expect_all(&samples).await?;
+        subject.remove(keys_of(&samples)).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn touch(subject: &Subject<'_>) -> Outcome {
+    offered(subject.info.expiry.is_some())?;
+    let (samples, expiry) = (subject.samples(2, 5000)?, subject.info.expiry.unwrap_or_default());
+    let is_short = expiry <= SHORT_EXPIRY;
+    if !is_short {
+        subject.note(format!("touch: an expiry over {SHORT_EXPIRY:?} is not waited out"));
+    }
+    let mut renewed = Instant::now();
+    subject.put(&samples[..1]).await?;
+    for _ in 0..if is_short { 6 } else { 1 } {
+        sleep(if is_short { expiry / 4 } else { Duration::ZERO }).await;
+        let now = Instant::now();
+        let touched = subject.batched("touch", keys_of(&samples), |backend, keys| async move {
+            backend.touch(keys).await
+        });
+        all_ok("touch", touched.await?)?;
+        let kept = subject.expect(&samples, |index| index == 0).await;
+        if kept.is_err() && renewed.elapsed() >= expiry {
+            return Err(Stop::Skip(format!("the calls took longer than the expiry of {expiry:?}")));
+        }
+        kept?;
+        renewed = now;
+    }
+    Ok(())
+}
+
+pub(super) async fn purge(subject: &Subject<'_>) -> Outcome {
+    if subject.is_in_use() {
+        let reason = "the store holds other records, which a faulty purge would remove";
+        return Err(Stop::Skip(reason.to_owned()));
+    }
+    let random = subject.samples(16, 500)?;
+    let bits = random[0].key.as_bytes().first_chunk().map_or(0, |start| u64::from_be_bytes(*start));
+    let moved = |(index, sample): (usize, &Sample)| {
+        // Each of the last eight differs from the purged start in another byte.
+        let start = index.checked_sub(8).map_or(bits, |byte| bits ^ 1 << (9 * byte));
+        let mut key = *sample.key.as_bytes();
+        key[..8].copy_from_slice(&start.to_be_bytes());
+        subject.sample_at(Key::new(key), sample.len())
+    };
+    let samples: Vec<_> = random.iter().enumerate().map(moved).collect::<Result<_, _>>()?;
+    subject.put(&samples).await?;
+    let (mut next, mut count) = (Some(Cursor::default()), 0_u64);
+    while let Some(cursor) = next {
+        let step = match subject.backend().purge(KeyFilter { mask: u64::MAX, bits }, cursor).await {
+            Err(error) if error.kind() == ErrorKind::Unsupported => return offered(false),
+            step => step.map_err(|error| error.context("purge"))?,
+        };
+        subject.shows(Capability::Purge);
+        (next, count) = (step.next, count.saturating_add(step.count));
+        tokio::task::yield_now().await;
+    }
+    subject.expect(&samples, |index| index >= 8).await?;
+    require!(count == 8, "purge counted {count} records where it removed 8");
+    Ok(())
+}
+
+pub(super) async fn drops(subject: &Subject<'_>) -> Outcome {
+    offered(subject.info.drops_records)?;
+    let (samples, backend) = (subject.samples(8, 5000)?, subject.backend());
+    subject.put(&samples).await?;
+    require!(backend.dropped(0).is_empty(), "asked for no dropped key, it told of some");
+    let mut told = HashSet::new();
+    while let keys @ [_, ..] = &*backend.dropped(3) {
+        require!(keys.len() <= 3, "asked for 3 dropped keys, it told of {}", keys.len());
+        require!(keys.iter().all(|key| told.insert(*key)), "a dropped key was told twice");
+        tokio::task::yield_now().await;
+    }
+    for sample in &samples {
+        let is_stored = subject.contains(vec![sample.key]).await? != [None];
+        if told.contains(&sample.key) {
+            require!(!is_stored, "a record that is still stored was told as dropped");
+        } else {
+            subject.expect_all(slice::from_ref(sample)).await?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn metrics(subject: &Subject<'_>) -> Outcome {
+    let before = read_metrics(subject)?;
+    offered(!before.is_empty())?;
+    subject.shows(Capability::Metrics);
+    subject.expect(&[subject.sample(1)?], |_| false).await?;
+    for (name, now) in read_metrics(subject)? {
+        let was = before.get(&name).copied().unwrap_or(now);
+        require!(!name.ends_with("_total") || now >= was, "{name} fell from {was} to {now}");
+    }
+    Ok(())
+}
+
+pub(super) async fn declared_capabilities(subject: &Subject<'_>) -> Outcome {
+    let info = &subject.info;
+    let in_info = [
+        (Capability::Segments, info.registers_segments),
+        (Capability::Devices, info.takes_device_buffers),
+        (Capability::Expiry, info.expiry.is_some()),
+        (Capability::Drops, info.drops_records),
+    ];
+    let in_info = in_info.into_iter().filter_map(|(capability, has)| has.then_some(capability));
+    let declared = subject.factory.capabilities();
+    let lacking: Vec<_> =
+        in_info.chain(subject.shown()).filter(|it| !declared.contains(it)).collect();
+    require!(lacking.is_empty(), "the open backend has {lacking:?}, which is not declared");
+    Ok(())
+}
+
+fn read_metrics(subject: &Subject<'_>) -> Outcome<HashMap<String, f64>> {
+    let mut metrics = HashMap::new();
+    for (name, value) in subject.backend().metrics() {
+        let is_snake_case = name.starts_with(|c: char| c.is_ascii_lowercase())
+            && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+        require!(is_snake_case, "the name {name:?} is not in snake case");
+        require!(value.is_finite(), "{name} is {value}");
+        require!(metrics.insert(name.clone(), value).is_none(), "{name} is there twice");
+    }
+    Ok(metrics)
+}
+
+fn offered(is_offered: bool) -> Outcome {
+    if is_offered { Ok(()) } else { Err(Stop::Skip("the backend does not offer it".to_owned())) }
+}
