@@ -4,7 +4,10 @@
 mod bench;
 mod check;
 mod examples;
+mod examples_rust;
 mod gds;
+mod plugin_c;
+mod plugin;
 mod replay;
 mod sandbox;
 mod trace;
