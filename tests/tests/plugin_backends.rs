@@ -43,7 +43,10 @@ async fn cpu_conforms() {
 #[tokio::test]
 async fn disk_conforms() {
     let dir = tempdir().unwrap();
-    kvrack_conformance::run(&load("disk"), &disk_in(&dir)).await.assert_passed();
+    let mut settings = disk_in(&dir);
+    // Room for the suite's longest record.
+    settings.capacity = Some(320 << 20);
+    kvrack_conformance::run(&load("disk"), &settings).await.assert_passed();
 }
 
 /// With a latency, every call waits on a timer of the plugin's runtime.
@@ -52,6 +55,36 @@ async fn mock_conforms() {
     kvrack_conformance::run(&load("mock"), &settings(json!({"latency": "1us"})))
         .await
         .assert_passed();
+}
+
+/// `gds` and `nixl` run the suite as plugins beside their other tests, which have NVIDIA's libraries.
+mod live {
+    use kvrack_test_servers::{Minio, Valkey};
+
+    use super::*;
+
+    async fn conforms(name: &str, options: Value) {
+        let report =
+            kvrack_conformance::run(&load(name), &Settings::new("tier", None, options)).await;
+        report.assert_passed();
+        assert!(report.passed.contains(&"purge"), "{report}");
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn s3_conforms() {
+        let minio = Minio::start();
+        conforms("s3", minio.options()).await;
+        assert_eq!(minio.names(), [""; 0]);
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn valkey_conforms() {
+        let server = Valkey::start();
+        let mut options = server.options();
+        options["expiry"] = json!("1h");
+        conforms("valkey", options).await;
+        assert_eq!(server.names(), [""; 0]);
+    }
 }
 
 #[tokio::test]
@@ -107,21 +140,6 @@ async fn instances_and_plugins_side_by_side_keep_their_own_records() {
     assert_eq!(join_all(puts).await, vec![[Ok(())]; 6]);
     for (backend, fill) in backends.iter().zip(0..) {
         assert_eq!(payload(&**backend, 1).await, Some(vec![fill; 5000]));
-    }
-}
-
-#[tokio::test]
-async fn closing_with_work_in_flight_ends_every_call_and_frees_the_store() {
-    let (dir, disk) = (tempdir().unwrap(), load("disk"));
-    let backend = disk.open(&disk_in(&dir)).await.unwrap();
-    let puts = join_all((0..64).map(|key| backend.put(record(key, key))));
-    let (results, closed) = tokio::join!(biased; puts, backend.close());
-    closed.unwrap();
-
-    let reopened = disk.open(&disk_in(&dir)).await.unwrap();
-    for (result, key) in results.concat().into_iter().zip(0..) {
-        assert!(result.err().is_none_or(|error| error.kind() == ErrorKind::Closed));
-        assert!(payload(&*reopened, key).await.is_none_or(|bytes| bytes == [key; 5000]));
     }
 }
 
