@@ -16,6 +16,8 @@ pub enum Parent {
     None,
     /// This tier holds it.
     Held(ChunkId),
+    /// A faster tier holds it, and will hand it down later, as it did this chunk.
+    Above(ChunkId),
     /// This tier does not hold it.
     Absent,
 }
@@ -46,6 +48,15 @@ impl Candidate {
 /// It is called under the index's lock, so it must be quick. `now` is the time since some fixed
 /// start, on a clock that can be injected, and never runs backward.
 pub trait EvictionPolicy: Send + 'static {
+    /// A lookup asks for these keys, whichever of them are cached. It comes before
+    /// [`touch`](Self::touch). The keys of a chunk's other groups and ranks differ from these only
+    /// in their last three bytes.
+    fn look_up(&mut self, _keys: &[Key], _now: Duration) {}
+
+    /// A store has these keys, up to the last that it may add. It comes before
+    /// [`extend`](Self::extend).
+    fn store(&mut self, _keys: &[Key], _now: Duration) {}
+
     /// The tier takes a chunk. If that overfills it, calls to [`victim`](Self::victim) follow, and
     /// naming the new chunk there turns it away.
     fn insert(&mut self, chunk: &Candidate, now: Duration);

@@ -94,6 +94,7 @@ pub(crate) fn digest(config: &Config) -> String {
             source,
             tier.capacity,
             tier.eviction,
+            format!("{:?}", tier.quotas),
             times,
             tier.read_only,
             without_secrets(&tier.options),

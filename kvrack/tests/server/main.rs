@@ -9,6 +9,7 @@ mod pressure;
 mod protocol;
 mod puppet;
 mod raw;
+mod recording;
 mod rig;
 mod sharing;
 mod socket;

@@ -1,6 +1,6 @@
 //! Resolves a config against the backends and the machine. It creates nothing.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use kvrack_backend::{
     Description, Error, Factory, Result, Settings, Storage, did_you_mean, show_size,
@@ -65,6 +65,7 @@ pub(super) struct Plan {
     /// `u64::MAX` for a shared tier.
     pub(super) capacity: u64,
     pub(super) policy: MakePolicy,
+    pub(super) shares: Option<(u64, BTreeMap<u32, u64>)>,
     pub(super) lookup_timeout: Duration,
     pub(super) audit: Option<AuditConfig>,
 }
@@ -216,19 +217,24 @@ impl Builder {
         };
         let lookup_timeout = tier.lookup_timeout.unwrap_or(LOOKUP_TIMEOUT);
         let audit = tier.audit.clone();
-        Ok(Plan { factory, settings, description, capacity, policy, lookup_timeout, audit })
+        let shares = tier.quotas.as_ref().map(|quotas| quotas.resolve(capacity)).transpose()?;
+        Ok(Plan { factory, settings, description, capacity, policy, shares, lookup_timeout, audit })
     }
 }
 
 fn refuse_misplaced_keys(tier: &TierConfig, is_shared: bool) -> Result<()> {
     let (keys, problem) = match is_shared {
         true => (
-            [("capacity", tier.capacity.is_some()), ("eviction", tier.eviction.is_some())],
+            vec![
+                ("capacity", tier.capacity.is_some()),
+                ("eviction", tier.eviction.is_some()),
+                ("quotas", tier.quotas.is_some()),
+            ],
             "other hosts write this store too, so kvrack cannot enforce that; remove it, and bound \
              the store by its own means: a lifecycle rule, maxmemory or an expiry",
         ),
         false => (
-            [("read_only", tier.read_only), ("lookup_timeout", tier.lookup_timeout.is_some())],
+            vec![("read_only", tier.read_only), ("lookup_timeout", tier.lookup_timeout.is_some())],
             "it is only for a store that hosts share, such as s3 or valkey; remove it",
         ),
     };

@@ -16,7 +16,7 @@ use crate::{
     hub::Hub,
     marks::Marks,
     service,
-    state::{Events, Index, Lane, Shelf, State},
+    state::{Events, Index, Lane, Shares, Shelf, State},
     tier::{
         Segments, Tier, blocking, follow_drops, follow_retirements, recover, run_writer, within,
     },
@@ -92,8 +92,14 @@ impl Builder {
         mem::take(self.listeners.get_mut())
             .into_iter()
             .try_for_each(|listener| events.add(listener))?;
-        let shelves = (tiers.iter().zip(plans))
-            .map(|(tier, plan)| Shelf::new((plan.policy)(), tier.info.footprint, tier.capacity));
+        let shelves = (tiers.iter().zip(plans)).map(|(tier, plan)| {
+            Shelf::new(
+                (plan.policy)(),
+                tier.info.footprint,
+                tier.capacity,
+                plan.shares.clone().map(Shares::new),
+            )
+        });
         let clock = self.clock.take().unwrap_or_else(|| Box::new(SinceStart(Instant::now())));
         let lanes = tiers.iter().map(Lane::of).collect();
         Ok(State::new(Index::new(shelves.collect(), clock), lanes, marks, events))

@@ -7,6 +7,7 @@ mod audit;
 mod file;
 mod limits;
 mod machine;
+mod quotas;
 mod schema;
 mod variables;
 
@@ -22,6 +23,7 @@ pub use audit::AuditConfig;
 use kvrack_backend::{Error, Result};
 use kvrack_memory::Numa;
 pub use machine::{default_socket, memory_limit};
+pub use quotas::Quotas;
 use serde_json::Value;
 use variables::{Override, Variables};
 
@@ -57,6 +59,8 @@ pub struct ServerConfig {
     pub socket: PathBuf,
     /// The name or number of a group whose members may connect, beside the owner.
     pub socket_group: Option<String>,
+    /// The file to which it adds each lookup, as a trace.
+    pub record: Option<PathBuf>,
 }
 
 /// The `pool` section.
@@ -85,6 +89,8 @@ pub struct TierConfig {
     pub capacity: Option<u64>,
     /// The name of its eviction policy, in lower case.
     pub eviction: Option<String>,
+    /// The shares that tenants keep.
+    pub quotas: Option<Quotas>,
     /// The deadline of each operation on it.
     pub timeout: Duration,
     /// For a shared tier: how long a lookup waits for it.
@@ -183,6 +189,7 @@ impl fmt::Debug for TierConfig {
             .field("source", &self.source)
             .field("capacity", &self.capacity)
             .field("eviction", &self.eviction)
+            .field("quotas", &self.quotas)
             .field("timeout", &self.timeout)
             .field("lookup_timeout", &self.lookup_timeout)
             .field("read_only", &self.read_only)

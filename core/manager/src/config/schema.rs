@@ -10,7 +10,7 @@ use kvrack_memory::Numa;
 use serde_json::Value;
 
 use super::{
-    AuditConfig, Config, ListenerConfig, PoolConfig, ServerConfig, Source, TierConfig, audit,
+    Config, ListenerConfig, PoolConfig, Quotas, ServerConfig, Source, TierConfig, audit,
     limits::{self, MAX_TIERS},
     machine,
 };
@@ -88,9 +88,9 @@ fn refuse_fused_keys(value: &Value) -> Result<()> {
 fn read_server(value: &Value, base_dir: &Path) -> Result<ServerConfig> {
     let mut keys = Options::new("server", value, base_dir)?;
     let socket = keys.path("socket")?.unwrap_or_else(machine::default_socket);
-    let socket_group = keys.text("socket_group")?;
+    let (socket_group, record) = (keys.text("socket_group")?, keys.path("record")?);
     keys.finish()?;
-    Ok(ServerConfig { socket, socket_group })
+    Ok(ServerConfig { socket, socket_group, record })
 }
 
 fn read_pool(value: &Value, base_dir: &Path) -> Result<PoolConfig> {
@@ -133,7 +133,9 @@ fn read_tiers(values: &[Value], base_dir: &Path) -> Result<Vec<TierConfig>> {
         let mut keys = Options::new(&format!("tiers[{index}]"), value, base_dir)?;
         let audit = keys.raw("audit")?.unwrap_or(&Value::Null);
         let audit = audit::read(&format!("tiers[{index}].audit"), audit, base_dir)?;
-        let tier = read_tier(&mut keys, name, audit)?;
+        let quotas = keys.raw("quotas")?.unwrap_or(&Value::Null);
+        let quotas = Quotas::read(&format!("tiers[{index}].quotas"), quotas)?;
+        let tier = TierConfig { audit, quotas, ..read_tier(&mut keys, name)? };
         if let Some(first) = tiers.iter().position(|other| same_name(&other.name, &tier.name)) {
             let problem = format!("{:?} also names tiers[{first}]; rename one", tier.name);
             return Err(keys.error("name", problem));
@@ -143,7 +145,7 @@ fn read_tiers(values: &[Value], base_dir: &Path) -> Result<Vec<TierConfig>> {
     Ok(tiers)
 }
 
-fn read_tier(keys: &mut Options, name: String, audit: Option<AuditConfig>) -> Result<TierConfig> {
+fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
     let backend = keys.text("type")?;
     let library = keys.path("library")?;
     let is_named = keys.text("name")?.is_some();
@@ -181,7 +183,8 @@ fn read_tier(keys: &mut Options, name: String, audit: Option<AuditConfig>) -> Re
         timeout,
         lookup_timeout,
         read_only,
-        audit,
+        audit: None,
+        quotas: None,
         options,
     })
 }

@@ -16,6 +16,7 @@ const TIER_KEYS: &[&str] = &[
     "name",
     "capacity",
     "eviction",
+    "quotas",
     "timeout",
     "lookup_timeout",
     "read_only",
@@ -149,7 +150,7 @@ impl Override {
                 }
                 *entry(audit, key)? = self.value();
             }
-            ("options", _) => *entry(tier, key)? = file::yaml(&self.text)?,
+            ("options" | "quotas", _) => *entry(tier, key)? = file::yaml(&self.text)?,
             _ => *entry(tier, key)? = self.text.as_str().into(),
         }
         // A variable replaces the file's choice of backend, whichever way that was made.

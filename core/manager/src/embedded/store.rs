@@ -60,9 +60,7 @@ impl Store {
             return Err(closed());
         }
         state.expire_all();
-        if chain.needs_prefix() {
-            state.index.extend(&chain.keys()[..range.end]);
-        }
+        state.index.extend(chain, range.end);
         let (hub, chain, stamp) = (hub.clone(), chain.clone(), state.stamps.next());
         Ok(Self {
             hub,

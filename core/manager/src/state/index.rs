@@ -6,7 +6,7 @@ use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Footprint, Key, Parent,
 use kvrack_collections::KeyMap;
 use tokio::time::Instant;
 
-use super::{TierSet, prefix::longest_prefix};
+use super::{Shares, TierSet, prefix::longest_prefix};
 use crate::{
     Chain, Clock,
     chunk::Meta,
@@ -34,6 +34,7 @@ pub(crate) struct Shelf {
     policy: Box<dyn EvictionPolicy>,
     footprint: Footprint,
     capacity: u64,
+    shares: Option<Shares>,
     pub(crate) used: u64,
     pub(crate) chunks: u64,
 }
@@ -43,8 +44,9 @@ impl Shelf {
         policy: Box<dyn EvictionPolicy>,
         footprint: Footprint,
         capacity: u64,
+        shares: Option<Shares>,
     ) -> Self {
-        Self { policy, footprint, capacity, used: footprint.fixed, chunks: 0 }
+        Self { policy, footprint, capacity, shares, used: footprint.fixed, chunks: 0 }
     }
 
     pub(crate) fn is_overfull(&self) -> bool {
@@ -122,6 +124,7 @@ impl Index {
         let candidate = Candidate::new(ChunkId(id), meta.key, parent, shelf.footprint.of(meta.len));
         shelf.used += candidate.bytes;
         shelf.chunks += 1;
+        shelf.shares.iter_mut().for_each(|it| it.add(tenant, candidate.bytes as i64));
         match restored {
             true => shelf.policy.restore(&candidate, self.clock.now()),
             false => shelf.policy.insert(&candidate, self.clock.now()),
@@ -137,13 +140,15 @@ impl Index {
         let (len, shelf) = (entry.len.get() as usize, &mut self.shelves[tier]);
         shelf.used -= shelf.footprint.of(len);
         shelf.chunks -= 1;
+        let (tenant, bytes) = (entry.tenant, shelf.footprint.of(len) as i64);
+        shelf.shares.iter_mut().for_each(|it| it.add(tenant, -bytes));
         shelf.policy.remove(id, reason, self.clock.now());
         self.forget_if_unused(id);
         Some(len)
     }
 
     /// What the tier's policy gives up next: the `newcomer`, or a chunk that is `allowed` and has
-    /// no lease. An answer that is neither is passed over, since a policy can be anyone's.
+    /// no lease, within the quotas. Any other answer is passed over, since a policy can be anyone's.
     pub(crate) fn victim(
         &mut self,
         tier: usize,
@@ -157,8 +162,23 @@ impl Index {
             let free = newcomer == Some(&key) || (entry.leases == 0 && allowed(&key));
             (free && entry.holders.contains(tier)).then_some(key)
         };
-        let policy = &mut self.shelves[tier].policy;
-        evictable_key(policy.victim(&|id| evictable_key(id).is_some(), self.clock.now())?)
+        let Shelf { policy, shares, footprint, .. } = &mut self.shelves[tier];
+        let mut among = |is_open: &dyn Fn(&Entry) -> bool| {
+            let key = |id: ChunkId| {
+                evictable_key(id)
+                    .filter(|_| self.entries.at(id.0).is_some_and(|(_, entry)| is_open(entry)))
+            };
+            key(policy.victim(&|id| key(id).is_some(), self.clock.now())?)
+        };
+        let Some(shares) = shares else { return among(&|_| true) };
+        let newcomer = newcomer.and_then(|key| Some(self.entries.get(key.as_bytes())?.tenant));
+        // The ranks of a chunk go together.
+        let bytes =
+            |entry: &Entry| footprint.of(entry.len.get() as usize) * u64::from(entry.shard.ranks);
+        let spare = shares
+            .is_anyone_over()
+            .then(|| among(&|it| shares.can_spare(it.tenant, bytes(it), newcomer)));
+        spare.flatten().or_else(|| among(&|it| shares.must_give_way(it.tenant, newcomer)))
     }
 
     /// Leases what the longest servable prefix of `chain` needs from the `usable` tiers, and gives
@@ -166,6 +186,8 @@ impl Index {
     pub(crate) fn lookup(&mut self, chain: &Chain, usable: TierSet) -> (Option<LeaseId>, usize) {
         self.expire_leases();
         let (hit, ids) = longest_prefix(chain, |key| self.leasable(key, usable));
+        let now = self.clock.now();
+        self.shelves.iter_mut().for_each(|shelf| shelf.policy.look_up(chain.keys(), now));
         self.tell_policies(&ids, |policy, chain, now| policy.touch(chain, now));
         (self.lease(ids), hit)
     }
@@ -230,8 +252,13 @@ impl Index {
         self.leases.len()
     }
 
-    /// Tells the policies that a store is about to add to these chunks.
-    pub(crate) fn extend(&mut self, keys: &[Key]) {
+    /// Tells the policies that a store is about to add to the first `end` chunks of `part`.
+    pub(crate) fn extend(&mut self, part: &Chain, end: usize) {
+        let (keys, now) = (&part.keys()[..end], self.clock.now());
+        self.shelves.iter_mut().for_each(|shelf| shelf.policy.store(keys, now));
+        if !part.needs_prefix() {
+            return;
+        }
         let ids: Vec<_> =
             keys.iter().filter_map(|key| self.entries.id(key.as_bytes())).map(ChunkId).collect();
         self.tell_policies(&ids, |policy, chain, now| policy.extend(chain, now));

@@ -11,6 +11,7 @@ mod index;
 mod known;
 mod prefix;
 mod queue;
+mod shares;
 mod tier_set;
 
 use std::{
@@ -27,6 +28,7 @@ pub(crate) use self::{
     events::Events,
     index::{Index, LeaseId, Shelf},
     queue::{Call, Reply},
+    shares::Shares,
     tier_set::TierSet,
 };
 use crate::{

@@ -10,6 +10,7 @@ mod identity;
 mod outages;
 mod parts;
 mod pressure;
+mod quotas;
 mod random;
 mod recovery;
 mod rig;

@@ -69,6 +69,7 @@ impl Exchanges {
             Request::Ping {} => client.outbox.send(id, &Reply::Done {}),
             Request::Lookup {} => {
                 let chain = decode(tail)?;
+                client.host.recorder.iter().for_each(|recorder| recorder.note(&chain));
                 self.lease(id, async move { manager.lookup(&chain).await });
             }
             Request::Claim { chunks } => {

@@ -4,6 +4,7 @@ mod account;
 mod budget;
 mod exchanges;
 mod peer;
+mod recorder;
 mod session;
 mod transfer;
 
@@ -20,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use self::{account::Account, budget::Limits};
+use self::{account::Account, budget::Limits, recorder::Recorder};
 use crate::{About, Report, Socket, report::digest};
 
 /// How long to stop accepting when the process has no descriptor left.
@@ -41,6 +42,7 @@ struct Host {
     pool: Pool,
     about: About,
     limits: Limits,
+    recorder: Option<Recorder>,
     /// The longest timeout of a tier.
     patience: Duration,
     tiers: u32,
@@ -73,6 +75,7 @@ impl Server {
             pool,
             about,
             limits,
+            recorder: config.server.record.as_deref().map(Recorder::open).transpose()?,
             patience: config.tiers.iter().map(|tier| tier.timeout).max().unwrap_or_default(),
             tiers: config.tiers.len() as u32,
             accounts: Mutex::default(),
@@ -125,6 +128,9 @@ impl Server {
         socket.remove();
         drop(listener);
         sessions.shutdown().await;
+        if let Some(recorder) = &host.recorder {
+            recorder.finish().await;
+        }
         timeout(flush_limit, close(&host.manager)).await.unwrap_or_else(|_| {
             let message = format!("the flush did not end in {flush_limit:?}, so chunks were lost");
             Err(Error::new(ErrorKind::Timeout, message))

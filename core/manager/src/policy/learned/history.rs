@@ -1,0 +1,150 @@
+//! The latest requests, cut into visits, whether or not their chunks are still cached.
+
+use std::collections::VecDeque;
+
+use kvrack_backend::Key;
+
+use super::{
+    age::span_of,
+    table::{Entry, Table, VISIT_BITS},
+    visit::{Level, Part, Talk, Visit, level},
+};
+
+/// What is remembered for each chunk that the tier holds.
+const ENTRIES_A_CHUNK: usize = 18;
+const VISITS_A_CHUNK: usize = 4;
+/// A smaller tier remembers as much as one of this size.
+const FEWEST_CHUNKS: usize = 1024;
+const MOST_VISITS: usize = 1 << (VISIT_BITS - 1);
+
+pub(super) fn print_of(key: &Key) -> u32 {
+    key.as_bytes().first_chunk().map_or(0, |bytes| u32::from_le_bytes(*bytes))
+}
+
+#[derive(Default)]
+pub(super) struct History {
+    table: Table,
+    /// The latest is last.
+    pub(super) visits: VecDeque<Visit>,
+    /// The number of the latest visit. Numbers wrap around.
+    latest: u32,
+    /// The size of tier that it has room for.
+    chunks: usize,
+    /// How many visits have been reused.
+    pub(super) reuses: u64,
+}
+
+impl History {
+    /// Grows in small steps, so that it is never much larger than it should be.
+    pub(super) fn fit(&mut self, chunks: usize) {
+        if self.chunks < chunks.max(1) {
+            self.chunks = (chunks + chunks / 8).max(FEWEST_CHUNKS);
+            self.table.resize(self.chunks * ENTRIES_A_CHUNK, self.latest);
+            self.visits.reserve_exact(self.most_visits() - self.visits.len());
+        }
+    }
+
+    /// The number of a chunk's last visit.
+    pub(super) fn number_of(&self, print: u32) -> Option<u32> {
+        Some(self.table.get(print, self.latest)).filter(|it| it.uses > 0).map(|it| it.visit)
+    }
+
+    pub(super) fn visit(&self, number: u32) -> Option<&Visit> {
+        self.visits.get(self.position(number)?)
+    }
+
+    /// How many visits have come since.
+    pub(super) fn behind(&self, number: u32) -> u32 {
+        self.latest.wrapping_sub(number)
+    }
+
+    /// A number for what is older, by this `much`, than any visit.
+    pub(super) fn before_all(&self, much: u32) -> u32 {
+        self.latest.wrapping_sub(MOST_VISITS as u32).wrapping_sub(much)
+    }
+
+    pub(super) fn add(&mut self, keys: &[Key], now: u64, random: &mut fastrand::Rng) {
+        let mut entries: Vec<_> =
+            keys.iter().map(|key| self.table.get(print_of(key), self.latest)).collect();
+        self.note_reuses(&entries, now);
+        let talk = self.talk(&mut entries, now);
+        // A chunk was used no less often than those after it, though it may have been forgotten.
+        for at in (1..entries.len()).rev() {
+            entries[at - 1].uses = entries[at - 1].uses.max(entries[at].uses);
+        }
+        let trunk = entries.iter().rposition(|entry| entry.forks > 1).map_or(0, |at| at + 1);
+        let talk =
+            Talk { trunk: level(trunk), len: keys.len().try_into().unwrap_or(u16::MAX), ..talk };
+        let kind = |at: usize| match (at < trunk, at + 1 == keys.len(), entries[at].uses) {
+            (true, _, uses) => (Part::Trunk, (uses + 1).ilog2()),
+            (_, false, 0) => (Part::New, 0),
+            (_, false, _) => (Part::Old, 0),
+            (_, true, 0) => (Part::NewEnd, 0),
+            (_, true, _) => (Part::OldEnd, 0),
+        };
+        let mut start = 0;
+        while start < entries.len() {
+            let of_run @ (part, _) = kind(start);
+            let end =
+                (start..entries.len()).find(|at| kind(*at) != of_run).unwrap_or(entries.len());
+            let (run, last) = (&entries[start..end], &entries[end - 1]);
+            let visit = Visit {
+                at: now,
+                probe: run[random.usize(..run.len())].print,
+                reused: None,
+                part,
+                len: level(run.len()),
+                gap: self.last_visit(last).map_or(0, |it| span_of(now - it.at) as Level + 1),
+                uses: level(last.uses.into()),
+                talk: if part == Part::Trunk { Talk::default() } else { talk },
+            };
+            self.push(visit, run);
+            start = end;
+        }
+    }
+
+    fn note_reuses(&mut self, entries: &[Entry], now: u64) {
+        for entry in entries.iter().filter(|entry| entry.uses > 0) {
+            let visit = self.position(entry.visit).and_then(|at| self.visits.get_mut(at));
+            if let Some(visit) = visit.filter(|it| it.probe == entry.print && it.reused.is_none()) {
+                visit.reused = Some(span_of(now - visit.at) as u8);
+                self.reuses += 1;
+            }
+        }
+    }
+
+    /// A request is the next turn of the one that last used its deepest known chunk, unless another
+    /// has gone on from there already.
+    fn talk(&self, entries: &mut [Entry], now: u64) -> Talk {
+        let (len, deepest) = (entries.len(), entries.iter().rposition(|entry| entry.uses > 0));
+        let Some(deepest) = deepest else { return Talk::default() };
+        let (entry, is_repeat) = (&mut entries[deepest], deepest + 1 == len);
+        let before = self.last_visit(entry).filter(|_| entry.forks == 0 || is_repeat);
+        entry.forks += u8::from(!is_repeat);
+        before.map_or(Talk::default(), |it| it.talk.next(now - it.at, deepest + 1, len))
+    }
+
+    fn push(&mut self, visit: Visit, run: &[Entry]) {
+        if self.visits.len() >= self.most_visits() {
+            self.visits.pop_front();
+        }
+        self.visits.push_back(visit);
+        self.latest = self.latest.wrapping_add(1);
+        for entry in run {
+            self.table
+                .set(Entry { visit: self.latest, uses: entry.uses + 1, ..*entry }, self.latest);
+        }
+    }
+
+    fn last_visit(&self, entry: &Entry) -> Option<&Visit> {
+        self.visit(entry.visit).filter(|_| entry.uses > 0)
+    }
+
+    fn position(&self, number: u32) -> Option<usize> {
+        self.visits.len().checked_sub(self.behind(number) as usize + 1)
+    }
+
+    fn most_visits(&self) -> usize {
+        (self.chunks * VISITS_A_CHUNK).min(MOST_VISITS)
+    }
+}

@@ -1,0 +1,212 @@
+//! `learned`: gives up the end of the prompt that promises the fewest hits for the time it is held.
+//!
+//! `history` cuts each request into visits, and sees when they are reused. `model` learns from those
+//! how the chance of a reuse changes with age. `forest` has the chunks that can go. Until it has
+//! seen some reuse, and wherever worths are equal, it does as `lru` does.
+
+mod age;
+mod forest;
+mod history;
+mod model;
+mod table;
+#[cfg(test)]
+mod tests;
+mod visit;
+
+use std::{cmp::Reverse, mem, time::Duration};
+
+use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason};
+
+use self::{
+    age::{ages_of, span_of},
+    forest::Forest,
+    history::{History, print_of},
+    model::Model,
+};
+
+/// The least time between requests, in milliseconds. Where the clock stands still, they are one.
+const TICK: u64 = 16;
+/// For this long, a store belongs to the lookup of its chain.
+const SAME_REQUEST: u64 = 60_000;
+const FEWEST_REUSES: u64 = 32;
+/// The visits that it learns from at each request, and at each of the first requests.
+const LESSONS: u64 = 16;
+const FIRST_LESSONS: u64 = 64;
+const FIRST_REQUESTS: u64 = 1000;
+/// The leaves that are drawn for one choice, and how many of the worst are kept for the next.
+const DRAWN: usize = 32;
+const KEPT: usize = 8;
+
+/// The lowest goes first. The bits of a number that is not negative sort as the number does.
+type Rank = (u32, Reverse<u32>);
+
+pub(super) struct Learned {
+    history: History,
+    model: Model,
+    forest: Forest,
+    random: fastrand::Rng,
+    now: u64,
+    requests: u64,
+    restored: u32,
+    worst: Vec<ChunkId>,
+    /// The leaf to go next, if it is no better than the one that was last chosen.
+    next: Option<ChunkId>,
+    chosen: Option<Rank>,
+    newest: Option<ChunkId>,
+}
+
+impl Default for Learned {
+    fn default() -> Self {
+        // The same requests give the same choices, so that a plan holds for a replay.
+        let (mut random, mut history) = (fastrand::Rng::with_seed(1), History::default());
+        history.fit(0);
+        Self {
+            history,
+            model: Model::new(&mut random),
+            forest: Forest::default(),
+            random,
+            now: 0,
+            requests: 0,
+            restored: 0,
+            worst: Vec::new(),
+            next: None,
+            chosen: None,
+            newest: None,
+        }
+    }
+}
+
+impl Learned {
+    fn learn(&mut self) {
+        let visits = &self.history.visits;
+        let mut draw = || &visits[self.random.usize(..visits.len())];
+        for _ in 0..if self.requests < FIRST_REQUESTS { FIRST_LESSONS } else { LESSONS } {
+            // Long runs matter more.
+            let visit = std::cmp::max_by_key(draw(), draw(), |visit| visit.len);
+            // Only spans that have ended count, or a reuse would be seen sooner than its absence.
+            let ended = span_of(self.now - visit.at);
+            let reused = visit.reused.map(usize::from).filter(|span| *span < ended);
+            self.model.learn(&visit.inputs(), reused.unwrap_or(ended), reused.is_some());
+        }
+    }
+
+    fn rank(&mut self, id: ChunkId) -> Option<Rank> {
+        let (node, history) = (self.forest.node(id)?, &self.history);
+        if node.fresh_until <= self.now && history.reuses >= FEWEST_REUSES {
+            (node.worth, node.fresh_until) =
+                match history.visit(node.visit).zip(history.visits.front()) {
+                    None => (0.0, u64::MAX),
+                    Some((visit, oldest)) => {
+                        let age = self.now - visit.at;
+                        let ages = ages_of(span_of(age));
+                        let worth = self.model.worth(&visit.inputs(), age, self.now - oldest.at);
+                        (worth, self.now + (ages.end - ages.start) / 2)
+                    }
+                };
+        }
+        Some((node.worth.to_bits(), Reverse(history.behind(node.visit))))
+    }
+
+    /// The worst of those that were bad before and of some more, or else of all that can go.
+    fn choose(&mut self, evictable: &dyn Fn(ChunkId) -> bool) -> Option<(Rank, ChunkId)> {
+        let (mut ids, leaves) = (mem::take(&mut self.worst), &self.forest.leaves);
+        match leaves.len() <= DRAWN {
+            true => ids.clone_from(leaves),
+            false => ids.extend((0..DRAWN).map(|_| leaves[self.random.usize(..leaves.len())])),
+        }
+        ids.retain(|id| self.forest.is_leaf(*id) && evictable(*id));
+        if ids.is_empty() {
+            ids.extend(self.forest.leaves.iter().filter(|id| evictable(**id)).take(DRAWN));
+        }
+        if ids.is_empty() {
+            ids.extend(self.forest.ids().filter(|id| evictable(*id)).take(DRAWN));
+        }
+        let mut ranked: Vec<_> =
+            ids.into_iter().filter_map(|id| Some((self.rank(id)?, id))).collect();
+        ranked.sort_unstable();
+        ranked.dedup();
+        self.worst = ranked.iter().take(KEPT).map(|(_, id)| *id).collect();
+        ranked.first().copied()
+    }
+
+    fn ranked_leaf(
+        &mut self,
+        id: Option<ChunkId>,
+        evictable: &dyn Fn(ChunkId) -> bool,
+    ) -> Option<(Rank, ChunkId)> {
+        let id = id.filter(|id| self.forest.is_leaf(*id) && evictable(*id))?;
+        Some((self.rank(id)?, id))
+    }
+
+    fn plant(&mut self, chunk: &Candidate, visit: u32) {
+        self.forest.insert(chunk.id, chunk.parent, print_of(&chunk.key), visit);
+        self.history.fit(self.forest.len());
+    }
+}
+
+impl EvictionPolicy for Learned {
+    fn look_up(&mut self, keys: &[Key], now: Duration) {
+        if keys.is_empty() {
+            return;
+        }
+        self.now = (self.now + TICK).max(now.as_millis().min((u64::MAX / 2).into()) as u64);
+        self.history.add(keys, self.now, &mut self.random);
+        (self.requests, self.chosen) = (self.requests + 1, None);
+        self.learn();
+    }
+
+    fn store(&mut self, keys: &[Key], now: Duration) {
+        let last = keys.last().and_then(|key| self.history.number_of(print_of(key)));
+        let seen = last.and_then(|number| self.history.visit(number)).map(|visit| visit.at);
+        if seen
+            .is_none_or(|at| u128::from(at + SAME_REQUEST) < now.as_millis().max(self.now.into()))
+        {
+            self.look_up(keys, now);
+        }
+    }
+
+    fn insert(&mut self, chunk: &Candidate, _: Duration) {
+        let visit = self.history.number_of(print_of(&chunk.key));
+        let visit = visit.filter(|_| chunk.parent != Parent::Absent);
+        self.plant(chunk, visit.unwrap_or(self.history.before_all(self.restored + 1)));
+        self.newest = Some(chunk.id);
+    }
+
+    fn restore(&mut self, chunk: &Candidate, _: Duration) {
+        self.restored += 1;
+        self.plant(chunk, self.history.before_all(self.restored));
+    }
+
+    fn touch(&mut self, chain: &[ChunkId], _: Duration) {
+        for id in chain {
+            if let Some(node) = self.forest.node(*id)
+                && let Some(visit) =
+                    self.history.number_of(node.print).filter(|it| *it != node.visit)
+            {
+                (node.visit, node.fresh_until) = (visit, 0);
+            }
+        }
+    }
+
+    fn victim(&mut self, evictable: &dyn Fn(ChunkId) -> bool, _: Duration) -> Option<ChunkId> {
+        let next = self.ranked_leaf(self.next, evictable);
+        let next = next.filter(|(rank, _)| Some(*rank) <= self.chosen);
+        let (rank, id) = next.or_else(|| self.choose(evictable))?;
+        (self.chosen, self.next) = (Some(rank), Some(id));
+        let newest = self.ranked_leaf(self.newest, evictable).filter(|(its, _)| *its < rank);
+        Some(newest.map_or(id, |(_, newest)| newest))
+    }
+
+    fn remove(&mut self, id: ChunkId, _: Reason, _: Duration) {
+        let bared = self.forest.remove(id);
+        self.newest.take_if(|newest| *newest == id);
+        if self.next == Some(id) {
+            self.next = bared;
+        }
+        if let Some(bared) = bared {
+            self.worst.retain(|worst| *worst != id);
+            self.worst.truncate(KEPT);
+            self.worst.push(bared);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The policy alone, behind as little of a tier as it needs.
+
+use std::collections::HashMap;
+
+use super::*;
+use crate::policy::ordered::{Order, Ordered};
+
+struct Tier {
+    policy: Box<dyn EvictionPolicy>,
+    held: HashMap<Key, ChunkId>,
+    keys: Vec<Key>,
+    capacity: usize,
+}
+
+impl Tier {
+    fn new(policy: impl EvictionPolicy, capacity: usize) -> Self {
+        Self { policy: Box::new(policy), held: HashMap::new(), keys: Vec::new(), capacity }
+    }
+
+    /// Serves a request, and gives its hits.
+    fn serve(&mut self, keys: &[Key], now: Duration) -> usize {
+        let hits: Vec<_> = keys.iter().map_while(|key| self.held.get(key).copied()).collect();
+        assert!(keys[hits.len()..].iter().all(|key| !self.held.contains_key(key)), "a gap");
+        self.policy.look_up(keys, now);
+        self.policy.touch(&hits, now);
+        let mut parent = hits.last().map_or(Parent::None, |id| Parent::Held(*id));
+        for key in &keys[hits.len()..] {
+            let id = ChunkId(self.keys.len() as u32);
+            self.keys.push(*key);
+            self.held.insert(*key, id);
+            self.policy.insert(&Candidate::new(id, *key, parent, 1), now);
+            if self.held.len() > self.capacity && self.evict(now) == id {
+                break;
+            }
+            parent = Parent::Held(id);
+        }
+        hits.len()
+    }
+
+    fn evict(&mut self, now: Duration) -> ChunkId {
+        let victim = self.policy.victim(&|_| true, now).unwrap();
+        self.policy.remove(victim, Reason::Evicted, now);
+        self.held.remove(&self.keys[victim.0 as usize]).unwrap()
+    }
+}
+
+fn prompt(seed: u64, len: usize) -> Vec<Key> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| Key::new(std::array::from_fn(|_| random.u8(..)))).collect()
+}
+
+/// Prompts of 3 and of 12 chunks take turns. Those of length `returning` come again, once.
+fn phase(tier: &mut Tier, requests: std::ops::Range<u64>, returning: usize, pace: u64) -> usize {
+    let mut hits = 0;
+    for request in requests {
+        let (now, len) = (Duration::from_secs(request * pace), |seed| [3, 12][seed as usize % 2]);
+        tier.serve(&prompt(request, len(request)), now);
+        if let Some(earlier) = request.checked_sub(60).filter(|it| len(*it) == returning) {
+            hits += tier.serve(&prompt(earlier, returning), now) / returning;
+        }
+    }
+    hits
+}
+
+#[test]
+fn it_learns_which_prompts_return_and_changes_its_mind_whether_or_not_the_clock_runs() {
+    for pace in [1, 0] {
+        let (mut learned, mut lru) =
+            (Tier::new(Learned::default(), 400), Tier::new(Ordered::new(Order::Lru), 400));
+        for (start, returning) in [(0, 3), (1500, 12)] {
+            let [ours, theirs] = [&mut learned, &mut lru].map(|tier| {
+                phase(tier, start..start + 1100, returning, pace);
+                phase(tier, start + 1100..start + 1500, returning, pace)
+            });
+            assert!(
+                ours >= 150 && theirs == 0,
+                "{ours} and {theirs} of 200, {returning} chunks, pace {pace}"
+            );
+        }
+    }
+}
+
+#[test]
+fn until_it_has_seen_reuse_it_is_lru() {
+    let mut tiers = [Tier::new(Learned::default(), 40), Tier::new(Ordered::new(Order::Lru), 40)];
+    let mut random = fastrand::Rng::with_seed(1);
+    for second in 0..25 {
+        let keys = prompt(random.u64(..12), random.usize(1..12));
+        let [ours, theirs] =
+            tiers.each_mut().map(|it| it.serve(&keys, Duration::from_secs(second)));
+        assert_eq!(ours, theirs);
+    }
+}
+
+#[test]
+fn chunks_that_are_handed_down_end_first_still_leave_end_first() {
+    let (mut policy, keys, now) = (Learned::default(), prompt(1, 50), Duration::ZERO);
+    policy.look_up(&keys, now);
+    for at in (0..50_u32).rev() {
+        let parent = at.checked_sub(1).map_or(Parent::None, |it| Parent::Above(ChunkId(it)));
+        policy.insert(&Candidate::new(ChunkId(at), keys[at as usize], parent, 1), now);
+    }
+    for at in (0..50).rev() {
+        assert_eq!(policy.victim(&|_| true, now), Some(ChunkId(at)));
+        policy.remove(ChunkId(at), Reason::Evicted, now);
+    }
+}
+
+#[test]
+fn whatever_leaves_in_whatever_order_it_names_an_evictable_chunk_if_there_is_one() {
+    let (mut policy, mut random) = (Learned::default(), fastrand::Rng::with_seed(2));
+    let (mut held, keys) = ([false; 200], prompt(1, 200));
+    for _ in 0..20_000 {
+        let (at, other) = (random.usize(..200), random.usize(..200));
+        let (id, now) = (ChunkId(at as u32), Duration::from_millis(random.u64(..1 << 40)));
+        let parent = match (held[other], random.u8(..3)) {
+            (true, 1..) => Parent::Held(ChunkId(other as u32)),
+            (false, 1..) => Parent::Above(ChunkId(other as u32)),
+            _ => Parent::Absent,
+        };
+        match (mem::replace(&mut held[at], false), random.u8(..20)) {
+            (true, _) => policy.remove(id, Reason::Cleared, now),
+            (false, 0) => policy.store(&keys[at.min(other)..at.max(other)], now),
+            (false, choice) => {
+                let add = if choice == 1 { Learned::restore } else { Learned::insert };
+                add(&mut policy, &Candidate::new(id, keys[at], parent, 1), now);
+                held[at] = true;
+            }
+        }
+        let is_evictable = |id: ChunkId| id.0 as usize % 50 == other % 50;
+        let victim = policy.victim(&is_evictable, now);
+        let candidates: Vec<_> =
+            (0..200).map(ChunkId).filter(|id| held[id.0 as usize] && is_evictable(*id)).collect();
+        assert!(victim.map_or(candidates.is_empty(), |it| candidates.contains(&it)));
+    }
+    (0..200)
+        .filter(|at| held[*at])
+        .for_each(|at| policy.remove(ChunkId(at as u32), Reason::Cleared, Duration::ZERO));
+    assert_eq!((policy.forest.len(), policy.forest.leaves.len()), (0, 0));
+}
