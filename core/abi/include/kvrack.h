@@ -253,7 +253,8 @@ typedef struct {
   size_t outcome_count;
   // For a scan: 0 after the last page.
   uint32_t more;
-  // For a scan with more to come: where it goes on.
+  // For a scan with more to come: where it goes on. It must not be empty, nor one that this scan
+  // has given before, or the host takes the scan for endless and fails it.
   kvrack_bytes_t cursor;
 } kvrack_answer_t;
 
@@ -382,7 +383,7 @@ typedef struct {
   kvrack_bytes_t name;
   // The plugin's own version, for people to read.
   kvrack_bytes_t version;
-  // Validates settings. It creates nothing and connects to nothing.
+  // Validates settings. It creates nothing, connects to nothing, and must not block.
   kvrack_status_t (*describe)(const kvrack_settings_t *settings, kvrack_description_t *out);
   // Opens an instance. It may block.
   kvrack_status_t (*open)(const kvrack_settings_t *settings, kvrack_instance_t **out);
@@ -434,7 +435,7 @@ typedef struct {
   uint64_t count;
   // 0 after the last step.
   uint32_t more;
-  // Where the next step goes on.
+  // Where the next step goes on. It may repeat an earlier one only if records went in between.
   kvrack_bytes_t cursor;
 } kvrack_purged_t;
 
@@ -499,12 +500,12 @@ typedef struct {
   size_t len;
 } kvrack_event_t;
 
-// What a listener offers. None of it may be null, and all of it may block. An open listener gets
-// one call at a time, on a thread of its own. Of the settings, `host`, `base_dir` and `options`
-// apply.
+// What a listener offers. None of it may be null, and all but `describe` may block. An open
+// listener gets one call at a time, on a thread of its own. Of the settings, `host`, `base_dir`
+// and `options` apply.
 typedef struct {
   // Validates settings, and gives the options in effect as a JSON object, with secrets hidden.
-  // `out` arrives as `{}`.
+  // `out` arrives as `{}`. It must not block.
   kvrack_status_t (*describe)(const kvrack_settings_t *settings, kvrack_bytes_t *out);
   // Opens a listener.
   kvrack_status_t (*open)(const kvrack_settings_t *settings, kvrack_instance_t **out);

@@ -117,6 +117,7 @@ pub struct Answer {
     pub outcome_count: usize,
     /// For a scan: 0 after the last page.
     pub more: u32,
-    /// For a scan with more to come: where it goes on.
+    /// For a scan with more to come: where it goes on. It must not be empty, nor one that this scan
+    /// has given before, or the host takes the scan for endless and fails it.
     pub cursor: Bytes,
 }

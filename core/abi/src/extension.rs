@@ -76,7 +76,7 @@ pub struct Purged {
     pub count: u64,
     /// 0 after the last step.
     pub more: u32,
-    /// Where the next step goes on.
+    /// Where the next step goes on. It may repeat an earlier one only if records went in between.
     pub cursor: Bytes,
 }
 

@@ -45,14 +45,14 @@ pub struct Event {
     pub len: usize,
 }
 
-/// What a listener offers. None of it may be null, and all of it may block. An open listener gets
-/// one call at a time, on a thread of its own. Of the settings, `host`, `base_dir` and `options`
-/// apply.
+/// What a listener offers. None of it may be null, and all but `describe` may block. An open
+/// listener gets one call at a time, on a thread of its own. Of the settings, `host`, `base_dir`
+/// and `options` apply.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct Listener {
     /// Validates settings, and gives the options in effect as a JSON object, with secrets hidden.
-    /// `out` arrives as `{}`.
+    /// `out` arrives as `{}`. It must not block.
     pub describe:
         Option<unsafe extern "C" fn(settings: *const Settings, out: *mut Bytes) -> Status>,
     /// Opens a listener.

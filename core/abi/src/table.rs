@@ -85,7 +85,7 @@ pub struct Plugin {
     pub name: Bytes,
     /// The plugin's own version, for people to read.
     pub version: Bytes,
-    /// Validates settings. It creates nothing and connects to nothing.
+    /// Validates settings. It creates nothing, connects to nothing, and must not block.
     pub describe:
         Option<unsafe extern "C" fn(settings: *const Settings, out: *mut Description) -> Status>,
     /// Opens an instance. It may block.

@@ -25,6 +25,10 @@ use crate::{
     instance::Instance,
 };
 
+/// Sets call numbers far apart, so that a plugin which is off by a little does not complete another
+/// tier's call and free its buffers. It is odd, so no number repeats.
+const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
+
 static NEXT_CALL: AtomicU64 = AtomicU64::new(1);
 static STRAYS: AtomicU64 = AtomicU64::new(0);
 static IN_FLIGHT: Mutex<BTreeMap<u64, Call>> = Mutex::new(BTreeMap::new());
@@ -106,7 +110,7 @@ pub(crate) unsafe fn submit<'a>(
     cursor: &[u8],
     lent: Lent,
 ) -> Waiting<'a> {
-    let call = NEXT_CALL.fetch_add(1, Ordering::Relaxed);
+    let call = NEXT_CALL.fetch_add(1, Ordering::Relaxed).wrapping_mul(SCATTER);
     let (waiter, completion) = oneshot::channel();
     let bell = Arc::<Bell>::default();
     let record = Call {

@@ -1,13 +1,14 @@
 //! A plugin's listener as a [`Listener`].
 #![allow(unsafe_code)]
 
-use std::{ptr, sync::atomic::AtomicPtr};
+use std::{mem, ptr, sync::atomic::AtomicPtr};
 
 use kvrack_abi::{self as abi, Bytes, Status};
 use kvrack_backend::{Change, Event, Listener, ListenerFactory, Reason, Result, Settings};
 use serde_json::{Map, Value};
+use tokio::runtime::Handle;
 
-use crate::{answer, instance::with_raw, table::required};
+use crate::{answer, instance::with_raw, table::required, threads};
 
 /// The functions of [`abi::Listener`].
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +52,7 @@ impl ListenerFactory for Factory {
     }
 
     fn open(&self, settings: &Settings) -> Result<Box<dyn Listener>> {
+        threads::outwait_releases();
         let (table, mut raw) = (self.table, ptr::null_mut());
         // SAFETY: the arguments are valid, and the status is copied before this thread's next call.
         with_raw(settings, |settings| unsafe { answer::status((table.open)(settings, &mut raw)) })?;
@@ -85,9 +87,16 @@ impl Listener for Open {
 }
 
 impl Drop for Open {
+    /// A listener's own thread waits for the release, so that a close can. After a probe or a failed
+    /// start this is a runtime's thread, which must not.
     fn drop(&mut self) {
+        let (release, raw) = (self.table.release, mem::take(&mut self.raw));
         // SAFETY: the listener is open, and is never used again.
-        unsafe { (self.table.release)(*self.raw.get_mut()) }
+        let release = move || unsafe { release(raw.into_inner()) };
+        match Handle::try_current() {
+            Ok(_) => threads::release_elsewhere(release),
+            Err(_) => release(),
+        }
     }
 }
 

@@ -62,7 +62,7 @@ pub(crate) fn release_elsewhere(release: impl FnOnce() + Send + 'static) {
     match spawned {
         Ok(_) => *releasing += 1,
         Err(error) => {
-            tracing::warn!(%error, "no thread to release a plugin's backend, which stays open");
+            tracing::warn!(%error, "no thread to release a plugin's backend or listener, which stays open");
         }
     }
 }

@@ -100,6 +100,7 @@ async fn a_second_completion_or_a_late_wake_reaches_no_call() {
 
     let mut second = puppet.backend.flush();
     let second_call = puppet.remote.start(&mut second).await;
+    assert!(first_call.abs_diff(second_call) > u32::MAX.into());
     for stray in [first_call, 0, u64::MAX] {
         crate::calls::wake(stray);
         puppet::complete(stray, &abi::Answer { status: Status::of(abi::STATUS_IO), ..ANSWER });
@@ -189,17 +190,17 @@ fn a_description_that_is_no_json_object_is_an_error() {
 
 #[test]
 fn a_changed_layout_is_refused_in_one_line() {
-    /// The table, as someone might have edited it.
+    /// The tables, as someone might have edited them.
     #[repr(C)]
     #[derive(StableAbi)]
-    struct Plugin {
+    struct Tables {
         interface: abi::Version,
         added: u64,
         name: Bytes,
     }
 
     extern "C" fn changed() -> *const c_void {
-        ptr::from_ref(Plugin::LAYOUT).cast()
+        ptr::from_ref(Tables::LAYOUT).cast()
     }
 
     let symbols = Symbols { entry: puppet::entry, layout: Some(changed) };

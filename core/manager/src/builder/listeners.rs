@@ -1,16 +1,17 @@
 //! The listeners that a config names.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, thread};
 
-use kvrack_backend::{Error, Listener, ListenerFactory, Result, Settings};
+use kvrack_backend::{Error, ErrorKind, Listener, ListenerFactory, Result, Settings};
 use kvrack_loader::Plugin;
 use serde::Serialize;
 use serde_json::{Map, Value};
+use tokio::sync::oneshot;
 
 use super::{Builder, open::OPENING_TIME};
 use crate::{
     config::{ListenerConfig, Source},
-    tier::{blocking, within},
+    tier::within,
 };
 
 /// One listener of a [`Checked`](super::Checked) config.
@@ -69,10 +70,21 @@ impl Builder {
     pub(super) async fn open_listeners(&self) -> Result<Vec<Box<dyn Listener>>> {
         let mut listeners = Vec::new();
         for Planned { checked, factory, settings } in self.plan_listeners(&mut Vec::new())? {
-            let opened = within(OPENING_TIME, blocking(move || factory.open(&settings))).await;
+            let opened = within(OPENING_TIME, open_detached(factory, settings)).await;
             let blame = |error: Error| error.context(format_args!("listener {:?}", checked.name));
-            listeners.push(opened.result.flatten().map_err(blame)?);
+            listeners.push(opened.result.map_err(blame)?);
         }
         Ok(listeners)
     }
+}
+
+/// In tokio's blocking pool, an open that hangs would keep the runtime from ever ending.
+async fn open_detached(
+    factory: Arc<dyn ListenerFactory>,
+    settings: Settings,
+) -> Result<Box<dyn Listener>> {
+    let (sender, opened) = oneshot::channel();
+    let open = move || drop(sender.send(factory.open(&settings)));
+    thread::Builder::new().name("kvrack-open".into()).spawn(open)?;
+    opened.await.map_err(|_| Error::new(ErrorKind::Internal, "the thread that opens it ended"))?
 }
