@@ -140,12 +140,20 @@ async fn each_bug_fails_the_check_that_is_meant_for_it() {
         (Bug::KeepsTheFirstRecord, "overwrite", "get reported 5000 bytes"),
         (Bug::HidesDamage, "short_buffer", "gave Ok(None)"),
         (Bug::ScansOnePage, "scan", "are not listed"),
+        (Bug::ScansInCircles, "survey", "a cursor is empty, or was given before"),
         (Bug::HangsOnceClosed, "close_in_flight", "no answer within"),
         (Bug::Panics, "survey", "the backend panicked: no scan"),
     ] {
         let factory = BuggyFactory(Mock::new("m").persistent(), bug);
         assert_fails(&run(&factory, &settings(json!({}))).await, check, problem);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_purged_from_a_store_whose_scan_failed() {
+    let factory = BuggyFactory(Mock::new("m").persistent(), Bug::ScansOnePage);
+    let report = run(&factory, &settings(json!({}))).await.to_string();
+    assert!(report.contains("skipped  purge: `scan` did not pass"), "{report}");
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -156,6 +164,7 @@ enum Bug {
     KeepsTheFirstRecord,
     HidesDamage,
     ScansOnePage,
+    ScansInCircles,
     HangsOnceClosed,
     Panics,
 }
@@ -233,6 +242,9 @@ impl Backend for Buggy {
 
     async fn scan(&self, cursor: Cursor) -> Result<Page> {
         assert!(self.bug != Bug::Panics, "no scan");
+        if self.bug == Bug::ScansInCircles {
+            return Ok(Page { listings: vec![], next: Some(Cursor::at(cursor.position() ^ 1)) });
+        }
         let page = self.sound.scan(cursor).await?;
         Ok(Page { next: page.next.filter(|_| self.bug != Bug::ScansOnePage), ..page })
     }

@@ -70,6 +70,10 @@ pub(super) async fn purge(subject: &Subject<'_>) -> Outcome {
         let reason = "the store holds other records, which a faulty purge would remove";
         return Err(Stop::Skip(reason.to_owned()));
     }
+    if !subject.is_scan_sound() {
+        let reason = "`scan` did not pass, so the store may hold records that were not listed";
+        return Err(Stop::Skip(reason.to_owned()));
+    }
     let random = subject.samples(16, 500)?;
     let bits = random[0].key.as_bytes().first_chunk().map_or(0, |start| u64::from_be_bytes(*start));
     let moved = |(index, sample): (usize, &Sample)| {

@@ -55,7 +55,8 @@ pub(crate) const CHECKS: &[Check] = checks! {
     writes concurrency::dropped_calls: "A dropped call keeps its buffers until its I/O has ended, and \
         leaves the backend usable. Otherwise it reads or writes memory that has a new owner.",
     writes recovery::scan: "A scan lists each record that is there throughout exactly once, with its \
-        header and length. Otherwise a restart loses chunks, or miscounts the space.",
+        header and length, and never repeats a cursor. Otherwise a restart loses chunks, miscounts \
+        the space, or bypasses the tier.",
     writes recovery::reopen: "Flushed puts and removes survive a close and an open, under the same \
         `store_id`. Otherwise a restart finds the tier cold, or finds cleared chunks in it.",
     writes capabilities::segments: "Buffers work inside a registered segment and outside one, \
@@ -71,7 +72,7 @@ pub(crate) const CHECKS: &[Check] = checks! {
         or misleads.",
     reads capabilities::declared_capabilities: "The factory lists every capability that its \
         backends have; in C, `extension` gives each table for a null instance too. Otherwise \
-        `kvrack plugin list` hides it, and a plugin in Rust may not be asked for it.",
+        `kvrack plugin list` hides it.",
     writes concurrency::close_in_flight: "Every call ends, whether it is under way at a close or \
         comes after one, and leaves whole records or none. Otherwise a shutdown hangs, or the next \
         start finds damage.",

@@ -31,7 +31,9 @@ pub(super) async fn scan(subject: &Subject<'_>) -> Outcome {
         subject.remove(keys_of(going)).await?;
         subject.put(coming).await
     };
-    expect_listed(subject, steady, removed, change).await
+    expect_listed(subject, steady, removed, change).await?;
+    subject.trust_scan();
+    Ok(())
 }
 
 pub(super) async fn reopen(subject: &Subject<'_>) -> Outcome {
@@ -71,13 +73,13 @@ async fn expect_listed(
 ) -> Outcome {
     let expected: HashMap<_, _> = present.iter().map(|sample| (sample.key, sample)).collect();
     let (absent, mut seen, mut change) = (keys_of(absent), HashSet::new(), Some(change));
-    let (mut next, mut listed) = (Some(Cursor::default()), 0);
+    let (mut next, mut asked, mut listed) = (Some(Cursor::default()), HashSet::new(), 0);
     while let Some(cursor) = next {
         if subject.is_shared() && subject.is_in_use() && listed > MOST_SHARED {
             subject.note(format!("a scan was left after {listed} records"));
             return Ok(());
         }
-        let page = subject.backend().scan(cursor).await.map_err(|error| error.context("scan"))?;
+        let page = subject.page(cursor, &mut asked).await?;
         listed += page.listings.len();
         for listing in page.listings {
             require!(!absent.contains(&listing.key), "a removed record is listed");

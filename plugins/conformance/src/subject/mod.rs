@@ -37,6 +37,7 @@ pub(crate) struct Subject<'a> {
 struct Learnt {
     /// The bytes that others' records take. Of a shared store, only whether there are any.
     used: u64,
+    is_scan_sound: bool,
     shown: Vec<Capability>,
     notes: Vec<String>,
 }

@@ -1,9 +1,11 @@
 //! How much the suite may write beside the records of others.
 
-use kvrack_backend::{Cursor, Storage};
+use std::collections::HashSet;
+
+use kvrack_backend::{Cursor, Page, Storage};
 
 use super::Subject;
-use crate::report::Outcome;
+use crate::report::{Outcome, require};
 
 /// A shared store may evict to make room, and does not say how much it has left.
 const SHARED_BUDGET: u64 = 4 << 20;
@@ -14,11 +16,26 @@ impl Subject<'_> {
         matches!(self.info.storage, Storage::Persistent | Storage::Shared)
     }
 
+    /// One step of a scan that has been `asked` from these cursors so far.
+    pub(crate) async fn page(&self, cursor: Cursor, asked: &mut HashSet<Vec<u8>>) -> Outcome<Page> {
+        require!(asked.insert(cursor.0.clone()), "a cursor is empty, or was given before");
+        Ok(self.backend().scan(cursor).await.map_err(|error| error.context("scan"))?)
+    }
+
+    pub(crate) fn trust_scan(&self) {
+        self.learnt.lock().is_scan_sound = true;
+    }
+
+    /// Whether a store that listed nothing is really empty.
+    pub(crate) fn is_scan_sound(&self) -> bool {
+        self.learnt.lock().is_scan_sound
+    }
+
     /// Learns how much room others' records take, so that the suite's own push out none of them.
     pub(crate) async fn survey(&self) -> Outcome {
-        let (mut next, mut used) = (Some(Cursor::default()), 0_u64);
+        let (mut next, mut asked, mut used) = (Some(Cursor::default()), HashSet::new(), 0_u64);
         while let Some(cursor) = next.filter(|_| used == 0 || !self.is_shared()) {
-            let page = self.backend().scan(cursor).await.map_err(|error| error.context("scan"))?;
+            let page = self.page(cursor, &mut asked).await?;
             let sizes = page.listings.iter().map(|it| self.info.footprint.of(it.len).max(1));
             (used, next) = (sizes.fold(used, u64::saturating_add), page.next);
             tokio::task::yield_now().await;
