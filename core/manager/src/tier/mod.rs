@@ -6,6 +6,7 @@ mod reader;
 mod recovery;
 mod renewal;
 mod segments;
+mod trail;
 mod upload;
 mod writer;
 

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use kvrack_backend::{Backend, Cursor, Error, ErrorKind, KeyFilter, Purged, Result};
+use kvrack_backend::{Backend, Cursor, ErrorKind, KeyFilter, Purged, Result};
 
-use super::Tier;
+use super::{Tier, trail::Trail};
 
 impl Tier {
     /// Removes every record that `filter` matches. Each step has the tier's deadline.
     pub(crate) async fn purge(&self, filter: KeyFilter) -> Result<()> {
         let (mut next, mut scans) = (Some(Cursor::default()), false);
+        let mut trail = Trail::default();
         while let Some(cursor) = next.clone() {
+            trail.visit(&cursor)?;
             let max_batch = self.max_batch();
             let step = self.call(|backend| async move {
                 match scans {
@@ -19,13 +21,13 @@ impl Tier {
                 }
             });
             match step.await.result {
-                Err(error) if error.kind() == ErrorKind::Unsupported && !scans => scans = true,
+                Err(error) if error.kind() == ErrorKind::Unsupported && !scans => {
+                    (scans, trail) = (true, Trail::default())
+                }
                 Err(error) => return Err(error),
-                Ok(step) if step.next == next && step.count == 0 => {
-                    return Err(Error::new(
-                        ErrorKind::Internal,
-                        "the backend's cursor does not advance",
-                    ));
+                // A purge that has removed something may start over. A scan never does.
+                Ok(step) if step.count > 0 && !scans => {
+                    (next, trail) = (step.next, Trail::default())
                 }
                 Ok(step) => next = step.next,
             }

@@ -2,10 +2,10 @@
 
 use std::{cmp::Reverse, mem};
 
-use kvrack_backend::{Change, Cursor, Error, ErrorKind, Key, Reason, Result};
+use kvrack_backend::{Change, Cursor, ErrorKind, Key, Reason, Result};
 use kvrack_collections::KeyMap;
 
-use super::{Tier, blocking};
+use super::{Tier, blocking, trail::Trail};
 use crate::{chunk::Meta, hub::Hub, state::State};
 
 /// How many records enter the index in one hold of the lock.
@@ -43,13 +43,10 @@ pub(crate) async fn recover(hub: &Hub, tier: usize) -> Result<()> {
 
 async fn scan(tier: &Tier) -> Result<(KeyMap<Meta>, Vec<Key>)> {
     let (mut records, mut damaged) = (KeyMap::default(), Vec::new());
-    let mut next = Some(Cursor::default());
+    let (mut next, mut trail) = (Some(Cursor::default()), Trail::default());
     while let Some(cursor) = next {
-        let from = cursor.clone();
-        let page = tier.call(|backend| async move { backend.scan(from).await }).await.result?;
-        if page.next.as_ref() == Some(&cursor) {
-            return Err(Error::new(ErrorKind::Internal, "the backend's scan does not advance"));
-        }
+        trail.visit(&cursor)?;
+        let page = tier.call(|backend| async move { backend.scan(cursor).await }).await.result?;
         for listing in page.listings {
             match Meta::decode(listing.key, &listing.header, listing.len) {
                 Ok((meta, _)) => drop(records.insert(*listing.key.as_bytes(), meta)),

@@ -5,6 +5,7 @@ mod audit;
 mod clearing;
 mod devices;
 mod eviction;
+mod hearsay;
 mod hooks;
 mod identity;
 mod outages;
