@@ -1,18 +1,21 @@
 //! Every call of a backend, passed on and logged.
 
-use std::slice;
+use std::{iter, slice, time::SystemTime};
 
 use kvrack_backend::{
-    Backend, Buffer, Cursor, Found, Info, Key, KeyFilter, Listing, Page, Purged, Read, Record,
-    Result, Segment, async_trait,
+    Backend, Buffer, Cursor, ErrorKind, Found, Info, Key, KeyFilter, Listing, Page, Purged, Read,
+    Record, Result, Segment, Storage, async_trait,
 };
 
 use super::{
     Audited,
     call::Call,
-    line::{Item, Operation, Outcome},
+    line::{Item, Line, Operation, Outcome},
 };
-use crate::{chunk::stored_checksum, tier::blocking};
+use crate::{
+    chunk::{Meta, stored_checksum},
+    tier::blocking,
+};
 
 impl Audited {
     /// A get whose lines wait for the caller to [`judge`](Call::judge) what was found.
@@ -36,6 +39,19 @@ impl Audited {
 
     fn begin_with(&self, operation: Operation, keys: &[Key]) -> Call {
         self.begin(operation, keys.iter().copied().map(Item::of))
+    }
+
+    /// What a scan has listed. Only in a tier of its own is each header one that kvrack stored.
+    fn listed(&self, Listing { key, header, len }: &Listing) -> Item {
+        let mut item = Item { checksum: stored_checksum(header), ..Item::of(*key) };
+        item.found(Some(*len));
+        if matches!(self.storage, Storage::Memory | Storage::Persistent)
+            && let Err(error) = Meta::decode(*key, header, *len)
+            && error.kind() == ErrorKind::Damaged
+        {
+            self.audit.accuse(&mut item, &error);
+        }
+        item
     }
 
     /// Makes a call that names no key.
@@ -106,14 +122,10 @@ impl Backend for Audited {
         let mut call = self.begin(Operation::Scan, [Item::default()]);
         let result = self.inner.scan(cursor).await;
         call.end(slice::from_ref(&result), |_, _| {});
-        let item = |Listing { key, header, len }: &Listing| Item {
-            size: Some(*len),
-            checksum: stored_checksum(header),
-            outcome: Outcome::Ok,
-            ..Item::of(*key)
-        };
         if let Some(page) = result.as_ref().ok().filter(|page| !page.listings.is_empty()) {
-            call.items = page.listings.iter().map(item).collect();
+            let is_logged = self.audit.logs(Operation::Scan);
+            let items = page.listings.iter().map(|listing| self.listed(listing));
+            call.items = items.filter(|item| is_logged || item.error.is_some()).collect();
         }
         result
     }
@@ -152,13 +164,16 @@ impl Backend for Audited {
         self.inner.metrics()
     }
 
+    /// Each RAM hit runs this under the manager's lock, so it allocates nothing and uses one clock.
     fn lend(&self, key: &Key) -> Option<Buffer> {
         if !self.audit.logs(Operation::Lend) {
             return self.inner.lend(key);
         }
-        let mut call = self.begin(Operation::Lend, [Item::of(*key)]);
+        let (time, mut item) = (SystemTime::now(), Item::of(*key));
         let lent = self.inner.lend(key);
-        call.end(&[Ok(lent.as_ref().map(Buffer::len))], |item, len| item.found(*len));
+        let latency = time.elapsed().unwrap_or_default();
+        item.found(lent.as_ref().map(Buffer::len));
+        self.audit.log.push(iter::once(Line { time, operation: Operation::Lend, latency, item }));
         lent
     }
 }

@@ -29,9 +29,12 @@ impl Call {
         operation: Operation,
         items: impl IntoIterator<Item = Item>,
     ) -> Self {
-        let (audit, items) = (audit.clone(), items.into_iter().collect());
+        // A read that is left out still gets a line if its bytes are wrong.
+        let is_wanted =
+            audit.logs(operation) || matches!(operation, Operation::Get | Operation::ReadBack);
+        let items = if is_wanted { items.into_iter().collect() } else { Vec::new() };
         let (time, start) = (SystemTime::now(), Instant::now());
-        Self { audit, operation, time, start, latency: None, items }
+        Self { audit: audit.clone(), operation, time, start, latency: None, items }
     }
 
     /// Stops the clock, and takes each item's outcome. `note` fills in those that succeeded.
@@ -61,10 +64,13 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         let Self { time, operation, .. } = *self;
-        let latency = self.latency.unwrap_or_else(|| self.start.elapsed());
         if !self.audit.logs(operation) {
             self.items.retain(|item| item.outcome == Outcome::WrongBytes);
         }
+        if self.items.is_empty() {
+            return;
+        }
+        let latency = self.latency.unwrap_or_else(|| self.start.elapsed());
         self.audit.log.push(self.items.drain(..).map(|item| Line {
             time,
             operation,

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File, Metadata, Permissions},
     io::{self, Write},
+    mem,
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
@@ -18,6 +19,8 @@ pub(super) struct LogFile {
     path: PathBuf,
     file: File,
     opened: Metadata,
+    /// Whether the path names another file now, which could not be opened.
+    is_stranded: bool,
 }
 
 impl LogFile {
@@ -30,10 +33,14 @@ impl LogFile {
         fcntl_setfl(&file, OFlags::APPEND)?;
         let opened = file.metadata()?;
         // What stands behind a link such as /dev/stdout is not the audit's own.
-        if opened.is_file() && !path.is_symlink() {
-            let _ = file.set_permissions(Permissions::from_mode(OWNER_ONLY));
+        if opened.is_file()
+            && opened.mode() & 0o777 != OWNER_ONLY
+            && !path.is_symlink()
+            && let Err(error) = file.set_permissions(Permissions::from_mode(OWNER_ONLY))
+        {
+            tracing::warn!("others may read the audit {path:?}: {error}; run `chmod 600` on it");
         }
-        Ok(Self { path: path.into(), file, opened })
+        Ok(Self { path: path.into(), file, opened, is_stranded: false })
     }
 
     /// The most bytes for one [`append`](Self::append).
@@ -51,6 +58,11 @@ impl LogFile {
         match Self::open(&self.path) {
             Ok(new) => *self = new,
             Err(error) if self.file.metadata()?.nlink() == 0 => return Err(error),
+            Err(error) if !mem::replace(&mut self.is_stranded, true) => tracing::warn!(
+                "the audit {:?} cannot be opened again: {error}; its lines go to the renamed file \
+                 until this user can write to the path",
+                self.path
+            ),
             Err(_) => {}
         }
         Ok(())

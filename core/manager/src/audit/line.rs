@@ -1,6 +1,7 @@
 //! One line of the log, and its JSON.
 
 use std::{
+    fmt::Write as _,
     io::{self, Write},
     time::{Duration, SystemTime},
 };
@@ -107,13 +108,44 @@ pub(super) struct Line {
     pub(super) item: Item,
 }
 
-impl Line {
-    /// `tier` is JSON already. This is most of what an audit costs, so it is spelt out.
-    pub(super) fn write(&self, tier: &str, out: &mut Vec<u8>) -> io::Result<()> {
-        let Self { time, operation, latency, item } = self;
-        let time = humantime::format_rfc3339_micros(SystemTime::UNIX_EPOCH.max(*time));
-        let operation = operation.name();
-        write!(out, r#"{{"time":"{time}","tier":{tier},"operation":"{operation}","key":"#)?;
+/// Makes one tier's JSON. This is most of what an audit costs, so it is spelt out.
+pub(super) struct Printer {
+    /// As JSON.
+    tier: String,
+    /// The second of the last line, and its date and time, which most lines share.
+    second: Option<u64>,
+    date: String,
+}
+
+impl Printer {
+    pub(super) fn new(tier: String) -> Self {
+        Self { tier, second: None, date: String::new() }
+    }
+
+    fn time(&mut self, time: SystemTime, out: &mut Vec<u8>) {
+        let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        if self.second.replace(since.as_secs()) != Some(since.as_secs()) {
+            self.date.clear();
+            let date = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + since);
+            // It fails only after the year 9999.
+            let _ = write!(self.date, "{date}");
+        }
+        out.extend(self.date.trim_end_matches('Z').as_bytes());
+        let digit = |place| b'0' + (since.subsec_micros() / place % 10) as u8;
+        out.push(b'.');
+        out.extend([100_000, 10_000, 1000, 100, 10, 1].map(digit));
+        out.push(b'Z');
+    }
+
+    pub(super) fn print(&mut self, line: &Line, out: &mut Vec<u8>) -> io::Result<()> {
+        let Line { time, operation, latency, item } = line;
+        out.extend(br#"{"time":""#);
+        self.time(*time, out);
+        out.extend(br#"","tier":"#);
+        out.extend(self.tier.as_bytes());
+        out.extend(br#","operation":""#);
+        out.extend(operation.name().as_bytes());
+        out.extend(br#"","key":"#);
         hex(item.key.as_ref().map(Key::as_bytes), out);
         out.extend(br#","size":"#);
         serde_json::to_writer(&mut *out, &item.size)?;
@@ -146,4 +178,19 @@ fn hex<const N: usize>(bytes: Option<&[u8; N]>, out: &mut Vec<u8>) {
     out.push(b'"');
     out.extend(bytes.map(|byte| [digit(byte >> 4), digit(byte & 15)]).as_flattened());
     out.push(b'"');
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_rfc_3339_within_a_second_and_across_one() {
+        let mut printer = Printer::new(String::new());
+        for micros in [0, 7, 999_999, 1_000_000, 1_700_000_000_123_456, 20] {
+            let (time, mut out) = (SystemTime::UNIX_EPOCH + Duration::from_micros(micros), vec![]);
+            printer.time(time, &mut out);
+            assert_eq!(out, humantime::format_rfc3339_micros(time).to_string().as_bytes());
+        }
+    }
 }

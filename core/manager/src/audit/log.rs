@@ -12,18 +12,19 @@ use kvrack_lock::Mutex;
 
 use super::{
     file::LogFile,
-    line::{Item, Line, Operation, Outcome},
+    line::{Item, Line, Operation, Outcome, Printer},
 };
 
 /// How many lines may wait, beside those that the thread has in hand.
 const BACKLOG: usize = 1 << 16;
+/// So many are written at once, without lingering.
+const PLENTY: usize = BACKLOG / 8;
 /// Lines gather for this long, since a wake-up for each would cost more than the line.
-const LINGER: Duration = Duration::from_millis(50);
+const LINGER: Duration = Duration::from_millis(100);
 
 /// When it is dropped, the thread writes what is left and ends.
 pub(super) struct Log(Arc<Shared>);
 
-#[derive(Default)]
 struct Shared {
     tier: String,
     queue: Mutex<Queue>,
@@ -32,6 +33,7 @@ struct Shared {
 
 #[derive(Default)]
 struct Queue {
+    /// It has room for the whole backlog, so that no push allocates.
     lines: Vec<Line>,
     /// Lines that the thread has taken, and that count as neither written nor lost yet.
     in_hand: u64,
@@ -39,34 +41,39 @@ struct Queue {
     lost: u64,
     /// Whether somebody waits for the lines, so that they should not linger.
     is_urgent: bool,
+    /// Whether the thread has to be woken for a line. While lines keep coming, it looks by itself.
+    is_asleep: bool,
     is_dropped: bool,
 }
 
 impl Queue {
     fn is_due(&self) -> bool {
-        self.is_urgent || self.is_dropped || self.lines.len() >= BACKLOG / 8
+        self.is_urgent || self.is_dropped || self.lines.len() >= PLENTY
     }
 }
 
 impl Log {
     pub(super) fn open(path: &Path, tier: &str) -> io::Result<Self> {
-        let shared = Arc::new(Shared { tier: serde_json::to_string(tier)?, ..Shared::default() });
-        let file = LogFile::open(path)?;
-        let writer = Writer { shared: shared.clone(), file, admitted: 0, is_failing: false };
+        let (tier, file) = (serde_json::to_string(tier)?, LogFile::open(path)?);
+        let printer = Printer::new(tier.clone());
+        let queue = Mutex::new(Queue { lines: Vec::with_capacity(BACKLOG), ..Queue::default() });
+        let shared = Arc::new(Shared { tier, queue, changed: Condvar::new() });
+        let writer =
+            Writer { shared: shared.clone(), file, printer, admitted: 0, is_failing: false };
         thread::Builder::new().name("kvrack-audit".into()).spawn(|| writer.run())?;
         Ok(Self(shared))
     }
 
     pub(super) fn push(&self, lines: impl Iterator<Item = Line>) {
         let mut queue = self.0.queue.lock();
-        let before = (queue.lines.is_empty(), queue.is_due());
+        let was_due = queue.is_due();
         for line in lines {
             match queue.lines.len() < BACKLOG {
                 true => queue.lines.push(line),
                 false => queue.lost += 1,
             }
         }
-        let is_news = before != (queue.lines.is_empty(), queue.is_due());
+        let is_news = mem::take(&mut queue.is_asleep) || queue.is_due() != was_due;
         drop(queue);
         if is_news {
             self.0.changed.notify_all();
@@ -109,7 +116,7 @@ impl Shared {
         &self,
         queue: MutexGuard<'a, Queue>,
         patience: Duration,
-        until: impl Fn(&Queue) -> bool,
+        until: impl Fn(&mut Queue) -> bool,
     ) -> MutexGuard<'a, Queue> {
         let waited = self.changed.wait_timeout_while(queue, patience, |queue| !until(queue));
         waited.unwrap_or_else(PoisonError::into_inner).0
@@ -118,9 +125,14 @@ impl Shared {
     /// Swaps the next lines into `batch`, and gives the lines lost so far. `None` is the end.
     fn take(&self, batch: &mut Vec<Line>) -> Option<u64> {
         batch.clear();
-        let has_news = |queue: &Queue| !queue.lines.is_empty() || queue.is_dropped;
-        let queue = self.wait(self.queue.lock(), Duration::MAX, has_news);
-        let mut queue = self.wait(queue, LINGER, Queue::is_due);
+        let mut queue = self.wait(self.queue.lock(), LINGER, |queue| queue.is_due());
+        if queue.lines.is_empty() {
+            queue = self.wait(queue, Duration::MAX, |queue| {
+                queue.is_asleep = queue.lines.is_empty() && !queue.is_dropped;
+                !queue.is_asleep
+            });
+            queue = self.wait(queue, LINGER, |queue| queue.is_due());
+        }
         mem::swap(batch, &mut queue.lines);
         queue.in_hand = batch.len() as u64;
         (!batch.is_empty() || !queue.is_dropped).then_some(queue.lost)
@@ -130,6 +142,7 @@ impl Shared {
 struct Writer {
     shared: Arc<Shared>,
     file: LogFile,
+    printer: Printer,
     /// How many lost lines the file has been told of.
     admitted: u64,
     is_failing: bool,
@@ -137,7 +150,7 @@ struct Writer {
 
 impl Writer {
     fn run(mut self) {
-        let (mut batch, mut text) = (Vec::new(), Vec::new());
+        let (mut batch, mut text) = (Vec::with_capacity(BACKLOG), Vec::new());
         while let Some(lost) = self.shared.take(&mut batch) {
             let outcome = (self.file.follow())
                 .and_then(|()| self.admit(lost))
@@ -152,6 +165,11 @@ impl Writer {
             queue.lost += mem::take(&mut queue.in_hand);
             self.shared.changed.notify_all();
         }
+        // No further line will bring up the last losses. A close has warned of them already.
+        let lost = self.shared.queue.lock().lost;
+        if lost > self.admitted {
+            let _ = self.file.follow().and_then(|()| self.admit(lost));
+        }
     }
 
     /// Tells the file of the lines that it has missed.
@@ -160,8 +178,8 @@ impl Writer {
         if count > 0 {
             let item = Item { count: Some(count), outcome: Outcome::Error, ..Item::default() };
             let (time, mut text) = (SystemTime::now(), Vec::new());
-            Line { time, operation: Operation::Lost, latency: Duration::ZERO, item }
-                .write(tier, &mut text)?;
+            let line = Line { time, operation: Operation::Lost, latency: Duration::ZERO, item };
+            self.printer.print(&line, &mut text)?;
             self.file.append(&text)?;
             self.admitted = lost;
             tracing::warn!("tier {tier}: its audit has lost {count} lines");
@@ -174,7 +192,7 @@ impl Writer {
         let mut count = 0;
         for line in batch {
             let whole = text.len();
-            line.write(&self.shared.tier, text)?;
+            self.printer.print(line, text)?;
             if text.len() > self.file.stride() {
                 if !self.append(&text[..whole], mem::take(&mut count))? {
                     return Ok(());

@@ -18,7 +18,7 @@ use std::{
     time::Duration,
 };
 
-use kvrack_backend::{Backend, Error, Result};
+use kvrack_backend::{Backend, Error, Result, Storage};
 use tokio::sync::Semaphore;
 
 pub(crate) use self::line::Operation;
@@ -44,7 +44,8 @@ pub(crate) struct Audit {
 
 /// A backend under audit.
 pub(crate) struct Audited {
-    inner: Arc<dyn Backend>,
+    pub(crate) inner: Arc<dyn Backend>,
+    storage: Storage,
     audit: Arc<Audit>,
     /// The bytes that reading back may take.
     scratch: Semaphore,
@@ -75,7 +76,7 @@ impl Audit {
 
     pub(crate) fn around(self, inner: Arc<dyn Backend>) -> Arc<Audited> {
         let scratch = Semaphore::new(read_back::SCRATCH);
-        Arc::new(Audited { inner, audit: Arc::new(self), scratch })
+        Arc::new(Audited { storage: inner.info().storage, inner, audit: Arc::new(self), scratch })
     }
 
     fn logs(&self, operation: Operation) -> bool {

@@ -4,7 +4,7 @@ use std::slice;
 
 use futures_util::{StreamExt, stream};
 use kvrack_backend::{
-    Backend, BufferMut, Error, ErrorKind, Found, Location, Read, Record, Result, Storage,
+    Backend, BufferMut, Error, ErrorKind, Found, Header, Location, Read, Record, Result, Storage,
 };
 use kvrack_kernels::checksum;
 
@@ -12,7 +12,10 @@ use super::{
     Audited,
     line::{Item, Operation},
 };
-use crate::{chunk::stored_checksum, tier::pass_over};
+use crate::{
+    chunk::{Meta, stored_checksum},
+    tier::pass_over,
+};
 
 /// The memory for one tier's reads. A longer record takes its own length, and is read alone.
 pub(super) const SCRATCH: usize = 64 << 20;
@@ -20,15 +23,16 @@ const READS_AT_ONCE: usize = 16;
 
 impl Audited {
     pub(super) async fn read_back(&self, given: Vec<Record>, results: &mut [Result<()>]) {
-        let is_shared = self.inner.info().storage == Storage::Shared;
+        let is_shared = self.storage == Storage::Shared;
         let written = given.into_iter().zip(results).filter(|(_, result)| result.is_ok());
         let checks: Vec<_> = written
             .map(|(record, result)| async move {
                 let key = record.key;
-                *result =
-                    self.confirm(record, is_shared).await.map_err(|it| it.context("read_back"));
-                // A put that fails must not leave its record.
-                if result.is_err() {
+                let verdict = self.confirm(record, is_shared).await;
+                let is_wrong = matches!(verdict, Ok(Err(_)));
+                *result = verdict.flatten().map_err(|it| it.context("read_back"));
+                // A put that fails must not leave its record, unless that may be another host's.
+                if is_wrong || (result.is_err() && !is_shared) {
                     self.remove(vec![key]).await;
                 }
             })
@@ -36,7 +40,8 @@ impl Audited {
         stream::iter(checks).buffer_unordered(READS_AT_ONCE).count().await;
     }
 
-    async fn confirm(&self, record: Record, is_shared: bool) -> Result<()> {
+    /// The verdict on the record's bytes, or why there is none.
+    async fn confirm(&self, record: Record, is_shared: bool) -> Result<Result<()>> {
         let (key, len) = (record.key, record.payload.len());
         let _room = self.scratch.acquire_many(len.min(SCRATCH) as u32).await;
         let read = Read { key, into: BufferMut::zeroed(len) };
@@ -57,7 +62,7 @@ impl Audited {
                 self.audit.accuse(item, error);
             }
         }
-        verdict
+        Ok(verdict)
     }
 }
 
@@ -70,7 +75,19 @@ fn compare(given: &Record, found: &Found, is_shared: bool) -> Result<(u64, bool)
         (true, Location::Host) => given.payload.bytes()? == bytes,
         (true, _) => fits_header,
         // Another host may have stored its own copy of the chunk since.
-        (false, _) => is_shared && fits_header,
+        (false, _) => is_shared && is_same_chunk(given, &found.header)? && fits_header,
     };
     Ok((sum, is_right && found.len == given.payload.len()))
+}
+
+/// Whether `header` is sound, and differs from the given one only in its stamp and its checksums.
+/// One of a newer kvrack cannot be judged.
+fn is_same_chunk(given: &Record, header: &Header) -> Result<bool> {
+    let fields = |header| match Meta::decode(given.key, header, given.payload.len()) {
+        Ok((meta, _)) => Ok(Some(Meta { stamp: 0, ..meta })),
+        Err(error) if error.kind() == ErrorKind::Damaged => Ok(None),
+        Err(error) => Err(error),
+    };
+    let theirs = fields(header)?;
+    Ok(theirs.is_some() && theirs == fields(&given.header)?)
 }

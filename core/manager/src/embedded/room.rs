@@ -96,13 +96,17 @@ fn compact(hub: &Hub, tier: usize, len: usize) -> Option<Fence> {
         let keys = state.index.keys_in(tier).into_iter();
         keys.filter(|key| state.unwritten(key).is_none()).collect()
     };
-    let backend = &hub.tiers[tier].backend;
     let mut cached: Vec<_> =
-        keys.into_iter().filter_map(|key| Some((key, backend.lend(&key)?))).collect();
+        keys.into_iter().filter_map(|key| Some((key, peek(&hub.tiers[tier], &key)?))).collect();
     let fence = hub.pool.fence(len, cached.iter().map(|(_, buffer)| buffer))?;
     cached.retain(|(_, buffer)| fence.encloses(buffer));
     cached.into_iter().for_each(|(key, buffer)| relocate(hub, tier, key, &buffer));
     Some(fence)
+}
+
+/// A chunk's buffer, unseen by an audit, which would get a line for every chunk of the tier.
+fn peek(tier: &Tier, key: &Key) -> Option<Buffer> {
+    tier.audited.as_ref().map_or(&tier.backend, |audited| &audited.inner).lend(key)
 }
 
 /// Moves a chunk, or evicts it if no gap is long enough.
@@ -114,7 +118,7 @@ fn relocate(hub: &Hub, tier: usize, key: Key, old: &Buffer) {
     let mut state = hub.state.lock();
     let unchanged = (state.index.holders(&key) & state.ready).contains(tier)
         && state.unwritten(&key).is_none()
-        && hub.tiers[tier].backend.lend(&key).is_some_and(|now| now.placement() == old.placement());
+        && peek(&hub.tiers[tier], &key).is_some_and(|now| now.placement() == old.placement());
     match copy {
         Some(copy) if unchanged => state.lanes[tier].queue.put(Chunk::moved(key, copy)),
         None if unchanged && !state.index.is_leased(&key) => {

@@ -9,6 +9,7 @@ use std::{
     process::Command,
     sync::Arc,
     thread,
+    time::{Duration, Instant},
 };
 
 use kvrack_backend::{Backend, Factory, Key};
@@ -107,10 +108,14 @@ async fn a_stalled_fifo_holds_up_nothing_and_hears_later_of_what_it_missed() {
     let mut reader = fifo_with_reader(&rig);
     let backend = open(&rig).await;
     backend.contains(vec![Key::new([1; 32]); 70_000]).await;
+    // The thread is now writing far more than the pipe holds.
+    let mut text = vec![0];
+    reader.read_exact(&mut text).unwrap();
+    backend.contains(vec![Key::new([1; 32]); 10]).await;
     drop(backend);
-    let mut text = String::new();
-    reader.read_to_string(&mut text).unwrap();
-    assert_eq!(account(&parse(&text)), (1 << 16, 70_000 - (1 << 16)));
+    reader.read_to_end(&mut text).unwrap();
+    let lines = parse(str::from_utf8(&text).unwrap());
+    assert_eq!(account(&lines), ((1 << 16) + 10, 70_000 - (1 << 16)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -140,10 +145,27 @@ async fn a_full_disk_tears_no_line_and_the_losses_are_counted() {
     }
     let (rig, limit) = (Rig::new(), getrlimit(Resource::Fsize));
     let backend = open(&rig).await;
-    setrlimit(Resource::Fsize, Rlimit { current: Some(100_000), ..limit }).unwrap();
-    log(&backend, 1000).await;
-    setrlimit(Resource::Fsize, limit).unwrap();
+    let overfill = async || {
+        setrlimit(Resource::Fsize, Rlimit { current: Some(100_000), ..limit }).unwrap();
+        log(&backend, 1000).await;
+        setrlimit(Resource::Fsize, limit).unwrap();
+    };
+    overfill().await;
     log(&backend, 1).await;
-    let (written, lost) = account(&lines_in(&rig.state.path().join("log")));
+    let path = rig.state.path().join("log");
+    let (written, lost) = account(&lines_in(&path));
     assert!(lost > 0 && written + lost == 1001, "{written} and {lost}");
+
+    // No line follows these losses.
+    overfill().await;
+    drop(backend);
+    let is_whole = |text: String| {
+        let (written, lost) = if text.ends_with('\n') { account(&parse(&text)) } else { (0, 0) };
+        written + lost == 2001
+    };
+    let start = Instant::now();
+    while !is_whole(fs::read_to_string(&path).unwrap()) {
+        assert!(start.elapsed().as_secs() < 60, "the last losses are not admitted");
+        thread::sleep(Duration::from_millis(20));
+    }
 }

@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use kvrack_backend::*;
 use kvrack_cpu::CpuFactory;
 use kvrack_manager::{Config, service};
-use kvrack_mock::{Mock, Op};
+use kvrack_mock::{Fault, Mock, Op};
 use serde_json::{Value, json};
 
 use super::{audited, lines, outcomes};
@@ -165,4 +165,71 @@ async fn reading_back_keeps_within_its_memory_and_gives_a_checksum_without_a_hea
     backend.close().await.unwrap();
     let sum = format!("{:016x}", kvrack_kernels::checksum(&[payload.bytes().unwrap()]));
     assert_eq!(lines(&rig, "read_back").iter().filter(|it| it["checksum"] == sum).count(), 3);
+}
+
+async fn only_record(backend: &dyn Backend) -> Record {
+    let Listing { key, header, len } =
+        backend.scan(Cursor::default()).await.unwrap().listings.remove(0);
+    Record { key, header, payload: payload(&key, len).into() }
+}
+
+/// A record as a manager stores it. Each has a stamp of its own.
+async fn stored_record() -> Record {
+    let rig = Rig::new();
+    rig.cold(&[slow(MIB)], &chain(1, 1), PAGE).await.close().await.unwrap();
+    only_record(&*rig.slow.open(&settings()).await.unwrap()).await
+}
+
+/// `record` with one byte of its header changed, and the header's checksum made to fit or not.
+fn altered(record: &Record, at: usize, is_sealed: bool) -> Record {
+    let mut bytes = record.header.as_bytes().to_vec();
+    bytes[at] ^= 1;
+    let (body, sum) = bytes.split_last_chunk_mut().unwrap();
+    if is_sealed {
+        *sum = kvrack_kernels::checksum(&[record.key.as_bytes(), body]).to_le_bytes();
+    }
+    Record { header: Header::new(&bytes).unwrap(), ..record.clone() }
+}
+
+#[tokio::test(start_paused = true)]
+async fn reading_back_from_a_shared_tier_takes_only_another_copy_of_the_same_chunk() {
+    let (ours, stamp, tenant) = (stored_record().await, 8, 32);
+    for (at, is_sealed, is_right) in
+        [(stamp, true, true), (stamp, false, false), (tenant, true, false)]
+    {
+        let (rig, mock) = (Rig::new(), Mock::new("mock").shared());
+        let inner = mock.open(&settings()).await.unwrap();
+        let backend = wrap(inner.clone(), audited(&rig, cpu(MIB), json!({"read_back": true})));
+        let gate = mock.gate(Op::Get);
+        let (results, ()) = tokio::join!(backend.put(vec![ours.clone()]), async {
+            gate.arrived(1).await;
+            inner.put(vec![altered(&ours, at, is_sealed)]).await.remove(0).unwrap();
+            gate.open();
+        });
+        assert_eq!([results[0].is_ok(), mock.keys() == [ours.key]], [is_right; 2], "{at}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_back_that_fails_removes_the_record_unless_the_tier_is_shared() {
+    for (mock, left) in [(Mock::new("mock"), 0), (Mock::new("mock").shared(), 1)] {
+        let (rig, inner) = (Rig::new(), mock.open(&settings()).await.unwrap());
+        let backend = wrap(inner, audited(&rig, cpu(MIB), json!({"read_back": true})));
+        mock.fail(Op::Get, Fault::Error);
+        assert!(backend.put(vec![stored_record().await]).await[0].is_err());
+        assert_eq!(mock.keys().len(), left);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scan_reports_a_damaged_header_even_where_it_is_left_out() {
+    let (rig, inner) = (Rig::new(), Mock::new("mock").open(&settings()).await.unwrap());
+    let backend = wrap(inner, audited(&rig, cpu(MIB), json!({"exclude": "scan"})));
+    let sound = stored_record().await;
+    for record in [altered(&sound, 8, false), sound] {
+        backend.put(vec![record]).await.remove(0).unwrap();
+        only_record(&*backend).await;
+    }
+    backend.close().await.unwrap();
+    assert_eq!(outcomes(&rig, "scan"), ["wrong_bytes"]);
 }
