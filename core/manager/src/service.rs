@@ -8,10 +8,13 @@ use std::{ops::Range, sync::Arc};
 use kvrack_backend::{Backend, Buffer, BufferMut, Result, async_trait};
 use kvrack_memory::Pool;
 
-pub use crate::identity::chain::{decode, encode};
 use crate::{
     Chain, Load, Manager, Scope, Slot, Status, Store, Verified, Wait, audit::Audit,
     config::TierConfig,
+};
+pub use crate::{
+    identity::chain::{decode, encode},
+    policy::simulation::{Simulation, chain_after, policies},
 };
 
 #[async_trait]

@@ -5,6 +5,7 @@ mod check;
 mod clear;
 mod interrupt;
 mod output;
+mod plan;
 mod plugin;
 mod progress;
 mod replay;
@@ -47,6 +48,8 @@ enum Command {
     Clear(clear::Args),
     /// Run a trace through the real tiers and check every byte
     Replay(replay::Args),
+    /// Show a trace's hit ratio by capacity and eviction policy
+    Plan(plan::Args),
     /// Validate a config and show it resolved
     Check(check::Args),
     /// Read every stored chunk, and drop those that are damaged
@@ -81,6 +84,7 @@ fn run(Cli { command, json }: Cli) -> Result<()> {
             Command::Status(place) => status::run(place, json).await,
             Command::Clear(args) => clear::run(args, json).await,
             Command::Replay(args) => replay::run(args, json).await,
+            Command::Plan(args) => plan::run(&args, json),
             Command::Check(args) => check::run(args, json).await,
             Command::Verify(args) => verify::run(args, json).await,
             Command::Plugin(command) => plugin::run(command, json).await,

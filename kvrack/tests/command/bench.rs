@@ -5,7 +5,7 @@ use crate::sandbox::{Run, Sandbox};
 #[test]
 fn each_figure_stands_beside_its_baseline_and_nothing_is_left_behind() {
     let sandbox = Sandbox::new();
-    for (case, least_rows) in [("lookup", 7), ("paged", 4), ("disk", 4)] {
+    for (case, least_rows) in [("lookup", 7), ("eviction", 4), ("paged", 4), ("disk", 4)] {
         let run =
             sandbox.run(&format!("bench {case} --rounds 1 --data 32MiB --entries 1024 --json"));
         let rows = run.ok().json();

@@ -6,6 +6,7 @@ mod check;
 mod examples;
 mod examples_rust;
 mod gds;
+mod plan;
 mod plugin;
 mod plugin_c;
 mod replay;

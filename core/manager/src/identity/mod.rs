@@ -255,6 +255,11 @@ impl Namespace {
         self.keys_of(Domain::Opaque, names, false)
     }
 
+    /// The same, with chains that go on from `key`.
+    pub(crate) fn rooted_at(&self, key: Key) -> Self {
+        Self { root: key, ..self.clone() }
+    }
+
     fn keys_of(
         &self,
         domain: Domain,

@@ -5,6 +5,7 @@ mod lfu;
 mod list;
 mod none;
 mod ordered;
+pub(crate) mod simulation;
 
 use std::sync::Arc;
 

@@ -4,6 +4,7 @@ mod audit;
 #[cfg(any(feature = "nixl", all(feature = "s3", feature = "valkey")))]
 mod chunks;
 mod disk;
+mod eviction;
 mod gpu;
 mod lookup;
 #[cfg(feature = "nixl")]
@@ -33,6 +34,8 @@ const MIB: usize = 1 << 20;
 enum Case {
     /// Look up 128k tokens, also through a server, and weigh the index
     Lookup,
+    /// Time and weigh the `learned` policy, on a short trace and on one ten times as long
+    Eviction,
     /// Store from and load into paged memory, against memcpy and through a server
     Paged,
     /// Store from and load into a GPU, against one pinned copy, and find kernel_threshold
@@ -132,6 +135,7 @@ impl Case {
     fn check(self, args: &Args) -> Result<()> {
         let (needed, flag) = match self {
             Self::Lookup => (u64::from(args.entries) * 5000, "--entries"),
+            Self::Eviction => (u64::from(args.entries) * 200, "--entries"),
             _ => ((args.data as u64).saturating_mul(5), "--data"),
         };
         if let Some(limit) = memory_limit().filter(|limit| needed > *limit) {
@@ -173,6 +177,7 @@ impl Case {
             .map_err(|error| Error::input(format!("--dir: {error}; give a writable folder")))?;
         match self {
             Self::Lookup => lookup::run(args, scratch.path()).await,
+            Self::Eviction => eviction::run(args).await,
             Self::Paged => paged::run(args, scratch.path()).await,
             Self::Gpu => gpu::run(args, scratch.path()).await,
             Self::Disk => disk::against_raw(args, scratch.path()).await,

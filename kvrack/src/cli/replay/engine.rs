@@ -25,12 +25,7 @@ pub(super) struct Engine {
 impl Engine {
     pub(super) fn new(manager: Manager, clock: ManualClock, chunk_bytes: usize) -> Result<Self> {
         let pages = Pages::new(chunk_bytes)?;
-        // The layout's name holds the chunk's size, so runs of different sizes share no key.
-        let namespace = Namespace::builder(MODEL)
-            .revision(REVISION)
-            .layout(pages.layout().name())
-            .chunk_tokens(CHUNK_TOKENS)
-            .build()?;
+        let namespace = namespace(&pages)?;
         // The other cores are for the tiers.
         let threads = thread::available_parallelism().map_or(1, |cores| cores.get() / 2);
         let connector = Connector::new(manager, threads.clamp(1, MAX_COPY_THREADS))?;
@@ -81,6 +76,12 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+/// The layout's name holds the chunk's size, so runs of different sizes share no key.
+pub(super) fn namespace(pages: &Pages) -> Result<Namespace> {
+    let model = Namespace::builder(MODEL).revision(REVISION);
+    model.layout(pages.layout().name()).chunk_tokens(CHUNK_TOKENS).build()
 }
 
 fn windows(chunks: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {

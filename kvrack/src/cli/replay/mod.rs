@@ -9,7 +9,7 @@ use std::{path::PathBuf, thread, time::Instant};
 
 use engine::Engine;
 use kvrack_backend::{Error, MAX_PAYLOAD, Result, parse_size};
-use kvrack_manager::{Config, ManualClock};
+use kvrack_manager::{Config, ManualClock, Namespace};
 use report::Report;
 use tokio::sync::mpsc;
 
@@ -18,28 +18,22 @@ use super::{
     interrupt::Interrupt,
     output::{self, count},
     progress::Progress,
-    trace::{Chat, Reader, Request},
+    trace::{Request, Requests, Source},
 };
 
-const CHAT_REQUESTS: usize = 2_000;
+const CHUNK_BYTES: &str = "64KiB";
 const READ_AHEAD: usize = 64;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// A trace in the Mooncake format, or - for standard input [default: generated chats]
-    trace: Option<PathBuf>,
+    #[command(flatten)]
+    source: Source,
     /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
     /// The size of a chunk, in bytes or with a unit
-    #[arg(long, value_name = "SIZE", default_value = "64KiB", value_parser = chunk_bytes)]
+    #[arg(long, value_name = "SIZE", default_value = CHUNK_BYTES, value_parser = chunk_bytes)]
     chunk_bytes: usize,
-    /// Stop after this many requests [default: all of a trace, or 2000 generated]
-    #[arg(long, value_name = "N")]
-    requests: Option<usize>,
-    /// Which chats to generate
-    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "trace")]
-    seed: u64,
 }
 
 fn chunk_bytes(text: &str) -> Result<usize> {
@@ -48,13 +42,14 @@ fn chunk_bytes(text: &str) -> Result<usize> {
     bytes.ok_or_else(|| Error::input("write a size from 1 byte to the limit of 1 GiB"))
 }
 
+/// Where the keys of a replay with chunks of the default size come from.
+pub(super) fn default_namespace() -> Result<Namespace> {
+    engine::namespace(&pages::Pages::new(chunk_bytes(CHUNK_BYTES)?)?)
+}
+
 pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     let config = Config::load(args.config.as_deref())?;
-    let limit = args.requests.or(args.trace.is_none().then_some(CHAT_REQUESTS));
-    let requests = match &args.trace {
-        Some(path) => read_ahead(Reader::open(path)?, limit)?,
-        None => read_ahead(Chat::new(args.seed).map(Ok), limit)?,
-    };
+    let (limit, requests) = (args.source.limit(), read_ahead(args.source.open("replay")?)?);
     let clock = ManualClock::default();
     let manager = super::open(crate::builder(config).clock(clock.clone())).await?;
     let mut engine = Engine::new(manager.clone(), clock, args.chunk_bytes)?;
@@ -115,13 +110,10 @@ async fn replay(
 }
 
 /// Reads on a thread of its own, since a silent pipe must not keep Ctrl-C waiting.
-fn read_ahead(
-    requests: impl Iterator<Item = Result<Request>> + Send + 'static,
-    limit: Option<usize>,
-) -> Result<mpsc::Receiver<Result<Request>>> {
+fn read_ahead(requests: Requests) -> Result<mpsc::Receiver<Result<Request>>> {
     let (sender, receiver) = mpsc::channel(READ_AHEAD);
     thread::Builder::new().name("kvrack-trace".to_owned()).spawn(move || {
-        for request in requests.take(limit.unwrap_or(usize::MAX)) {
+        for request in requests {
             let is_last = request.is_err();
             if sender.blocking_send(request).is_err() || is_last {
                 break;

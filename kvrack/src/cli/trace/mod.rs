@@ -3,11 +3,12 @@
 mod chat;
 mod line;
 mod reader;
+mod source;
 
 use std::time::Duration;
 
 pub(super) use chat::Chat;
-pub(super) use reader::Reader;
+pub(super) use source::{Requests, Source};
 
 /// The tokens that one id of a trace stands for.
 pub(super) const CHUNK_TOKENS: usize = 512;

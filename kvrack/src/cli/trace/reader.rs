@@ -25,7 +25,8 @@ const PACKED: [(&[u8], &str); 6] = [
 ];
 
 /// The requests of a trace. Stop at the first error.
-pub(crate) struct Reader {
+pub(super) struct Reader {
+    command: &'static str,
     name: String,
     input: BufReader<Box<dyn Read + Send>>,
     size: Option<u64>,
@@ -37,9 +38,14 @@ pub(crate) struct Reader {
 
 impl Reader {
     /// Opens a file, or standard input for `-`.
-    pub(crate) fn open(path: &Path) -> Result<Self> {
+    pub(super) fn open(path: &Path, command: &'static str) -> Result<Self> {
         if path == Path::new("-") {
-            return Ok(Self::new("standard input".to_owned(), Box::new(io::stdin()), None));
+            return Ok(Self::new(
+                command,
+                "standard input".to_owned(),
+                Box::new(io::stdin()),
+                None,
+            ));
         }
         let name = path.display().to_string();
         let file = File::open(path).map_err(|error| unreadable(&error).context(&name))?;
@@ -47,12 +53,26 @@ impl Reader {
         if metadata.is_dir() {
             return Err(unreadable(&io::ErrorKind::IsADirectory.into()).context(name));
         }
-        Ok(Self::new(name, Box::new(file), Some(metadata.len()).filter(|size| *size > 0)))
+        Ok(Self::new(command, name, Box::new(file), Some(metadata.len()).filter(|size| *size > 0)))
     }
 
-    fn new(name: String, input: Box<dyn Read + Send>, size: Option<u64>) -> Self {
+    fn new(
+        command: &'static str,
+        name: String,
+        input: Box<dyn Read + Send>,
+        size: Option<u64>,
+    ) -> Self {
         let input = BufReader::with_capacity(64 << 10, input);
-        Self { name, input, size, offset: 0, line_number: 0, line: Vec::new(), has_warned: false }
+        Self {
+            command,
+            name,
+            input,
+            size,
+            offset: 0,
+            line_number: 0,
+            line: Vec::new(),
+            has_warned: false,
+        }
     }
 
     /// Reads the next line, and says whether there was one.
@@ -65,7 +85,7 @@ impl Reader {
 
         let packed = PACKED.iter().find(|(magic, _)| self.line.starts_with(magic));
         if let Some((_, unpack)) = packed {
-            let fix = format!("pipe it in: {unpack} TRACE | kvrack replay -");
+            let fix = format!("pipe it in: {unpack} TRACE | kvrack {} -", self.command);
             return Err(Error::input(format!("not UTF-8 text; {fix}")));
         }
         let text = self.line.strip_suffix(b"\n").unwrap_or(&self.line);

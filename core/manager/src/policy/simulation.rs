@@ -1,0 +1,112 @@
+//! One tier with no payloads, for `kvrack plan`. Its policy gets the calls that the index makes
+//! when each request is looked up, loaded, and then stored from its first miss on.
+
+use std::time::Duration;
+
+use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason, Result};
+
+use crate::{Chain, Clock, ManualClock, Namespace};
+
+/// The names of the built-in policies.
+pub fn policies() -> Vec<String> {
+    super::built_in().into_iter().map(|(name, _)| name).collect()
+}
+
+/// What [`Namespace::chain_of_hashes`] gives for the rest of a prompt, after the key `before`.
+pub fn chain_after(namespace: &Namespace, before: Option<Key>, ids: &[u64]) -> Result<Chain> {
+    let namespace = before.map_or_else(|| namespace.clone(), |key| namespace.rooted_at(key));
+    namespace.chain_of_hashes(ids.iter().map(|id| id.to_le_bytes()))
+}
+
+/// A tier of chunks of one size. A chunk goes by its number, which is its place among the keys.
+pub struct Simulation<'a> {
+    policy: Box<dyn EvictionPolicy>,
+    capacity: usize,
+    keys: &'a [Key],
+    clock: ManualClock,
+    /// By number.
+    ids: Vec<Option<ChunkId>>,
+    /// By id.
+    numbers: Vec<Option<u32>>,
+    free: Vec<ChunkId>,
+    /// For one request, and kept so that none allocates.
+    prompt: Vec<Key>,
+    held: Vec<ChunkId>,
+}
+
+impl<'a> Simulation<'a> {
+    /// An empty tier, unless no built-in policy has this name.
+    pub fn new(policy: &str, capacity: usize, keys: &'a [Key]) -> Option<Self> {
+        let (_, make) = super::built_in().into_iter().find(|(name, _)| name == policy)?;
+        Some(Self {
+            policy: make(),
+            capacity,
+            keys,
+            clock: ManualClock::default(),
+            ids: vec![None; keys.len()],
+            numbers: Vec::new(),
+            free: Vec::new(),
+            prompt: Vec::new(),
+            held: Vec::new(),
+        })
+    }
+
+    /// Serves a request for the chunks with these numbers, and says how many of them hit.
+    ///
+    /// # Panics
+    ///
+    /// If a number has no key.
+    pub fn serve(&mut self, chunks: &[u32], at: Duration) -> usize {
+        self.clock.set(at);
+        let now = self.clock.now();
+        self.prompt.clear();
+        self.prompt.extend(chunks.iter().map(|chunk| self.keys[*chunk as usize]));
+        self.held.clear();
+        self.held.extend(chunks.iter().map_while(|chunk| self.ids[*chunk as usize]));
+        let hits = self.held.len();
+        self.policy.look_up(&self.prompt, now);
+        if hits > 0 {
+            self.policy.touch(&self.held, now);
+        }
+        if hits < chunks.len() {
+            self.store(chunks, hits, now);
+        }
+        hits
+    }
+
+    fn store(&mut self, chunks: &[u32], hits: usize, now: Duration) {
+        self.policy.store(&self.prompt, now);
+        self.held.extend(chunks[hits..].iter().filter_map(|chunk| self.ids[*chunk as usize]));
+        if !self.held.is_empty() {
+            self.policy.extend(&self.held, now);
+        }
+        for (depth, &chunk) in chunks.iter().enumerate().skip(hits) {
+            if self.ids[chunk as usize].is_none() {
+                let parent = chunks[..depth].last().map_or(Parent::None, |parent| {
+                    self.ids[*parent as usize].map_or(Parent::Absent, Parent::Held)
+                });
+                self.admit(chunk, parent, now);
+            }
+        }
+    }
+
+    /// As `State::admit`. The lookup's lease has ended, so any chunk can go, the new one too.
+    fn admit(&mut self, chunk: u32, parent: Parent, now: Duration) {
+        let id = self.free.pop().unwrap_or_else(|| {
+            self.numbers.push(None);
+            ChunkId(self.numbers.len() as u32 - 1)
+        });
+        (self.ids[chunk as usize], self.numbers[id.0 as usize]) = (Some(id), Some(chunk));
+        self.policy.insert(&Candidate::new(id, self.keys[chunk as usize], parent, 1), now);
+        if self.numbers.len() - self.free.len() <= self.capacity {
+            return;
+        }
+        let is_held = |id: ChunkId| self.numbers.get(id.0 as usize).is_some_and(Option::is_some);
+        let victim = self.policy.victim(&is_held, now).filter(|it| is_held(*it)).unwrap_or(id);
+        self.policy.remove(victim, Reason::Evicted, now);
+        if let Some(number) = self.numbers[victim.0 as usize].take() {
+            self.ids[number as usize] = None;
+        }
+        self.free.push(victim);
+    }
+}
