@@ -30,7 +30,7 @@ impl Factory for FilesFactory {
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
         let (folder, _) = configure(settings)?;
-        let made = if folder.read_only { Ok(()) } else { folder.make(&folder.root) };
+        let made = if settings.read_only { Ok(()) } else { folder.make(&folder.root) };
         made.and_then(|()| folder.root.read_dir()).map_err(|error| {
             Error::config(format!("options.path: {:?}: {error}; mount or create it", folder.root))
         })?;
@@ -44,7 +44,7 @@ fn configure(settings: &Settings) -> Result<(Folder, Description)> {
     let mode = if options.bool("private", true)? { 0o700 } else { 0o777 };
     let description = Description::new(Storage::Shared, options.finish()?);
     let root = path.ok_or_else(|| options.error("path", "is missing; name the shared folder"))?;
-    Ok((Folder { root, mode, read_only: settings.read_only }, description))
+    Ok((Folder { root, mode }, description))
 }
 
 /// Each job holds the lock for reading, which bounds their number and lets `close` wait for them.
@@ -90,7 +90,7 @@ impl Backend for Files {
     }
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
-        self.each(keys, |it, key| unless_gone(fs::remove_file(it.writable(key)?)).map(drop)).await
+        self.each(keys, |it, key| unless_gone(fs::remove_file(it.path(key))).map(drop)).await
     }
 
     async fn scan(&self, cursor: Cursor) -> Result<Page> {
@@ -100,7 +100,10 @@ impl Backend for Files {
     /// Contents are synced as they are written, which leaves the names.
     async fn flush(&self) -> Result<()> {
         let names = (0..=u8::MAX).map(shard).chain([".".into()]).collect();
-        self.each(names, Folder::sync).await.into_iter().collect()
+        let sync = |it: &Folder, name: String| {
+            unless_gone(File::open(it.root.join(name)).and_then(|it| it.sync_all())).map(drop)
+        };
+        self.each(names, sync).await.into_iter().collect()
     }
 
     async fn close(&self) -> Result<()> {
@@ -112,26 +115,21 @@ impl Backend for Files {
 struct Folder {
     root: PathBuf,
     mode: u32,
-    read_only: bool,
 }
 
 impl Folder {
     /// Readers on any host see the old file or the new one, and never part of one.
     fn write(&self, Record { key, header, payload }: Record) -> Result<()> {
-        let (path, header, payload) = (self.writable(key)?, header.as_bytes(), payload.bytes()?);
+        let (path, header, payload) = (self.path(key), header.as_bytes(), payload.bytes()?);
         // Random, since process ids repeat across hosts.
         let draft = path.with_extension(format!("{:x}.tmp", RandomState::new().hash_one(key)));
         let write = || {
             self.make(&path.with_file_name(""))?;
-            let mut file = File::options()
-                .write(true)
-                .create_new(true)
-                .mode(self.mode & 0o666)
-                .open(&draft)?;
+            let mode = self.mode & 0o666;
+            let mut file = File::options().write(true).create_new(true).mode(mode).open(&draft)?;
             file.write_all(&[&[header.len() as u8], header].concat())?;
             file.write_all(payload)?;
-            file.sync_data()?;
-            fs::rename(&draft, &path)
+            file.sync_data().and_then(|()| fs::rename(&draft, &path))
         };
         Ok(write().inspect_err(|_| drop(fs::remove_file(&draft)))?)
     }
@@ -151,9 +149,8 @@ impl Folder {
     }
 
     fn read(&self, mut read: Read) -> Result<Option<Found>> {
-        let Some((mut file, Listing { header, len, .. })) = self.open(read.key)? else {
-            return Ok(None);
-        };
+        let Some((mut file, listing)) = self.open(read.key)? else { return Ok(None) };
+        let Listing { header, len, .. } = listing;
         read.check_fits(len)?;
         let filled = unless_gone(file.read_exact(&mut read.into.bytes_mut()?[..len]))?;
         Ok(filled.map(|()| Found { header, buffer: read.into, len }))
@@ -164,23 +161,14 @@ impl Folder {
         let entries: Vec<_> = unless_gone(entries)?.unwrap_or_default();
         let keys = entries.iter().filter_map(|it| Key::from_hex(it.file_name().to_str()?));
         // A set, since a name that is replaced meanwhile may come twice.
-        let found =
-            BTreeSet::from_iter(keys).into_iter().filter_map(|key| self.open(key).transpose());
+        let found = BTreeSet::from_iter(keys).into_iter().flat_map(|it| self.open(it).transpose());
         let listings = found.map(|found| Ok(found?.1)).collect::<Result<_>>()?;
         Ok(Page { listings, next: number.checked_add(1).map(|next| Cursor::at(next.into())) })
-    }
-
-    fn sync(&self, name: String) -> Result<()> {
-        unless_gone(File::open(self.root.join(name)).and_then(|it| it.sync_all())).map(drop)
     }
 
     /// Spread by the last byte, since all the keys of a model start the same.
     fn path(&self, key: Key) -> PathBuf {
         self.root.join(shard(key.as_bytes()[31])).join(key.to_string())
-    }
-
-    fn writable(&self, key: Key) -> Result<PathBuf> {
-        (!self.read_only).then(|| self.path(key)).ok_or(Error::input("the tier is read-only"))
     }
 
     fn make(&self, path: &Path) -> io::Result<()> {
