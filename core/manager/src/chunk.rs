@@ -66,12 +66,17 @@ impl Chunk {
         Arc::new(Self { meta, payload, checksum: OnceLock::new(), staging })
     }
 
+    /// A chunk whose payload is in the pool.
+    pub(crate) fn pooled(meta: Meta, payload: Buffer) -> Arc<Self> {
+        Arc::new(Self { meta, payload, checksum: OnceLock::new(), staging: None })
+    }
+
     /// A chunk that only changes its place in the pool, for which its key is all that is needed.
     pub(crate) fn moved(key: Key, payload: Buffer) -> Arc<Self> {
         let (owner, len) = (Owner { model: 0, tenant: 0 }, payload.len());
         let meta =
             Meta { key, parent: None, namespace: key, owner, shard: Shard::ONLY, stamp: 0, len };
-        Arc::new(Self { meta, payload, checksum: OnceLock::new(), staging: None })
+        Self::pooled(meta, payload)
     }
 
     /// What a backend gave for `key`, if every byte of it is as it was stored. A `stamp`

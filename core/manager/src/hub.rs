@@ -1,6 +1,6 @@
 //! What a manager, its leases, its stores and its tasks share.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_lock::Mutex;
@@ -11,6 +11,7 @@ use tokio::{
 };
 
 use crate::{
+    config::WriteMode,
     state::{State, TierSet},
     tier::Tier,
 };
@@ -20,7 +21,7 @@ pub(crate) struct Hub {
     /// Runs all I/O, so that none depends on the runtime of whoever asked for it.
     pub(crate) runtime: Handle,
     /// The fastest first.
-    pub(crate) tiers: Vec<Tier>,
+    pub(crate) tiers: Arc<[Tier]>,
     /// It is never held across an `await`, and is taken before the pool's own lock.
     pub(crate) state: Mutex<State>,
     /// Told when a write or a lease has ended, which may have made room.
@@ -32,24 +33,22 @@ pub(crate) struct Hub {
     pub(crate) mark_files: tokio::sync::Mutex<Vec<PathBuf>>,
     /// The bytes that one load may read ahead, and that one tier may be reading ahead for all.
     pub(crate) window: u64,
-    /// The bytes that may wait to be written to one tier outside the pool.
-    queue_limit: u64,
 }
 
 impl Hub {
-    pub(crate) fn new(
-        pool: Pool,
-        tiers: Vec<Tier>,
-        state: State,
-        mark_files: Vec<PathBuf>,
-    ) -> Self {
+    pub(crate) fn new(pool: Pool, mut state: State, mark_files: Vec<PathBuf>) -> Self {
+        let tiers = state.tiers.clone();
         let (pooled, lower): (Vec<_>, Vec<_>) = tiers.iter().partition(|t| t.keeps_pool_buffers());
         let cached: u64 = pooled.iter().map(|tier| tier.capacity).sum();
         let window = (pool.usage().capacity.saturating_sub(cached) / 2).max(1);
         // A queued chunk that RAM caches anyway takes no more of the pool, so a large RAM tier can
         // absorb a long prompt. A tier that hangs can cost it a quarter of its capacity at most.
-        let queue_limit = (window + cached / 4)
-            / lower.iter().filter(|tier| !tier.read_only).count().max(1) as u64;
+        // What RAM has given up has only the staging area to wait in.
+        let queues = lower.iter().filter(|tier| !tier.read_only).count().max(1) as u64;
+        for (lane, tier) in state.lanes.iter_mut().zip(&*tiers) {
+            let in_ram = if tier.write == WriteMode::OnEvict { 0 } else { cached / 4 };
+            lane.queue_limit = (window + in_ram) / queues;
+        }
         Self {
             pool,
             runtime: Handle::current(),
@@ -60,7 +59,6 @@ impl Hub {
             making_room: tokio::sync::Mutex::new(()),
             mark_files: tokio::sync::Mutex::new(mark_files),
             window,
-            queue_limit,
         }
     }
 
@@ -75,14 +73,6 @@ impl Hub {
     /// The longest wait for room: by then every call that holds some has met its own deadline.
     pub(crate) fn patience(&self) -> Duration {
         self.tiers.iter().map(|tier| tier.timeout).max().unwrap_or_default()
-    }
-
-    /// Whether a tier's queue has no room for `len` more bytes. An empty one takes any chunk.
-    pub(crate) fn is_congested(&self, state: &State, tier: usize, len: usize) -> bool {
-        let queued = state.lanes[tier].queue.bytes();
-        !self.tiers[tier].keeps_pool_buffers()
-            && queued > 0
-            && queued + len as u64 > self.queue_limit
     }
 
     /// Queues a flush of each of `tiers`. The future gives their results, by tier.

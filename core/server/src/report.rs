@@ -95,6 +95,7 @@ pub(crate) fn digest(config: &Config) -> String {
             tier.capacity,
             tier.eviction,
             format!("{:?}", tier.quotas),
+            (tier.write, tier.ttl),
             times,
             tier.read_only,
             without_secrets(&tier.options),

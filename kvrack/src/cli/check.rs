@@ -3,7 +3,7 @@
 use std::{fmt, path::PathBuf};
 
 use kvrack_backend::{Result, show_size};
-use kvrack_manager::{Checked, Config};
+use kvrack_manager::{Checked, Config, config::WriteMode};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -87,7 +87,10 @@ impl fmt::Display for Report {
                 let reading = if audit.read_back { ", reading back" } else { "" };
                 format!("(audit: {}{reading}{})", audit.path.display(), String::from_iter(left_out))
             });
-            let mut lines = options.chain(library).chain(audit);
+            let write = Some(tier.write).filter(|mode| *mode != WriteMode::Always);
+            let write = write.map(|mode| format!("(write: {})", mode.name()));
+            let ttl = tier.ttl_seconds.map(|seconds| format!("(ttl: {seconds}s)"));
+            let mut lines = options.chain(write).chain(ttl).chain(library).chain(audit);
             let capacity = output::capacity(tier.capacity_bytes, tier.shared, tier.read_only);
             let eviction = tier.eviction.as_deref().unwrap_or("-");
             let first = lines.next().unwrap_or_default();

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::{Builder, CheckedListener};
 use crate::{
-    config::{self, AuditConfig, Source, TierConfig},
+    config::{self, AuditConfig, Source, TierConfig, WriteMode},
     policy::{self, MakePolicy},
     state::TierSet,
 };
@@ -47,6 +47,10 @@ pub struct CheckedTier {
     pub capacity_bytes: Option<u64>,
     /// Its policy. A shared tier has none.
     pub eviction: Option<String>,
+    /// When it takes a chunk.
+    pub write: WriteMode,
+    /// How long it keeps a chunk that is neither stored nor hit.
+    pub ttl_seconds: Option<f64>,
     /// Whether other hosts write to it too.
     pub shared: bool,
     /// Whether nothing is ever written to it.
@@ -66,6 +70,8 @@ pub(super) struct Plan {
     pub(super) capacity: u64,
     pub(super) policy: MakePolicy,
     pub(super) shares: Option<(u64, BTreeMap<u32, u64>)>,
+    pub(super) write: WriteMode,
+    pub(super) ttl: Option<Duration>,
     pub(super) lookup_timeout: Duration,
     pub(super) audit: Option<AuditConfig>,
 }
@@ -102,6 +108,7 @@ impl Builder {
             let policy = self
                 .find_policy(tier.eviction.as_deref().unwrap_or(policy::DEFAULT))
                 .map_err(blame)?;
+            check_write_mode(tier, tiers.last(), plans.last()).map_err(blame)?;
             let mut checked = CheckedTier::as_written(tier);
             match self.find_backend(&tier.source).map_err(blame)? {
                 Found::NotHere(error) => warnings.push(blame(error).to_string()),
@@ -218,8 +225,46 @@ impl Builder {
         let lookup_timeout = tier.lookup_timeout.unwrap_or(LOOKUP_TIMEOUT);
         let audit = tier.audit.clone();
         let shares = tier.quotas.as_ref().map(|quotas| quotas.resolve(capacity)).transpose()?;
-        Ok(Plan { factory, settings, description, capacity, policy, shares, lookup_timeout, audit })
+        Ok(Plan {
+            factory,
+            settings,
+            description,
+            capacity,
+            policy,
+            shares,
+            write: tier.write,
+            ttl: tier.ttl,
+            lookup_timeout,
+            audit,
+        })
     }
+}
+
+/// `planned` is the nearest tier above whose backend is on this machine.
+fn check_write_mode(
+    tier: &TierConfig,
+    above: Option<&CheckedTier>,
+    planned: Option<&Plan>,
+) -> Result<()> {
+    let storage = |above: &CheckedTier| {
+        planned.filter(|plan| plan.settings.tier == above.name).map(|it| it.description.storage)
+    };
+    let problem = match (tier.write, above) {
+        (WriteMode::Always, _) => return Ok(()),
+        (_, None) => "needs a faster tier; put a `cpu` tier above this one, or remove it".into(),
+        _ if tier.read_only => "is given with read_only; keep one".into(),
+        (WriteMode::OnEvict, Some(above))
+            if storage(above).is_some_and(|it| it != Storage::Pool) =>
+        {
+            format!(
+                "needs a `cpu` tier just above, and {:?} is not one; move this tier, or write \
+                 always or on_reuse",
+                above.name
+            )
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::config(format!("write: {} {problem}", tier.write.name())))
 }
 
 fn refuse_misplaced_keys(tier: &TierConfig, is_shared: bool) -> Result<()> {
@@ -229,6 +274,7 @@ fn refuse_misplaced_keys(tier: &TierConfig, is_shared: bool) -> Result<()> {
                 ("capacity", tier.capacity.is_some()),
                 ("eviction", tier.eviction.is_some()),
                 ("quotas", tier.quotas.is_some()),
+                ("ttl", tier.ttl.is_some()),
             ],
             "other hosts write this store too, so kvrack cannot enforce that; remove it, and bound \
              the store by its own means: a lifecycle rule, maxmemory or an expiry",
@@ -255,6 +301,8 @@ impl CheckedTier {
             library,
             capacity_bytes: tier.capacity,
             eviction,
+            write: tier.write,
+            ttl_seconds: tier.ttl.map(|ttl| ttl.as_secs_f64()),
             shared: false,
             read_only: tier.read_only,
             audit: tier.audit.clone(),

@@ -16,9 +16,10 @@ use crate::{
     hub::Hub,
     marks::Marks,
     service,
-    state::{Events, Index, Lane, Shares, Shelf, State},
+    state::{Events, Index, Shares, Shelf, State},
     tier::{
-        Segments, Tier, blocking, follow_drops, follow_retirements, recover, run_writer, within,
+        Segments, Tier, blocking, follow_drops, follow_retirements, follow_ttl, recover,
+        run_writer, within,
     },
 };
 
@@ -65,7 +66,7 @@ impl Builder {
         let (options, runtime) =
             (PoolOptions { capacity, preallocate, hugepages, numa }, Handle::current());
         let pool = blocking(move || Pool::new(&options, runtime)).await??;
-        let tiers = open_tiers(&plans).await?;
+        let tiers: Arc<[Tier]> = open_tiers(&plans).await?.into();
         tiers.iter().flat_map(notices).for_each(|notice| tracing::warn!("{notice}"));
 
         let mark_files: Vec<_> = (tiers.iter().zip(&plans))
@@ -74,7 +75,7 @@ impl Builder {
             .collect();
         let state = Marks::load(&mark_files).and_then(|marks| self.state(&tiers, &plans, marks));
         let state = or_close(state, &tiers).await?;
-        let hub = Arc::new(Hub::new(pool, tiers, state, mark_files));
+        let hub = Arc::new(Hub::new(pool, state, mark_files));
         tokio::spawn(follow_retirements(hub.clone()));
         let manager = service::manager(Embedded::new(hub.clone()));
         let scans =
@@ -87,22 +88,16 @@ impl Builder {
         Ok(manager)
     }
 
-    fn state(&mut self, tiers: &[Tier], plans: &[Plan], marks: Marks) -> Result<State> {
+    fn state(&mut self, tiers: &Arc<[Tier]>, plans: &[Plan], marks: Marks) -> Result<State> {
         let mut events = Events::default();
         mem::take(self.listeners.get_mut())
             .into_iter()
             .try_for_each(|listener| events.add(listener))?;
         let shelves = (tiers.iter().zip(plans)).map(|(tier, plan)| {
-            Shelf::new(
-                (plan.policy)(),
-                tier.info.footprint,
-                tier.capacity,
-                plan.shares.clone().map(Shares::new),
-            )
+            Shelf::new(tier, (plan.policy)(), plan.shares.clone().map(Shares::new))
         });
         let clock = self.clock.take().unwrap_or_else(|| Box::new(SinceStart(Instant::now())));
-        let lanes = tiers.iter().map(Lane::of).collect();
-        Ok(State::new(Index::new(shelves.collect(), clock), lanes, marks, events))
+        Ok(State::new(Index::new(shelves.collect(), clock), tiers.clone(), marks, events))
     }
 }
 
@@ -141,6 +136,8 @@ async fn open_tier(plan: &Plan) -> Result<Tier> {
         backend,
         audited,
         capacity: plan.capacity,
+        write: plan.write,
+        ttl: plan.ttl,
         timeout,
         lookup_timeout: plan.lookup_timeout,
         read_only,
@@ -181,6 +178,9 @@ async fn bring_up(hub: Arc<Hub>, tier: usize) -> Result<()> {
     // What is known of a shared tier expires anyway.
     if hub.tiers[tier].info.drops_records && !hub.tiers[tier].is_shared() {
         tokio::spawn(follow_drops(hub.clone(), tier));
+    }
+    if hub.tiers[tier].ttl.is_some() {
+        tokio::spawn(follow_ttl(hub.clone(), tier));
     }
     if is_untidy {
         hub.settle([tier].into_iter().collect()).await;

@@ -24,6 +24,7 @@ use kvrack_backend::{Error, Result};
 use kvrack_memory::Numa;
 pub use machine::{default_socket, memory_limit};
 pub use quotas::Quotas;
+use serde::Serialize;
 use serde_json::Value;
 use variables::{Override, Variables};
 
@@ -91,6 +92,10 @@ pub struct TierConfig {
     pub eviction: Option<String>,
     /// The shares that tenants keep.
     pub quotas: Option<Quotas>,
+    /// When it takes a chunk.
+    pub write: WriteMode,
+    /// How long it keeps a chunk that is neither stored nor hit.
+    pub ttl: Option<Duration>,
     /// The deadline of each operation on it.
     pub timeout: Duration,
     /// For a shared tier: how long a lookup waits for it.
@@ -101,6 +106,30 @@ pub struct TierConfig {
     pub audit: Option<AuditConfig>,
     /// The backend's options, as written. They may hold secrets, so `Debug` leaves them out.
     pub options: Value,
+}
+
+/// When a tier takes a chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WriteMode {
+    /// When it is stored.
+    Always,
+    /// When the tier just above gives it up, or cannot take it.
+    OnEvict,
+    /// When it is loaded from another tier, or is stored again after its eviction.
+    OnReuse,
+}
+
+impl WriteMode {
+    /// Its word in a config.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Always => "always",
+            Self::OnEvict => "on_evict",
+            Self::OnReuse => "on_reuse",
+        }
+    }
 }
 
 /// One entry of `listeners`.
@@ -190,6 +219,8 @@ impl fmt::Debug for TierConfig {
             .field("capacity", &self.capacity)
             .field("eviction", &self.eviction)
             .field("quotas", &self.quotas)
+            .field("write", &self.write)
+            .field("ttl", &self.ttl)
             .field("timeout", &self.timeout)
             .field("lookup_timeout", &self.lookup_timeout)
             .field("read_only", &self.read_only)

@@ -10,7 +10,7 @@ use kvrack_memory::Numa;
 use serde_json::Value;
 
 use super::{
-    Config, ListenerConfig, PoolConfig, Quotas, ServerConfig, Source, TierConfig, audit,
+    Config, ListenerConfig, PoolConfig, Quotas, ServerConfig, Source, TierConfig, WriteMode, audit,
     limits::{self, MAX_TIERS},
     machine,
 };
@@ -127,6 +127,10 @@ fn positive_size(keys: &mut Options, key: &str) -> Result<Option<u64>> {
     }
 }
 
+fn optional_duration(keys: &mut Options, key: &str) -> Result<Option<Duration>> {
+    Ok(Some(keys.duration(key, Duration::MAX)?).filter(|time| *time != Duration::MAX))
+}
+
 fn read_tiers(values: &[Value], base_dir: &Path) -> Result<Vec<TierConfig>> {
     let mut tiers: Vec<TierConfig> = Vec::new();
     for (index, (value, name)) in values.iter().zip(tier_names(values)).enumerate() {
@@ -152,8 +156,10 @@ fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
     let capacity = positive_size(keys, "capacity")?;
     let eviction = keys.text("eviction")?.map(|name| name.to_lowercase());
     let timeout = keys.duration("timeout", Settings::TIMEOUT)?;
-    let lookup_timeout =
-        Some(keys.duration("lookup_timeout", Duration::MAX)?).filter(|time| *time != Duration::MAX);
+    let lookup_timeout = optional_duration(keys, "lookup_timeout")?;
+    let modes = [WriteMode::Always, WriteMode::OnEvict, WriteMode::OnReuse];
+    let write = keys.choice("write", &modes.map(|mode| (mode.name(), mode)))?;
+    let ttl = optional_duration(keys, "ttl")?;
     let read_only = keys.bool("read_only", false)?;
     let options = keys.raw("options")?.cloned().unwrap_or(Value::Null);
     keys.finish()?;
@@ -166,6 +172,9 @@ fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
     }
     if timeout.is_zero() {
         return Err(keys.error("timeout", "is zero; write a duration such as 10s"));
+    }
+    if ttl.is_some_and(|time| time.is_zero()) {
+        return Err(keys.error("ttl", "is zero; write a duration such as 1h, or remove it"));
     }
     if lookup_timeout.is_some_and(|time| time.is_zero() || time > MAX_LOOKUP_TIMEOUT) {
         let problem =
@@ -180,6 +189,8 @@ fn read_tier(keys: &mut Options, name: String) -> Result<TierConfig> {
         source,
         capacity,
         eviction,
+        write,
+        ttl,
         timeout,
         lookup_timeout,
         read_only,

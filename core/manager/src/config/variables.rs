@@ -17,6 +17,8 @@ const TIER_KEYS: &[&str] = &[
     "capacity",
     "eviction",
     "quotas",
+    "write",
+    "ttl",
     "timeout",
     "lookup_timeout",
     "read_only",

@@ -17,7 +17,7 @@ use crate::{
 pub(super) struct Request {
     pub(super) hub: Arc<Hub>,
     pub(super) chain: Chain,
-    /// A clear after this voids it.
+    /// A clear after this voids it. A chunk that it copies from memory to a tier has this stamp.
     pub(super) stamp: Stamp,
 }
 
@@ -52,9 +52,10 @@ impl Lease {
         lease: impl FnOnce(&mut State) -> (Option<LeaseId>, usize),
     ) -> Self {
         let mut state = hub.state.lock();
+        state.drop_all_overdue();
         let (id, chunks) = if state.closed { (None, 0) } else { lease(&mut state) };
         let request =
-            Request { hub: hub.clone(), chain: chain.clone(), stamp: state.stamps.latest() };
+            Request { hub: hub.clone(), chain: chain.clone(), stamp: state.stamps.next() };
         Self { request, id, chunks }
     }
 }

@@ -144,6 +144,7 @@ impl Load {
             return None;
         }
         let (mut state, mut batch) = (hub.state.lock(), Batch::new(hub));
+        state.drop_all_overdue();
         for key in &self.request.chain.keys()[unplanned] {
             if self.window_bytes >= hub.window || self.window.len() >= MAX_AHEAD {
                 break;
@@ -194,8 +195,10 @@ impl Load {
                 return Ok((Source::Flight(flight.clone()), len));
             }
             let may_read = is_first || state.lanes[tier].reading < hub.window;
-            let staging =
-                self.staging.as_ref().filter(|_| may_read && self.is_direct(state, tier, len));
+            let staging = self
+                .staging
+                .as_ref()
+                .filter(|_| may_read && self.is_direct(state, tier, &key, len));
             let (into, staging) = match staging.and_then(|staging| staging.reserve(len)) {
                 Some(into) => (Some(into), staging.cloned()),
                 // Staging comes back as the chunks before this one are used.
@@ -213,19 +216,42 @@ impl Load {
         Err(Obstacle::Gone)
     }
 
-    /// Whether a read can pass the pool by: no faster tier would take the chunk from there.
-    fn is_direct(&self, state: &State, tier: usize, len: usize) -> bool {
+    /// Whether a read can pass the pool by: no other tier would take the chunk from there.
+    fn is_direct(&self, state: &State, tier: usize, key: &Key, len: usize) -> bool {
         let tiers = &self.request.hub.tiers;
-        tiers[tier].info.takes_device_buffers
-            && self.faster(state, tier).iter().all(|faster| !tiers[faster].fits(len))
+        let takers = || self.faster(state, tier) | (self.slower(state, tier, key) & state.ready);
+        tiers[tier].info.takes_device_buffers && takers().iter().all(|it| !tiers[it].fits(len))
     }
 
     fn faster(&self, state: &State, than: usize) -> TierSet {
         (TierSet::above(than) & state.ready) - self.full
     }
 
-    /// Counts the hit, and offers the chunk to the faster tiers. Doing that here, in the chain's
-    /// order, lets each of them see a parent before its child.
+    fn slower(&self, state: &State, than: usize, key: &Key) -> TierSet {
+        state.awaiting_reuse(than, key) - self.full
+    }
+
+    /// Offers a chunk to the faster tiers, and to the slower ones that write on reuse. Doing that on
+    /// delivery, in the chain's order, lets each of them see a parent before its child. Gives those
+    /// that turned it away.
+    fn spread(&self, state: &mut State, from: usize, chunk: &Arc<Chunk>) -> TierSet {
+        let (faster, slower) =
+            (self.faster(state, from), self.slower(state, from, &chunk.meta.key));
+        if (faster | slower).is_empty() || chunk.is_on_device() {
+            return TierSet::NONE;
+        }
+        let open = state.uncongested(chunk.meta.len);
+        // A promotion is not worth the loss of a chunk that could not be handed down.
+        let is_able = |tier: &usize| {
+            state.can_take(*tier, &chunk.meta)
+                && ((state.heirs(*tier) & state.ready) - open).is_empty()
+        };
+        let able = (faster & open).iter().filter(is_able).collect();
+        let takers = (able & state.offered(able, |_| true)) | slower;
+        takers.iter().filter(|tier| state.offer(*tier, chunk, open) == Some(false)).collect()
+    }
+
+    /// Counts the hit, and gives the chunk out.
     fn deliver(&mut self, from: usize, chunk: &Arc<Chunk>) -> Option<Buffer> {
         let (hub, key, len) = (&self.request.hub, chunk.meta.key, chunk.meta.len);
         let mut state = hub.state.lock();
@@ -237,13 +263,7 @@ impl Load {
         state.lanes[from].totals.hit_bytes += len as u64;
         state.emit(Change::Hit, from, key, len);
         state.lanes[from].totals.direct_chunks += u64::from(chunk.is_on_device());
-        for tier in self.faster(&state, from).iter().filter(|_| !chunk.is_on_device()) {
-            let stuck = state.lanes[tier].queue.is_stuck(&key);
-            let open = hub.tiers[tier].fits(len) && !stuck && !hub.is_congested(&state, tier, len);
-            if open && !state.admit(tier, chunk) {
-                self.full.insert(tier);
-            }
-        }
+        self.full = self.full | self.spread(&mut state, from, chunk);
         drop(state);
         self.window_bytes -= self.window.pop_front().map_or(0, |(_, len)| len as u64);
         self.rest.start += 1;

@@ -1,6 +1,7 @@
 //! The manager in this process.
 
 mod clear;
+mod hand_down;
 mod lease;
 mod load;
 mod room;
@@ -129,6 +130,7 @@ fn flush<'a>(hub: &'a Hub, state: &mut State) -> impl Future<Output = Result<()>
 }
 
 async fn close(hub: Arc<Hub>) -> Result<()> {
+    hand_down::before_closing(&hub).await;
     let flushed = {
         let mut state = hub.state.lock();
         let flushed = flush(&hub, &mut state);

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use kvrack_backend::{ALIGNMENT, Buffer, BufferMut, Key, Reason};
+use kvrack_backend::{ALIGNMENT, Buffer, BufferMut, Key};
 use kvrack_memory::{Fence, Shortage};
 
 use crate::{
@@ -122,7 +122,7 @@ fn relocate(hub: &Hub, tier: usize, key: Key, old: &Buffer) {
     match copy {
         Some(copy) if unchanged => state.lanes[tier].queue.put(Chunk::moved(key, copy)),
         None if unchanged && !state.index.is_leased(&key) => {
-            state.discard(tier, key, Reason::Evicted);
+            state.give_up(tier, key, Default::default());
         }
         _ => {}
     }

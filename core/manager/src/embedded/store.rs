@@ -1,4 +1,4 @@
-//! The way in: reserve a pool buffer, let the caller fill it, and offer it to every tier.
+//! The way in: reserve a pool buffer, let the caller fill it, and offer it to the tiers.
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
@@ -23,6 +23,8 @@ struct Route {
     wanted: TierSet,
     /// Those of them that can take it.
     takers: TierSet,
+    /// The tiers whose queues had room, for it or for what it pushes out of a faster tier.
+    open: TierSet,
 }
 
 enum Next {
@@ -98,28 +100,33 @@ impl Store {
         let hub = self.hub.clone();
         let mut state = hub.state.lock();
         let fitting = hub.tiers_where(|tier| tier.fits(self.len)) & state.ready;
-        let congested: TierSet =
-            fitting.iter().filter(|tier| hub.is_congested(&state, *tier, self.len)).collect();
+        let open = state.uncongested(self.len);
+        let congested = fitting - open;
         // A queue that only late calls hold up may stay full for ever.
         let draining: TierSet =
             congested.iter().filter(|tier| !state.lanes[*tier].queue.is_idle()).collect();
         let writable = hub.tiers_where(|tier| !tier.read_only);
         let persistent = hub.tiers_where(|tier| tier.info.storage == Storage::Persistent);
         while let Some(index) = self.rest.clone().next().filter(|_| !self.is_void(&state)) {
-            let holders = state.index.holders(&self.chain.keys()[index]);
+            let key = self.chain.keys()[index];
+            let holders = state.index.holders(&key);
+            holders.iter().for_each(|tier| state.index.stored_again(tier, &key));
             // A faster tier can wait until the chunk is loaded, unless it alone would keep it.
             let fastest = (holders & state.ready).fastest();
             let urgent = if (holders & persistent).is_empty() { persistent } else { TierSet::NONE };
-            let wanted = writable - holders - (TierSet::above(fastest.unwrap_or(0)) - urgent);
+            let offered = writable & state.offered(fitting, |tier| state.has_come_back(tier, &key));
+            let wanted = offered - holders - (TierSet::above(fastest.unwrap_or(0)) - urgent);
             let takers = (wanted & fitting) - congested;
-            if patient && !(wanted & draining).is_empty() {
+            let reached = takers.iter().fold(wanted, |all, tier| all | state.heirs(tier));
+            if patient && !(reached & draining).is_empty() {
                 return Next::Congested;
             } else if !takers.is_empty() {
-                return Next::Write(Route { index, wanted, takers });
+                return Next::Write(Route { index, wanted, takers, open });
             } else if fastest.is_none() {
                 break;
             }
             wanted.iter().for_each(|tier| state.lanes[tier].totals.dropped_writes += 1);
+            state.saw(&[key], self.len);
             self.accepted += 1;
             self.rest.start += 1;
         }
@@ -128,6 +135,7 @@ impl Store {
     }
 
     fn drop_rest(&mut self, state: &mut State) {
+        state.saw(&self.chain.keys()[self.rest.clone()], self.len);
         state.totals.dropped_chunks += self.rest.len() as u64;
         self.rest.start = self.rest.end;
     }
@@ -186,14 +194,19 @@ impl Storing for Store {
         let mut kept = false;
         for tier in route.wanted.iter() {
             if takers.contains(tier) && !state.lanes[tier].queue.is_stuck(&chunk.meta.key) {
-                let admitted = state.admit(tier, &chunk);
+                let admitted = state.admit(tier, &chunk, route.open);
                 state.lanes[tier].totals.direct_chunks +=
                     u64::from(admitted && chunk.is_on_device());
                 kept |= admitted;
             } else {
                 state.lanes[tier].totals.dropped_writes += 1;
+                // Otherwise its heir is among those that are wanted.
+                if route.takers.contains(tier) {
+                    state.hand_down(tier, &chunk, route.open);
+                }
             }
         }
+        state.saw(&[chunk.meta.key], self.len);
         state.totals.stored_chunks += 1;
         self.accepted += usize::from(kept || !state.index.holders(&chunk.meta.key).is_empty());
     }

@@ -6,12 +6,14 @@ use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Footprint, Key, Parent,
 use kvrack_collections::KeyMap;
 use tokio::time::Instant;
 
-use super::{Shares, TierSet, prefix::longest_prefix};
+use super::{Shares, TierSet, prefix::longest_prefix, ttl::Deadlines};
 use crate::{
     Chain, Clock,
     chunk::Meta,
+    config::WriteMode,
     identity::{Owner, chain::Shard},
     marks::Target,
+    tier::Tier,
 };
 
 /// How long a lease protects its chunks.
@@ -35,18 +37,32 @@ pub(crate) struct Shelf {
     footprint: Footprint,
     capacity: u64,
     shares: Option<Shares>,
+    deadlines: Option<Deadlines>,
+    /// Whether a chunk may come before its parent, which a faster tier still holds.
+    writes_late: bool,
     pub(crate) used: u64,
     pub(crate) chunks: u64,
 }
 
 impl Shelf {
     pub(crate) fn new(
+        tier: &Tier,
         policy: Box<dyn EvictionPolicy>,
-        footprint: Footprint,
-        capacity: u64,
         shares: Option<Shares>,
     ) -> Self {
-        Self { policy, footprint, capacity, shares, used: footprint.fixed, chunks: 0 }
+        let (footprint, capacity) = (tier.info.footprint, tier.capacity);
+        let (deadlines, writes_late) =
+            (tier.ttl.map(Deadlines::new), tier.write != WriteMode::Always);
+        Self {
+            policy,
+            footprint,
+            capacity,
+            shares,
+            deadlines,
+            writes_late,
+            used: footprint.fixed,
+            chunks: 0,
+        }
     }
 
     pub(crate) fn is_overfull(&self) -> bool {
@@ -61,6 +77,7 @@ pub(crate) struct LeaseId(Instant, u64);
 pub(crate) struct Index {
     entries: KeyMap<Entry>,
     pub(crate) shelves: Vec<Shelf>,
+    pub(super) with_ttl: TierSet,
     leases: BTreeMap<LeaseId, Vec<ChunkId>>,
     leases_given: u64,
     clock: Box<dyn Clock>,
@@ -68,7 +85,15 @@ pub(crate) struct Index {
 
 impl Index {
     pub(crate) fn new(shelves: Vec<Shelf>, clock: Box<dyn Clock>) -> Self {
-        Self { entries: KeyMap::default(), shelves, leases: [].into(), leases_given: 0, clock }
+        let with_ttl = (0..shelves.len()).filter(|it| shelves[*it].deadlines.is_some()).collect();
+        Self {
+            entries: KeyMap::default(),
+            shelves,
+            with_ttl,
+            leases: [].into(),
+            leases_given: 0,
+            clock,
+        }
     }
 
     /// The tiers that hold a chunk, and its length.
@@ -103,7 +128,8 @@ impl Index {
     }
 
     /// Adds a chunk to a tier, which may overfill it. `restored` says that the tier had it at start.
-    /// It is refused if the tier has it, or if another tier has it with another length.
+    /// It is refused if the tier has it, if another tier has it with another length, or if its
+    /// record has outlived the `ttl`.
     pub(crate) fn insert(&mut self, tier: usize, meta: &Meta, restored: bool) -> bool {
         let Some(len) = NonZeroU32::new(meta.len as u32) else { return false };
         let (leases, mut holders) = match self.entries.get(meta.key.as_bytes()) {
@@ -112,9 +138,12 @@ impl Index {
             Some(old) => (old.leases, old.holders),
             None => (0, TierSet::NONE),
         };
-        let parent = meta.parent.map_or(Parent::None, |parent| {
-            self.id_in(tier, &parent).map_or(Parent::Absent, Parent::Held)
-        });
+        let deadlines = self.shelves[tier].deadlines.as_ref();
+        let left = deadlines.filter(|_| restored).map(|deadlines| deadlines.left(meta.stamp));
+        if left == Some(Duration::ZERO) {
+            return false;
+        }
+        let parent = meta.parent.map_or(Parent::None, |parent| self.parent(tier, &parent));
         holders.insert(tier);
         let (model, tenant) = (meta.owner.model as u32, meta.owner.tenant as u32);
         let entry = Entry { len, model, tenant, leases, holders, shard: meta.shard };
@@ -125,11 +154,25 @@ impl Index {
         shelf.used += candidate.bytes;
         shelf.chunks += 1;
         shelf.shares.iter_mut().for_each(|it| it.add(tenant, candidate.bytes as i64));
+        let now = self.clock.now();
+        match (&mut shelf.deadlines, left) {
+            (Some(deadlines), Some(left)) => deadlines.set(candidate.id, now.saturating_add(left)),
+            (Some(deadlines), None) => deadlines.renew(candidate.id, now),
+            (None, _) => {}
+        }
         match restored {
-            true => shelf.policy.restore(&candidate, self.clock.now()),
-            false => shelf.policy.insert(&candidate, self.clock.now()),
+            true => shelf.policy.restore(&candidate, now),
+            false => shelf.policy.insert(&candidate, now),
         }
         true
+    }
+
+    fn parent(&self, tier: usize, key: &Key) -> Parent {
+        let above = || {
+            let faster = TierSet::above(if self.shelves[tier].writes_late { tier } else { 0 });
+            faster.iter().find_map(|faster| self.id_in(faster, key)).map(Parent::Above)
+        };
+        self.id_in(tier, key).map(Parent::Held).or_else(above).unwrap_or(Parent::Absent)
     }
 
     /// Takes a chunk out of a tier, and gives its length if it was there.
@@ -142,6 +185,7 @@ impl Index {
         shelf.chunks -= 1;
         let (tenant, bytes) = (entry.tenant, shelf.footprint.of(len) as i64);
         shelf.shares.iter_mut().for_each(|it| it.add(tenant, -bytes));
+        shelf.deadlines.iter_mut().for_each(|deadlines| deadlines.remove(id));
         shelf.policy.remove(id, reason, self.clock.now());
         self.forget_if_unused(id);
         Some(len)
@@ -208,10 +252,17 @@ impl Index {
     fn leasable(&self, key: &Key, usable: TierSet) -> Option<ChunkId> {
         let id = self.entries.id(key.as_bytes())?;
         let (_, entry) = self.entries.at(id)?;
-        (!(entry.holders & usable).is_empty() && entry.leases < u16::MAX).then_some(ChunkId(id))
+        let is_overdue = |tier: &usize| {
+            let deadlines = self.shelves[*tier].deadlines.as_ref();
+            deadlines.is_some_and(|it| it.is_overdue(ChunkId(id), self.clock.now()))
+        };
+        let overdue = (entry.holders & self.with_ttl).iter().filter(is_overdue).collect();
+        (!((entry.holders & usable) - overdue).is_empty() && entry.leases < u16::MAX)
+            .then_some(ChunkId(id))
     }
 
     fn lease(&mut self, mut ids: Vec<ChunkId>) -> Option<LeaseId> {
+        self.keep_alive(&ids);
         ids.retain(|id| {
             let entry = self.entries.at_mut(id.0).filter(|entry| entry.leases < u16::MAX);
             entry.map(|entry| entry.leases += 1).is_some()
@@ -262,6 +313,39 @@ impl Index {
         let ids: Vec<_> =
             keys.iter().filter_map(|key| self.entries.id(key.as_bytes())).map(ChunkId).collect();
         self.tell_policies(&ids, |policy, chain, now| policy.extend(chain, now));
+        self.keep_alive(&ids);
+    }
+
+    /// Starts a chunk's time to live in a tier again, if it is there.
+    pub(crate) fn stored_again(&mut self, tier: usize, key: &Key) {
+        if self.with_ttl.contains(tier)
+            && let Some(id) = self.id_in(tier, key)
+            && let Some(deadlines) = &mut self.shelves[tier].deadlines
+        {
+            deadlines.renew(id, self.clock.now());
+        }
+    }
+
+    /// Starts the time to live of these chunks again, wherever it has not run out.
+    fn keep_alive(&mut self, ids: &[ChunkId]) {
+        for tier in self.with_ttl.iter() {
+            let Some(deadlines) = &mut self.shelves[tier].deadlines else { continue };
+            let now = self.clock.now();
+            for id in ids {
+                let is_held = self.entries.at(id.0).is_some_and(|it| it.1.holders.contains(tier));
+                if is_held && !deadlines.is_overdue(*id, now) {
+                    deadlines.renew(*id, now);
+                }
+            }
+        }
+    }
+
+    /// Up to `count` chunks that have outlived a tier's `ttl` and have no lease.
+    pub(super) fn overdue(&mut self, tier: usize, count: usize) -> Vec<Key> {
+        self.expire_leases();
+        let ids = self.shelves[tier].deadlines.iter().flat_map(|it| it.overdue(self.clock.now()));
+        let free = ids.filter_map(|id| self.entries.at(id.0)).filter(|it| it.1.leases == 0);
+        free.map(|(key, _)| Key::new(*key)).take(count).collect()
     }
 
     fn tell_policies(

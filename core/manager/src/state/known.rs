@@ -111,8 +111,9 @@ impl State {
         }
     }
 
-    /// Forgets what is too old to be believed.
+    /// Forgets what is too old to be believed, or to be kept.
     pub(crate) fn expire_all(&mut self) {
+        self.drop_all_overdue();
         (0..self.lanes.len()).for_each(|tier| self.expire(tier, self.lanes[tier].known.lifetime));
     }
 

@@ -9,10 +9,13 @@ mod events;
 mod health;
 mod index;
 mod known;
+mod modes;
 mod prefix;
 mod queue;
+mod seen;
 mod shares;
 mod tier_set;
+mod ttl;
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -20,9 +23,10 @@ use std::{
 };
 
 use kvrack_backend::{Change, Key, Reason, Result};
+use kvrack_collections::KeyMap;
 use tokio::time::Instant;
 
-use self::{breaker::Breaker, known::Known, queue::Queue};
+use self::{breaker::Breaker, known::Known, queue::Queue, seen::Seen};
 pub(crate) use self::{
     breaker::STRIKES,
     events::Events,
@@ -34,12 +38,14 @@ pub(crate) use self::{
 use crate::{
     Status, TierStatus,
     chunk::{Chunk, Meta},
+    config::WriteMode,
     hub::closed,
     marks::{Marks, Stamps, Target},
     tier::{Flight, Tier},
 };
 
 pub(crate) struct State {
+    pub(crate) tiers: Arc<[Tier]>,
     pub(crate) index: Index,
     /// One for each tier.
     pub(crate) lanes: Vec<Lane>,
@@ -62,6 +68,12 @@ pub(crate) struct Lane {
     /// The chunks whose expiry has been started again, and since when that is remembered.
     pub(crate) renewed: (Option<Instant>, HashSet<Key>),
     pub(crate) queue: Queue,
+    /// The bytes that may wait in it, unless the tier keeps pool buffers.
+    pub(crate) queue_limit: u64,
+    /// What its chunks' headers will need, if it has an [heir](State::heir).
+    pub(crate) metas: KeyMap<Meta>,
+    /// The keys that were stored lately, if it writes on reuse.
+    seen: Option<Seen>,
     pub(crate) breaker: Breaker,
     pub(crate) totals: TierStatus,
     /// Whether the index has the records that the backend had at start.
@@ -81,17 +93,28 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
-    pub(crate) fn of(tier: &Tier) -> Self {
+    fn of(tier: &Tier, above: &[Tier]) -> Self {
+        // A key must be remembered while the faster tiers hold its chunk, and then for as long as
+        // this one would have.
+        let span = above.iter().fold(tier.capacity, |sum, it| sum.saturating_add(it.capacity));
+        let seen = (tier.write == WriteMode::OnReuse).then(|| Seen::new(span));
         let known = Known::new(tier.info.expiry);
-        Self { name: tier.name.clone(), is_shared: tier.is_shared(), known, ..Self::default() }
+        Self {
+            name: tier.name.clone(),
+            is_shared: tier.is_shared(),
+            known,
+            seen,
+            ..Self::default()
+        }
     }
 }
 
 impl State {
-    pub(crate) fn new(index: Index, lanes: Vec<Lane>, marks: Marks, events: Events) -> Self {
+    pub(crate) fn new(index: Index, tiers: Arc<[Tier]>, marks: Marks, events: Events) -> Self {
         Self {
+            lanes: tiers.iter().enumerate().map(|(at, it)| Lane::of(it, &tiers[..at])).collect(),
+            tiers,
             index,
-            lanes,
             ready: TierSet::NONE,
 
             stamps: Stamps::after(marks.latest()),
@@ -103,22 +126,28 @@ impl State {
     }
 
     /// Offers a chunk to a tier, and says whether the tier now has it. Its policy makes room, or
-    /// gives up the new chunk itself, which counts as an eviction.
-    pub(crate) fn admit(&mut self, tier: usize, chunk: &Arc<Chunk>) -> bool {
+    /// gives up the new chunk itself, which counts as an eviction. What it gives up may be handed
+    /// down to the tiers whose queues are `open`.
+    pub(crate) fn admit(&mut self, tier: usize, chunk: &Arc<Chunk>, open: TierSet) -> bool {
         let Meta { key, len, .. } = chunk.meta;
         if !self.index.insert(tier, &chunk.meta, false) {
+            self.index.stored_again(tier, &key);
             return self.index.holders(&key).contains(tier);
         }
         while self.index.shelves[tier].is_overfull() {
             let victim = self.index.victim(tier, Some(&key), |_| true).unwrap_or(key);
             let is_turned_away = self.index.siblings(victim).any(|sibling| sibling == key);
             if is_turned_away {
+                self.hand_down(tier, chunk, open);
                 self.index.remove(tier, &key, Reason::Evicted);
                 self.lanes[tier].totals.evicted_chunks += 1;
-                self.evict_ranks(tier, chunk.meta.shard.siblings(key));
+                self.evict_ranks(tier, chunk.meta.shard.siblings(key), open);
                 return false;
             }
-            self.evict_ranks(tier, self.index.siblings(victim));
+            self.evict_ranks(tier, self.index.siblings(victim), open);
+        }
+        if self.heir(tier).is_some() {
+            self.lanes[tier].metas.insert(*key.as_bytes(), chunk.meta.clone());
         }
         self.retry_leftovers(tier, 2);
         self.lanes[tier].queue.put(chunk.clone());
@@ -132,6 +161,7 @@ impl State {
         let len = self.index.remove(tier, &key, reason)?;
         let lane = &mut self.lanes[tier];
         lane.queue.remove(key);
+        lane.metas.remove(key.as_bytes());
         lane.flights.remove(&key);
         lane.read_failures.remove(&key);
         match reason {
@@ -146,7 +176,11 @@ impl State {
 
     /// Evicts `bytes` of chunks that take room now, as those in a queue do not, and says whether
     /// there was any. It stops if the policy would sooner give up the `newcomer`, which it leaves.
+    ///
+    /// A chunk that is handed down keeps its buffer until it is written. So only an empty queue
+    /// gets any: a caller that cannot wait for it calls again, and that frees memory at once.
     pub(crate) fn evict(&mut self, tier: usize, bytes: usize, newcomer: Option<&Key>) -> bool {
+        let open = (0..self.lanes.len()).filter(|it| self.lanes[*it].queue.bytes() == 0).collect();
         let mut freed = 0;
         while freed < bytes {
             let lanes = &self.lanes;
@@ -155,16 +189,19 @@ impl State {
             let spares =
                 |victim: &Key| self.index.siblings(*victim).all(|key| Some(&key) != newcomer);
             let Some(victim) = victim.filter(spares) else { break };
-            freed += self.evict_ranks(tier, self.index.siblings(victim));
+            freed += self.evict_ranks(tier, self.index.siblings(victim), open);
         }
         freed > 0
     }
 
     /// A chunk that lacks one rank is of no use on any, so they go together. Gives their length.
-    fn evict_ranks(&mut self, tier: usize, ranks: impl Iterator<Item = Key>) -> usize {
-        let evict = |key| {
-            (!self.index.is_leased(&key)).then(|| self.discard(tier, key, Reason::Evicted))?
-        };
+    fn evict_ranks(
+        &mut self,
+        tier: usize,
+        ranks: impl Iterator<Item = Key>,
+        open: TierSet,
+    ) -> usize {
+        let evict = |key| (!self.index.is_leased(&key)).then(|| self.give_up(tier, key, open))?;
         ranks.filter_map(evict).sum()
     }
 
@@ -180,6 +217,24 @@ impl State {
             }
         }
         Ok(())
+    }
+
+    /// Whether a tier's queue has no room for `len` more bytes. An empty one takes any chunk.
+    pub(crate) fn is_congested(&self, tier: usize, len: usize) -> bool {
+        let (queued, limit) = (self.lanes[tier].queue.bytes(), self.lanes[tier].queue_limit);
+        !self.tiers[tier].keeps_pool_buffers() && queued > 0 && queued + len as u64 > limit
+    }
+
+    /// The tiers whose queues have room for `len` more bytes.
+    pub(crate) fn uncongested(&self, len: usize) -> TierSet {
+        (0..self.tiers.len()).filter(|tier| !self.is_congested(*tier, len)).collect()
+    }
+
+    /// Whether a tier could take a chunk now, were there room in its queue.
+    pub(crate) fn can_take(&self, tier: usize, meta: &Meta) -> bool {
+        self.ready.contains(tier)
+            && self.tiers[tier].fits(meta.len)
+            && !self.lanes[tier].queue.is_stuck(&meta.key)
     }
 
     /// A chunk that is still in some queue, and so needs no read.

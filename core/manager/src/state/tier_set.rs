@@ -2,7 +2,7 @@
 
 use std::{
     iter,
-    ops::{BitAnd, Sub},
+    ops::{BitAnd, BitOr, Sub},
 };
 
 /// Tiers by their position in the config, of which there are at most 16.
@@ -54,6 +54,14 @@ impl BitAnd for TierSet {
 
     fn bitand(self, other: Self) -> Self {
         Self(self.0 & other.0)
+    }
+}
+
+impl BitOr for TierSet {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
     }
 }
 

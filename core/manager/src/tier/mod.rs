@@ -7,6 +7,7 @@ mod recovery;
 mod renewal;
 mod segments;
 mod trail;
+mod ttl;
 mod upload;
 mod writer;
 
@@ -18,12 +19,13 @@ use tokio::task::{self, JoinError, JoinHandle};
 pub(crate) use self::{
     drops::follow_drops,
     reader::{Flight, fly},
-    recovery::recover,
+    recovery::{most_useful_first, recover},
     renewal::renew,
     segments::{Segments, follow_retirements},
+    ttl::follow_ttl,
     writer::run_writer,
 };
-use crate::audit::Audited;
+use crate::{audit::Audited, config::WriteMode};
 
 /// A batch ends once it has this many bytes, so that its first chunks need not wait for many more.
 pub(crate) const CALL_BYTES: usize = 4 << 20;
@@ -37,6 +39,8 @@ pub(crate) struct Tier {
     pub(crate) audited: Option<Arc<Audited>>,
     pub(crate) info: Info,
     pub(crate) capacity: u64,
+    pub(crate) write: WriteMode,
+    pub(crate) ttl: Option<Duration>,
     pub(crate) timeout: Duration,
     pub(crate) lookup_timeout: Duration,
     pub(crate) read_only: bool,

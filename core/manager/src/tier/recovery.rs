@@ -60,11 +60,12 @@ async fn scan(tier: &Tier) -> Result<(KeyMap<Meta>, Vec<Key>)> {
 }
 
 /// The latest stored first, but each after its parent, so that any cut leaves only prefixes.
-fn most_useful_first(records: &KeyMap<Meta>) -> Vec<u32> {
+pub(crate) fn most_useful_first(records: &KeyMap<Meta>) -> Vec<u32> {
     let mut by_age: Vec<_> =
         records.iter_from(0).map(|(id, _, meta)| (Reverse(meta.stamp), id)).collect();
     by_age.sort_unstable();
-    let (mut order, mut placed) = (Vec::with_capacity(by_age.len()), vec![false; by_age.len()]);
+    let ids = by_age.iter().map(|(_, id)| *id as usize + 1).max().unwrap_or(0);
+    let (mut order, mut placed) = (Vec::with_capacity(by_age.len()), vec![false; ids]);
     for (_, id) in by_age {
         let (start, mut next) = (order.len(), Some(id));
         while let Some(id) = next.filter(|id| !mem::replace(&mut placed[*id as usize], true)) {

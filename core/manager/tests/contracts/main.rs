@@ -17,4 +17,6 @@ mod recovery;
 mod rig;
 mod shared;
 mod start_up;
+mod ttl;
+mod write_modes;
 mod wrong_bytes;

@@ -30,14 +30,22 @@ async fn traffic(manager: &Manager, seed: u64) -> usize {
 
 #[tokio::test(start_paused = true)]
 async fn no_byte_is_wrong_and_nothing_leaks_whatever_fails() {
-    for seed in 0..12 {
+    for seed in 0..20 {
         let rig = Rig { staging: MIB, ..Rig::new() };
         let faults = json!({"error": 0.03, "hang": 0.002, "short_read": 0.02, "damage": 0.02, "late": 0.005});
         let options =
             json!({"seed": seed, "latency": "5ms", "capacity": "1500kB", "faults": faults});
         let policy = ["lru", "fifo", "lfu", "mru"][seed as usize % 4].into();
         let faulty = with(with(slow(2 * MIB), "options", options), "eviction", policy);
-        let manager = rig.open(&[cpu(MIB / 2), faulty][usize::from(seed % 3 == 0)..]).await;
+        let tiers = match seed % 5 {
+            0 => vec![faulty],
+            1 | 2 => vec![cpu(MIB / 2), faulty],
+            3 => vec![cpu(MIB / 2), with(faulty, "write", json!("on_evict"))],
+            _ => vec![cpu(MIB / 2), with(faulty, "write", json!("on_reuse"))],
+        };
+        let ttl = if seed < 10 { json!(null) } else { json!("15s") };
+        let tiers: Vec<_> = tiers.into_iter().map(|tier| with(tier, "ttl", ttl.clone())).collect();
+        let manager = rig.open(&tiers).await;
         let loaded = join_all((0..4).map(|caller| traffic(&manager, seed * 4 + caller))).await;
         assert!(loaded.iter().sum::<usize>() > 0);
         rig.slow.heal();
