@@ -6,4 +6,4 @@ pub mod nvidia;
 mod plugin;
 pub mod prompts;
 
-pub use plugin::plugin;
+pub use plugin::{cargo, plugin};

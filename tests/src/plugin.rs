@@ -22,6 +22,19 @@ pub fn plugin(package: &str) -> PathBuf {
     built.entry(package.to_owned()).or_insert_with(|| build(package)).clone()
 }
 
+/// Cargo, without the variables that it gave this test. Some build scripts watch those, and all
+/// that depends on them would be built again.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    let is_ours = |name: &str| {
+        ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"].iter().any(|it| name.starts_with(it))
+    };
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_ours)) {
+        cargo.env_remove(name);
+    }
+    cargo
+}
+
 fn build(package: &str) -> PathBuf {
     let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
     // A package alone has other features than the whole workspace, and would build it all again.
@@ -30,7 +43,7 @@ fn build(package: &str) -> PathBuf {
         None => &["--package", package],
     };
     let is_its = |id: &str| id.contains(&format!("#{package}@"));
-    let output = Command::new(env!("CARGO"))
+    let output = cargo()
         .args(["build", "--message-format=json-render-diagnostics", "--profile", profile])
         .args(selection)
         .current_dir(env!("CARGO_MANIFEST_DIR"))

@@ -20,7 +20,7 @@ pub enum Reason {
     Missing,
     /// Writing its record failed.
     WriteFailed,
-    /// The tier is shared, and has to be asked again.
+    /// Its time to live has run out, or the tier is shared and has to be asked again.
     Expired,
     /// A reason of a later kvrack, as a plugin hears it.
     Other,

@@ -5,7 +5,6 @@ use std::{
     io::{BufRead, BufReader},
     os::unix::fs::symlink,
     path::{Path, PathBuf},
-    process::Command,
     sync::LazyLock,
 };
 
@@ -25,7 +24,7 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
         Some(_) => &["--workspace", "--all-targets"],
         None => &["--package", "kvrack-files", "--package", "kvrack-events"],
     };
-    let mut cargo = Command::new(env!("CARGO"));
+    let mut cargo = kvrack_tests::cargo();
     cargo.current_dir(EXAMPLES).arg("build").args(selection).arg("--target-dir").arg(&target);
     Run::of(&mut cargo).ok();
     target

@@ -20,7 +20,7 @@ use self::{
 /// Makes a policy for one tier.
 pub(crate) type MakePolicy = Arc<dyn Fn() -> Box<dyn EvictionPolicy> + Send + Sync>;
 
-pub(crate) const DEFAULT: &str = "lru";
+pub(crate) const DEFAULT: &str = "learned";
 
 /// For a shared tier, which evicts by itself.
 pub(crate) fn none() -> MakePolicy {

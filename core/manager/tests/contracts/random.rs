@@ -35,7 +35,7 @@ async fn no_byte_is_wrong_and_nothing_leaks_whatever_fails() {
         let faults = json!({"error": 0.03, "hang": 0.002, "short_read": 0.02, "damage": 0.02, "late": 0.005});
         let options =
             json!({"seed": seed, "latency": "5ms", "capacity": "1500kB", "faults": faults});
-        let policy = ["lru", "fifo", "lfu", "mru"][seed as usize % 4].into();
+        let policy = ["learned", "lru", "fifo", "lfu", "mru"][seed as usize % 5].into();
         let faulty = with(with(slow(2 * MIB), "options", options), "eviction", policy);
         let tiers = match seed % 5 {
             0 => vec![faulty],

@@ -68,13 +68,19 @@ struct Cache {
 }
 
 impl Cache {
-    /// A tier with this many entries, and the bytes outside the pool that each has taken.
+    /// A tier with this many entries, and the bytes outside the pool that each has taken. It has
+    /// `lru`, since `bench eviction` measures what `learned` adds.
     async fn fill(scratch: &Path, backend: &str, entries: usize) -> Result<(Self, f64)> {
         let options = if backend == "disk" { json!({"path": "tier"}) } else { json!({}) };
         let capacity =
             entries * ALIGNMENT + if backend == "disk" { entries * ALIGNMENT / 2 } else { 0 };
         let before = heap_bytes()?;
-        let manager = open(scratch, json!({"type": backend, "options": options}), capacity).await?;
+        let manager = open(
+            scratch,
+            json!({"type": backend, "eviction": "lru", "options": options}),
+            capacity,
+        )
+        .await?;
         let (namespace, prompts) =
             (Namespace::builder("bench").build()?, (entries / CHUNKS) as u32);
         for prompt in 0..prompts {

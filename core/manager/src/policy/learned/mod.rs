@@ -152,7 +152,9 @@ impl EvictionPolicy for Learned {
         self.now = (self.now + TICK).max(now.as_millis().min((u64::MAX / 2).into()) as u64);
         self.history.add(keys, self.now, &mut self.random);
         (self.requests, self.chosen) = (self.requests + 1, None);
-        self.learn();
+        if self.history.reuses > 0 {
+            self.learn();
+        }
     }
 
     fn store(&mut self, keys: &[Key], now: Duration) {
