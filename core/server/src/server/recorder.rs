@@ -1,10 +1,10 @@
 //! Writes the server's lookups as a trace, for `kvrack plan`. It never holds a lookup up.
 
 use std::{
-    fs::{File, OpenOptions},
+    fs::{File, Permissions},
     hash::{BuildHasher, RandomState},
     io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::Path,
     sync::{Once, mpsc},
     thread,
@@ -13,12 +13,14 @@ use std::{
 
 use kvrack_backend::{Error, Result};
 use kvrack_manager::Chain;
+use rustix::fs::{OFlags, fcntl_setfl};
 use serde::Serialize;
 use tokio::sync::oneshot;
 
 /// What one id of a trace stands for, whatever the engine's chunks.
 const BLOCK_TOKENS: usize = 512;
 const BACKLOG: usize = 1024;
+const OWNER_ONLY: u32 = 0o600;
 /// Many tools read JSON's numbers as floats, which have this many bits.
 const ID_BITS: u32 = f64::MANTISSA_DIGITS;
 
@@ -45,10 +47,7 @@ pub(super) struct Recorder {
 
 impl Recorder {
     pub(super) fn open(path: &Path) -> Result<Self> {
-        let mut options = OpenOptions::new();
-        // A pipe with no reader is refused, and not waited for.
-        options.create(true).append(true).mode(0o600).custom_flags(libc::O_NONBLOCK);
-        let file = options.open(path).map_err(|error| {
+        let file = open_trace(path).map_err(|error| {
             Error::config(format!(
                 "server.record: {}: {error}; name a file that can be written",
                 path.display()
@@ -88,6 +87,22 @@ impl Recorder {
     }
 }
 
+fn open_trace(path: &Path) -> io::Result<File> {
+    // A pipe with no reader is refused, and not waited for. One with a slow reader is.
+    let (mut options, no_wait) = (File::options(), OFlags::NONBLOCK.bits().cast_signed());
+    let file =
+        options.create(true).append(true).mode(OWNER_ONLY).custom_flags(no_wait).open(path)?;
+    fcntl_setfl(&file, OFlags::APPEND)?;
+    // What stands behind a link such as /dev/stdout is not the trace's own.
+    if file.metadata()?.is_file()
+        && !path.is_symlink()
+        && let Err(error) = file.set_permissions(Permissions::from_mode(OWNER_ONLY))
+    {
+        tracing::warn!("server.record: others may read {path:?}: {error}; run `chmod 600` on it");
+    }
+    Ok(file)
+}
+
 fn write_all(mut file: &File, jobs: mpsc::Receiver<Job>) -> io::Result<()> {
     for job in jobs {
         let Job::Write(line) = job else { continue };
@@ -97,4 +112,30 @@ fn write_all(mut file: &File, jobs: mpsc::Receiver<Job>) -> io::Result<()> {
         file.write_all(&text).inspect_err(|_| drop(file.set_len(len)))?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::{CWD, Mode, fcntl_getfl, mkfifoat};
+
+    use super::*;
+
+    #[test]
+    fn a_pipe_needs_a_reader_and_then_waits_for_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("pipe");
+        mkfifoat(CWD, &path, Mode::RWXU).unwrap();
+        assert!(open_trace(&path).is_err());
+        let _reader = File::options().read(true).write(true).open(&path).unwrap();
+        let flags = fcntl_getfl(open_trace(&path).unwrap()).unwrap();
+        assert_eq!(flags & (OFlags::NONBLOCK | OFlags::APPEND), OFlags::APPEND);
+    }
+
+    #[test]
+    fn a_file_that_others_could_read_becomes_the_owners_alone() {
+        let old = tempfile::NamedTempFile::new().unwrap();
+        old.as_file().set_permissions(Permissions::from_mode(0o644)).unwrap();
+        let file = open_trace(old.path()).unwrap();
+        assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, OWNER_ONLY);
+    }
 }
