@@ -2,6 +2,7 @@
 
 mod learned;
 mod lfu;
+mod lineage;
 mod list;
 mod none;
 mod ordered;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Parent, Reason};
 
-use super::list::List;
+use super::{lineage::Lineage, list::List};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Order {
@@ -18,13 +18,14 @@ pub(super) enum Order {
 pub(super) struct Ordered {
     order: Order,
     list: List,
+    lineage: Lineage,
     /// `mru` spares it, or a full tier would never take another chunk.
     newest: Option<ChunkId>,
 }
 
 impl Ordered {
     pub(super) fn new(order: Order) -> Self {
-        Self { order, list: List::default(), newest: None }
+        Self { order, list: List::default(), lineage: Lineage::default(), newest: None }
     }
 
     fn move_to_front(&mut self, id: &ChunkId) {
@@ -36,7 +37,13 @@ impl Ordered {
 impl EvictionPolicy for Ordered {
     fn insert(&mut self, chunk: &Candidate, _: Duration) {
         self.newest = Some(chunk.id);
+        let was_awaited = self.lineage.insert(chunk);
         match (self.order, chunk.parent) {
+            // Its children went to the front, so the head of their prompt must pass them.
+            (Order::Lru, Parent::Held(parent)) if was_awaited => {
+                self.list.push_front(chunk.id);
+                self.lineage.up_from(parent).iter().for_each(|id| self.move_to_front(id));
+            }
             (Order::Lru, Parent::Held(parent)) => self.list.insert_behind(parent, chunk.id),
             (Order::Lru, Parent::Absent) => self.list.push_back(chunk.id),
             _ => self.list.push_front(chunk.id),
@@ -44,6 +51,7 @@ impl EvictionPolicy for Ordered {
     }
 
     fn restore(&mut self, chunk: &Candidate, _: Duration) {
+        self.lineage.insert(chunk);
         self.list.push_back(chunk.id);
     }
 
@@ -73,6 +81,7 @@ impl EvictionPolicy for Ordered {
 
     fn remove(&mut self, id: ChunkId, _: Reason, _: Duration) {
         self.newest.take_if(|newest| *newest == id);
+        self.lineage.remove(id);
         self.list.remove(id);
     }
 }

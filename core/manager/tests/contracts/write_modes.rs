@@ -58,6 +58,18 @@ async fn the_capacities_add_up_and_the_oldest_prompt_loses_its_end() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_prompt_that_came_down_in_two_turns_loses_its_end_first() {
+    let tiers = two("on_evict", 8, 16).map(|tier| with(tier, "eviction", json!("lru")));
+    let manager = Rig::new().open(&tiers).await;
+    // Each turn loads what it hits, and pushes the turn before it out of RAM.
+    for (prompt, chunks) in [(1, 4), (2, 8), (1, 8), (3, 8), (4, 8), (5, 2)] {
+        get(&manager, &chain(prompt, chunks), PAGE).await;
+        put(&manager, &chain(prompt, chunks), PAGE).await;
+    }
+    assert_eq!(hits(&manager, &chain(1, 8)).await, 6);
+}
+
+#[tokio::test(start_paused = true)]
 async fn what_ram_turns_away_or_is_too_small_for_goes_straight_down() {
     let rig = Rig::new();
     let manager = rig.open(&two("on_evict", 4, 100)).await;
