@@ -94,7 +94,8 @@ impl Builder {
             .into_iter()
             .try_for_each(|listener| events.add(listener))?;
         let shelves = (tiers.iter().zip(plans)).map(|(tier, plan)| {
-            Shelf::new(tier, (plan.policy)(), plan.shares.clone().map(Shares::new))
+            let shares = plan.shares.clone().map(|shares| Shares::new(shares, tier.capacity));
+            Shelf::new(tier, (plan.policy)(), shares)
         });
         let clock = self.clock.take().unwrap_or_else(|| Box::new(SinceStart(Instant::now())));
         Ok(State::new(Index::new(shelves.collect(), clock), tiers.clone(), marks, events))

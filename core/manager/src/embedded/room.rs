@@ -12,6 +12,7 @@ use crate::{
     Wait,
     chunk::Chunk,
     hub::Hub,
+    state::TierSet,
     tier::{Tier, blocking},
 };
 
@@ -74,7 +75,7 @@ async fn make_room(hub: &Arc<Hub>, len: usize) -> bool {
     let usage = hub.pool.usage();
     let lacking =
         len.next_multiple_of(ALIGNMENT).saturating_sub((usage.capacity - usage.used) as usize);
-    let fence = match lacking {
+    let compaction = match lacking {
         0 => {
             let hub = hub.clone();
             blocking(move || compact(&hub, tier, len)).await.ok().flatten()
@@ -82,15 +83,18 @@ async fn make_room(hub: &Arc<Hub>, len: usize) -> bool {
         _ => None,
     };
     let wanted = if lacking > 0 { lacking } else { len };
-    let helped = fence.is_some() || hub.state.lock().evict(tier, wanted, None);
+    // A protected chunk that found no gap may fit one that an eviction leaves.
+    let will_clear = compaction.as_ref().is_some_and(|(_, will_clear)| *will_clear);
+    let helped = will_clear || hub.state.lock().evict(tier, wanted, None) || compaction.is_some();
     if helped {
         hub.settle(pooled).await;
     }
     helped
 }
 
-/// Queues the moves that clear a run of `len` bytes. The fence must stand until they are done.
-fn compact(hub: &Hub, tier: usize, len: usize) -> Option<Fence> {
+/// Queues the moves that clear a run of `len` bytes, and says whether all in it may go. The fence
+/// must stand until they are done.
+fn compact(hub: &Hub, tier: usize, len: usize) -> Option<(Fence, bool)> {
     let keys: Vec<_> = {
         let state = hub.state.lock();
         let keys = state.index.keys_in(tier).into_iter();
@@ -100,8 +104,12 @@ fn compact(hub: &Hub, tier: usize, len: usize) -> Option<Fence> {
         keys.into_iter().filter_map(|key| Some((key, peek(&hub.tiers[tier], &key)?))).collect();
     let fence = hub.pool.fence(len, cached.iter().map(|(_, buffer)| buffer))?;
     cached.retain(|(_, buffer)| fence.encloses(buffer));
-    cached.into_iter().for_each(|(key, buffer)| relocate(hub, tier, key, &buffer));
-    Some(fence)
+    // Asked once, since the first chunk that is handed down would shut out the rest.
+    let (open, mut will_clear) = (hub.state.lock().empty_queues(), true);
+    for (key, buffer) in cached {
+        will_clear &= relocate(hub, tier, key, &buffer, open);
+    }
+    Some((fence, will_clear))
 }
 
 /// A chunk's buffer, unseen by an audit, which would get a line for every chunk of the tier.
@@ -109,8 +117,8 @@ fn peek(tier: &Tier, key: &Key) -> Option<Buffer> {
     tier.audited.as_ref().map_or(&tier.backend, |audited| &audited.inner).lend(key)
 }
 
-/// Moves a chunk, or evicts it if no gap is long enough.
-fn relocate(hub: &Hub, tier: usize, key: Key, old: &Buffer) {
+/// Moves a chunk, or evicts it if no gap is long enough. It is false if the chunk has to stay.
+fn relocate(hub: &Hub, tier: usize, key: Key, old: &Buffer, open: TierSet) -> bool {
     let copy = hub.pool.reserve(old.len()).ok().and_then(|mut new| {
         new.bytes_mut().ok()?.copy_from_slice(old.bytes().ok()?);
         Some(new.seal())
@@ -121,9 +129,11 @@ fn relocate(hub: &Hub, tier: usize, key: Key, old: &Buffer) {
         && peek(&hub.tiers[tier], &key).is_some_and(|now| now.placement() == old.placement());
     match copy {
         Some(copy) if unchanged => state.lanes[tier].queue.put(Chunk::moved(key, copy)),
-        None if unchanged && !state.index.is_leased(&key) => {
-            state.give_up(tier, key, Default::default());
+        None if unchanged && state.index.is_protected(tier, &key) => return false,
+        None if unchanged => {
+            state.give_up(tier, key, open);
         }
         _ => {}
     }
+    true
 }

@@ -31,6 +31,13 @@ struct Entry {
     shard: Shard,
 }
 
+impl Entry {
+    /// What the chunk takes in a tier, with all its ranks, since they go together.
+    fn bytes(&self, footprint: &Footprint) -> u64 {
+        footprint.of(self.len.get() as usize) * u64::from(self.shard.ranks)
+    }
+}
+
 /// One tier's part of the index.
 pub(crate) struct Shelf {
     policy: Box<dyn EvictionPolicy>,
@@ -153,7 +160,10 @@ impl Index {
         let candidate = Candidate::new(ChunkId(id), meta.key, parent, shelf.footprint.of(meta.len));
         shelf.used += candidate.bytes;
         shelf.chunks += 1;
-        shelf.shares.iter_mut().for_each(|it| it.add(tenant, candidate.bytes as i64));
+        shelf
+            .shares
+            .iter_mut()
+            .for_each(|it| it.add(tenant, candidate.bytes, meta.shard.ranks.into()));
         let now = self.clock.now();
         match (&mut shelf.deadlines, left) {
             (Some(deadlines), Some(left)) => deadlines.set(candidate.id, now.saturating_add(left)),
@@ -183,8 +193,8 @@ impl Index {
         let (len, shelf) = (entry.len.get() as usize, &mut self.shelves[tier]);
         shelf.used -= shelf.footprint.of(len);
         shelf.chunks -= 1;
-        let (tenant, bytes) = (entry.tenant, shelf.footprint.of(len) as i64);
-        shelf.shares.iter_mut().for_each(|it| it.add(tenant, -bytes));
+        let (tenant, bytes) = (entry.tenant, shelf.footprint.of(len));
+        shelf.shares.iter_mut().for_each(|it| it.remove(tenant, bytes));
         shelf.deadlines.iter_mut().for_each(|deadlines| deadlines.remove(id));
         shelf.policy.remove(id, reason, self.clock.now());
         self.forget_if_unused(id);
@@ -216,13 +226,21 @@ impl Index {
         };
         let Some(shares) = shares else { return among(&|_| true) };
         let newcomer = newcomer.and_then(|key| Some(self.entries.get(key.as_bytes())?.tenant));
-        // The ranks of a chunk go together.
-        let bytes =
-            |entry: &Entry| footprint.of(entry.len.get() as usize) * u64::from(entry.shard.ranks);
         let spare = shares
-            .is_anyone_over()
-            .then(|| among(&|it| shares.can_spare(it.tenant, bytes(it), newcomer)));
+            .can_anyone_spare(newcomer)
+            .then(|| among(&|it| shares.can_spare(it.tenant, it.bytes(footprint), newcomer)));
         spare.flatten().or_else(|| among(&|it| shares.must_give_way(it.tenant, newcomer)))
+    }
+
+    /// Whether a lease or a quota keeps a chunk in a tier.
+    pub(crate) fn is_protected(&self, tier: usize, key: &Key) -> bool {
+        let Some(entry) = self.entries.get(key.as_bytes()) else { return false };
+        let Shelf { shares, footprint, .. } = &self.shelves[tier];
+        let may_go = |shares: &Shares| {
+            shares.can_spare(entry.tenant, entry.bytes(footprint), None)
+                || shares.must_give_way(entry.tenant, None)
+        };
+        entry.leases > 0 || !shares.as_ref().is_none_or(may_go)
     }
 
     /// Leases what the longest servable prefix of `chain` needs from the `usable` tiers, and gives
@@ -338,6 +356,11 @@ impl Index {
                 }
             }
         }
+    }
+
+    pub(super) fn is_overdue(&self, tier: usize, key: &Key) -> bool {
+        let held = self.shelves[tier].deadlines.as_ref().zip(self.id_in(tier, key));
+        held.is_some_and(|(deadlines, id)| deadlines.is_overdue(id, self.clock.now()))
     }
 
     /// Up to `count` chunks that have outlived a tier's `ttl` and have no lease.

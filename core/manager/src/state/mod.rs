@@ -180,7 +180,7 @@ impl State {
     /// A chunk that is handed down keeps its buffer until it is written. So only an empty queue
     /// gets any: a caller that cannot wait for it calls again, and that frees memory at once.
     pub(crate) fn evict(&mut self, tier: usize, bytes: usize, newcomer: Option<&Key>) -> bool {
-        let open = (0..self.lanes.len()).filter(|it| self.lanes[*it].queue.bytes() == 0).collect();
+        let open = self.empty_queues();
         let mut freed = 0;
         while freed < bytes {
             let lanes = &self.lanes;
@@ -192,6 +192,11 @@ impl State {
             freed += self.evict_ranks(tier, self.index.siblings(victim), open);
         }
         freed > 0
+    }
+
+    /// The tiers that no chunk is waiting for.
+    pub(crate) fn empty_queues(&self) -> TierSet {
+        (0..self.lanes.len()).filter(|tier| self.lanes[*tier].queue.bytes() == 0).collect()
     }
 
     /// A chunk that lacks one rank is of no use on any, so they go together. Gives their length.

@@ -54,10 +54,12 @@ impl State {
         iter::successors(self.heir(tier), |tier| self.heir(*tier)).collect()
     }
 
-    /// A chunk of a tier that has an heir, with the header that it came with.
+    /// A chunk of a tier that has an heir, with the header that it came with, unless its time to
+    /// live has run out.
     pub(crate) fn heirloom(&self, tier: usize, key: &Key) -> Option<Arc<Chunk>> {
         let lane = &self.lanes[tier];
-        let meta = lane.metas.get(key.as_bytes())?.clone();
+        let meta =
+            lane.metas.get(key.as_bytes()).filter(|_| !self.index.is_overdue(tier, key))?.clone();
         let queued = lane.queue.unwritten(key).map(|chunk| chunk.payload.clone());
         Some(Chunk::pooled(meta, queued.or_else(|| self.tiers[tier].backend.lend(key))?))
     }

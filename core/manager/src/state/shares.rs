@@ -2,30 +2,45 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+#[derive(Clone, Copy, Default)]
+struct Holding {
+    bytes: u64,
+    /// Its largest chunk, with all ranks, since it last held nothing.
+    largest: u64,
+}
+
 pub(crate) struct Shares {
     each: u64,
     named: BTreeMap<u32, u64>,
-    used: HashMap<u32, u64>,
-    /// How many tenants have more than their share.
-    over: usize,
+    capacity: u64,
+    holdings: HashMap<u32, Holding>,
+    /// The sum of the shares of the tenants that hold anything.
+    promised: u128,
+    /// How many tenants can spare any chunk of theirs.
+    sparing: usize,
 }
 
 impl Shares {
-    pub(crate) fn new((each, named): (u64, BTreeMap<u32, u64>)) -> Self {
-        Self { each, named, used: HashMap::new(), over: 0 }
+    pub(crate) fn new((each, named): (u64, BTreeMap<u32, u64>), capacity: u64) -> Self {
+        Self { each, named, capacity, holdings: HashMap::new(), promised: 0, sparing: 0 }
     }
 
-    pub(super) fn add(&mut self, tenant: u32, bytes: i64) {
-        self.over -= usize::from(self.is_over(tenant));
-        match self.used(tenant).saturating_add_signed(bytes) {
-            0 => self.used.remove(&tenant),
-            used => self.used.insert(tenant, used),
-        };
-        self.over += usize::from(self.is_over(tenant));
+    /// Counts one rank of a chunk that has `ranks`.
+    pub(super) fn add(&mut self, tenant: u32, bytes: u64, ranks: u64) {
+        self.change(tenant, |old| Holding {
+            bytes: old.bytes + bytes,
+            largest: old.largest.max(bytes * ranks),
+        });
     }
 
-    pub(super) fn is_anyone_over(&self) -> bool {
-        self.over > 0
+    pub(super) fn remove(&mut self, tenant: u32, bytes: u64) {
+        self.change(tenant, |old| Holding { bytes: old.bytes.saturating_sub(bytes), ..old });
+    }
+
+    /// Whether to look for a chunk that can be spared. A search in vain covers the whole tier, so
+    /// a tenant that is less than a chunk above its share does not count.
+    pub(super) fn can_anyone_spare(&self, newcomer: Option<u32>) -> bool {
+        self.sparing > 0 || newcomer.is_some_and(|tenant| self.is_over(tenant))
     }
 
     /// Whether `tenant` can give up `bytes` for a chunk of the `newcomer`'s, and keep its share.
@@ -37,9 +52,26 @@ impl Shares {
     }
 
     /// Whether `tenant` must give way when nobody can spare anything. Only the shares of those
-    /// that are named are sure to fit.
+    /// that are named are sure to fit, and the others hold for as long as they do.
     pub(super) fn must_give_way(&self, tenant: u32, newcomer: Option<u32>) -> bool {
-        newcomer == Some(tenant) || !self.named.contains_key(&tenant)
+        let is_overbooked = self.promised > self.capacity.into();
+        newcomer == Some(tenant) || (is_overbooked && !self.named.contains_key(&tenant))
+    }
+
+    fn change(&mut self, tenant: u32, change: impl FnOnce(Holding) -> Holding) {
+        let share = self.share(tenant);
+        let spares = |it: Holding| usize::from(it.bytes.saturating_sub(it.largest) >= share);
+        let old = self.holdings.remove(&tenant);
+        if let Some(old) = old {
+            self.promised -= u128::from(share);
+            self.sparing -= spares(old);
+        }
+        let new = change(old.unwrap_or_default());
+        if new.bytes > 0 {
+            self.promised += u128::from(share);
+            self.sparing += spares(new);
+            self.holdings.insert(tenant, new);
+        }
     }
 
     fn is_over(&self, tenant: u32) -> bool {
@@ -47,7 +79,7 @@ impl Shares {
     }
 
     fn used(&self, tenant: u32) -> u64 {
-        self.used.get(&tenant).copied().unwrap_or(0)
+        self.holdings.get(&tenant).map_or(0, |holding| holding.bytes)
     }
 
     fn share(&self, tenant: u32) -> u64 {

@@ -1,10 +1,11 @@
 //! Leases, shared reads, and a pool that is short of room.
 
 use futures_util::{FutureExt, future::join_all};
-use kvrack_manager::{Namespace, Wait};
+use kvrack_manager::{Manager, Namespace, Scope, Wait};
 use kvrack_mock::Op;
+use serde_json::{Value, json};
 
-use crate::rig::*;
+use crate::{quotas::of, rig::*};
 
 #[tokio::test(start_paused = true)]
 async fn a_prompt_larger_than_the_pool_streams_through() {
@@ -117,6 +118,43 @@ async fn going_from_4_kib_to_32_mib_chunks_in_a_full_tier_evicts_no_more_than_it
     }
     assert_eq!(tier(&manager, "cpu").chunks as usize, SMALL);
     assert_at_rest(&rig, &manager).await;
+}
+
+/// A chunk of two pages for each salt, between gaps of one page, so that none can be moved.
+async fn scattered(tiers: &[Value], salts: [&str; 4]) -> (Rig, Manager) {
+    let rig = Rig { staging: PAGE, ..Rig::new() };
+    let manager = rig.open(tiers).await;
+    let filler = Namespace::builder("filler").chunk_tokens(1).build().unwrap();
+    for (prompt, salt) in (0..).zip(salts) {
+        put(&manager, &chain_in(&filler, prompt, 1), PAGE).await;
+        put(&manager, &of(salt, prompt, 1), 2 * PAGE).await;
+    }
+    manager.flush().await.unwrap();
+    manager.clear(Scope::Model("filler".into())).await.unwrap();
+    (rig, manager)
+}
+
+#[tokio::test(start_paused = true)]
+async fn compaction_spares_a_share_and_takes_the_room_from_another_tenant() {
+    let quotas = json!({"tenants": [{"salt": "a", "share": bytes(8 * PAGE)}]});
+    let tiers = [with(cpu(12 * PAGE), "quotas", quotas)];
+    for (salts, accepted) in [(["a", "a", "a", "a"], 0), (["a", "a", "b", "a"], 1)] {
+        let (_rig, manager) = scattered(&tiers, salts).await;
+        assert_eq!(put(&manager, &chain(9, 1), 3 * PAGE).await, accepted);
+        for (prompt, salt) in (0..).zip(salts) {
+            let left = get(&manager, &of(salt, prompt, 1), 2 * PAGE).await;
+            assert_eq!(left, usize::from(salt == "a"));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn compaction_hands_down_all_that_it_evicts() {
+    let tiers = [cpu(12 * PAGE), with(slow(MIB), "write", json!("on_evict"))];
+    let (rig, manager) = scattered(&tiers, ["a"; 4]).await;
+    assert_eq!(put(&manager, &chain(9, 1), 5 * PAGE).await, 1);
+    manager.flush().await.unwrap();
+    assert_eq!((tier(&manager, "cpu").evicted_chunks, rig.slow.keys().len()), (2, 2));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,11 +1,14 @@
 //! One tenant's flood cannot push another below its share.
 
+use std::time::Duration;
+
+use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Reason};
 use kvrack_manager::{Chain, Manager, Namespace};
 use serde_json::{Value, json};
 
 use crate::rig::*;
 
-fn of(salt: &str, prompt: u32, chunks: usize) -> Chain {
+pub(crate) fn of(salt: &str, prompt: u32, chunks: usize) -> Chain {
     chain_in(
         &Namespace::builder("model").salt(salt).chunk_tokens(1).build().unwrap(),
         prompt,
@@ -58,6 +61,46 @@ async fn more_tenants_than_shares_take_turns_and_spare_those_that_are_named() {
     }
     for (salt, left) in [("", 20), ("a", 0), ("b", 0), ("c", 20), ("f", 20)] {
         assert_eq!(hits(&manager, &of(salt, 1, 20)).await, left, "{salt:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn shares_that_fit_hold_while_all_that_could_be_spared_is_leased() {
+    let manager = Rig::new().open(&[tier_with("lru", json!({"each": "20%"}))]).await;
+    put(&manager, &of("a", 1, 10), PAGE).await;
+    put(&manager, &of("flood", 1, 90), PAGE).await;
+    let lease = manager.lookup(&of("flood", 1, 90)).await;
+    assert_eq!(put(&manager, &of("b", 1, 5), PAGE).await, 0);
+    drop(lease);
+    assert_eq!(put(&manager, &of("b", 1, 5), PAGE).await, 5);
+    assert_eq!(hits(&manager, &of("a", 1, 10)).await, 10);
+}
+
+/// Gives up the oldest chunk, and must not be sent on a search in vain.
+struct Impatient(Vec<ChunkId>);
+
+impl EvictionPolicy for Impatient {
+    fn insert(&mut self, chunk: &Candidate, _: Duration) {
+        self.0.push(chunk.id);
+    }
+
+    fn touch(&mut self, _: &[ChunkId], _: Duration) {}
+
+    fn victim(&mut self, evictable: &dyn Fn(ChunkId) -> bool, _: Duration) -> Option<ChunkId> {
+        Some(*self.0.iter().find(|id| evictable(**id)).expect("a search in vain"))
+    }
+
+    fn remove(&mut self, id: ChunkId, _: Reason, _: Duration) {
+        self.0.retain(|held| *held != id);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_that_is_less_than_a_chunk_above_its_share_starts_no_search() {
+    let builder = Rig::new().builder(&[tier_with("own", json!({"each": "45.5%"}))]);
+    let manager = builder.policy("own", || Box::new(Impatient(Vec::new()))).open().await.unwrap();
+    for (salt, chunks) in [("a", 100), ("b", 45), ("c", 20)] {
+        assert_eq!(put(&manager, &of(salt, 1, chunks), PAGE).await, chunks);
     }
 }
 

@@ -70,6 +70,19 @@ async fn an_overdue_chunk_serves_only_the_lease_that_holds_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_close_hands_down_no_overdue_chunk() {
+    let (rig, clock) = (Rig::new(), ManualClock::default());
+    let tiers = [living("10s", cpu(MIB)), with(slow(MIB), "write", json!("on_evict"))];
+    let manager = rig.builder(&tiers).clock(clock.clone()).open().await.unwrap();
+    put(&manager, &chain(1, 4), PAGE).await;
+    let _lease = manager.lookup(&chain(1, 4)).await;
+    clock.set(Duration::from_secs(10));
+    put(&manager, &chain(2, 1), PAGE).await;
+    manager.close().await.unwrap();
+    assert_eq!(rig.slow.keys(), chain(2, 1).keys());
+}
+
+#[tokio::test(start_paused = true)]
 async fn what_expires_during_an_outage_is_removed_after_it() {
     let (rig, prompt) = (Rig::new(), chain(1, 4));
     let manager = rig.cold(&[living("1h", slow(MIB))], &prompt, PAGE).await;
