@@ -6,12 +6,15 @@ use kvrack_backend::{ChunkId, Parent};
 
 const NONE: u32 = u32::MAX;
 const MOST_AWAITED: usize = 1024;
+const MOST_CHILDREN: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(super) struct Node {
     pub(super) print: u32,
     /// The number of its last visit.
     pub(super) visit: u32,
+    /// Rises from one chunk to the next that enters.
+    pub(super) serial: u32,
     /// What it is worth, and until when that need not be worked out again.
     pub(super) worth: f32,
     pub(super) fresh_until: u64,
@@ -29,8 +32,9 @@ pub(super) struct Forest {
     places: Vec<u32>,
     nodes: Vec<Node>,
     free: Vec<u32>,
-    /// Chunks that a faster tier has yet to hand down, each with its child and that one's print.
-    awaited: HashMap<ChunkId, (ChunkId, u32)>,
+    serial: u32,
+    /// Chunks that a faster tier has yet to hand down, each with its children and their prints.
+    awaited: HashMap<ChunkId, Vec<(ChunkId, u32)>>,
     pub(super) leaves: Vec<ChunkId>,
 }
 
@@ -58,14 +62,18 @@ impl Forest {
                 if self.awaited.len() >= MOST_AWAITED {
                     self.awaited.clear();
                 }
-                self.awaited.insert(parent, (id, print));
+                let children = self.awaited.entry(parent).or_default();
+                children.truncate(MOST_CHILDREN - 1);
+                children.push((id, print));
                 NONE
             }
             _ => NONE,
         };
+        self.serial = self.serial.wrapping_add(1);
         let mut node = Node {
             print,
             visit,
+            serial: self.serial,
             worth: 0.0,
             fresh_until: 0,
             id: id.0,
@@ -86,16 +94,17 @@ impl Forest {
         let lacking = (id.0 as usize + 1).saturating_sub(self.places.len());
         grow(&mut self.places, lacking, NONE);
         self.places[id.0 as usize] = place;
-        // Ids are reused, so the print says whether it is still that child.
-        let child = self.awaited.remove(&id).filter(|(child, _)| *child != id && parent == NONE);
-        let child =
-            child.and_then(|(child, print)| self.node(child).filter(|it| it.print == print));
-        match child.filter(|child| child.parent == NONE) {
-            Some(child) => {
+        for (child, print) in self.awaited.remove(&id).into_iter().flatten() {
+            // Ids are reused, so the print says whether it is still that child.
+            let is_it =
+                |node: &&mut Node| child != id && node.print == print && node.parent == NONE;
+            if let Some(child) = self.node(child).filter(is_it) {
                 child.parent = place;
-                self.nodes[place as usize].children = 1;
+                self.nodes[place as usize].children += 1;
             }
-            None => drop(self.list(place)),
+        }
+        if self.nodes[place as usize].children == 0 {
+            self.list(place);
         }
     }
 

@@ -35,12 +35,20 @@ pub(super) struct History {
 }
 
 impl History {
-    /// Grows in small steps, so that it is never much larger than it should be.
+    /// While a tier fills, little more than its own chunks needs remembering.
     pub(super) fn fit(&mut self, chunks: usize) {
-        if self.chunks < chunks.max(1) {
-            self.chunks = (chunks + chunks / 8).max(FEWEST_CHUNKS);
-            self.table.resize(self.chunks * ENTRIES_A_CHUNK, self.latest);
-            self.visits.reserve_exact(self.most_visits() - self.visits.len());
+        if self.table.len() < chunks * 2 {
+            self.table.resize(chunks * 4, self.latest);
+        }
+        self.chunks = self.chunks.max(chunks);
+    }
+
+    /// The tier is full with this many chunks. Growing seldom leaves the heap few holes.
+    pub(super) fn fill(&mut self, chunks: usize) {
+        let entries = chunks.max(FEWEST_CHUNKS) * ENTRIES_A_CHUNK;
+        if self.table.len() < entries - entries / 4 {
+            self.chunks = self.chunks.max(chunks).max(FEWEST_CHUNKS);
+            self.table.resize(entries, self.latest);
         }
     }
 
@@ -127,6 +135,9 @@ impl History {
     fn push(&mut self, visit: Visit, run: &[Entry]) {
         if self.visits.len() >= self.most_visits() {
             self.visits.pop_front();
+        } else if self.visits.len() == self.visits.capacity() {
+            let lacking = self.most_visits() - self.visits.len();
+            self.visits.reserve_exact(lacking.min(self.visits.len()).max(self.visits.len() / 8));
         }
         self.visits.push_back(visit);
         self.latest = self.latest.wrapping_add(1);

@@ -2,12 +2,14 @@
 //!
 //! `history` cuts each request into visits, and sees when they are reused. `model` learns from those
 //! how the chance of a reuse changes with age. `forest` has the chunks that can go. Until it has
-//! seen some reuse, and wherever worths are equal, it does as `lru` does.
+//! seen some reuse, and wherever worths are equal, it does about as `lru` does.
 
 mod age;
 mod forest;
 mod history;
 mod model;
+mod network;
+mod odds;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -22,12 +24,13 @@ use self::{
     forest::Forest,
     history::{History, print_of},
     model::Model,
+    odds::Fate,
 };
 
 /// The least time between requests, in milliseconds. Where the clock stands still, they are one.
 const TICK: u64 = 16;
-/// For this long, a store belongs to the lookup of its chain.
-const SAME_REQUEST: u64 = 60_000;
+/// For this long at least, a store belongs to the lookup of its chain.
+const SAME_REQUEST: Duration = Duration::from_secs(60);
 const FEWEST_REUSES: u64 = 32;
 /// The visits that it learns from at each request, and at each of the first requests.
 const LESSONS: u64 = 16;
@@ -37,7 +40,7 @@ const FIRST_REQUESTS: u64 = 1000;
 const DRAWN: usize = 32;
 const KEPT: usize = 8;
 
-/// The lowest goes first. The bits of a number that is not negative sort as the number does.
+/// The lowest goes first: by worth, whose bits sort as it does, and then by the time of its visit.
 type Rank = (u32, Reverse<u32>);
 
 pub(super) struct Learned {
@@ -45,7 +48,10 @@ pub(super) struct Learned {
     model: Model,
     forest: Forest,
     random: fastrand::Rng,
+    /// It runs ahead of the clock while requests come faster than ticks.
     now: u64,
+    /// The clock when the present period of `SAME_REQUEST` began, and `now` at that start and the one before.
+    period: (Duration, [u64; 2]),
     requests: u64,
     restored: u32,
     worst: Vec<ChunkId>,
@@ -53,30 +59,43 @@ pub(super) struct Learned {
     next: Option<ChunkId>,
     chosen: Option<Rank>,
     newest: Option<ChunkId>,
+    /// Whether the newest lacks its parent, and so is of no use.
+    is_orphan: bool,
 }
 
 impl Default for Learned {
     fn default() -> Self {
         // The same requests give the same choices, so that a plan holds for a replay.
         let (mut random, mut history) = (fastrand::Rng::with_seed(1), History::default());
-        history.fit(0);
+        history.fill(0);
         Self {
             history,
             model: Model::new(&mut random),
             forest: Forest::default(),
             random,
             now: 0,
+            period: (Duration::ZERO, [0; 2]),
             requests: 0,
             restored: 0,
             worst: Vec::new(),
             next: None,
             chosen: None,
             newest: None,
+            is_orphan: false,
         }
     }
 }
 
 impl Learned {
+    fn end_period(&mut self, clock: Duration) {
+        let (began, [_, start]) = self.period;
+        match clock.saturating_sub(began) {
+            passed if passed >= 2 * SAME_REQUEST => self.period = (clock, [self.now; 2]),
+            passed if passed >= SAME_REQUEST => self.period = (clock, [start, self.now]),
+            _ => {}
+        }
+    }
+
     fn learn(&mut self) {
         let visits = &self.history.visits;
         let mut draw = || &visits[self.random.usize(..visits.len())];
@@ -86,8 +105,10 @@ impl Learned {
             // Only spans that have ended count, or a reuse would be seen sooner than its absence.
             let ended = span_of(self.now - visit.at);
             let reused = visit.reused.map(usize::from).filter(|span| *span < ended);
-            self.model.learn(&visit.inputs(), reused.unwrap_or(ended), reused.is_some());
+            self.model
+                .learn(visit, Fate { spans: reused.unwrap_or(ended), reused: reused.is_some() });
         }
+        self.model.end_request(self.requests);
     }
 
     fn rank(&mut self, id: ChunkId) -> Option<Rank> {
@@ -99,7 +120,7 @@ impl Learned {
                     Some((visit, oldest)) => {
                         let age = self.now - visit.at;
                         let ages = ages_of(span_of(age));
-                        let worth = self.model.worth(&visit.inputs(), age, self.now - oldest.at);
+                        let worth = self.model.predict(visit).worth(age, self.now - oldest.at);
                         (worth, self.now + (ages.end - ages.start) / 2)
                     }
                 };
@@ -121,12 +142,14 @@ impl Learned {
         if ids.is_empty() {
             ids.extend(self.forest.ids().filter(|id| evictable(*id)).take(DRAWN));
         }
-        let mut ranked: Vec<_> =
-            ids.into_iter().filter_map(|id| Some((self.rank(id)?, id))).collect();
+        // A window's chunks are all leaves, and the last of them are those that a hit needs.
+        let mut ranked: Vec<_> = (ids.into_iter())
+            .filter_map(|id| Some((self.rank(id)?, self.forest.node(id)?.serial, id)))
+            .collect();
         ranked.sort_unstable();
         ranked.dedup();
-        self.worst = ranked.iter().take(KEPT).map(|(_, id)| *id).collect();
-        ranked.first().copied()
+        self.worst = ranked.iter().take(KEPT).map(|(.., id)| *id).collect();
+        ranked.first().map(|(rank, _, id)| (*rank, *id))
     }
 
     fn ranked_leaf(
@@ -149,6 +172,7 @@ impl EvictionPolicy for Learned {
         if keys.is_empty() {
             return;
         }
+        self.end_period(now);
         self.now = (self.now + TICK).max(now.as_millis().min((u64::MAX / 2).into()) as u64);
         self.history.add(keys, self.now, &mut self.random);
         (self.requests, self.chosen) = (self.requests + 1, None);
@@ -160,18 +184,17 @@ impl EvictionPolicy for Learned {
     fn store(&mut self, keys: &[Key], now: Duration) {
         let last = keys.last().and_then(|key| self.history.number_of(print_of(key)));
         let seen = last.and_then(|number| self.history.visit(number)).map(|visit| visit.at);
-        if seen
-            .is_none_or(|at| u128::from(at + SAME_REQUEST) < now.as_millis().max(self.now.into()))
-        {
+        self.end_period(now);
+        if seen.is_none_or(|at| at <= self.period.1[0]) {
             self.look_up(keys, now);
         }
     }
 
     fn insert(&mut self, chunk: &Candidate, _: Duration) {
-        let visit = self.history.number_of(print_of(&chunk.key));
-        let visit = visit.filter(|_| chunk.parent != Parent::Absent);
+        (self.newest, self.is_orphan) = (Some(chunk.id), chunk.parent == Parent::Absent);
+        let visit =
+            (!self.is_orphan).then(|| self.history.number_of(print_of(&chunk.key))).flatten();
         self.plant(chunk, visit.unwrap_or(self.history.before_all(self.restored + 1)));
-        self.newest = Some(chunk.id);
     }
 
     fn restore(&mut self, chunk: &Candidate, _: Duration) {
@@ -180,6 +203,7 @@ impl EvictionPolicy for Learned {
     }
 
     fn touch(&mut self, chain: &[ChunkId], _: Duration) {
+        self.is_orphan = false;
         for id in chain {
             if let Some(node) = self.forest.node(*id)
                 && let Some(visit) =
@@ -191,6 +215,10 @@ impl EvictionPolicy for Learned {
     }
 
     fn victim(&mut self, evictable: &dyn Fn(ChunkId) -> bool, _: Duration) -> Option<ChunkId> {
+        self.history.fill(self.forest.len());
+        if let Some(orphan) = self.newest.filter(|id| self.is_orphan && evictable(*id)) {
+            return Some(orphan);
+        }
         let next = self.ranked_leaf(self.next, evictable);
         let next = next.filter(|(rank, _)| Some(*rank) <= self.chosen);
         let (rank, id) = next.or_else(|| self.choose(evictable))?;

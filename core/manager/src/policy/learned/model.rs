@@ -1,140 +1,82 @@
-//! The chance of a reuse by age: a network of one small layer, trained one visit at a time.
+//! The odds of a visit: a network's, as far as a network has proved better than age alone.
 //!
-//! It gives the odds of a reuse within each span of age, if there was none before. They are set at
-//! a few knots, and run straight between those. Untrained, all spans have the same odds, so the
-//! rate of reuse falls with age, as `lru` assumes.
-
-use std::array;
+//! A network finds patterns in noise too, and then evicts worse than `lru`. So a second one, the
+//! witness, learns from half of the requests and is judged on the other half.
 
 use super::{
-    age::{SPANS, ages_of, span_of},
-    visit::{INPUTS, Inputs},
+    network::{Energy, Network},
+    odds::{Fate, KNOTS, Odds, PRIOR},
+    visit::{Inputs, Part, Visit},
 };
 
-const WIDTH: usize = 16;
-const SPANS_A_KNOT: usize = 4;
-const KNOTS: usize = SPANS / SPANS_A_KNOT + 1;
-/// The logarithm of the odds before any training.
-const PRIOR: f32 = -4.0;
-/// Steps shrink as gradients add up. Fading that sum keeps the model able to change its mind.
-const FADE: f32 = 2e-4;
-const KNOT_RATE: f32 = 0.25;
-const INPUT_RATE: f32 = 0.45;
-
-type Vector = [f32; WIDTH];
-
-fn dot(one: &Vector, other: &Vector) -> f32 {
-    // Four sums, so that it needs no reordering to be vectorised.
-    let sums: [f32; 4] =
-        array::from_fn(|i| (0..4).map(|j| one[j * 4 + i] * other[j * 4 + i]).sum());
-    sums.iter().sum()
-}
-
-fn add(sum: &mut Vector, vector: &Vector, times: f32) {
-    sum.iter_mut().zip(vector).for_each(|(sum, value)| *sum += value * times);
-}
-
-#[derive(Clone, Copy)]
-struct Row {
-    weights: Vector,
-    /// The fading sum of its squared gradients.
-    energy: f32,
-}
-
-impl Row {
-    /// The gradient is `direction`, whose square is `norm`, `times` a number.
-    fn descend(&mut self, direction: &Vector, norm: f32, times: f32, rate: f32) {
-        self.energy = (self.energy * (1.0 - FADE) + norm * times * times).max(1.0);
-        add(&mut self.weights, direction, -rate * times / self.energy.sqrt());
-    }
-}
+/// The share of the way that the average goes to the learner at each request.
+const FOLLOWING: f32 = 0.007;
+/// A little more than all, since an average is more timid than what it follows.
+const MOST_TRUST: f32 = 1.15;
 
 pub(super) struct Model {
-    inputs: [Row; INPUTS],
-    knots: [Row; KNOTS],
-    /// What all knots have in common.
-    common: Row,
+    learner: Network,
+    /// The learner without the jitter of its steps. It is the one that is asked.
+    average: Network,
+    witness: Network,
+    /// The odds by age alone, and the energy of each knot and of all together.
+    plain: Odds,
+    energies: [Energy; KNOTS + 1],
+    /// How far from the plain odds to the witness's the truth lies.
+    merit: (f32, Energy),
+    lessons: u64,
 }
 
 impl Model {
     pub(super) fn new(random: &mut fastrand::Rng) -> Self {
-        let zero = Row { weights: [0.0; WIDTH], energy: 1.0 };
-        let mut row = |_| Row { weights: array::from_fn(|_| (random.f32() - 0.5) * 0.3), ..zero };
-        let common = Row { weights: array::from_fn(|unit| f32::from(unit == 1)), ..zero };
-        Self { inputs: array::from_fn(&mut row), knots: [zero; KNOTS], common }
-    }
-
-    /// Learns that a visit passed some `spans` of age unused, and was `reused` in the next or not.
-    pub(super) fn learn(&mut self, inputs: &Inputs, spans: usize, reused: bool) {
-        let (hidden, mut errors) = (self.hidden(inputs), [0.0; KNOTS]);
-        let odds = self.odds(&hidden);
-        for span in 0..(spans + usize::from(reused)).min(SPANS) {
-            let (error, (knot, share)) =
-                (chance(&odds, span) - f32::from(span == spans), place(span));
-            errors[knot] += error * (1.0 - share);
-            errors[knot + 1] += error * share;
-        }
-        let (mut back, norm, total) = ([0.0; WIDTH], dot(&hidden, &hidden), errors.iter().sum());
-        let knots = self.knots.iter_mut().zip(errors).filter(|(_, error)| *error != 0.0);
-        for (row, error) in knots.chain([(&mut self.common, total)]) {
-            add(&mut back, &row.weights, error);
-            row.descend(&hidden, norm, error, KNOT_RATE);
-        }
-        for (back, unit) in back.iter_mut().zip(hidden) {
-            let slope = (1.0 - unit * unit / 4.0).max(0.0);
-            *back *= slope * slope.sqrt();
-        }
-        back[0] = 0.0;
-        let norm = dot(&back, &back);
-        for (row, input) in self.inputs.iter_mut().zip(inputs).filter(|(_, it)| **it != 0.0) {
-            row.descend(&back, norm, *input, INPUT_RATE);
+        let learner = Network::new(random);
+        Self {
+            average: learner.clone(),
+            learner,
+            witness: Network::new(random),
+            plain: Odds([PRIOR; KNOTS]),
+            energies: Default::default(),
+            merit: (0.5, Energy::default()),
+            lessons: 0,
         }
     }
 
-    /// The most hits for each millisecond held that any horizon gives, at this `age`. Nothing has
-    /// been seen of ages past the `oldest`.
-    pub(super) fn worth(&self, inputs: &Inputs, age: u64, oldest: u64) -> f32 {
-        let (odds, first, seen) = (self.odds(&self.hidden(inputs)), span_of(age), span_of(oldest));
-        let (mut unused, mut hits, mut held, mut best) = (1.0, 0.0, 0.0, 0.0_f32);
-        for span in first..seen.max(first + 1) {
-            let ages = ages_of(span);
-            let left = (ages.end - age.clamp(ages.start, ages.end - 1)) as f32;
-            let share = left / (ages.end - ages.start) as f32;
-            let chance = chance(&odds, span.min(seen.saturating_sub(1))) * share;
-            held += unused * left * (1.0 - chance / 2.0);
-            hits += unused * chance;
-            unused *= 1.0 - chance;
-            best = best.max(hits / held);
+    pub(super) fn predict(&self, visit: &Visit) -> Odds {
+        let odds = self.average.predict(&visit.inputs());
+        let trust = ((self.merit.0 - 0.1) * 4.0).clamp(0.0, MOST_TRUST);
+        // A trunk is unlike all else, and takes no part in the trial.
+        if visit.part == Part::Trunk { odds } else { self.plain.towards(&odds, trust) }
+    }
+
+    pub(super) fn learn(&mut self, visit: &Visit, fate: Fate) {
+        let inputs = visit.inputs();
+        self.learner.learn(&inputs, fate);
+        self.lessons += 1;
+        if self.lessons.is_multiple_of(2) && visit.part != Part::Trunk {
+            // The visits of one request have one time, and so fall on one side.
+            match visit.at.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 63 {
+                0 => self.judge(&inputs, fate),
+                _ => self.witness.learn(&inputs, fate),
+            }
         }
-        best
     }
 
-    /// Each unit is bent to lie within ±2. The first is a constant.
-    fn hidden(&self, inputs: &Inputs) -> Vector {
-        let mut sums = [0.0; WIDTH];
-        self.inputs
-            .iter()
-            .zip(inputs)
-            .for_each(|(row, input)| add(&mut sums, &row.weights, *input));
-        let mut hidden = sums.map(|sum| sum / (1.0 + sum * sum / 4.0).sqrt());
-        hidden[0] = 1.0;
-        hidden
+    /// At first the average keeps close, since the learner then gains more than it jitters.
+    pub(super) fn end_request(&mut self, requests: u64) {
+        self.average.follow(&self.learner, (8.0 / requests as f32).clamp(FOLLOWING, 1.0));
     }
 
-    /// Their logarithms, at each knot.
-    fn odds(&self, hidden: &Vector) -> [f32; KNOTS] {
-        let common = PRIOR + dot(&self.common.weights, hidden);
-        array::from_fn(|knot| common + dot(&self.knots[knot].weights, hidden))
+    fn judge(&mut self, inputs: &Inputs, fate: Fate) {
+        let (told, (merit, energy)) = (self.witness.predict(inputs), &mut self.merit);
+        let errors = self.plain.towards(&told, *merit).errors(fate);
+        let slope: f32 = (0..KNOTS).map(|at| errors[at] * (told.0[at] - self.plain.0[at])).sum();
+        *merit = (*merit + slope * energy.step(slope * slope, 0.1)).clamp(0.0, 1.2);
+
+        let errors = self.plain.errors(fate);
+        let total: f32 = errors.iter().sum();
+        let common = total * self.energies[KNOTS].step(total * total, 0.1);
+        for ((log, energy), error) in self.plain.0.iter_mut().zip(&mut self.energies).zip(errors) {
+            *log += common + error * energy.step(error * error, 0.4);
+        }
     }
-}
-
-/// The knot before a span, and how far it is towards the next.
-fn place(span: usize) -> (usize, f32) {
-    (span / SPANS_A_KNOT, (span % SPANS_A_KNOT) as f32 / SPANS_A_KNOT as f32)
-}
-
-fn chance(odds: &[f32; KNOTS], span: usize) -> f32 {
-    let (knot, share) = place(span);
-    let log = odds[knot] * (1.0 - share) + odds[knot + 1] * share;
-    1.0 / (1.0 + (-log.clamp(-20.0, 20.0)).exp())
 }

@@ -51,6 +51,10 @@ impl Table {
         Entry { print, visit, uses: counts >> 2, forks: counts & MOST_FORKS }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.0.len() * WAYS
+    }
+
     pub(super) fn set(&mut self, entry: Entry, latest: u32) {
         let counts = entry.uses.min(MOST_USES) << 2 | entry.forks.min(MOST_FORKS);
         self.place(entry.print, u32::from(counts) << VISIT_BITS | entry.visit & VISIT_MASK, latest);

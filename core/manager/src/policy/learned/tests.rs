@@ -96,13 +96,40 @@ fn until_it_has_seen_reuse_it_is_lru() {
 fn chunks_that_are_handed_down_end_first_still_leave_end_first() {
     let (mut policy, keys, now) = (Learned::default(), prompt(1, 50), Duration::ZERO);
     policy.look_up(&keys, now);
-    for at in (0..50_u32).rev() {
-        let parent = at.checked_sub(1).map_or(Parent::None, |it| Parent::Above(ChunkId(it)));
+    // In two turns.
+    for at in (0..20_u32).rev().chain((20..50).rev()) {
+        let kind = if at == 20 { Parent::Held } else { Parent::Above };
+        let parent = at.checked_sub(1).map_or(Parent::None, |it| kind(ChunkId(it)));
         policy.insert(&Candidate::new(ChunkId(at), keys[at as usize], parent, 1), now);
     }
     for at in (0..50).rev() {
         assert_eq!(policy.victim(&|_| true, now), Some(ChunkId(at)));
         policy.remove(ChunkId(at), Reason::Evicted, now);
+    }
+}
+
+#[test]
+fn of_a_window_the_early_chunks_go_first_whatever_their_ids() {
+    let (mut policy, keys, now) = (Learned::default(), prompt(1, 20), Duration::ZERO);
+    policy.look_up(&keys, now);
+    let ids = (0..20).map(|at| ChunkId(at * 7 % 20));
+    for (id, key) in ids.clone().zip(keys) {
+        policy.insert(&Candidate::new(id, key, Parent::None, 1), now);
+    }
+    for id in ids {
+        assert_eq!(policy.victim(&|_| true, now), Some(id));
+        policy.remove(id, Reason::Evicted, now);
+    }
+}
+
+#[test]
+fn a_store_soon_after_its_lookup_is_no_reuse_however_busy_the_tier() {
+    let (mut policy, keys) = (Learned::default(), prompt(0, 3));
+    policy.look_up(&keys, Duration::ZERO);
+    policy.now += 1_000_000;
+    for (seconds, requests) in [(59, 1), (200, 2)] {
+        policy.store(&keys, Duration::from_secs(seconds));
+        assert_eq!(policy.requests, requests);
     }
 }
 
