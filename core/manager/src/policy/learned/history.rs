@@ -71,7 +71,13 @@ impl History {
         self.latest.wrapping_sub(MOST_VISITS as u32).wrapping_sub(much)
     }
 
-    pub(super) fn add(&mut self, keys: &[Key], now: u64, random: &mut fastrand::Rng) {
+    pub(super) fn add(
+        &mut self,
+        keys: &[Key],
+        now: u64,
+        is_lookup: bool,
+        random: &mut fastrand::Rng,
+    ) {
         let mut entries: Vec<_> =
             keys.iter().map(|key| self.table.get(print_of(key), self.latest)).collect();
         self.note_reuses(&entries, now);
@@ -98,6 +104,7 @@ impl History {
             let (run, last) = (&entries[start..end], &entries[end - 1]);
             let visit = Visit {
                 at: now,
+                is_lookup,
                 probe: run[random.usize(..run.len())].print,
                 reused: None,
                 part,

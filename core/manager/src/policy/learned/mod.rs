@@ -87,6 +87,19 @@ impl Default for Learned {
 }
 
 impl Learned {
+    fn request(&mut self, keys: &[Key], now: Duration, is_lookup: bool) {
+        if keys.is_empty() {
+            return;
+        }
+        self.end_period(now);
+        self.now = (self.now + TICK).max(now.as_millis().min((u64::MAX / 2).into()) as u64);
+        self.history.add(keys, self.now, is_lookup, &mut self.random);
+        (self.requests, self.chosen) = (self.requests + 1, None);
+        if self.history.reuses > 0 {
+            self.learn();
+        }
+    }
+
     fn end_period(&mut self, clock: Duration) {
         let (began, [_, start]) = self.period;
         match clock.saturating_sub(began) {
@@ -169,24 +182,18 @@ impl Learned {
 
 impl EvictionPolicy for Learned {
     fn look_up(&mut self, keys: &[Key], now: Duration) {
-        if keys.is_empty() {
-            return;
-        }
-        self.end_period(now);
-        self.now = (self.now + TICK).max(now.as_millis().min((u64::MAX / 2).into()) as u64);
-        self.history.add(keys, self.now, &mut self.random);
-        (self.requests, self.chosen) = (self.requests + 1, None);
-        if self.history.reuses > 0 {
-            self.learn();
-        }
+        self.request(keys, now, true);
     }
 
     fn store(&mut self, keys: &[Key], now: Duration) {
         let last = keys.last().and_then(|key| self.history.number_of(print_of(key)));
-        let seen = last.and_then(|number| self.history.visit(number)).map(|visit| visit.at);
+        let seen = last
+            .and_then(|number| self.history.visit(number))
+            .filter(|visit| visit.is_lookup)
+            .map(|visit| visit.at);
         self.end_period(now);
         if seen.is_none_or(|at| at <= self.period.1[0]) {
-            self.look_up(keys, now);
+            self.request(keys, now, false);
         }
     }
 
@@ -223,7 +230,9 @@ impl EvictionPolicy for Learned {
         let next = next.filter(|(rank, _)| Some(*rank) <= self.chosen);
         let (rank, id) = next.or_else(|| self.choose(evictable))?;
         (self.chosen, self.next) = (Some(rank), Some(id));
-        let newest = self.ranked_leaf(self.newest, evictable).filter(|(its, _)| *its < rank);
+        // Only once, since a large chunk that was turned away later would have evicted for nothing.
+        let newest = self.newest.take();
+        let newest = self.ranked_leaf(newest, evictable).filter(|(its, _)| *its < rank);
         Some(newest.map_or(id, |(_, newest)| newest))
     }
 

@@ -56,6 +56,8 @@ impl Talk {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Visit {
     pub(super) at: u64,
+    /// Otherwise it is a store that no lookup came before.
+    pub(super) is_lookup: bool,
     /// The print of one of its chunks, drawn by lot. The visit is reused when that chunk is.
     pub(super) probe: u32,
     /// The span of age in which it was.
