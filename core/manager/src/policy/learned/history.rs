@@ -29,7 +29,7 @@ pub(super) struct History {
     /// The number of the latest visit. Numbers wrap around.
     latest: u32,
     /// The size of tier that it has room for.
-    chunks: usize,
+    pub(super) chunks: usize,
     /// How many visits have been reused.
     pub(super) reuses: u64,
 }

@@ -36,6 +36,8 @@ const FEWEST_REUSES: u64 = 32;
 const LESSONS: u64 = 16;
 const FIRST_LESSONS: u64 = 64;
 const FIRST_REQUESTS: u64 = 1000;
+/// Three lessons in four are from this many of the latest visits, so that a large tier adapts too.
+const RECENT: usize = 8192;
 /// The leaves that are drawn for one choice, and how many of the worst are kept for the next.
 const DRAWN: usize = 32;
 const KEPT: usize = 8;
@@ -54,6 +56,7 @@ pub(super) struct Learned {
     period: (Duration, [u64; 2]),
     requests: u64,
     restored: u32,
+    evicted: usize,
     worst: Vec<ChunkId>,
     /// The leaf to go next, if it is no better than the one that was last chosen.
     next: Option<ChunkId>,
@@ -77,6 +80,7 @@ impl Default for Learned {
             period: (Duration::ZERO, [0; 2]),
             requests: 0,
             restored: 0,
+            evicted: 0,
             worst: Vec::new(),
             next: None,
             chosen: None,
@@ -111,7 +115,11 @@ impl Learned {
 
     fn learn(&mut self) {
         let visits = &self.history.visits;
-        let mut draw = || &visits[self.random.usize(..visits.len())];
+        let mut draw = || {
+            let among =
+                if self.random.u8(..4) == 0 { visits.len() } else { visits.len().min(RECENT) };
+            &visits[visits.len() - 1 - self.random.usize(..among)]
+        };
         for _ in 0..if self.requests < FIRST_REQUESTS { FIRST_LESSONS } else { LESSONS } {
             // Long runs matter more.
             let visit = std::cmp::max_by_key(draw(), draw(), |visit| visit.len);
@@ -138,7 +146,11 @@ impl Learned {
                     }
                 };
         }
-        Some((node.worth.to_bits(), Reverse(history.behind(node.visit))))
+        // Until the tier has turned over once, too little is known of old ages to refuse what is new.
+        let is_spared = self.evicted < history.chunks
+            && history.visit(node.visit).is_some_and(|it| it.at == self.now);
+        let worth = if is_spared { f32::INFINITY } else { node.worth };
+        Some((worth.to_bits(), Reverse(history.behind(node.visit))))
     }
 
     /// The worst of those that were bad before and of some more, or else of all that can go.
@@ -236,7 +248,8 @@ impl EvictionPolicy for Learned {
         Some(newest.map_or(id, |(_, newest)| newest))
     }
 
-    fn remove(&mut self, id: ChunkId, _: Reason, _: Duration) {
+    fn remove(&mut self, id: ChunkId, reason: Reason, _: Duration) {
+        self.evicted += usize::from(reason == Reason::Evicted);
         let bared = self.forest.remove(id);
         self.newest.take_if(|newest| *newest == id);
         if self.next == Some(id) {
