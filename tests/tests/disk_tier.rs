@@ -70,7 +70,7 @@ async fn a_full_tier_keeps_to_its_capacity_through_kills_and_then_to_a_smaller_o
 #[tokio::test]
 async fn going_from_4_kib_to_32_mib_chunks_in_a_full_tier_evicts_no_more_than_it_must() {
     let folder = tempfile::tempdir().unwrap();
-    let disk = serde_json::json!({"type": "disk", "capacity": "100MiB", "options": {"path": folder.path().join("chunks")}});
+    let disk = serde_json::json!({"type": "disk", "capacity": "100MiB", "eviction": "lru", "options": {"path": folder.path().join("chunks")}});
     let config = kvrack::Config::from_value(serde_json::json!({"tiers": [disk]})).unwrap();
     let manager = kvrack::builder(config).open().await.unwrap();
     let namespace = Namespace::builder("model").chunk_tokens(1).build().unwrap();

@@ -93,7 +93,7 @@ async fn going_from_4_kib_to_32_mib_chunks_in_a_full_tier_evicts_no_more_than_it
     const CAPACITY: usize = 96 * MIB;
     const SMALL: usize = CAPACITY / PAGE;
     let rig = Rig::new();
-    let manager = rig.open(&[cpu(CAPACITY)]).await;
+    let manager = rig.open(&[with(cpu(CAPACITY), "eviction", "lru".into())]).await;
     let namespace = Namespace::builder("small").chunk_tokens(1).build().unwrap();
     let small: Vec<_> =
         (0..SMALL as u32 / 8).map(|prompt| chain_in(&namespace, prompt, 8)).collect();

@@ -81,6 +81,15 @@ fn it_learns_which_prompts_return_and_changes_its_mind_whether_or_not_the_clock_
 }
 
 #[test]
+fn until_its_tier_has_turned_over_it_takes_even_prompts_that_never_return() {
+    let mut tier = Tier::new(Learned::default(), 3000);
+    phase(&mut tier, 0..600, 3, 1);
+    let keys = prompt(1 << 40, 12);
+    let hits = [(); 2].map(|()| tier.serve(&keys, Duration::from_secs(600)));
+    assert_eq!((hits, tier.held.len()), ([0, 12], 3000));
+}
+
+#[test]
 fn until_it_has_seen_reuse_it_is_lru() {
     let mut tiers = [Tier::new(Learned::default(), 40), Tier::new(Ordered::new(Order::Lru), 40)];
     let mut random = fastrand::Rng::with_seed(1);
