@@ -49,13 +49,17 @@ def test_the_connector_changes_no_answer_and_wrong_kv_would(engine, serve):
 def test_hits_that_start_or_end_within_a_chunk_and_hits_on_generated_tokens(engine, serve):
     cached = engine(serve(RAM))
     whole = PROMPT[: 2 * CHUNK]
-    cached.ask(PROMPT)
+    # On some CPUs KV differs in its last bits with the step that computes it. So the half chunk
+    # that vLLM computes again below has the same step both times.
+    two_and_a_half = PROMPT[: 5 * CHUNK // 2 + 1]
+    for part in (PROMPT[: 2 * CHUNK + 1], two_and_a_half, PROMPT):
+        cached.ask(part, tokens=1)
     own, own_whole = cached.ask(PROMPT), cached.ask(whole)
     assert own_whole.cached == 3 * CHUNK // 2
     cached.forget()
     assert cached.ask(whole) == own_whole
-    # vLLM now has two chunks and a half itself.
-    cached.ask(PROMPT[: 5 * CHUNK // 2 + 1], tokens=1)
+    cached.forget()
+    assert cached.ask(two_and_a_half, tokens=1).cached == 2 * CHUNK
     assert cached.ask(PROMPT) == own
 
     question = prompt(2, CHUNK - 6)

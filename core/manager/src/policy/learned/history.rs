@@ -28,6 +28,8 @@ pub(super) struct History {
     pub(super) visits: VecDeque<Visit>,
     /// The number of the latest visit. Numbers wrap around.
     latest: u32,
+    /// The print and the visit of each chunk of the latest request, which spares a look at the table.
+    pub(super) request: Vec<(u32, u32)>,
     /// The size of tier that it has room for.
     pub(super) chunks: usize,
     /// How many visits have been reused.
@@ -49,6 +51,7 @@ impl History {
         if self.table.len() < entries - entries / 4 {
             self.chunks = self.chunks.max(chunks).max(FEWEST_CHUNKS);
             self.table.resize(entries, self.latest);
+            self.visits.reserve_exact(self.most_visits() - self.visits.len());
         }
     }
 
@@ -80,6 +83,8 @@ impl History {
     ) {
         let mut entries: Vec<_> =
             keys.iter().map(|key| self.table.get(print_of(key), self.latest)).collect();
+        self.request.clear();
+        self.request.shrink_to(4 * keys.len().max(1024));
         self.note_reuses(&entries, now);
         let talk = self.talk(&mut entries, now);
         // A chunk was used no less often than those after it, though it may have been forgotten.
@@ -148,6 +153,7 @@ impl History {
         }
         self.visits.push_back(visit);
         self.latest = self.latest.wrapping_add(1);
+        self.request.extend(run.iter().map(|entry| (entry.print, self.latest)));
         for entry in run {
             self.table
                 .set(Entry { visit: self.latest, uses: entry.uses + 1, ..*entry }, self.latest);

@@ -223,11 +223,12 @@ impl EvictionPolicy for Learned {
 
     fn touch(&mut self, chain: &[ChunkId], _: Duration) {
         self.is_orphan = false;
-        for id in chain {
-            if let Some(node) = self.forest.node(*id)
-                && let Some(visit) =
-                    self.history.number_of(node.print).filter(|it| *it != node.visit)
-            {
+        for (at, id) in chain.iter().enumerate() {
+            let Some(node) = self.forest.node(*id) else { continue };
+            let latest = self.history.request.get(at).filter(|(print, _)| *print == node.print);
+            let visit =
+                latest.map(|(_, visit)| *visit).or_else(|| self.history.number_of(node.print));
+            if let Some(visit) = visit.filter(|visit| *visit != node.visit) {
                 (node.visit, node.fresh_until) = (visit, 0);
             }
         }
