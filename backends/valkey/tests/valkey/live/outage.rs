@@ -114,7 +114,10 @@ async fn a_lookup_passes_writes_that_are_held_up() {
             tokio::task::yield_now().await;
         }
         assert_eq!(contains(backend, 1).await, Ok(Some(SPLIT)));
-        server.on_each::<()>("CLIENT UNPAUSE");
     };
-    tokio::join!(put(backend, 2, SPLIT), look_up).0.unwrap();
+    // The write is not waited for: after an unpause, Valkey 9.1 can leave a pipeline half read.
+    tokio::select! {
+        result = put(backend, 2, SPLIT) => panic!("the write was not held up: {result:?}"),
+        () = look_up => {}
+    }
 }
