@@ -79,6 +79,20 @@ pub trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Takes a new capacity in place of [`Settings::capacity`](crate::Settings::capacity), while
+    /// other calls go on. Only for [`Info::resizable`], and one at a time.
+    ///
+    /// On success it takes no more than `capacity`, and has every record that it had. On failure
+    /// the old capacity holds. The [`Info`] stays as it is, the footprint included.
+    ///
+    /// To grow a tier, the manager calls this and then raises its own limit. To shrink one, it
+    /// lowers its limit, removes records until their footprints and the fixed part fit, waits for
+    /// those removals, and then calls this. If they do not fit, the error is
+    /// [`Full`](ErrorKind::Full). It may wait for reads of removed records to end.
+    async fn resize(&self, _capacity: u64) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "the backend cannot change its capacity"))
+    }
+
     /// Up to `at_most` keys whose records it has dropped by itself, each told once, so that the
     /// manager stops counting on them. Only for [`Info::drops_records`]. It must not block.
     fn dropped(&self, _at_most: usize) -> Vec<Key> {

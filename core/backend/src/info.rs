@@ -36,6 +36,8 @@ pub enum Capability {
     Metrics,
     /// See [`Info::drops_records`].
     Drops,
+    /// See [`Info::resizable`].
+    Resize,
 }
 
 /// The space that records really take.
@@ -92,6 +94,8 @@ pub struct Info {
     pub expiry: Option<Duration>,
     /// Whether it wants to be asked what it has [`dropped`](crate::Backend::dropped).
     pub drops_records: bool,
+    /// Whether it can [`resize`](crate::Backend::resize).
+    pub resizable: bool,
 }
 
 impl Info {
@@ -110,6 +114,7 @@ impl Info {
             takes_device_buffers: false,
             expiry: None,
             drops_records: false,
+            resizable: false,
         }
     }
 }
