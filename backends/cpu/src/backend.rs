@@ -22,6 +22,7 @@ impl Backend for CpuBackend {
     fn info(&self) -> Info {
         let mut info = Info::new(Storage::Pool);
         info.footprint = Footprint { block: ALIGNMENT as u64, ..Footprint::EXACT };
+        info.resizable = true;
         info
     }
 
@@ -71,6 +72,11 @@ impl Backend for CpuBackend {
             })
             .collect();
         Ok(Page { listings, next: rest.next().map(|(id, ..)| Cursor::at(id.into())) })
+    }
+
+    /// It holds nothing but its records, and the manager keeps those within the capacity.
+    async fn resize(&self, _capacity: u64) -> Result<()> {
+        Ok(())
     }
 
     async fn close(&self) -> Result<()> {

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use kvrack_backend::{Backend, Description, Factory, Result, Settings, Storage, async_trait};
+use kvrack_backend::{
+    Backend, Capability, Description, Factory, Result, Settings, Storage, async_trait,
+};
 
 use crate::backend::CpuBackend;
 
@@ -14,6 +16,10 @@ pub struct CpuFactory;
 impl Factory for CpuFactory {
     fn name(&self) -> &str {
         "cpu"
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Resize]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

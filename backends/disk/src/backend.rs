@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use kvrack_backend::{Backend, Description, Error, Factory, Result, Settings, async_trait};
+use kvrack_backend::{
+    Backend, Capability, Description, Error, Factory, Result, Settings, async_trait,
+};
 use kvrack_store::IoEngine;
 
 use crate::{
@@ -18,6 +20,10 @@ pub struct DiskFactory;
 impl Factory for DiskFactory {
     fn name(&self) -> &str {
         "disk"
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Resize]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

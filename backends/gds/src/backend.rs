@@ -21,7 +21,7 @@ impl Factory for GdsFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Segments, Capability::Devices]
+        &[Capability::Segments, Capability::Devices, Capability::Resize]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use kvrack_backend::{
-    Backend, Cursor, Error, ErrorKind, Found, Info, Key, Page, Read, Record, Result, async_trait,
+    Backend, Cursor, Error, ErrorKind, Found, Info, Key, Page, Read, Record, Result, Storage,
+    async_trait,
 };
 use kvrack_lock::Mutex;
 
@@ -29,6 +30,8 @@ pub(crate) struct MockBackend {
     info: Info,
     config: Config,
     random: Mutex<fastrand::Rng>,
+    /// The tier's. It is locked before the records.
+    capacity: Mutex<u64>,
     reads: Option<Link>,
     writes: Option<Link>,
     /// Opens when the backend is closed.
@@ -36,11 +39,13 @@ pub(crate) struct MockBackend {
 }
 
 impl MockBackend {
-    pub(crate) fn new(device: Arc<Device>, info: Info, config: Config) -> Self {
+    pub(crate) fn new(device: Arc<Device>, mut info: Info, config: Config) -> Self {
+        info.resizable = info.storage != Storage::Shared;
         Self {
             device,
             info,
             random: Mutex::new(fastrand::Rng::with_seed(config.seed)),
+            capacity: Mutex::new(config.capacity),
             reads: config.read_throughput.map(Link::new),
             writes: config.write_throughput.map(Link::new),
             end: Gate::closed(),
@@ -113,7 +118,8 @@ impl MockBackend {
             flip(Arc::make_mut(&mut payload));
         }
         let stored = Stored { header: record.header, payload };
-        self.device.records.lock().put(record.key, stored, self.config.capacity)
+        let capacity = self.capacity.lock();
+        self.device.records.lock().put(record.key, stored, self.config.device.unwrap_or(*capacity))
     }
 
     fn read(&self, read: Read, faults: Faults) -> Result<Option<Found>> {
@@ -182,6 +188,21 @@ impl Backend for MockBackend {
         self.admit_keyless(Op::Flush).await?;
         self.device.records.lock().flush();
         Ok(())
+    }
+
+    async fn resize(&self, new: u64) -> Result<()> {
+        self.admit_keyless(Op::Resize).await?;
+        let mut capacity = self.capacity.lock();
+        let used = self.device.records.lock().used();
+        let problem = match self.config.device {
+            Some(device) if new > device.max(*capacity) => format!("the mock has only {device}"),
+            _ if used > new => format!("{used} are in use"),
+            _ => {
+                *capacity = new;
+                return Ok(());
+            }
+        };
+        Err(Error::new(ErrorKind::Full, format!("cannot resize to {new} bytes: {problem}")))
     }
 
     async fn close(&self) -> Result<()> {

@@ -23,6 +23,9 @@ pub(crate) struct Config {
     pub(crate) latency: Duration,
     pub(crate) read_throughput: Option<u64>,
     pub(crate) write_throughput: Option<u64>,
+    /// The size of the device, where the options give one.
+    pub(crate) device: Option<u64>,
+    /// The tier's.
     pub(crate) capacity: u64,
     pub(crate) seed: u64,
     /// Each fault that can strike, with its probability.
@@ -37,7 +40,7 @@ impl Config {
         let latency = options.duration("latency", Duration::ZERO)?;
         let read_throughput = throughput(&mut options, "read_throughput")?;
         let write_throughput = throughput(&mut options, "write_throughput")?;
-        let capacity = options.size("capacity")?.or(settings.capacity).unwrap_or(DEFAULT_CAPACITY);
+        let device = options.size("capacity")?;
         let seed = options.integer("seed", 0, 0..=u64::MAX)?;
         let late_by = options.duration("late_by", DEFAULT_LATE_BY)?;
         let section = options.raw("faults")?.cloned().unwrap_or_default();
@@ -61,7 +64,8 @@ impl Config {
             latency,
             read_throughput,
             write_throughput,
-            capacity,
+            device,
+            capacity: settings.capacity.unwrap_or(DEFAULT_CAPACITY),
             seed,
             chances,
             late_by,

@@ -18,6 +18,8 @@ pub enum Op {
     Scan,
     /// One item for each call.
     Flush,
+    /// One item for each call.
+    Resize,
 }
 
 /// A way for an item to go wrong. Several can strike the same item.

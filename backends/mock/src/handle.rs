@@ -23,6 +23,10 @@ impl Factory for MockFactory {
         "mock"
     }
 
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Resize]
+    }
+
     fn describe(&self, settings: &Settings) -> Result<Description> {
         Ok(Config::read(settings, Storage::Memory)?.description)
     }
@@ -138,7 +142,12 @@ impl Factory for Mock {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        if self.expiry.is_some() { &[Capability::Expiry] } else { &[] }
+        match (self.expiry, self.storage) {
+            (None, Storage::Shared) => &[],
+            (None, _) => &[Capability::Resize],
+            (Some(_), Storage::Shared) => &[Capability::Expiry],
+            (Some(_), _) => &[Capability::Expiry, Capability::Resize],
+        }
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

@@ -195,3 +195,19 @@ async fn power_loss_goes_back_to_the_last_flush_but_mends_nothing() {
     assert_eq!((mock.keys(), mock.used_bytes()), (vec![key(1), key(2), key(3)], 30));
     assert_eq!(wrong_bytes(&backend, 3).await, 1);
 }
+
+#[tokio::test]
+async fn a_resize_moves_the_limit_unless_the_records_or_the_device_forbid_it() {
+    let backend = open(&MockFactory, Value::Null).await;
+    put(&backend, 1, 60).await.unwrap();
+    assert_eq!(backend.resize(59).await.unwrap_err().kind(), ErrorKind::Full);
+    backend.resize(100).await.unwrap();
+    assert_eq!(put(&backend, 2, 41).await.unwrap_err().kind(), ErrorKind::Full);
+    backend.resize(101).await.unwrap();
+    put(&backend, 2, 41).await.unwrap();
+
+    let small = open(&MockFactory, json!({"capacity": "100B"})).await;
+    small.resize(50).await.unwrap();
+    assert_eq!(small.resize(101).await.unwrap_err().kind(), ErrorKind::Full);
+    small.resize(100).await.unwrap();
+}

@@ -21,7 +21,7 @@ impl Factory for NixlFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Segments]
+        &[Capability::Segments, Capability::Resize]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

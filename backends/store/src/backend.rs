@@ -9,8 +9,11 @@ use kvrack_backend::{
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use crate::{
-    Config, IoEngine, payloads,
+    Config, IoEngine,
+    config::room_in,
+    payloads,
     recovery::recover,
+    resize::Resizer,
     space::footprint,
     store::Store,
     task::{blocking, to_the_end},
@@ -24,17 +27,17 @@ pub async fn open(
     notices: Vec<String>,
 ) -> Result<Arc<dyn Backend>> {
     let missing = || Error::config("capacity: missing; give the tier one, such as 100GiB");
-    let footprint = footprint(config.folders.len());
-    let room = config.capacity.ok_or_else(missing)?.min(1 << 62) - footprint.fixed;
+    let room = room_in(config.capacity.ok_or_else(missing)?, config.folders.len())?;
 
     let mut info = Info::new(Storage::Persistent);
     info.alignment = ALIGNMENT;
-    info.footprint = footprint;
+    info.footprint = footprint(config.folders.len());
+    info.resizable = true;
     info.notices = notices;
     let (store, mut info) =
         blocking(move || recover(&config, room, &mut info).map(|store| (store, info))).await?;
     info.store_id = Some(format!("{:016x}", store.id));
-    let parts = Parts { engine, store: Arc::new(store) };
+    let parts = Parts { engine, store: Arc::new(store), resizer: Resizer::default() };
     if let Err(error) = parts.attach().await {
         let _ = blocking(move || parts.close()).await;
         return Err(error);
@@ -52,6 +55,7 @@ struct StoreBackend {
 struct Parts {
     engine: Box<dyn IoEngine>,
     store: Arc<Store>,
+    resizer: Resizer,
 }
 
 impl Parts {
@@ -60,6 +64,12 @@ impl Parts {
             self.engine.attach(files.folder.path(), &files.data.0).await?;
         }
         Ok(())
+    }
+
+    async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
+        let answers = payloads::get(&self.store, &*self.engine, reads).await;
+        self.resizer.read_ended();
+        answers
     }
 
     fn close(self) -> Result<()> {
@@ -101,9 +111,7 @@ impl Backend for StoreBackend {
 
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
         match self.enter().await {
-            Ok(it) => {
-                to_the_end(async move { payloads::get(&it.store, &*it.engine, reads).await }).await
-            }
+            Ok(it) => to_the_end(async move { it.get(reads).await }).await,
             Err(error) => fail_all(reads.len(), &error),
         }
     }
@@ -131,6 +139,11 @@ impl Backend for StoreBackend {
 
     async fn flush(&self) -> Result<()> {
         self.blocking(Store::flush).await?
+    }
+
+    async fn resize(&self, capacity: u64) -> Result<()> {
+        let it = self.enter().await?;
+        to_the_end(async move { it.resizer.resize(&it.store, capacity).await }).await
     }
 
     async fn register(&self, segment: Segment) -> Result<()> {

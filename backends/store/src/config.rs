@@ -51,13 +51,20 @@ impl Config {
             let problem = format!("{} is listed twice; keep one", folders[twice].display());
             return Err(options.error("path", problem));
         }
-        let least = footprint(count).fixed + footprint(count).of(1);
-        if let Some(capacity) = settings.capacity.filter(|&capacity| capacity < least) {
-            let (capacity, least) = (show_size(capacity), least.div_ceil(1024));
-            return Err(Error::config(format!(
-                "capacity: {capacity} cannot hold a chunk; give at least {least}KiB"
-            )));
-        }
+        settings.capacity.map(|capacity| room_in(capacity, count)).transpose()?;
         Ok(Self { tier: settings.tier.clone(), folders, capacity: settings.capacity, direct })
     }
+}
+
+/// A capacity without its fixed part, unless that leaves too little.
+pub(crate) fn room_in(capacity: u64, folders: usize) -> Result<u64> {
+    let footprint = footprint(folders);
+    let least = footprint.fixed + footprint.of(1);
+    if capacity < least {
+        let (capacity, least) = (show_size(capacity), least.div_ceil(1024));
+        return Err(Error::config(format!(
+            "capacity: {capacity} cannot hold a chunk; give at least {least}KiB"
+        )));
+    }
+    Ok(capacity.min(1 << 62) - footprint.fixed)
 }

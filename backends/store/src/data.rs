@@ -4,7 +4,7 @@ use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, sync::Arc};
 
 use kvrack_backend::BufferMut;
 use rustix::{
-    fs::{FallocateFlags, OFlags, fallocate, fcntl_getfl, fcntl_setfl},
+    fs::{FallocateFlags, OFlags, fallocate, fcntl_getfl, fcntl_setfl, fstatvfs},
     io::{Errno, retry_on_intr},
 };
 
@@ -48,6 +48,12 @@ impl DataFile {
 
     pub(crate) fn len(&self) -> io::Result<u64> {
         Ok(self.0.metadata()?.len())
+    }
+
+    /// The bytes that its file system has free. One that states no size has no limit.
+    pub(crate) fn available(&self) -> io::Result<u64> {
+        let disk = fstatvfs(&self.0)?;
+        Ok(if disk.f_blocks == 0 { u64::MAX } else { disk.f_bavail.saturating_mul(disk.f_frsize) })
     }
 
     /// Has the file system back `blocks`. Writes to them then neither allocate nor extend the

@@ -18,6 +18,7 @@ mod format;
 mod ledger;
 mod payloads;
 mod recovery;
+mod resize;
 mod room;
 mod space;
 mod store;

@@ -37,6 +37,16 @@ impl Store {
         self.shrink_while(Space::trim)
     }
 
+    /// Takes the step that `plan` gives, if any.
+    pub(crate) fn shrink_once(
+        &self,
+        plan: impl Fn(&mut Space) -> Option<Shrink>,
+    ) -> Option<Result<()>> {
+        let tables = &mut self.tables.lock();
+        let shrink = plan(&mut self.space.lock())?;
+        Some(self.shrink(tables, shrink))
+    }
+
     fn try_to_place(&self, len: NonZeroU32) -> Result<Extent> {
         let mut may_grow = [true; MAX_FOLDERS];
         let mut refusal = Error::new(ErrorKind::Full, "no free extent is long enough");
@@ -76,11 +86,7 @@ impl Store {
     }
 
     fn shrink_while(&self, plan: impl Fn(&mut Space) -> Option<Shrink>) -> Result<bool> {
-        let mut steps = std::iter::from_fn(|| {
-            let tables = &mut self.tables.lock();
-            let shrink = plan(&mut self.space.lock())?;
-            Some(self.shrink(tables, shrink))
-        });
+        let mut steps = std::iter::from_fn(|| self.shrink_once(&plan));
         steps.try_fold(false, |_, shrunk| shrunk.map(|()| true))
     }
 

@@ -26,6 +26,8 @@ const PER_FOLDER: u64 = 64 << 10;
 const GROWTH: Range<u64> = (4 << 20) / BLOCK..(1 << 30) / BLOCK;
 /// The fewest blocks worth a punch, where there is a choice.
 const LEAST_PUNCH: u64 = (1 << 20) / BLOCK;
+/// The most bytes that a resize gives back in one step, during which no record is committed.
+const RESIZE_STEP: u64 = 256 << 20;
 /// Past the last block that a file can have.
 const END: u64 = i64::MAX as u64 / BLOCK;
 /// How long new records avoid a folder after an error. Failed writes would keep it the emptiest.
@@ -71,6 +73,9 @@ struct Pin {
 pub(crate) struct Space {
     /// The capacity without its fixed part.
     room: u64,
+    /// What the files may take. It is the room, but a resize lowers it only step by step, since
+    /// otherwise each put would wait until the files had come all the way down.
+    limit: u64,
     /// The footprints of all records, those being written included.
     admitted: u64,
     areas: Vec<Area>,
@@ -79,7 +84,7 @@ pub(crate) struct Space {
 
 impl Space {
     pub(crate) fn new(room: u64) -> Self {
-        Self { room, admitted: 0, areas: Vec::new(), pins: HashMap::new() }
+        Self { room, limit: room, admitted: 0, areas: Vec::new(), pins: HashMap::new() }
     }
 
     /// Adds a folder whose data file has this many blocks, all of which count as idle.
@@ -113,6 +118,36 @@ impl Space {
         self.admitted -= charge_for(len);
     }
 
+    pub(crate) fn room(&self) -> u64 {
+        self.room
+    }
+
+    /// A smaller room holds for new records at once, and for the files after
+    /// [`lower_limit`](Self::lower_limit).
+    pub(crate) fn set_room(&mut self, room: u64) {
+        (self.room, self.limit) = (room, room.max(self.room));
+    }
+
+    /// Goes back to the room from before a resize.
+    pub(crate) fn restore_room(&mut self, room: u64) {
+        (self.room, self.limit) = (room, room);
+    }
+
+    pub(crate) fn records_fit(&self) -> bool {
+        self.admitted <= self.room
+    }
+
+    /// The footprints of all records but those that only wait for their last read to end.
+    pub(crate) fn staying(&self) -> u64 {
+        let leaving = self.pins.iter().filter(|(_, pin)| pin.freed);
+        self.admitted - leaving.map(|(extent, _)| charge_for(extent.len)).sum::<u64>()
+    }
+
+    /// The bytes that the files take, beyond the fixed part.
+    pub(crate) fn usage(&self) -> u64 {
+        self.areas.iter().map(Area::usage).sum()
+    }
+
     /// Sends new records elsewhere for a while, as long as another folder remains.
     pub(crate) fn avoid(&mut self, folder: usize, failed_at: Instant) {
         self.areas[folder].avoided_until = Some(failed_at + AVOIDANCE);
@@ -120,7 +155,7 @@ impl Space {
 
     /// Whether the files are over the capacity, and some can shrink only from their end.
     pub(crate) fn is_slow_to_shrink(&self) -> bool {
-        self.slack() < 0 && self.areas.iter().any(|area| !area.can_punch)
+        self.usage() > self.room && self.areas.iter().any(|area| !area.can_punch)
     }
 
     /// An extent that needs no system call, unless growing would spread the records better.
@@ -167,8 +202,10 @@ impl Space {
                 .or_else(|| self.take_lowest(len).map(Step::Taken))
                 .unwrap_or(Step::Stuck);
         }
+        // Blocks that are backed ahead must not undo a resize's steps.
+        let left = left.unsigned_abs().saturating_sub(self.limit - self.room);
         // Growing by whole records of this size leaves no useless remainder.
-        let affordable = left as u64 / self.areas.len() as u64 / charge_for(len);
+        let affordable = left / self.areas.len() as u64 / charge_for(len);
         let (area, blocks) = (&mut self.areas[folder], blocks_for(len));
         let wanted = area.backed.max(4 * blocks).clamp(GROWTH.start, GROWTH.end) / blocks;
         let ahead = wanted.min(affordable) * blocks;
@@ -195,8 +232,15 @@ impl Space {
     /// A step towards the capacity, for files that a larger capacity left behind.
     pub(crate) fn shrink_to_fit(&mut self) -> Option<Shrink> {
         // Until enough records are removed, every step would be needed again after the next.
-        let over = self.slack() < 0 && self.admitted <= self.room;
+        let over = self.slack() < 0 && self.records_fit();
         over.then(|| self.shrink(u64::MAX))?
+    }
+
+    /// A step towards a smaller room, after which the files keep to what the steps so far have left.
+    pub(crate) fn lower_limit(&mut self) -> Option<Shrink> {
+        let usage = self.usage();
+        self.limit = self.limit.min(usage).max(self.room);
+        (usage > self.room).then(|| self.shrink(RESIZE_STEP.min(usage - self.room)))?
     }
 
     /// A step that gives back much for one system call. Punching a hole can take a millisecond,
@@ -267,7 +311,7 @@ impl Space {
 
     /// The bytes by which the files may still grow.
     fn slack(&self) -> i64 {
-        self.room as i64 - self.areas.iter().map(Area::usage).sum::<u64>() as i64
+        self.limit as i64 - self.usage() as i64
     }
 
     fn growth_cost(&self, folder: usize, len: NonZeroU32) -> i64 {

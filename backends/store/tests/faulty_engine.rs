@@ -220,3 +220,37 @@ async fn after_a_bad_write_new_records_go_to_another_folder() {
     let other = Rig::open_in(rig.folder, &["b"], 8 << 20).await;
     assert_eq!(other.get(&[2, 3]).await, [Ok(Some(20)), Ok(Some(30))]);
 }
+
+/// Room for one record and no more.
+const SMALLER: u64 = 140 << 10;
+
+#[tokio::test]
+async fn a_shrink_waits_for_the_read_of_a_removed_record_while_other_calls_go_on() {
+    let rig = Rig::new().await;
+    rig.put(&[(1, 10), (2, 20)]).await;
+    let (read, release) = rig.hold(|rig| async move { rig.get(&[2]).await }).await;
+    rig.remove(2).await;
+    let (resized, ()) = tokio::join!(biased; rig.backend.resize(SMALLER), async {
+        assert_eq!(rig.get(&[1]).await, [Ok(Some(10))]);
+        rig.backend.flush().await.unwrap();
+        release.send(()).unwrap();
+    });
+    assert_eq!((resized, read.await.unwrap()), (Ok(()), vec![Ok(Some(20))]));
+    let files = std::fs::read_dir(rig.folder.path().join("a")).unwrap();
+    let lens = files.map(|file| file.unwrap().metadata().unwrap().len());
+    assert!(lens.sum::<u64>() < 2 * LEN as u64);
+    assert_eq!(rig.put(&[(3, 30)]).await, [Err(ErrorKind::Full)]);
+}
+
+#[tokio::test]
+async fn a_shrink_counts_and_spares_a_record_that_is_being_written() {
+    let rig = Rig::new().await;
+    rig.put(&[(1, 10)]).await;
+    let (put, release) = rig.hold(|rig| async move { rig.put(&[(2, 20)]).await }).await;
+    assert_eq!(rig.backend.resize(SMALLER).await.unwrap_err().kind(), ErrorKind::Full);
+    rig.remove(1).await;
+    rig.backend.resize(SMALLER).await.unwrap();
+    release.send(()).unwrap();
+    assert_eq!(put.await.unwrap(), [Ok(())]);
+    assert_eq!(rig.reopen().await.get(&[1, 2]).await, [Ok(None), Ok(Some(20))]);
+}

@@ -87,8 +87,9 @@ pub trait Backend: Send + Sync + 'static {
     ///
     /// To grow a tier, the manager calls this and then raises its own limit. To shrink one, it
     /// lowers its limit, removes records until their footprints and the fixed part fit, waits for
-    /// those removals, and then calls this. If they do not fit, the error is
-    /// [`Full`](ErrorKind::Full). It may wait for reads of removed records to end.
+    /// those removals, and then calls this. A backend that counts its space answers
+    /// [`Full`](ErrorKind::Full) if its records, with those being written, do not fit, or if it
+    /// cannot get the space. It may wait for reads of removed records to end.
     async fn resize(&self, _capacity: u64) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, "the backend cannot change its capacity"))
     }

@@ -32,3 +32,34 @@ fn files_that_cannot_shrink_to_the_capacity_take_records_in_their_lowest_gaps() 
     assert!(space.is_slow_to_shrink());
     assert_eq!([(); 3].map(|()| take(&mut space).blocks().start), [0, 1, 2]);
 }
+
+/// A file of 100 blocks with a record in every tenth, just given the room for one more.
+fn shrinking(can_punch: bool) -> Space {
+    let mut space = Space::new(1 << 20);
+    space.add_folder(100, can_punch);
+    assert!((9..100).step_by(10).all(|start| space.restore(Extent::new(0, start, LEN))));
+    space.set_room(11 * charge_for(LEN));
+    space
+}
+
+#[test]
+fn a_put_or_a_removal_need_not_finish_a_resize_first() {
+    let mut space = shrinking(true);
+    while let Some(Shrink::Punch(folder, blocks)) = space.lower_limit() {
+        space.punched(folder, blocks, true);
+        assert!(space.shrink_to_fit().is_none());
+        if space.areas[0].idle.total() > 0 {
+            let extent = take(&mut space);
+            space.free(extent);
+        }
+    }
+    assert!(space.usage() <= space.room && space.limit == space.room);
+}
+
+#[test]
+fn without_holes_a_record_at_the_end_stops_a_resize() {
+    let mut space = shrinking(false);
+    assert!(space.lower_limit().is_none() && space.is_slow_to_shrink());
+    space.restore_room(1 << 20);
+    assert!(!space.is_slow_to_shrink() && space.slack() > 0);
+}
