@@ -53,6 +53,8 @@ pub use kvrack_connector::{Connector, Layout, PagedMemory};
 pub use kvrack_manager::{config::default_socket, *};
 pub use kvrack_memory::Numa;
 #[doc(inline)]
+pub use kvrack_memory::elastic;
+#[doc(inline)]
 pub use kvrack_mock as mock;
 #[doc(inline)]
 pub use kvrack_primitives as primitives;

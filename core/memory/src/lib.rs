@@ -4,10 +4,12 @@
 //! register it. It grows on demand, in the background, up to its capacity.
 
 mod block;
+pub mod elastic;
 mod fence;
 mod mapping;
 mod placement;
 mod pool;
+mod resize;
 mod space;
 mod view;
 

@@ -1,0 +1,158 @@
+//! A model's weights and KV on one device, and putting them to sleep.
+
+use std::{sync::Arc, time::Duration};
+
+use kvrack_backend::Result;
+
+use super::{
+    allocator::PageAllocator,
+    budget::PageBudget,
+    lease::MappingLease,
+    mapper::Mapper,
+    options::KvOptions,
+    pager::{Guard, PATIENCE, Pager, Phase},
+    wake::{Worker, wake},
+};
+
+/// A model's memory on one device. Asleep it has only addresses, and it wakes into the same ones.
+///
+/// Sleep discards the weights and the KV. Load the weights after each wake.
+pub struct Model {
+    kv: PageAllocator,
+    weights_size: usize,
+}
+
+impl Model {
+    /// Reserves addresses for `weights_size` bytes and the KV. The model starts asleep.
+    pub fn new(
+        mapper: Arc<dyn Mapper>,
+        budget: &PageBudget,
+        weights_size: usize,
+        kv: &KvOptions,
+    ) -> Result<Self> {
+        Ok(Self { kv: PageAllocator::asleep(mapper, budget, weights_size, kv)?, weights_size })
+    }
+
+    /// The allocator of its KV.
+    pub fn kv(&self) -> &PageAllocator {
+        &self.kv
+    }
+
+    /// Where the weights start, which never changes.
+    pub fn weights_address(&self) -> usize {
+        self.kv.address_of(self.kv.pager.geometry.weights().start)
+    }
+
+    /// The bytes of the weights.
+    pub fn weights_size(&self) -> usize {
+        self.weights_size
+    }
+
+    /// Keeps the weights mapped. It is allowed from [`Worker::reserve`] on, for loading them.
+    pub fn lease_weights(&self) -> Result<MappingLease> {
+        self.kv.lease(&[])
+    }
+
+    /// Whether it can allocate.
+    pub fn is_awake(&self) -> bool {
+        self.kv.pager.state.lock().phase == Phase::Awake
+    }
+
+    /// The pages of the budget that it holds.
+    pub fn mapped_pages(&self) -> usize {
+        self.kv.pager.region.mapped_pages()
+    }
+
+    /// Wakes a model that has only this worker, unless it is awake.
+    pub fn wake(&self) -> Result<()> {
+        wake(&[self]).or_else(|error| if self.is_awake() { Ok(()) } else { Err(error) })
+    }
+
+    /// [`pause`](Self::pause) and [`Paused::sleep`] in one, with nothing saved. On a sleeping model
+    /// it unmaps what an earlier call failed to.
+    pub fn sleep(&self, timeout: Duration) -> Result<()> {
+        self.sleep_from(&[Phase::Awake], timeout)
+    }
+
+    /// The first half of sleep: stops allocation, and waits for mappings and leases to end. If
+    /// they outlast `timeout` the model stays awake.
+    pub fn pause(&self, timeout: Duration) -> Result<Paused> {
+        let pager = &self.kv.pager;
+        let mut state = pager.state.lock();
+        state.check_awake()?;
+        state.phase = Phase::Draining;
+        drop(state);
+        drain(pager, timeout, Phase::Awake)?.phase = Phase::Paused;
+        Ok(Paused(Some(pager.clone())))
+    }
+
+    fn sleep_from(&self, phases: &[Phase], timeout: Duration) -> Result<()> {
+        let pager = &self.kv.pager;
+        let mut state = pager.state.lock();
+        if state.phase == Phase::Asleep {
+            drop(state);
+            state = pager.wait(timeout, |state| !state.busy || state.phase != Phase::Asleep)?;
+        }
+        match state.phase {
+            Phase::Asleep => pager.unmap_all(state),
+            phase if phases.contains(&phase) => {
+                state.phase = Phase::Draining;
+                drop(state);
+                pager.unmap_all(drain(pager, timeout, phase)?)
+            }
+            _ => Err(state.refusal()),
+        }
+    }
+}
+
+/// Waits out [`Phase::Draining`], or goes to `fallback`.
+fn drain(pager: &Pager, timeout: Duration, fallback: Phase) -> Result<Guard<'_>> {
+    pager.wait(timeout, |state| !state.busy && state.leases == 0).map_err(|error| {
+        resume(pager, fallback);
+        error.context("the model cannot sleep")
+    })
+}
+
+fn resume(pager: &Pager, phase: Phase) {
+    pager.state.lock().phase = phase;
+    pager.changed.notify_all();
+}
+
+impl Worker for Model {
+    fn reserve(&self) -> Result<()> {
+        self.kv.reserve()
+    }
+
+    fn commit(&self) -> Result<()> {
+        self.kv.commit()
+    }
+
+    fn abort(&self) -> Result<()> {
+        self.sleep_from(&[Phase::Reserved, Phase::Awake], PATIENCE)
+    }
+}
+
+/// A model that allocates nothing and still has its bytes: the time to lease and save its blocks.
+/// Dropping this leaves the model awake.
+#[must_use = "the model is awake again when this drops"]
+pub struct Paused(Option<Arc<Pager>>);
+
+impl Paused {
+    /// Waits for leases to end, makes every block void, and unmaps everything.
+    ///
+    /// After a timeout the model is awake and whole. After any other error it is asleep, and holds
+    /// the pages that the mapper failed on until a later sleep, trim or shortage unmaps them.
+    pub fn sleep(mut self, timeout: Duration) -> Result<()> {
+        let Some(pager) = self.0.take() else { return Ok(()) };
+        pager.state.lock().phase = Phase::Draining;
+        pager.unmap_all(drain(&pager, timeout, Phase::Awake)?)
+    }
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        if let Some(pager) = &self.0 {
+            resume(pager, Phase::Awake);
+        }
+    }
+}
