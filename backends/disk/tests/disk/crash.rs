@@ -23,6 +23,7 @@ fn batch(round: u64) -> Vec<Sample> {
 }
 
 /// Each round stores its batch, and removes all but one record of the batch before the last.
+/// The capacity is then cut to the records, and restored.
 fn write_until_killed(folder: &str) {
     let disk = Disk::open(folder, CAPACITY);
     for round in 0..20 {
@@ -30,6 +31,8 @@ fn write_until_killed(folder: &str) {
         disk.remove(&round.checked_sub(2).map_or(Vec::new(), |old| batch(old).split_off(1)));
         disk.flush();
         println!("\nflushed {round}");
+        disk.resize(disk.charge(disk.scan().iter().map(|sample| sample.1))).unwrap();
+        disk.resize(CAPACITY).unwrap();
     }
 }
 

@@ -9,5 +9,6 @@ mod folders;
 mod format;
 mod model;
 mod refusals;
+mod resize;
 mod rig;
 mod subject;

@@ -1,4 +1,4 @@
-//! Random work with reopens agrees with a plain map, and stays within the capacity.
+//! Random work with reopens and resizes agrees with a plain map, and stays within the capacity.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ fn agrees_with_a_map(seed: u64, io: &str, folders: usize) {
     let paths: Vec<_> = (0..folders).map(|it| folder.path().join(it.to_string())).collect();
     let (mut model, options) = (BTreeMap::<u64, usize>::new(), json!({"path": paths, "io": io}));
     for _ in 0..8 {
-        let capacity = random.usize(MIB / 2..4 * MIB);
+        let mut capacity = random.usize(MIB / 2..4 * MIB);
         let disk = Disk::open_with(options.clone(), capacity).unwrap();
         disk.assert_holds(&Vec::from_iter(model.clone()));
         while disk.charge(model.values().copied()) > capacity {
@@ -28,6 +28,16 @@ fn agrees_with_a_map(seed: u64, io: &str, folders: usize) {
             } else {
                 disk.remove(&batch);
                 model.retain(|number, _| batch.iter().all(|sample| sample.0 != *number));
+            }
+            if random.usize(..4) == 0 {
+                capacity = random.usize(MIB / 2..4 * MIB);
+                while disk.charge(model.values().copied()) > capacity {
+                    assert_eq!(disk.resize(capacity).unwrap_err().kind(), ErrorKind::Full);
+                    let evicted = random.choose_multiple(model.clone(), model.len().div_ceil(4));
+                    disk.remove(&evicted);
+                    model.retain(|&number, &mut len| !evicted.contains(&(number, len)));
+                }
+                disk.resize(capacity).unwrap();
             }
             assert!(usage(&folder) <= capacity);
         }
