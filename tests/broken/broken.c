@@ -2,6 +2,7 @@
  * {"bug": "completes_twice"}. Its records last as long as the process, which passes for a disk. */
 
 #include <kvrack.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,13 +18,15 @@ typedef struct {
   const uint8_t *uncopied;
 } record_t;
 
-/* No lock: requests come on one thread, and the suite calls an extension only between them. */
+/* No lock: requests come on one thread, and the suite calls an extension only between them.
+ * A resize does come among them, so it only sets a flag. */
 static const kvrack_host_t *host;
 static char options[256];
 static record_t records[4096];
 static size_t count;
 static uint8_t *last_target, last_byte;
 static bool is_registered, has_told;
+static _Atomic bool must_forget;
 
 static record_t *find(const uint8_t *key) {
   for (size_t i = 0; i < count; i++)
@@ -89,6 +92,8 @@ static void finish_late(void) {
 
 static void submit(kvrack_instance_t *, const kvrack_request_t *request) {
   finish_late();
+  if (atomic_exchange(&must_forget, false))
+    while (count) forget(records);
   uint32_t op = request->op;
   if (op == KVRACK_OP_PUT && BUG("crashes")) abort();
   if (op == KVRACK_OP_GET && BUG("never_completes")) return;
@@ -162,12 +167,18 @@ static size_t take_drops(kvrack_instance_t *, uint8_t (*out)[32], size_t room) {
   return has_told = true;
 }
 
+static kvrack_status_t resize(kvrack_instance_t *, uint64_t) {
+  must_forget = BUG("forgets_on_resize");
+  return STATUS(OK);
+}
+
 static const kvrack_extension_t *extension(kvrack_instance_t *instance, kvrack_bytes_t name) {
   static const kvrack_segments_t segments = {register_segment, unregister_segment};
   static const kvrack_expiry_t expiry = {lifetime_ms};
   static const kvrack_purge_t purges = {purge};
   static const kvrack_metrics_t metrics = {read_metrics};
   static const kvrack_drops_t drops = {take_drops};
+  static const kvrack_resize_t resizes = {resize};
 #define OFFER(id, table)                                                     \
   if (name.len == strlen(id) && memcmp(name.data, id, name.len) == 0) \
   return (const kvrack_extension_t *)&table
@@ -175,6 +186,7 @@ static const kvrack_extension_t *extension(kvrack_instance_t *instance, kvrack_b
   OFFER(KVRACK_EXTENSION_EXPIRY, expiry);
   OFFER(KVRACK_EXTENSION_PURGE, purges);
   OFFER(KVRACK_EXTENSION_METRICS, metrics);
+  OFFER(KVRACK_EXTENSION_RESIZE, resizes);
   /* The host asks without an instance before there are options, so this bug has a variable. */
   if (!instance && getenv("KVRACK_TEST_HIDE_DROPS")) return NULL;
   OFFER(KVRACK_EXTENSION_DROPS, drops);

@@ -1,7 +1,11 @@
 //! kvrack's own backends, opened as plugins.
 #![cfg(test)]
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, sync::Arc};
+use std::{
+    ffi::OsStr,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    sync::Arc,
+};
 
 use futures_util::{FutureExt, future::join_all};
 use kvrack_backend::{
@@ -122,6 +126,24 @@ async fn records_lost_at_open_are_counted_across_the_interface() {
     drop(backend);
     std::fs::remove_file(dir.path().join(data)).unwrap();
     assert_eq!(disk.open(&disk_in(&dir)).await.unwrap().info().lost_records, 1);
+}
+
+#[tokio::test]
+async fn the_disk_plugin_shrinks_and_grows() {
+    let dir = tempdir().unwrap();
+    let backend = load("disk").open(&disk_in(&dir)).await.unwrap();
+    let data = dir.path().join(format!("kvrack-{}.data", backend.info().store_id.unwrap()));
+    let (usage, footprint) = (|| data.metadata().unwrap().blocks() * 512, backend.info().footprint);
+    let exact = footprint.fixed + footprint.of(5000);
+    assert_eq!(backend.put(record(1, 1)).await, [Ok(())]);
+    assert!(usage() > exact);
+    backend.resize(exact).await.unwrap();
+    assert!(usage() <= exact);
+    assert_eq!(backend.resize(u64::MAX).await.unwrap_err().kind(), ErrorKind::Full);
+    assert_eq!(backend.put(record(2, 2)).await.remove(0).unwrap_err().kind(), ErrorKind::Full);
+    backend.resize(2 * exact).await.unwrap();
+    assert_eq!(backend.put(record(2, 2)).await, [Ok(())]);
+    assert_eq!(payload(&*backend, 1).await, Some(vec![1; 5000]));
 }
 
 #[tokio::test]

@@ -63,6 +63,9 @@ typedef struct kvrack_extension_t kvrack_extension_t;
 // The name of kvrack_drops_t.
 #define KVRACK_EXTENSION_DROPS "kvrack.drops.1"
 
+// The name of kvrack_resize_t.
+#define KVRACK_EXTENSION_RESIZE "kvrack.resize.1"
+
 // The name of kvrack_steps_t.
 #define KVRACK_EXTENSION_STEPS "kvrack.steps.1"
 
@@ -470,6 +473,13 @@ typedef struct {
   // The host asks about once a second. It must not block.
   size_t (*take)(kvrack_instance_t *instance, uint8_t (*out)[32], size_t room);
 } kvrack_drops_t;
+
+// For a backend whose capacity can change while it is open.
+typedef struct {
+  // Takes a new capacity, and keeps every record. Before a shrink the host removes what does not
+  // fit. After a failure the old capacity holds. It may block, and requests go on meanwhile.
+  kvrack_status_t (*resize)(kvrack_instance_t *instance, uint64_t capacity);
+} kvrack_resize_t;
 
 // The host's side of kvrack_steps_t.
 typedef struct {

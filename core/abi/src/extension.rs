@@ -18,6 +18,8 @@ pub const EXTENSION_PURGE: &str = "kvrack.purge.1";
 pub const EXTENSION_METRICS: &str = "kvrack.metrics.1";
 /// The name of [`Drops`].
 pub const EXTENSION_DROPS: &str = "kvrack.drops.1";
+/// The name of [`Resize`].
+pub const EXTENSION_RESIZE: &str = "kvrack.resize.1";
 /// The name of [`Steps`].
 pub const EXTENSION_STEPS: &str = "kvrack.steps.1";
 
@@ -109,6 +111,15 @@ pub struct Drops {
     pub take: Option<
         unsafe extern "C" fn(instance: *mut Instance, out: *mut [u8; 32], room: usize) -> usize,
     >,
+}
+
+/// For a backend whose capacity can change while it is open.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Resize {
+    /// Takes a new capacity, and keeps every record. Before a shrink the host removes what does not
+    /// fit. After a failure the old capacity holds. It may block, and requests go on meanwhile.
+    pub resize: Option<unsafe extern "C" fn(instance: *mut Instance, capacity: u64) -> Status>,
 }
 
 /// For a backend whose calls are coroutines, which can then run on the host's threads. The Rust SDK

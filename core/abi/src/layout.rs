@@ -7,7 +7,7 @@ use std::{ffi::c_void, ptr};
 
 use abi_stable::{StableAbi, abi_stability::check_layout_compatibility, type_layout::TypeLayout};
 
-use crate::{Devices, Drops, Expiry, Listener, Metrics, Plugin, Purge, Segments, Steps};
+use crate::{Devices, Drops, Expiry, Listener, Metrics, Plugin, Purge, Resize, Segments, Steps};
 
 /// Every table of version 1.0, since [`Plugin`] reaches no extension by its type. This is frozen
 /// too: a later table needs a struct and a symbol of its own.
@@ -21,6 +21,7 @@ struct Tables {
     purge: Purge,
     metrics: Metrics,
     drops: Drops,
+    resize: Resize,
     steps: Steps,
     listener: Listener,
 }

@@ -141,6 +141,11 @@ impl Backend for PluginBackend {
         threads::elsewhere(move || instance.unregister(segment)).await
     }
 
+    async fn resize(&self, capacity: u64) -> Result<()> {
+        let instance = self.instance.clone();
+        threads::elsewhere(move || instance.resize(capacity)).await
+    }
+
     fn dropped(&self, at_most: usize) -> Vec<Key> {
         self.instance.dropped(at_most)
     }

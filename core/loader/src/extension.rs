@@ -40,6 +40,7 @@ pub(crate) fn capabilities(ask: Option<Find>) -> Vec<Capability> {
         (Capability::Purge, abi::EXTENSION_PURGE),
         (Capability::Metrics, abi::EXTENSION_METRICS),
         (Capability::Drops, abi::EXTENSION_DROPS),
+        (Capability::Resize, abi::EXTENSION_RESIZE),
     ];
     all.into_iter().filter(|(_, name)| offers(name)).map(|(capability, _)| capability).collect()
 }
@@ -51,6 +52,7 @@ pub(crate) struct Extensions {
     purge: Option<abi::Purge>,
     metrics: Option<abi::Metrics>,
     drops: Option<abi::Drops>,
+    resize: Option<abi::Resize>,
     pub(crate) resume: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
     pub(crate) takes_cuda: bool,
     pub(crate) expiry: Option<Duration>,
@@ -75,6 +77,7 @@ impl Extensions {
                 purge: find(ask, raw, abi::EXTENSION_PURGE),
                 metrics: find(ask, raw, abi::EXTENSION_METRICS),
                 drops: find(ask, raw, abi::EXTENSION_DROPS),
+                resize: find(ask, raw, abi::EXTENSION_RESIZE),
                 resume: steps.map(|(_, resume)| resume),
                 takes_cuda: takes.is_some_and(|takes| takes(raw, abi::LOCATION_CUDA) != 0),
                 expiry: lifetime.filter(|ms| *ms > 0).map(Duration::from_millis),
@@ -88,6 +91,10 @@ impl Extensions {
 
     pub(crate) fn drops_records(&self) -> bool {
         self.drops.is_some_and(|table| table.take.is_some())
+    }
+
+    pub(crate) fn resizable(&self) -> bool {
+        self.resize.is_some_and(|table| table.resize.is_some())
     }
 }
 
@@ -113,10 +120,7 @@ impl Instance {
 
     /// Blocks.
     pub(crate) fn purge(&self, filter: KeyFilter, cursor: &Cursor) -> Result<Purged> {
-        let Some(purge) = self.extensions.purge.and_then(|table| table.purge) else {
-            let message = format!("the plugin does not offer {}", abi::EXTENSION_PURGE);
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        };
+        let purge = offered(self.extensions.purge.and_then(|it| it.purge), abi::EXTENSION_PURGE)?;
         let mut out = abi::Purged { count: 0, more: 0, cursor: Bytes::EMPTY };
         // SAFETY: the instance is open, and the results are copied before this thread's next call.
         unsafe {
@@ -129,6 +133,14 @@ impl Instance {
             ))?;
             Ok(Purged { count: out.count, next: answer::cursor(out.cursor, out.more != 0)? })
         }
+    }
+
+    /// Blocks.
+    pub(crate) fn resize(&self, capacity: u64) -> Result<()> {
+        let resize =
+            offered(self.extensions.resize.and_then(|it| it.resize), abi::EXTENSION_RESIZE)?;
+        // SAFETY: the instance is open.
+        unsafe { answer::status(resize(self.raw, capacity)) }
     }
 
     /// Blocks.
@@ -152,4 +164,9 @@ impl Instance {
         self.segments.lock().remove(&segment);
         Ok(())
     }
+}
+
+fn offered<F>(function: Option<F>, table: &str) -> Result<F> {
+    let message = || format!("the plugin does not offer {table}");
+    function.ok_or_else(|| Error::new(ErrorKind::Unsupported, message()))
 }

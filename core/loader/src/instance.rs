@@ -116,6 +116,7 @@ impl Instance {
         info.takes_device_buffers = self.extensions.takes_cuda;
         info.expiry = self.extensions.expiry;
         info.drops_records = self.extensions.drops_records();
+        info.resizable = self.extensions.resizable();
         Ok(info)
     }
 

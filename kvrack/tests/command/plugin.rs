@@ -68,6 +68,7 @@ fn a_bug_in_one_rule_fails_that_check_alone() {
         ("cannot_touch_the_absent", "touch", "touch: the plugin failed with Io"),
         ("purges_too_much", "purge", "get found nothing where a record"),
         ("tells_of_a_false_drop", "drops", "still stored was told as dropped"),
+        ("forgets_on_resize", "resize", "get found nothing where a record"),
         ("misnames_a_metric", "metrics", "\"Records\" is not in snake case"),
     ] {
         assert_eq!(
@@ -182,7 +183,7 @@ fn the_list_has_what_loads_and_why_the_rest_does_not() {
     for plugin in [from("libkvrack_broken.so"), from("other.so")] {
         assert_eq!([&plugin["name"], &plugin["interface"]], ["broken", "1.0"]);
         assert_eq!([&plugin["backend"], &plugin["listener"]], [true, false]);
-        let capabilities = json!(["segments", "expiry", "purge", "metrics", "drops"]);
+        let capabilities = json!(["segments", "expiry", "purge", "metrics", "drops", "resize"]);
         assert_eq!(plugin["capabilities"], capabilities);
     }
     assert!(from("libkvrack_text.so")["error"].as_str().unwrap().starts_with("not a shared"));

@@ -24,6 +24,7 @@ static EXPIRY: abi::Expiry = abi::Expiry { lifetime_ms: Some(lifetime_ms) };
 static PURGE: abi::Purge = abi::Purge { purge: Some(purge) };
 static METRICS: abi::Metrics = abi::Metrics { read: Some(read_metrics) };
 static DROPS: abi::Drops = abi::Drops { take: Some(take_dropped) };
+static RESIZE: abi::Resize = abi::Resize { resize: Some(resize) };
 static STEPS: abi::Steps = abi::Steps { begin: Some(begin), resume: Some(resume) };
 
 pub(crate) unsafe extern "C" fn find(
@@ -49,6 +50,7 @@ pub(crate) unsafe extern "C" fn find(
                 (table(&EXPIRY), has(Capability::Expiry, |it| it.expiry.is_some()))
             }
             abi::EXTENSION_DROPS => (table(&DROPS), has(Capability::Drops, |it| it.drops_records)),
+            abi::EXTENSION_RESIZE => (table(&RESIZE), has(Capability::Resize, |it| it.resizable)),
             // Only a call shows whether a backend has these.
             abi::EXTENSION_PURGE => (table(&PURGE), has(Capability::Purge, |_| true)),
             abi::EXTENSION_METRICS => (table(&METRICS), has(Capability::Metrics, |_| true)),
@@ -83,6 +85,12 @@ unsafe extern "C" fn unregister_segment(instance: *mut abi::Instance, segment: u
     // SAFETY: the instance is open.
     let instance = unsafe { &*instance.cast::<Instance>() };
     report(|| instance.wait_for(|backend| backend.unregister(segment)))
+}
+
+unsafe extern "C" fn resize(instance: *mut abi::Instance, capacity: u64) -> Status {
+    // SAFETY: the instance is open.
+    let instance = unsafe { &*instance.cast::<Instance>() };
+    report(|| instance.wait_for(|backend| backend.resize(capacity)))
 }
 
 extern "C" fn takes(_instance: *mut abi::Instance, location: u32) -> u32 {

@@ -40,7 +40,7 @@ fn a_plugin_has_the_capabilities_of_its_factory() {
     use Capability::*;
     assert_eq!(plugin().capabilities(), [Segments, Devices, Expiry, Purge, Metrics, Drops]);
     let cpu = Plugin::load(&kvrack_tests::plugin("kvrack-plugin-cpu")).unwrap();
-    assert_eq!(cpu.capabilities(), []);
+    assert_eq!(cpu.capabilities(), [Resize]);
 }
 
 #[tokio::test]
@@ -51,6 +51,13 @@ async fn each_backend_of_a_plugin_has_its_own_flags() {
     };
     assert_eq!(flags(able().await), (true, true, true, Some(Duration::from_secs(900))));
     assert_eq!(flags(open().await), (false, false, false, None));
+}
+
+#[tokio::test]
+async fn a_backend_that_does_not_offer_a_resize_refuses_one() {
+    let backend = open().await;
+    assert!(!backend.info().resizable);
+    assert_eq!(backend.resize(1).await.unwrap_err().kind(), ErrorKind::Unsupported);
 }
 
 #[tokio::test]

@@ -204,7 +204,8 @@ impl io::Write for Lines {
 #[tokio::test]
 async fn logs_reach_the_host_at_its_level() {
     let (sender, mut lines) = mpsc::unbounded_channel();
-    tracing_subscriber::fmt().without_time().with_writer(move || Lines(sender.clone())).init();
+    let logs = tracing_subscriber::fmt().with_ansi(false).without_time();
+    logs.with_writer(move || Lines(sender.clone())).init();
     order(&open().await, "log").await.unwrap();
     // Other tests log too.
     let lines = iter::from_fn(|| lines.try_recv().ok()).filter(|it| it.contains("plugin: unruly:"));

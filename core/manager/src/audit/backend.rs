@@ -153,6 +153,10 @@ impl Backend for Audited {
         self.keyless(Operation::Unregister, self.inner.unregister(segment), nothing_more).await
     }
 
+    async fn resize(&self, capacity: u64) -> Result<()> {
+        self.keyless(Operation::Resize, self.inner.resize(capacity), nothing_more).await
+    }
+
     fn dropped(&self, at_most: usize) -> Vec<Key> {
         let mut call = self.begin(Operation::Dropped, []);
         let keys = self.inner.dropped(at_most);

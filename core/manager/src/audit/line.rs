@@ -25,6 +25,7 @@ pub(crate) enum Operation {
     Dropped,
     Register,
     Unregister,
+    Resize,
     Flush,
     Close,
     /// No call, but the log's own account of lines that are missing.
@@ -33,11 +34,11 @@ pub(crate) enum Operation {
 
 impl Operation {
     /// Those that a config may leave out.
-    pub(crate) const ALL: [Self; 14] = {
+    pub(crate) const ALL: [Self; 15] = {
         use Operation::*;
         [
             Put, ReadBack, Get, Lend, Contains, Remove, Touch, Scan, Purge, Dropped, Register,
-            Unregister, Flush, Close,
+            Unregister, Resize, Flush, Close,
         ]
     };
 
@@ -55,6 +56,7 @@ impl Operation {
             Self::Dropped => "dropped",
             Self::Register => "register",
             Self::Unregister => "unregister",
+            Self::Resize => "resize",
             Self::Flush => "flush",
             Self::Close => "close",
             Self::Lost => "lost",

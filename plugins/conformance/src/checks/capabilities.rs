@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::join;
 use kvrack_backend::{Capability, Cursor, ErrorKind, Key, KeyFilter};
 use tokio::time::{Instant, sleep};
 
@@ -122,6 +123,35 @@ pub(super) async fn drops(subject: &Subject<'_>) -> Outcome {
     Ok(())
 }
 
+pub(super) async fn resize(subject: &Subject<'_>) -> Outcome {
+    offered(subject.info.resizable)?;
+    if subject.is_in_use() {
+        return Err(Stop::Skip("the store holds other records, which a bug would cost".to_owned()));
+    }
+    let (samples, fixed) = (subject.samples(16, 20_000)?, subject.info.footprint.fixed);
+    subject.put(&samples).await?;
+    let (gone, kept) = samples.split_at(8);
+    subject.remove(keys_of(gone)).await?;
+    let resize = async |room: u64, may_refuse: bool| -> Outcome {
+        let backend = subject.backend();
+        let (resized, read) = join(backend.resize(fixed + room), subject.expect_all(kept)).await;
+        match resized.map_err(|error| error.context("resize")) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                return Err(Stop::Skip(error.to_string()));
+            }
+            Err(error) if !(may_refuse && error.kind() == ErrorKind::Full) => Err(error)?,
+            _ => {}
+        }
+        subject.expect(&samples, |index| index >= 8).await.and(read)
+    };
+    resize(subject.capacity / 2, false).await?;
+    // Less than the records take, and then perhaps more than the disk has left.
+    resize(subject.info.footprint.of(20_000), true).await?;
+    resize(subject.capacity, true).await?;
+    subject.put(gone).await?;
+    subject.expect_all(&samples).await
+}
+
 pub(super) async fn metrics(subject: &Subject<'_>) -> Outcome {
     let before = read_metrics(subject)?;
     offered(!before.is_empty())?;
@@ -141,6 +171,7 @@ pub(super) async fn declared_capabilities(subject: &Subject<'_>) -> Outcome {
         (Capability::Devices, info.takes_device_buffers),
         (Capability::Expiry, info.expiry.is_some()),
         (Capability::Drops, info.drops_records),
+        (Capability::Resize, info.resizable),
     ];
     let in_info = in_info.into_iter().filter_map(|(capability, has)| has.then_some(capability));
     let declared = subject.factory.capabilities();

@@ -67,6 +67,8 @@ pub(crate) const CHECKS: &[Check] = checks! {
         and no others. Otherwise clearing one tenant leaves its chunks, or takes another's.",
     writes capabilities::drops: "Only keys whose records are gone are told as dropped, each once. \
         Otherwise the manager forgets chunks that still take space.",
+    writes capabilities::resize: "A resize keeps every record, whether it succeeds or not, and calls \
+        go on during and after it. Otherwise `kvrack resize` loses chunks, or stalls the tier.",
     reads capabilities::metrics: "Each metric has a name of its own in snake case and a finite \
         value, which never falls if the name ends in `_total`. Otherwise the status leaves it out \
         or misleads.",

@@ -27,7 +27,7 @@ pub(crate) struct Subject<'a> {
     /// The loader's count of stray completions before the run.
     pub(crate) earlier_strays: u64,
     /// The bytes that records can take, those of others included.
-    capacity: u64,
+    pub(crate) capacity: u64,
     backend: Mutex<Arc<dyn Backend>>,
     keys: Mutex<Keys>,
     learnt: Mutex<Learnt>,

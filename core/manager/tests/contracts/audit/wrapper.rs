@@ -102,6 +102,10 @@ impl Backend for Odd {
         Err(Error::input(segment.to_string()))
     }
 
+    async fn resize(&self, capacity: u64) -> Result<()> {
+        Err(Error::input(capacity.to_string()))
+    }
+
     fn dropped(&self, at_most: usize) -> Vec<Key> {
         vec![KEY; at_most]
     }
@@ -123,11 +127,12 @@ async fn every_capability_is_passed_through_and_logged() {
     assert_eq!(backend.touch(vec![KEY]).await, [Err(Error::input("touch"))]);
     assert_eq!(backend.register(segment).await, Err(Error::input("register")));
     assert_eq!(backend.unregister(3).await, Err(Error::input("3")));
+    assert_eq!(backend.resize(4).await, Err(Error::input("4")));
     assert_eq!(backend.dropped(2), [KEY; 2]);
     let filter = KeyFilter { mask: 0, bits: 5 };
     assert_eq!(backend.purge(filter, Cursor::default()).await.unwrap().count, 5);
     backend.close().await.unwrap();
-    for operation in ["touch", "register", "unregister"] {
+    for operation in ["touch", "register", "unregister", "resize"] {
         assert_eq!(outcomes(&rig, operation), ["error"]);
     }
     assert_eq!(outcomes(&rig, "dropped"), ["ok", "ok"]);
