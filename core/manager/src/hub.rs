@@ -11,7 +11,6 @@ use tokio::{
 };
 
 use crate::{
-    config::WriteMode,
     state::{State, TierSet},
     tier::Tier,
 };
@@ -33,25 +32,30 @@ pub(crate) struct Hub {
     pub(crate) mark_files: tokio::sync::Mutex<Vec<PathBuf>>,
     /// The bytes that one load may read ahead, and that one tier may be reading ahead for all.
     pub(crate) window: u64,
+    /// What the pool has beyond the tiers that keep its buffers.
+    pub(crate) staging: u64,
+    /// Held for as long as the caller of a resize waits.
+    pub(crate) resizing: tokio::sync::Mutex<()>,
+    /// The capacity that each backend has agreed to, held by whoever works on a resize.
+    pub(crate) agreed: Arc<tokio::sync::Mutex<Vec<u64>>>,
 }
 
 impl Hub {
-    pub(crate) fn new(pool: Pool, mut state: State, mark_files: Vec<PathBuf>) -> Self {
+    pub(crate) fn new(
+        pool: Pool,
+        staging: u64,
+        mut state: State,
+        mark_files: Vec<PathBuf>,
+    ) -> Self {
         let tiers = state.tiers.clone();
-        let (pooled, lower): (Vec<_>, Vec<_>) = tiers.iter().partition(|t| t.keeps_pool_buffers());
-        let cached: u64 = pooled.iter().map(|tier| tier.capacity).sum();
-        let window = (pool.usage().capacity.saturating_sub(cached) / 2).max(1);
-        // A queued chunk that RAM caches anyway takes no more of the pool, so a large RAM tier can
-        // absorb a long prompt. A tier that hangs can cost it a quarter of its capacity at most.
-        // What RAM has given up has only the staging area to wait in.
-        let queues = lower.iter().filter(|tier| !tier.read_only).count().max(1) as u64;
-        for (lane, tier) in state.lanes.iter_mut().zip(&*tiers) {
-            let in_ram = if tier.write == WriteMode::OnEvict { 0 } else { cached / 4 };
-            lane.queue_limit = (window + in_ram) / queues;
-        }
+        let window = (staging / 2).max(1);
+        state.fit_lanes(window);
         Self {
             pool,
             runtime: Handle::current(),
+            staging,
+            resizing: tokio::sync::Mutex::new(()),
+            agreed: Arc::new(tokio::sync::Mutex::new(tiers.iter().map(Tier::capacity).collect())),
             tiers,
             state: Mutex::new(state),
             progress: Notify::new(),

@@ -3,13 +3,13 @@
 //! Each method does what the one of the same name on the public type does.
 #![allow(missing_docs)]
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Backend, Buffer, BufferMut, Result, async_trait};
 use kvrack_memory::Pool;
 
 use crate::{
-    Chain, Load, Manager, Scope, Slot, Status, Store, Verified, Wait, audit::Audit,
+    Chain, Load, Manager, Resized, Scope, Slot, Status, Store, Verified, Wait, audit::Audit,
     config::TierConfig,
 };
 pub use crate::{
@@ -30,6 +30,7 @@ pub trait Service: Send + Sync + 'static {
     ) -> Result<Box<dyn Storing>>;
     async fn flush(&self) -> Result<()>;
     async fn clear(&self, scope: Scope, shared: bool) -> Result<()>;
+    async fn resize(&self, tier: &str, capacity: u64, patience: Duration) -> Result<Resized>;
     async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>>;
     async fn status(&self) -> Result<Status>;
     async fn close(&self) -> Result<()>;

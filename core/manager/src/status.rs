@@ -40,6 +40,8 @@ pub struct PoolStatus {
     pub mapped_bytes: u64,
     /// What is cached in it or in flight.
     pub used_bytes: u64,
+    /// The segments that a shrink has given up, and that a client or a backend still holds.
+    pub retiring_bytes: u64,
 }
 
 /// Whether a tier is in use.
@@ -133,6 +135,27 @@ pub struct AuditStatus {
     pub wrong_chunks: u64,
 }
 
+/// How far a [`Manager::resize`](crate::Manager::resize) got.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Resized {
+    /// The tier.
+    pub tier: String,
+    /// Its capacity before.
+    pub previous_bytes: u64,
+    /// The capacity that was asked for.
+    pub capacity_bytes: u64,
+    /// The chunks that have been evicted for it.
+    pub evicted_chunks: u64,
+    /// Whether it is done. If not, it goes on by itself.
+    pub complete: bool,
+    /// What the tier still holds beyond its capacity, as it does while chunks are leased.
+    pub excess_bytes: u64,
+    /// As [`PoolStatus::retiring_bytes`], if it shrinks the pool.
+    pub retiring_bytes: u64,
+}
+
 /// What [`Manager::verify`](crate::Manager::verify) found in one tier.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -175,7 +198,7 @@ impl Status {
                         (false, None) => TierState::Recovering,
                         (false, Some(_)) => TierState::Bypassed,
                     },
-                    capacity_bytes: (!tier.is_shared()).then_some(tier.capacity),
+                    capacity_bytes: (!tier.is_shared()).then_some(tier.capacity()),
                     shared: tier.is_shared(),
                     read_only: tier.read_only,
                     used_bytes: shelf.used,
@@ -193,6 +216,7 @@ impl Status {
             capacity_bytes: usage.capacity,
             mapped_bytes: usage.mapped,
             used_bytes: usage.used,
+            retiring_bytes: usage.retiring,
         };
         Self {
             leases,

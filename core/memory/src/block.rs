@@ -25,11 +25,15 @@ impl Segment {
     /// Frees the pages of an empty segment, also if a stalled process still maps it.
     pub(crate) fn discard(&self) {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let _ = fallocate(&self.file, flags, 0, self.mapping.len() as u64);
+        let _ = fallocate(&self.file, flags, 0, self.len());
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.mapping.len() as u64
     }
 
     pub(crate) fn addresses(&self) -> Range<u64> {
-        address(self.id, 0)..address(self.id, self.mapping.len() as u64)
+        address(self.id, 0)..address(self.id, self.len())
     }
 }
 

@@ -1,14 +1,7 @@
 //! One sealed memfd, mapped and faulted in.
 #![allow(unsafe_code)]
 
-use std::{
-    ffi::c_void,
-    io,
-    os::fd::OwnedFd,
-    process,
-    ptr::{self, NonNull},
-    sync::Arc,
-};
+use std::{any::Any, io, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
 use kvrack_backend::{Location, Segment};
 use rustix::{
@@ -17,23 +10,18 @@ use rustix::{
     mm::{self, Advice, MapFlags, ProtFlags},
 };
 
-use crate::placement::{HUGE_PAGE, Pages};
+use crate::{
+    elastic::reservation::Reservation,
+    placement::{HUGE_PAGE, Pages},
+};
 
 const HUGE: usize = HUGE_PAGE as usize;
 
 pub(crate) struct Mapping {
-    /// Where the reserved addresses begin. They are a huge page longer than the file.
-    base: *mut c_void,
-    start: NonNull<u8>,
-    len: usize,
-    /// The process that has the mapping. A forked child has other things at these addresses.
-    process: u32,
+    addresses: Reservation,
+    /// Drops once the file is unmapped.
+    pub(crate) guard: Option<Box<dyn Any + Send + Sync>>,
 }
-
-// SAFETY: it owns its mapping, and its own methods never touch the bytes.
-unsafe impl Send for Mapping {}
-// SAFETY: as above.
-unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Blocks until every page is there, so that no copy into it ever waits for a fault.
@@ -73,17 +61,17 @@ impl Mapping {
         id: u64,
         user: &Arc<T>,
     ) -> Segment {
-        let span = NonNull::slice_from_raw_parts(self.start, self.len);
+        let span = NonNull::slice_from_raw_parts(self.start(), self.len());
         // SAFETY: the span is this mapping's.
         unsafe { Segment::new(id, span, Location::Host, self.clone(), Arc::<T>::downgrade(user)) }
     }
 
     pub(crate) fn start(&self) -> NonNull<u8> {
-        self.start
+        self.addresses.start()
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.len
+        self.addresses.len()
     }
 
     fn create(len: usize, flags: MemfdFlags, pages: &Pages) -> io::Result<(Self, OwnedFd)> {
@@ -99,16 +87,10 @@ impl Mapping {
 
     /// Maps `file` at a multiple of the huge page size, without which it could have no huge pages.
     fn map(file: &OwnedFd, len: usize) -> io::Result<Self> {
-        let (reach, access) = (len + HUGE, ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: a new mapping, at an address of the kernel's choice.
-        let base = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), reach, ProtFlags::empty(), MapFlags::PRIVATE)?
-        };
-        let start = base.map_addr(|address| address.next_multiple_of(HUGE));
-        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let mapping = Self { base, start, len, process: process::id() };
-        let (at, flags) = (start.as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: it replaces a part of the addresses that were reserved just now.
+        let mapping = Self { addresses: Reservation::new(len)?, guard: None };
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let (at, flags) = (mapping.start().as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: it replaces the addresses that were reserved just now.
         unsafe { mm::mmap(at, len, access, flags, file, 0)? };
         // These are hints, which a kernel may lack. A forked child must not keep the pool alive,
         // and a core dump has no use for gigabytes of other people's prompts.
@@ -127,7 +109,7 @@ impl Mapping {
         match self.advise(Advice::LinuxPopulateWrite) {
             // Before Linux 5.14.
             Err(Errno::INVAL) => {
-                Ok(fs::fallocate(file, FallocateFlags::empty(), 0, self.len as u64)?)
+                Ok(fs::fallocate(file, FallocateFlags::empty(), 0, self.len() as u64)?)
             }
             result => Ok(result?),
         }
@@ -138,10 +120,10 @@ impl Mapping {
     fn collapse(&self) {
         const MADV_COLLAPSE: i32 = 25;
         let _ = self.advise(Advice::LinuxHugepage);
-        for offset in (0..self.len / HUGE).map(|page| page * HUGE) {
+        for offset in (0..self.len() / HUGE).map(|page| page * HUGE) {
             // SAFETY: both ranges lie in this mapping, and neither advice changes its bytes.
             unsafe {
-                let page = self.start.add(offset).as_ptr().cast();
+                let page = self.start().add(offset).as_ptr().cast();
                 // The kernel collapses only where there is a small page already.
                 let _ = mm::madvise(page, 1, Advice::LinuxPopulateWrite);
                 if libc::madvise(page, HUGE, MADV_COLLAPSE) != 0 {
@@ -153,7 +135,7 @@ impl Mapping {
 
     fn advise(&self, advice: Advice) -> rustix::io::Result<()> {
         // SAFETY: the range is this mapping, and none of the advice given changes its bytes.
-        unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, advice) }
+        unsafe { mm::madvise(self.start().as_ptr().cast(), self.len(), advice) }
     }
 
     fn spread_over(&self, nodes: &[u32]) -> io::Result<()> {
@@ -162,23 +144,14 @@ impl Mapping {
         for node in nodes {
             mask[*node as usize / 64] |= 1 << (node % 64);
         }
-        let (start, mode, bits) = (self.start.as_ptr(), libc::MPOL_INTERLEAVE, mask.len() * 64 + 1);
+        let (start, mode, bits) =
+            (self.start().as_ptr(), libc::MPOL_INTERLEAVE, mask.len() * 64 + 1);
         // SAFETY: the range is this mapping, and the kernel reads one bit fewer than it is told.
         match unsafe {
-            libc::syscall(libc::SYS_mbind, start, self.len, mode, mask.as_ptr(), bits, 0)
+            libc::syscall(libc::SYS_mbind, start, self.len(), mode, mask.as_ptr(), bits, 0)
         } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        if self.process != process::id() {
-            return;
-        }
-        // SAFETY: every buffer in the mapping holds it alive, so none is left.
-        let _ = unsafe { mm::munmap(self.base, self.len + HUGE) };
     }
 }

@@ -24,6 +24,8 @@ pub enum Numa {
 pub(crate) struct Pages {
     /// Whether to ask for reserved huge pages before ordinary ones.
     pub(crate) huge: bool,
+    /// Whether the config demands them.
+    demands_huge: bool,
     /// Whether to let the kernel make huge pages out of ordinary ones.
     pub(crate) transparent: bool,
     /// The nodes to spread over. None leaves it to the kernel.
@@ -32,14 +34,6 @@ pub(crate) struct Pages {
 
 impl Pages {
     pub(crate) fn resolve(hugepages: Option<bool>, numa: Numa, capacity: u64) -> Result<Self> {
-        let free = free_huge_pages();
-        let needed = capacity.div_ceil(HUGE_PAGE);
-        if hugepages == Some(true) && free < needed {
-            return Err(Error::config(format!(
-                "pool.hugepages: the pool needs {needed} huge pages of 2 MiB and {free} are free; \
-                 raise vm.nr_hugepages, or set it to auto"
-            )));
-        }
         let present = nodes();
         let nodes = match numa {
             Numa::Auto if present.len() > 1 => present,
@@ -51,11 +45,25 @@ impl Pages {
                 )));
             }
         };
-        Ok(Self {
-            huge: hugepages.unwrap_or(free > 0),
+        let pages = Self {
+            huge: hugepages.unwrap_or_else(|| free_huge_pages() > 0),
+            demands_huge: hugepages == Some(true),
             transparent: hugepages != Some(false),
             nodes,
-        })
+        };
+        pages.check_free(capacity).map(|()| pages)
+    }
+
+    /// Fails if huge pages are demanded, and too few are free for `bytes`.
+    pub(crate) fn check_free(&self, bytes: u64) -> Result<()> {
+        let (free, needed) = (free_huge_pages(), bytes.div_ceil(HUGE_PAGE));
+        if self.demands_huge && free < needed {
+            return Err(Error::config(format!(
+                "pool.hugepages: the pool needs {needed} huge pages of 2 MiB and {free} are free; \
+                 raise vm.nr_hugepages, or set it to auto"
+            )));
+        }
+        Ok(())
     }
 
     /// A segment's length is a multiple of this.

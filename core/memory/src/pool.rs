@@ -4,7 +4,7 @@ use std::{
     io,
     ops::Range,
     os::fd::OwnedFd,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -18,6 +18,7 @@ use tokio::{
 use crate::{
     Numa,
     block::{Block, Segment},
+    elastic::{self, PageBudget},
     mapping::Mapping,
     placement::{HUGE_PAGE, Pages},
     space::{Space, padded},
@@ -33,7 +34,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// How a pool gets its memory.
 #[derive(Clone, Debug, Default)]
 pub struct PoolOptions {
-    /// The most bytes that are ever mapped.
+    /// The most bytes that are mapped, until a [`resize`](Pool::resize).
     pub capacity: u64,
     /// Map all of them at the start.
     pub preallocate: bool,
@@ -61,6 +62,10 @@ pub struct Usage {
     pub mapped: u64,
     /// What its buffers take, padding included.
     pub used: u64,
+    /// What further buffers could take, if none of it lay scattered.
+    pub spare: u64,
+    /// The segments that a shrink has given up, and that a buffer or a handle still holds.
+    pub retiring: u64,
 }
 
 /// Aligned buffers out of a bounded amount of memory. A buffer returns when its last handle drops.
@@ -70,19 +75,21 @@ pub struct Pool(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     epoch: u64,
-    pub(crate) capacity: u64,
-    pages: Pages,
+    preallocates: bool,
+    pub(crate) pages: Pages,
     runtime: Handle,
     pub(crate) state: Mutex<State>,
     pub(crate) changed: Notify,
-    retirements: watch::Sender<()>,
+    pub(crate) retirements: watch::Sender<()>,
 }
 
-#[derive(Default)]
 pub(crate) struct State {
     pub(crate) space: Space,
     segments_made: u64,
-    growing: bool,
+    /// How many segments are on their way.
+    coming: usize,
+    /// The segments that a shrink has retired, and their lengths.
+    pub(crate) retired: Vec<(Weak<Mapping>, u64)>,
     refused_at: Option<Instant>,
 }
 
@@ -90,24 +97,24 @@ impl Pool {
     /// A pool that grows on the blocking threads of `runtime`. It blocks while it preallocates.
     pub fn new(options: &PoolOptions, runtime: Handle) -> Result<Self> {
         let pages = Pages::resolve(options.hugepages, options.numa, options.capacity)?;
+        let granule = pages.granule() as usize;
+        let space =
+            Space::new(PageBudget::with_page_size(options.capacity as usize / granule, granule)?);
+        let state =
+            State { space, segments_made: 0, coming: 0, retired: Vec::new(), refused_at: None };
         let shared = Arc::new(Shared {
             epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
-            capacity: options.capacity - options.capacity % pages.granule(),
+            preallocates: options.preallocate,
             pages,
             runtime,
-            state: Mutex::default(),
+            state: Mutex::new(state),
             changed: Notify::new(),
             retirements: watch::Sender::new(()),
         });
-        if options.preallocate {
-            // The chunk size is not known yet. Long segments waste the least at their ends.
-            for start in (0..shared.capacity).step_by(MAX_SEGMENT as usize) {
-                shared.add_segment(MAX_SEGMENT.min(shared.capacity - start)).map_err(|error| {
-                    let size = show_size(shared.capacity);
-                    Error::config(format!("pool.preallocate: cannot get {size} of memory: {error}"))
-                })?;
-            }
-        }
+        shared.preallocate().map_err(|error| {
+            let size = show_size(options.capacity);
+            Error::config(format!("pool.preallocate: cannot get {size} of memory: {error}"))
+        })?;
         Ok(Self(shared))
     }
 
@@ -119,10 +126,10 @@ impl Pool {
         let mut state = self.0.state.lock();
         let block = state.space.allocate(len);
         // Growing ahead of need hides the time that faulting a segment in takes.
-        let is_low = state.space.mapped - state.space.used < self.0.segment_len(padded(len)) / 2;
+        let is_low = state.space.available() < self.0.segment_len(&state, padded(len)) / 2;
         let growth = (block.is_none() || is_low)
             .then(|| self.0.plan_growth(&mut state, padded(len), block.is_none()));
-        let shortage = if state.growing { Shortage::Growing } else { Shortage::Full };
+        let shortage = if state.coming > 0 { Shortage::Growing } else { Shortage::Full };
         drop(state);
         if let Some(growth) = growth.flatten() {
             self.0.runtime.spawn_blocking(growth);
@@ -151,15 +158,34 @@ impl Pool {
         self.0.state.lock().space.segment(segment).is_some()
     }
 
-    /// Changes whenever segments have retired, so that their views can be dropped.
+    /// Changes whenever segments have retired, so that their views can be dropped, and with the
+    /// capacity.
     pub fn retirements(&self) -> watch::Receiver<()> {
         self.0.retirements.subscribe()
     }
 
     /// How large and how full it is.
     pub fn usage(&self) -> Usage {
-        let space = &self.0.state.lock().space;
-        Usage { capacity: self.0.capacity, mapped: space.mapped, used: space.used }
+        let State { space, retired, .. } = &*self.0.state.lock();
+        let held = retired.iter().filter(|(mapping, _)| mapping.strong_count() > 0);
+        Usage {
+            capacity: space.capacity(),
+            mapped: space.mapped(),
+            used: space.used,
+            spare: space.spare(),
+            retiring: space.leaving_bytes() + held.map(|(_, len)| len).sum::<u64>(),
+        }
+    }
+
+    /// What it may grow to.
+    pub fn capacity(&self) -> u64 {
+        self.0.state.lock().space.capacity()
+    }
+}
+
+impl State {
+    fn claim(&mut self, bytes: u64) -> Option<elastic::Pages> {
+        self.space.claim(bytes).inspect(|_| self.coming += 1)
     }
 }
 
@@ -170,8 +196,8 @@ impl Shared {
     }
 
     /// A whole number of buffers, since a cache's chunks are nearly all of one size.
-    fn segment_len(&self, buffer: u64) -> u64 {
-        let target = (self.capacity / SEGMENTS).clamp(HUGE_PAGE, MAX_SEGMENT);
+    fn segment_len(&self, state: &State, buffer: u64) -> u64 {
+        let target = (state.space.capacity() / SEGMENTS).clamp(HUGE_PAGE, MAX_SEGMENT);
         ((target / buffer).max(1) * buffer).next_multiple_of(self.pages.granule())
     }
 
@@ -183,44 +209,62 @@ impl Shared {
         buffer: u64,
         needed: bool,
     ) -> Option<impl FnOnce() + use<>> {
-        let lacking = buffer.saturating_sub(self.capacity - state.space.mapped);
+        let lacking = buffer.saturating_sub(state.space.unmapped());
         let paused = state.refused_at.is_some_and(|at| at.elapsed() < PAUSE);
-        if state.growing || paused || (lacking > 0 && !needed) {
+        if state.coming > 0 || paused || (lacking > 0 && !needed) {
             return None;
         }
         let retired = state.space.retire(lacking)?;
-        let len = self.segment_len(buffer).min(self.capacity - state.space.mapped);
-        state.growing = true;
+        let len = self.segment_len(state, buffer);
+        let pages = state.claim(len)?;
         let pool = self.clone();
         Some(move || {
-            for segment in retired {
-                segment.discard();
-                drop(segment);
-                pool.retirements.send_replace(());
-            }
-            let refusal = pool.add_segment(len).err();
-            if let Some(error) = &refusal {
+            pool.discard(retired);
+            let len = pool.len_of(&pages);
+            if let Err(error) = pool.add_segment(pages) {
                 tracing::warn!("pool: cannot grow by {}: {error}", show_size(len));
             }
-            let mut state = pool.state.lock();
-            (state.growing, state.refused_at) = (false, refusal.map(|_| Instant::now()));
-            drop(state);
-            pool.changed.notify_waiters();
         })
     }
 
-    fn add_segment(self: &Arc<Self>, len: u64) -> io::Result<()> {
-        let (mapping, file) = Mapping::new(len as usize, &self.pages)?;
-        let mut state = self.state.lock();
-        let id = state.segments_made;
-        state.segments_made += 1;
-        state.space.add(Segment {
-            epoch: self.epoch,
-            id,
-            mapping: Arc::new(mapping),
-            file,
-            pool: Arc::downgrade(self),
-        });
+    /// Frees the pages of segments that have retired, and tells those who map or register them.
+    pub(crate) fn discard(&self, retired: Vec<Arc<Segment>>) {
+        for segment in retired {
+            segment.discard();
+            drop(segment);
+            self.retirements.send_replace(());
+        }
+    }
+
+    /// Maps all that the capacity allows, if the options say so.
+    pub(crate) fn preallocate(self: &Arc<Self>) -> io::Result<()> {
+        // The chunk size is not known yet. Long segments waste the least at their ends.
+        let claim = || self.state.lock().claim(MAX_SEGMENT);
+        while let Some(pages) = self.preallocates.then(claim).flatten() {
+            self.add_segment(pages)?;
+        }
         Ok(())
+    }
+
+    fn len_of(&self, pages: &elastic::Pages) -> u64 {
+        pages.count() as u64 * self.pages.granule()
+    }
+
+    /// Maps a segment that has been [claimed](State::claim).
+    fn add_segment(self: &Arc<Self>, pages: elastic::Pages) -> io::Result<()> {
+        let made = Mapping::new(self.len_of(&pages) as usize, &self.pages);
+        let mut state = self.state.lock();
+        state.coming -= 1;
+        state.refused_at = made.is_err().then(Instant::now);
+        let added = made.map(|(mapping, file)| {
+            let (id, pool) = (state.segments_made, Arc::downgrade(self));
+            state.segments_made += 1;
+            state
+                .space
+                .add(Segment { epoch: self.epoch, id, mapping: mapping.into(), file, pool }, pages);
+        });
+        drop(state);
+        self.changed.notify_waiters();
+        added
     }
 }

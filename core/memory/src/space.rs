@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
 use kvrack_backend::ALIGNMENT;
 use kvrack_collections::FreeSpace;
 
-use crate::block::{Block, Segment};
+use crate::{
+    block::{Block, Segment},
+    elastic::{PageBudget, Pages},
+};
 
 /// All segments share one address space. They lie far apart in it, so their ranges never merge.
 pub(crate) fn address(segment: u64, offset: u64) -> u64 {
@@ -17,22 +20,33 @@ pub(crate) fn padded(len: usize) -> u64 {
     len.max(1).next_multiple_of(ALIGNMENT) as u64
 }
 
-#[derive(Default)]
 pub(crate) struct Space {
+    /// Its limit is the capacity.
+    budget: PageBudget,
     segments: BTreeMap<u64, Arc<Segment>>,
+    /// Each segment's part of the budget. One that has none is leaving, and gives out nothing more.
+    pages: BTreeMap<u64, Pages>,
     free: FreeSpace,
     /// Ranges that are being emptied, and the parts of them that are empty already.
     fenced: Vec<Range<u64>>,
     withheld: Vec<Range<u64>>,
-    pub(crate) mapped: u64,
+    /// The empty parts of the segments that are leaving.
+    vacated: FreeSpace,
     pub(crate) used: u64,
 }
 
 impl Space {
-    pub(crate) fn add(&mut self, segment: Segment) {
-        self.mapped += segment.mapping.len() as u64;
+    pub(crate) fn new(budget: PageBudget) -> Self {
+        let (segments, pages, free, fenced, withheld, vacated, used) = Default::default();
+        Self { budget, segments, pages, free, fenced, withheld, vacated, used }
+    }
+
+    pub(crate) fn add(&mut self, segment: Segment, pages: Pages) {
         self.free.free(segment.addresses());
+        self.pages.insert(segment.id, pages);
         self.segments.insert(segment.id, Arc::new(segment));
+        // The capacity may have shrunk while it was on its way.
+        self.fit();
     }
 
     pub(crate) fn segment(&self, id: u64) -> Option<Arc<Segment>> {
@@ -44,7 +58,7 @@ impl Space {
         let (mut retired, mut total) = (Vec::new(), 0);
         for segment in self.segments.values() {
             if total < bytes && self.free.take(segment.addresses()) {
-                total += segment.mapping.len() as u64;
+                total += segment.len();
                 retired.push(segment.clone());
             }
         }
@@ -54,8 +68,8 @@ impl Space {
         }
         for segment in &retired {
             self.segments.remove(&segment.id);
+            self.pages.remove(&segment.id);
         }
-        self.mapped -= total;
         Some(retired)
     }
 
@@ -68,7 +82,9 @@ impl Space {
 
     pub(crate) fn release(&mut self, range: Range<u64>) {
         self.used -= range.end - range.start;
-        if overlaps(&self.fenced, &range) {
+        if self.is_leaving(range.start >> 32) {
+            self.vacated.free(range);
+        } else if overlaps(&self.fenced, &range) {
             self.withheld.push(range);
         } else {
             self.free.free(range);
@@ -80,7 +96,39 @@ impl Space {
     }
 
     pub(crate) fn segment_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.segments.values().map(|segment| segment.addresses())
+        self.staying().map(|segment| segment.addresses())
+    }
+
+    pub(crate) fn capacity(&self) -> u64 {
+        self.bytes(self.budget.usage().limit)
+    }
+
+    /// All segments, leaving or not.
+    pub(crate) fn mapped(&self) -> u64 {
+        self.segments.values().map(|segment| segment.len()).sum()
+    }
+
+    /// What it may still grow by.
+    pub(crate) fn unmapped(&self) -> u64 {
+        let usage = self.budget.usage();
+        self.bytes(usage.limit.saturating_sub(usage.used))
+    }
+
+    /// Takes up to `bytes` of the capacity, for a segment that is about to be mapped.
+    pub(crate) fn claim(&self, bytes: u64) -> Option<Pages> {
+        let pages = self.budget.try_take(self.count(bytes.min(self.unmapped()))).ok();
+        pages.filter(|pages| pages.count() > 0)
+    }
+
+    /// What it can give out now.
+    pub(crate) fn available(&self) -> u64 {
+        self.free.total()
+    }
+
+    /// What buffers could still take of the capacity.
+    pub(crate) fn spare(&self) -> u64 {
+        let in_leaving = self.leaving_bytes() - self.vacated.total();
+        self.capacity().saturating_sub(self.used - in_leaving)
     }
 
     /// Gives out nothing in `ranges` until [`unfence`](Self::unfence).
@@ -98,6 +146,88 @@ impl Space {
         for range in mem::take(&mut self.withheld) {
             self.free.free(range);
         }
+    }
+
+    pub(crate) fn is_leaving(&self, segment: u64) -> bool {
+        !self.pages.contains_key(&segment)
+    }
+
+    pub(crate) fn leaving_bytes(&self) -> u64 {
+        self.mapped() - self.staying().map(|segment| segment.len()).sum::<u64>()
+    }
+
+    /// Whether no segment is leaving, or will have to when it has come.
+    pub(crate) fn is_within_capacity(&self) -> bool {
+        self.pages.len() == self.segments.len() && !self.is_overdrawn()
+    }
+
+    /// Leaving segments stay after all if they fit the new capacity.
+    pub(crate) fn set_capacity(&mut self, capacity: u64) {
+        self.budget.set_limit(self.count(capacity));
+        for (&id, segment) in &self.segments {
+            if self.is_leaving(id)
+                && let Ok(pages) = self.budget.try_take(self.count(segment.len()))
+            {
+                self.pages.insert(id, pages);
+                transfer(&mut self.vacated, &mut self.free, |other| other == id);
+            }
+        }
+        self.fit();
+    }
+
+    /// Makes the emptiest segments leave, until the rest fit the capacity.
+    fn fit(&mut self) {
+        if !self.is_overdrawn() {
+            return;
+        }
+        let mut free = BTreeMap::<u64, u64>::new();
+        for range in self.free.by_len().chain(self.withheld.iter().cloned()) {
+            *free.entry(range.start >> 32).or_default() += range.end - range.start;
+        }
+        let used = |segment: &Segment| segment.len() - free.get(&segment.id).unwrap_or(&0);
+        let mut staying: Vec<_> = self.staying().map(|it| (used(it), it.id)).collect();
+        staying.sort_unstable();
+        for (_, id) in staying {
+            if self.is_overdrawn() {
+                self.pages.remove(&id);
+            }
+        }
+        let is_leaving = |id| !self.pages.contains_key(&id);
+        transfer(&mut self.free, &mut self.vacated, is_leaving);
+        for range in self.withheld.extract_if(.., |range| is_leaving(range.start >> 32)) {
+            self.vacated.free(range);
+        }
+    }
+
+    /// Takes out the leaving segments that are empty.
+    pub(crate) fn take_vacated(&mut self) -> Vec<Arc<Segment>> {
+        let is_vacated = |_: &u64, it: &mut Arc<Segment>| self.vacated.take(it.addresses());
+        self.segments.extract_if(.., is_vacated).map(|(_, segment)| segment).collect()
+    }
+
+    fn is_overdrawn(&self) -> bool {
+        let usage = self.budget.usage();
+        usage.used > usage.limit
+    }
+
+    fn bytes(&self, pages: usize) -> u64 {
+        pages as u64 * self.budget.page_size() as u64
+    }
+
+    fn count(&self, bytes: u64) -> usize {
+        bytes as usize / self.budget.page_size()
+    }
+
+    fn staying(&self) -> impl Iterator<Item = &Arc<Segment>> {
+        self.segments.values().filter(|segment| !self.is_leaving(segment.id))
+    }
+}
+
+/// Moves the ranges of the segments that are `chosen`.
+fn transfer(from: &mut FreeSpace, to: &mut FreeSpace, chosen: impl Fn(u64) -> bool) {
+    for range in from.by_len().filter(|range| chosen(range.start >> 32)).collect::<Vec<_>>() {
+        from.take(range.clone());
+        to.free(range);
     }
 }
 

@@ -9,6 +9,7 @@ mod plan;
 mod plugin;
 mod progress;
 mod replay;
+mod resize;
 mod serve;
 mod status;
 mod table;
@@ -46,6 +47,8 @@ enum Command {
     Status(serve::Place),
     /// Drop a running server's chunks: all, one model's or one tenant's
     Clear(clear::Args),
+    /// Change the capacity of a running server's tier
+    Resize(resize::Args),
     /// Run a trace through the real tiers and check every byte
     Replay(replay::Args),
     /// Show a trace's hit ratio by capacity and eviction policy
@@ -83,6 +86,7 @@ fn run(Cli { command, json }: Cli) -> Result<()> {
             Command::Serve(args) => serve::run(args, json).await,
             Command::Status(place) => status::run(place, json).await,
             Command::Clear(args) => clear::run(args, json).await,
+            Command::Resize(args) => resize::run(args, json).await,
             Command::Replay(args) => replay::run(args, json).await,
             Command::Plan(args) => plan::run(&args, json),
             Command::Check(args) => check::run(args, json).await,

@@ -65,6 +65,10 @@ fn summary(Report { server, status, .. }: &Report) -> Table {
     let [used, mapped, most] =
         [pool.used_bytes, pool.mapped_bytes, pool.capacity_bytes].map(show_size);
     table.row(["pool", &format!("{used} used, {mapped} mapped, of {most}")]);
+    if pool.retiring_bytes > 0 {
+        let held = show_size(pool.retiring_bytes);
+        table.row(["retiring", &format!("{held}, which a client or a backend still holds")]);
+    }
     let [hits, asked, stored, dropped] =
         [status.hit_chunks, status.looked_up_chunks, status.stored_chunks, status.dropped_chunks]
             .map(count);

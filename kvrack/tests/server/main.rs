@@ -10,6 +10,7 @@ mod protocol;
 mod puppet;
 mod raw;
 mod recording;
+mod resizing;
 mod rig;
 mod sharing;
 mod socket;

@@ -1,12 +1,12 @@
 //! The handle through which everything is done.
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::store::{Store, check_len};
-use crate::{Builder, Chain, Config, Lease, Status, Verified, Wait, service::Service};
+use crate::{Builder, Chain, Config, Lease, Resized, Status, Verified, Wait, service::Service};
 
 /// What a [`clear`](Manager::clear) takes.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,6 +106,18 @@ impl Manager {
     /// read-only, for all hosts. Those hosts keep their own copies.
     pub async fn clear_shared(&self, scope: Scope) -> Result<()> {
         self.0.clear(scope, true).await
+    }
+
+    /// Changes the capacity of the tier with this name, for as long as the cache runs.
+    ///
+    /// A shrink evicts in the policy's order and gives the memory or the disk space back. It takes
+    /// no chunk that is leased or in use, and waits for those for as long as `patience`. After that
+    /// the result says what is still held, and the rest is freed when it is let go.
+    ///
+    /// It fails, with nothing changed, for a shared or bypassed tier, a backend that cannot resize,
+    /// a capacity that the machine lacks or that holds no chunk, and during another resize.
+    pub async fn resize(&self, tier: &str, capacity: u64, patience: Duration) -> Result<Resized> {
+        self.0.resize(tier, capacity, patience).await
     }
 
     /// Reads every record but those of shared tiers, and drops those that fail the check.

@@ -2,16 +2,14 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
-use kvrack_backend::{
-    Description, Error, Factory, Result, Settings, Storage, did_you_mean, show_size,
-};
+use kvrack_backend::{Description, Error, Factory, Result, Settings, Storage, did_you_mean};
 use kvrack_loader::Plugin;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::{Builder, CheckedListener};
 use crate::{
-    config::{self, AuditConfig, Source, TierConfig, WriteMode},
+    config::{self, AuditConfig, Quotas, Source, TierConfig, WriteMode},
     policy::{self, MakePolicy},
     state::TierSet,
 };
@@ -69,6 +67,7 @@ pub(super) struct Plan {
     /// `u64::MAX` for a shared tier.
     pub(super) capacity: u64,
     pub(super) policy: MakePolicy,
+    pub(super) quotas: Option<Quotas>,
     pub(super) shares: Option<(u64, BTreeMap<u32, u64>)>,
     pub(super) write: WriteMode,
     pub(super) ttl: Option<Duration>,
@@ -135,7 +134,10 @@ impl Builder {
         let staging = self.config.pool.staging;
         let pooled = plans.iter().filter(|plan| plan.description.storage == Storage::Pool);
         let pool_bytes = pooled.fold(staging, |sum, plan| sum.saturating_add(plan.capacity));
-        warnings.extend(config::memory_limit().and_then(|limit| excess(staging, &plans, limit)));
+        let in_ram = (plans.iter())
+            .filter(|plan| matches!(plan.description.storage, Storage::Pool | Storage::Memory))
+            .map(|plan| (plan.settings.tier.as_str(), plan.capacity));
+        warnings.extend(config::check_memory(staging, in_ram).err().map(|it| it.to_string()));
         let listeners =
             self.plan_listeners(&mut warnings)?.into_iter().map(|it| it.checked).collect();
         Ok((Checked { pool_bytes, tiers, listeners, warnings }, plans))
@@ -231,6 +233,7 @@ impl Builder {
             description,
             capacity,
             policy,
+            quotas: tier.quotas.clone(),
             shares,
             write: tier.write,
             ttl: tier.ttl,
@@ -309,22 +312,4 @@ impl CheckedTier {
             options: Map::new(),
         }
     }
-}
-
-/// The arithmetic, if the config asks for more RAM than there is.
-fn excess(staging: u64, plans: &[Plan], limit: u64) -> Option<String> {
-    let in_ram = |plan: &&Plan| matches!(plan.description.storage, Storage::Pool | Storage::Memory);
-    let (mut total, mut terms) = (staging, format!("pool.staging {}", show_size(staging)));
-    for plan in plans.iter().filter(in_ram) {
-        total = total.saturating_add(plan.capacity);
-        terms += &format!(" + tier {:?} {}", plan.settings.tier, show_size(plan.capacity));
-    }
-    (total > limit).then(|| {
-        format!(
-            "{terms} = {} of RAM, and the host or its cgroup allows {}; lower a capacity, which \
-             counts once for the whole host",
-            show_size(total),
-            show_size(limit)
-        )
-    })
 }

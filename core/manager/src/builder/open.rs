@@ -3,7 +3,7 @@
 use std::{mem, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use kvrack_backend::{Error, ErrorKind, Result, Settings, Storage, show_size};
+use kvrack_backend::{ErrorKind, Result, Settings, Storage};
 use kvrack_memory::{Pool, PoolOptions};
 use tokio::{runtime::Handle, time::Instant};
 
@@ -75,7 +75,7 @@ impl Builder {
             .collect();
         let state = Marks::load(&mark_files).and_then(|marks| self.state(&tiers, &plans, marks));
         let state = or_close(state, &tiers).await?;
-        let hub = Arc::new(Hub::new(pool, state, mark_files));
+        let hub = Arc::new(Hub::new(pool, self.config.pool.staging, state, mark_files));
         tokio::spawn(follow_retirements(hub.clone()));
         let manager = service::manager(Embedded::new(hub.clone()));
         let scans =
@@ -94,7 +94,7 @@ impl Builder {
             .into_iter()
             .try_for_each(|listener| events.add(listener))?;
         let shelves = (tiers.iter().zip(plans)).map(|(tier, plan)| {
-            let shares = plan.shares.clone().map(|shares| Shares::new(shares, tier.capacity));
+            let shares = plan.shares.clone().map(|shares| Shares::new(shares, plan.capacity));
             Shelf::new(tier, (plan.policy)(), shares)
         });
         let clock = self.clock.take().unwrap_or_else(|| Box::new(SinceStart(Instant::now())));
@@ -110,7 +110,8 @@ async fn open_tiers(plans: &[Plan]) -> Result<Vec<Tier>> {
             opened.map_err(|error| error.context(format_args!("tier {:?}", plan.settings.tier)));
         tiers.push(or_close(opened, &tiers).await?);
     }
-    or_close(tiers.iter().try_for_each(check_capacity), &tiers).await?;
+    let check = |tier: &Tier| tier.check_capacity(tier.capacity()).map_err(|it| tier.blame(it));
+    or_close(tiers.iter().try_for_each(check), &tiers).await?;
     Ok(tiers)
 }
 
@@ -136,24 +137,14 @@ async fn open_tier(plan: &Plan) -> Result<Tier> {
         segments: Segments::of(&backend),
         backend,
         audited,
-        capacity: plan.capacity,
+        capacity: plan.capacity.into(),
+        quotas: plan.quotas.clone(),
         write: plan.write,
         ttl: plan.ttl,
         timeout,
         lookup_timeout: plan.lookup_timeout,
         read_only,
     })
-}
-
-fn check_capacity(tier: &Tier) -> Result<()> {
-    let least = tier.info.footprint.of(1).saturating_add(tier.info.footprint.fixed);
-    match tier.is_shared() || tier.fits(1) {
-        true => Ok(()),
-        false => Err(tier.blame(Error::config(format!(
-            "capacity: it leaves no room for a chunk; give at least {}",
-            show_size(least)
-        )))),
-    }
 }
 
 /// Lets go of the files and locks of `tiers` if the start has failed.

@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use kvrack_backend::{Error, Result, show_size};
 use serde_json::{Value, json};
 
 use super::schema::STAGING;
@@ -16,6 +17,27 @@ const GIB: u64 = 1 << 30;
 /// The memory that this process may use: the host's, or its cgroup's limit if that is less.
 pub fn memory_limit() -> Option<u64> {
     memory_limit_under(Path::new("/"))
+}
+
+/// Fails with the arithmetic if the staging area and these `tiers` take more RAM than there is.
+pub(crate) fn check_memory<'a>(
+    staging: u64,
+    tiers: impl Iterator<Item = (&'a str, u64)>,
+) -> Result<()> {
+    let (mut total, mut terms) = (staging, format!("pool.staging {}", show_size(staging)));
+    for (name, capacity) in tiers {
+        total = total.saturating_add(capacity);
+        terms += &format!(" + tier {name:?} {}", show_size(capacity));
+    }
+    match memory_limit() {
+        Some(limit) if total > limit => Err(Error::config(format!(
+            "{terms} = {} of RAM, and the host or its cgroup allows {}; lower a capacity, which \
+             counts once for the whole host",
+            show_size(total),
+            show_size(limit)
+        ))),
+        _ => Ok(()),
+    }
 }
 
 fn memory_limit_under(root: &Path) -> Option<u64> {

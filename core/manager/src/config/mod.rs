@@ -22,6 +22,7 @@ use std::{
 pub use audit::AuditConfig;
 use kvrack_backend::{Error, Result};
 use kvrack_memory::Numa;
+pub(crate) use machine::check_memory;
 pub use machine::{default_socket, memory_limit};
 pub use quotas::Quotas;
 use serde::Serialize;

@@ -24,7 +24,7 @@ pub(super) async fn before_closing(hub: &Hub) {
 /// The latest prompts go first, each from its head, so that any cut leaves prefixes.
 async fn copy(hub: &Hub, tier: usize, heir: usize) {
     let footprint = hub.tiers[heir].info.footprint;
-    let mut room = hub.tiers[heir].capacity.saturating_sub(footprint.fixed);
+    let mut room = hub.tiers[heir].capacity().saturating_sub(footprint.fixed);
     let chunks: Vec<(Key, usize)> = {
         let metas = &hub.state.lock().lanes[tier].metas;
         let ordered = most_useful_first(metas).into_iter().filter_map(|id| metas.at(id));

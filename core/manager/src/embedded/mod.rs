@@ -4,12 +4,13 @@ mod clear;
 mod hand_down;
 mod lease;
 mod load;
+mod resize;
 mod room;
 mod store;
 mod survey;
 mod verify;
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Result, Storage, async_trait};
 use kvrack_memory::Pool;
@@ -17,7 +18,7 @@ use tokio::sync::OnceCell;
 
 use self::{lease::Lease, store::Store, survey::Survey};
 use crate::{
-    Chain, Scope, Status, Verified, Wait,
+    Chain, Resized, Scope, Status, Verified, Wait,
     hub::{Hub, closed},
     service::{Leased, Service, Storing},
     state::State,
@@ -74,6 +75,10 @@ impl Service for Embedded {
 
     async fn clear(&self, scope: Scope, shared: bool) -> Result<()> {
         clear::clear(&self.hub, &scope, shared).await
+    }
+
+    async fn resize(&self, tier: &str, capacity: u64, patience: Duration) -> Result<Resized> {
+        resize::resize(&self.hub, tier, capacity, patience).await
     }
 
     async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>> {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use kvrack_backend::{ALIGNMENT, Buffer, BufferMut, Key};
+use kvrack_backend::{ALIGNMENT, Buffer, BufferMut, Key, Result};
 use kvrack_memory::{Fence, Shortage};
 
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     chunk::Chunk,
     hub::Hub,
     state::TierSet,
-    tier::{Tier, blocking},
+    tier::{Tier, blocking, pass_over},
 };
 
 /// Each round evicts about one buffer's worth, so this bounds what a buffer can cost the cache.
@@ -72,9 +72,7 @@ async fn make_room(hub: &Arc<Hub>, len: usize) -> bool {
     if !matches!(hub.pool.reserve(len), Err(Shortage::Full)) {
         return true;
     }
-    let usage = hub.pool.usage();
-    let lacking =
-        len.next_multiple_of(ALIGNMENT).saturating_sub((usage.capacity - usage.used) as usize);
+    let lacking = len.next_multiple_of(ALIGNMENT).saturating_sub(hub.pool.usage().spare as usize);
     let compaction = match lacking {
         0 => {
             let hub = hub.clone();
@@ -95,21 +93,49 @@ async fn make_room(hub: &Arc<Hub>, len: usize) -> bool {
 /// Queues the moves that clear a run of `len` bytes, and says whether all in it may go. The fence
 /// must stand until they are done.
 fn compact(hub: &Hub, tier: usize, len: usize) -> Option<(Fence, bool)> {
-    let keys: Vec<_> = {
-        let state = hub.state.lock();
-        let keys = state.index.keys_in(tier).into_iter();
-        keys.filter(|key| state.unwritten(key).is_none()).collect()
-    };
-    let mut cached: Vec<_> =
-        keys.into_iter().filter_map(|key| Some((key, peek(&hub.tiers[tier], &key)?))).collect();
+    let mut cached: Vec<_> = movable(hub, tier).collect();
     let fence = hub.pool.fence(len, cached.iter().map(|(_, buffer)| buffer))?;
     cached.retain(|(_, buffer)| fence.encloses(buffer));
     // Asked once, since the first chunk that is handed down would shut out the rest.
     let (open, mut will_clear) = (hub.state.lock().empty_queues(), true);
     for (key, buffer) in cached {
-        will_clear &= relocate(hub, tier, key, &buffer, open);
+        will_clear &= relocate(hub, tier, key, &buffer, hub.pool.reserve(buffer.len()).ok(), open);
     }
     Some((fence, will_clear))
+}
+
+/// Moves the cached chunks out of the segments that are leaving the pool. One that is still being
+/// written, or that finds no room, is left for a later call.
+pub(super) async fn move_out(hub: &Arc<Hub>) -> Result<()> {
+    let pooled = hub.tiers_where(Tier::keeps_pool_buffers);
+    for tier in pooled.iter() {
+        let shared = hub.clone();
+        let leaving = move || -> Vec<Key> {
+            let leaving = movable(&shared, tier).filter(|(_, old)| shared.pool.is_leaving(old));
+            leaving.map(|(key, _)| key).collect()
+        };
+        for key in blocking(leaving).await? {
+            let Some(old) = peek(&hub.tiers[tier], &key) else { continue };
+            let Some(new) = reserve(hub, old.len(), Need::Load).await else { break };
+            let (hub, len) = (hub.clone(), old.len() as u64);
+            let copy = move || relocate(&hub, tier, key, &old, Some(new), TierSet::NONE);
+            pass_over(len, false, copy).await?;
+            tokio::task::yield_now().await;
+        }
+    }
+    hub.settle(pooled).await;
+    Ok(())
+}
+
+/// A tier's chunks that no queue holds, with their buffers.
+fn movable(hub: &Hub, tier: usize) -> impl Iterator<Item = (Key, Buffer)> {
+    let keys = {
+        let state = hub.state.lock();
+        let mut keys = state.index.keys_in(tier);
+        keys.retain(|key| state.unwritten(key).is_none());
+        keys
+    };
+    keys.into_iter().filter_map(move |key| Some((key, peek(&hub.tiers[tier], &key)?)))
 }
 
 /// A chunk's buffer, unseen by an audit, which would get a line for every chunk of the tier.
@@ -117,9 +143,16 @@ fn peek(tier: &Tier, key: &Key) -> Option<Buffer> {
     tier.audited.as_ref().map_or(&tier.backend, |audited| &audited.inner).lend(key)
 }
 
-/// Moves a chunk, or evicts it if no gap is long enough. It is false if the chunk has to stay.
-fn relocate(hub: &Hub, tier: usize, key: Key, old: &Buffer, open: TierSet) -> bool {
-    let copy = hub.pool.reserve(old.len()).ok().and_then(|mut new| {
+/// Moves a chunk, or evicts it if it has no `new` place. It is false if the chunk has to stay.
+fn relocate(
+    hub: &Hub,
+    tier: usize,
+    key: Key,
+    old: &Buffer,
+    new: Option<BufferMut>,
+    open: TierSet,
+) -> bool {
+    let copy = new.and_then(|mut new| {
         new.bytes_mut().ok()?.copy_from_slice(old.bytes().ok()?);
         Some(new.seal())
     });

@@ -217,7 +217,7 @@ impl Storing for Store {
 }
 
 fn check_fits(hub: &Hub, len: usize) -> Result<()> {
-    let pool = hub.pool.usage().capacity;
+    let pool = hub.pool.capacity();
     let problem = if len as u64 > pool {
         format!("does not fit the pool of {}; raise pool.staging", show_size(pool))
     } else if hub.tiers_where(|tier| tier.read_only || tier.fits(len)).is_empty() {

@@ -174,7 +174,7 @@ async fn ask_tier(hub: Arc<Hub>, tier: usize, metas: Vec<Meta>, deadline: Instan
             outcome
         }
     };
-    let longest = MAX_PAYLOAD.min(hub.pool.usage().capacity as usize);
+    let longest = MAX_PAYLOAD.min(hub.pool.capacity() as usize);
     let mut state = hub.state.lock();
     state.judge(tier, &answers, overdue.is_some());
     for (meta, answer) in metas.into_iter().zip(answers) {

@@ -42,7 +42,8 @@ impl Entry {
 pub(crate) struct Shelf {
     policy: Box<dyn EvictionPolicy>,
     footprint: Footprint,
-    capacity: u64,
+    /// The tier's capacity, or what it holds if a shrink has left that above it.
+    pub(super) limit: u64,
     shares: Option<Shares>,
     deadlines: Option<Deadlines>,
     /// Whether a chunk may come before its parent, which a faster tier still holds.
@@ -57,13 +58,13 @@ impl Shelf {
         policy: Box<dyn EvictionPolicy>,
         shares: Option<Shares>,
     ) -> Self {
-        let (footprint, capacity) = (tier.info.footprint, tier.capacity);
+        let (footprint, limit) = (tier.info.footprint, tier.capacity());
         let (deadlines, writes_late) =
             (tier.ttl.map(Deadlines::new), tier.write != WriteMode::Always);
         Self {
             policy,
             footprint,
-            capacity,
+            limit,
             shares,
             deadlines,
             writes_late,
@@ -73,7 +74,15 @@ impl Shelf {
     }
 
     pub(crate) fn is_overfull(&self) -> bool {
-        self.used > self.capacity
+        self.used > self.limit
+    }
+
+    /// The limit stops at what it holds, so that no store has to do the evicting for a shrink.
+    pub(super) fn resize(&mut self, capacity: u64, shares: Option<(u64, BTreeMap<u32, u64>)>) {
+        self.limit = capacity.max(self.used);
+        if let Some((old, new)) = self.shares.as_mut().zip(shares) {
+            old.resize(new, capacity);
+        }
     }
 }
 
@@ -230,6 +239,17 @@ impl Index {
             .can_anyone_spare(newcomer)
             .then(|| among(&|it| shares.can_spare(it.tenant, it.bytes(footprint), newcomer)));
         spare.flatten().or_else(|| among(&|it| shares.must_give_way(it.tenant, newcomer)))
+    }
+
+    /// What a shrinking tier gives up next. Tenants that are each less than a chunk above their
+    /// shares can overfill it together, and then the capacity comes before the quotas.
+    pub(super) fn surplus(&mut self, tier: usize) -> Option<Key> {
+        self.victim(tier, None, |_| true).or_else(|| {
+            let shares = self.shelves[tier].shares.take_if(|it| !it.can_anyone_spare(None))?;
+            let victim = self.victim(tier, None, |_| true);
+            self.shelves[tier].shares = Some(shares);
+            victim
+        })
     }
 
     /// Whether a lease or a quota keeps a chunk in a tier.

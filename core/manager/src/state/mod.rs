@@ -14,6 +14,7 @@ mod prefix;
 mod queue;
 mod seen;
 mod shares;
+mod sizes;
 mod tier_set;
 mod ttl;
 
@@ -93,11 +94,8 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
-    fn of(tier: &Tier, above: &[Tier]) -> Self {
-        // A key must be remembered while the faster tiers hold its chunk, and then for as long as
-        // this one would have.
-        let span = above.iter().fold(tier.capacity, |sum, it| sum.saturating_add(it.capacity));
-        let seen = (tier.write == WriteMode::OnReuse).then(|| Seen::new(span));
+    fn of(tier: &Tier) -> Self {
+        let seen = (tier.write == WriteMode::OnReuse).then(Seen::default);
         let known = Known::new(tier.info.expiry);
         Self {
             name: tier.name.clone(),
@@ -112,7 +110,7 @@ impl Lane {
 impl State {
     pub(crate) fn new(index: Index, tiers: Arc<[Tier]>, marks: Marks, events: Events) -> Self {
         Self {
-            lanes: tiers.iter().enumerate().map(|(at, it)| Lane::of(it, &tiers[..at])).collect(),
+            lanes: tiers.iter().map(Lane::of).collect(),
             tiers,
             index,
             ready: TierSet::NONE,

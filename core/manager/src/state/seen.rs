@@ -8,18 +8,15 @@ use kvrack_backend::Key;
 const MAX_KEYS: usize = 7 << 16;
 
 /// Two generations, so a key is remembered until one to two spans of other chunks have followed.
+#[derive(Default)]
 pub(super) struct Seen {
-    span: u64,
+    pub(super) span: u64,
     young_bytes: u64,
     young: HashSet<u64>,
     old: HashSet<u64>,
 }
 
 impl Seen {
-    pub(super) fn new(span: u64) -> Self {
-        Self { span, young_bytes: 0, young: HashSet::new(), old: HashSet::new() }
-    }
-
     pub(super) fn contains(&self, key: &Key) -> bool {
         [&self.young, &self.old].iter().any(|keys| keys.contains(&print(key)))
     }

@@ -1,6 +1,9 @@
 //! What each tenant has of a tier, against its share.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    mem,
+};
 
 #[derive(Clone, Copy, Default)]
 struct Holding {
@@ -23,6 +26,13 @@ pub(crate) struct Shares {
 impl Shares {
     pub(crate) fn new((each, named): (u64, BTreeMap<u32, u64>), capacity: u64) -> Self {
         Self { each, named, capacity, holdings: HashMap::new(), promised: 0, sparing: 0 }
+    }
+
+    /// Takes the shares of a new capacity, and keeps what everyone holds.
+    pub(super) fn resize(&mut self, shares: (u64, BTreeMap<u32, u64>), capacity: u64) {
+        for (tenant, holding) in mem::replace(self, Self::new(shares, capacity)).holdings {
+            self.change(tenant, |_| holding);
+        }
     }
 
     /// Counts one rank of a chunk that has `ranks`.

@@ -11,9 +11,15 @@ mod ttl;
 mod upload;
 mod writer;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use kvrack_backend::{Backend, Error, ErrorKind, Info, Key, Result, Storage};
+use kvrack_backend::{Backend, Error, ErrorKind, Info, Key, Result, Storage, show_size};
 use tokio::task::{self, JoinError, JoinHandle};
 
 pub(crate) use self::{
@@ -25,12 +31,15 @@ pub(crate) use self::{
     ttl::follow_ttl,
     writer::run_writer,
 };
-use crate::{audit::Audited, config::WriteMode};
+use crate::{
+    audit::Audited,
+    config::{Quotas, WriteMode},
+};
 
 /// A batch ends once it has this many bytes, so that its first chunks need not wait for many more.
 pub(crate) const CALL_BYTES: usize = 4 << 20;
 
-/// What never changes about a tier. The rest is in its [`Lane`](crate::state::Lane).
+/// What is known of a tier without the lock. The rest is in its [`Lane`](crate::state::Lane).
 pub(crate) struct Tier {
     pub(crate) name: Arc<str>,
     pub(crate) type_name: String,
@@ -38,7 +47,9 @@ pub(crate) struct Tier {
     /// The same backend, if the tier is audited.
     pub(crate) audited: Option<Arc<Audited>>,
     pub(crate) info: Info,
-    pub(crate) capacity: u64,
+    /// It changes only under the lock.
+    pub(crate) capacity: AtomicU64,
+    pub(crate) quotas: Option<Quotas>,
     pub(crate) write: WriteMode,
     pub(crate) ttl: Option<Duration>,
     pub(crate) timeout: Duration,
@@ -72,7 +83,26 @@ impl Tier {
         let footprint = self.info.footprint;
         !self.read_only
             && len <= self.info.max_payload
-            && footprint.of(len).saturating_add(footprint.fixed) <= self.capacity
+            && footprint.of(len).saturating_add(footprint.fixed) <= self.capacity()
+    }
+
+    pub(crate) fn capacity(&self) -> u64 {
+        self.capacity.load(Relaxed)
+    }
+
+    pub(crate) fn set_capacity(&self, capacity: u64) {
+        self.capacity.store(capacity, Relaxed);
+    }
+
+    pub(crate) fn check_capacity(&self, capacity: u64) -> Result<()> {
+        let least = self.info.footprint.of(1).saturating_add(self.info.footprint.fixed);
+        match self.is_shared() || least <= capacity {
+            true => Ok(()),
+            false => Err(Error::config(format!(
+                "capacity: it leaves no room for a chunk; give at least {}",
+                show_size(least)
+            ))),
+        }
     }
 
     pub(crate) fn blame(&self, error: Error) -> Error {

@@ -16,7 +16,7 @@ use kvrack_manager::{Chain, Manager, Wait, service};
 use kvrack_mock::{Mock, Op};
 use serde_json::Value;
 
-use crate::rig::*;
+use crate::{resizing::resize, rig::*};
 
 /// Heap memory that says it is on a device, so that the manager cannot read it.
 struct OnDevice(BufferMut);
@@ -66,6 +66,8 @@ struct Direct {
     mock: Mock,
     inner: Option<Arc<dyn Backend>>,
     registered: Arc<Mutex<BTreeSet<u64>>>,
+    /// A test holds it to keep segments registered.
+    unregistering: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Direct {
@@ -98,6 +100,7 @@ impl Backend for Direct {
     fn info(&self) -> Info {
         let mut info = self.inner().info();
         (info.registers_segments, info.takes_device_buffers) = (true, true);
+        info.resizable = false;
         info
     }
 
@@ -139,13 +142,15 @@ impl Backend for Direct {
     }
 
     async fn unregister(&self, segment: u64) -> Result<()> {
+        let _turn = self.unregistering.lock().await;
         assert!(self.registered.lock().remove(&segment));
         Ok(())
     }
 }
 
 async fn open(rig: &Rig, tiers: &[Value]) -> (Manager, Direct) {
-    let direct = Direct { mock: rig.slow.clone(), inner: None, registered: Arc::default() };
+    let (registered, unregistering) = Default::default();
+    let direct = Direct { mock: rig.slow.clone(), inner: None, registered, unregistering };
     (rig.builder(tiers).backend(direct.clone()).open().await.unwrap(), direct)
 }
 
@@ -272,4 +277,29 @@ async fn a_segment_is_registered_once_before_its_use_and_let_go_when_it_retires(
         assert!(!registered.is_empty() && registered.iter().all(|id| pool.has_segment(*id)));
         assert_eq!(registered.contains(&0), len == PAGE);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shrink_is_complete_only_once_the_backend_has_unregistered_what_retires() {
+    let rig = Rig::new();
+    let (manager, direct) = open(&rig, &[cpu(16 * MIB), slow(64 * MIB)]).await;
+    put(&manager, &chain(1, 16), MIB).await;
+    manager.flush().await.unwrap();
+    let slow_to_let_go = direct.unregistering.lock().await;
+    let resized = resize(&manager, "cpu", 2 * MIB).await.unwrap();
+    assert!(!resized.complete && resized.retiring_bytes >= 10 * MIB as u64);
+    drop(slow_to_let_go);
+    assert!(resize(&manager, "cpu", 2 * MIB).await.unwrap().complete);
+    let pool = service::of(&manager).pool().unwrap();
+    assert!(direct.registered.lock().iter().all(|id| pool.has_segment(*id)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_cannot_resize_loses_nothing_to_an_attempt() {
+    let (rig, prompt) = (Rig::new(), chain(1, 8));
+    let (manager, _) = open(&rig, &[slow(8 * PAGE)]).await;
+    put(&manager, &prompt, PAGE).await;
+    let error = resize(&manager, "slow", PAGE).await.unwrap_err();
+    assert!(error.to_string().contains("cannot change its capacity"), "{error}");
+    assert_eq!(get(&manager, &prompt, PAGE).await, 8);
 }

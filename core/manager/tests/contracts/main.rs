@@ -14,6 +14,7 @@ mod pressure;
 mod quotas;
 mod random;
 mod recovery;
+mod resizing;
 mod rig;
 mod shared;
 mod start_up;

@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, VecDeque},
     os::fd::OwnedFd,
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use kvrack_backend::{Error, ErrorKind, Result};
@@ -35,6 +35,7 @@ struct Open {
     exchanges: HashMap<u64, UnboundedSender<Result<Answer>>>,
     opened: u64,
     segments: HashMap<u64, View>,
+    pool_bytes: u64,
     described: VecDeque<Fields>,
     /// The server has missed a deadline, and nothing has come from it since.
     is_stalled: bool,
@@ -52,6 +53,7 @@ impl Connection {
             exchanges: HashMap::new(),
             opened: NO_EXCHANGE,
             segments: HashMap::new(),
+            pool_bytes: welcome.pool_bytes,
             described: VecDeque::new(),
             is_stalled: false,
         };
@@ -62,6 +64,10 @@ impl Connection {
 
     pub(super) fn is_open(&self) -> bool {
         !self.outbox.is_inherited() && self.open.lock().is_some()
+    }
+
+    pub(super) fn pool_bytes(&self) -> Option<u64> {
+        self.with(|open| open.pool_bytes)
     }
 
     /// Fails every exchange. A segment stays mapped only for the buffers that are still in use.
@@ -157,6 +163,10 @@ impl Open {
         let answer = match reply {
             Ok(Reply::Segment { segment }) => return self.map(segment, file),
             Ok(Reply::Retired { segment }) => return unmap(self.segments.remove(&segment)),
+            Ok(Reply::Pool { bytes }) => {
+                self.pool_bytes = bytes;
+                return;
+            }
             Ok(Reply::Granted { grants, last }) => {
                 let accept = |grant| Granted::new(&self.holder, &self.segments, &grant);
                 let all: Vec<_> = grants.into_iter().map(accept).collect();
@@ -173,15 +183,27 @@ impl Open {
 
     fn map(&mut self, segment: u64, file: Option<OwnedFd>) {
         let lost = || std::io::Error::other("there is no descriptor for it; raise ulimit -n");
-        match file.ok_or_else(lost).and_then(View::new) {
+        let mapped = Mapped { outbox: Arc::downgrade(&self.holder.outbox), segment };
+        match file.ok_or_else(lost).and_then(|file| View::with_guard(file, mapped)) {
             Ok(view) => {
                 self.segments.insert(segment, view.clone());
                 tokio::task::spawn_blocking(move || view.warm());
             }
-            Err(error) => {
-                tracing::warn!("cannot map a segment of the server's pool: {error}");
-                self.holder.outbox.send(NO_EXCHANGE, &Request::Unmapped { segment });
-            }
+            Err(error) => tracing::warn!("cannot map a segment of the server's pool: {error}"),
+        }
+    }
+}
+
+/// Tells the server when nothing here maps or pins a segment any more.
+struct Mapped {
+    outbox: Weak<Outbox>,
+    segment: u64,
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        if let Some(outbox) = self.outbox.upgrade() {
+            outbox.send(NO_EXCHANGE, &Request::Unmapped { segment: self.segment });
         }
     }
 }

@@ -13,7 +13,7 @@ use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, Result, async_trait, show_size};
 use kvrack_manager::{
-    Chain, Manager, Scope, Status, Verified, Wait,
+    Chain, Manager, Resized, Scope, Status, Verified, Wait,
     service::{self, Leased, Service, Storing},
 };
 
@@ -24,7 +24,7 @@ use self::{
 };
 use crate::{
     About, Report,
-    protocol::{Reply, Request},
+    protocol::{Reply, Request, millis},
 };
 
 /// How long a flush, a clear or a step of a verify may take on a server that still answers pings.
@@ -107,7 +107,7 @@ impl Service for Client {
         wait: Wait,
     ) -> Result<Box<dyn Storing>> {
         // The server's other reasons to refuse come back from `finish`.
-        if let Some(pool) = self.0.current()?.map(|connection| connection.welcome.pool_bytes)
+        if let Some(pool) = self.0.current()?.and_then(|connection| connection.pool_bytes())
             && chunk_bytes as u64 > pool
         {
             return Err(Error::input(format!(
@@ -131,6 +131,15 @@ impl Service for Client {
 
     async fn clear(&self, scope: Scope, shared: bool) -> Result<()> {
         self.order(Request::Clear { scope, shared }, LONG).await
+    }
+
+    async fn resize(&self, tier: &str, capacity: u64, patience: Duration) -> Result<Resized> {
+        let request =
+            Request::Resize { tier: tier.into(), capacity, patience_ms: millis(patience) };
+        match self.open(&request).await?.answer(patience.saturating_add(LONG)).await? {
+            Answer::Reply(Reply::Resized(resized)) => Ok(resized),
+            _ => Err(exchange::unexpected()),
+        }
     }
 
     async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>> {

@@ -7,11 +7,14 @@
 mod inbox;
 mod outbox;
 
-use std::ops::{Range, RangeInclusive};
+use std::{
+    ops::{Range, RangeInclusive},
+    time::Duration,
+};
 
 pub(crate) use inbox::Inbox;
 use kvrack_backend::{Error, ErrorKind};
-use kvrack_manager::{Scope, Verified, Wait};
+use kvrack_manager::{Resized, Scope, Verified, Wait};
 pub(crate) use outbox::Outbox;
 use serde::{Deserialize, Serialize};
 
@@ -67,6 +70,11 @@ pub(crate) enum Request {
         #[serde(default)]
         shared: bool,
     },
+    Resize {
+        tier: String,
+        capacity: u64,
+        patience_ms: u64,
+    },
     Verify {},
     Status {},
     /// Ends a grant by publishing what it holds. Neither this nor any below has a reply.
@@ -81,7 +89,8 @@ pub(crate) enum Request {
     Describe {
         fields: Fields,
     },
-    /// The client could not map this segment, so the next grant in it must bring it again.
+    /// The client has let go of a segment that has retired. Or it could not map this one, and the
+    /// next grant in it must bring it again.
     Unmapped {
         segment: u64,
     },
@@ -112,6 +121,7 @@ pub(crate) enum Reply {
     Verified {
         tiers: Vec<Verified>,
     },
+    Resized(Resized),
     Status(Box<Report>),
     Error(Failure),
     /// Comes with the segment's file, before the first grant in it.
@@ -120,6 +130,10 @@ pub(crate) enum Reply {
     },
     Retired {
         segment: u64,
+    },
+    /// The pool has a new capacity.
+    Pool {
+        bytes: u64,
     },
 }
 
@@ -177,6 +191,10 @@ impl From<Failure> for Error {
         Self::new(kind.map_or(ErrorKind::Internal, |(kind, _)| *kind), failure.message)
             .with_retryable(failure.retryable)
     }
+}
+
+pub(crate) fn millis(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 /// The error for two sides that have no version in common.

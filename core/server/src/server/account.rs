@@ -1,12 +1,12 @@
 //! What one client has been given. It outlives the connection for as long as there are grants.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     mem,
     sync::Arc,
 };
 
-use kvrack_backend::{Buffer, Error, Placement};
+use kvrack_backend::{Buffer, Error, Placement, Segment};
 use kvrack_lock::Mutex;
 use kvrack_manager::Slot;
 use kvrack_memory::Pool;
@@ -29,7 +29,11 @@ struct Books {
     grants: HashMap<u64, (Memory, Charge)>,
     granted: u64,
     /// The segments that the client has been sent.
-    segments: BTreeSet<u64>,
+    segments: BTreeMap<u64, Segment>,
+    /// Those that it has been told to let go of. The pool counts each as held while this has it.
+    retired: BTreeMap<u64, Segment>,
+    /// The pool's capacity, as the client knows it.
+    pool_bytes: u64,
     is_settled: bool,
     /// Why another client's flush has failed, since this one's last.
     loss: Option<Error>,
@@ -49,11 +53,18 @@ impl Memory {
         };
         at.map(|Placement { segment, offset, .. }| Grant { id, index, segment, offset, len })
     }
+
+    fn segment(&self) -> Option<Segment> {
+        match self {
+            Self::Chunk { buffer, .. } => buffer.segment(),
+            Self::Slot(slot) => slot.buffer.segment(),
+        }
+    }
 }
 
 impl Account {
-    pub(super) fn new(status: ClientStatus, budget: Arc<Budget>) -> Self {
-        Self { budget, books: Mutex::new(Books { status, ..Books::default() }) }
+    pub(super) fn new(status: ClientStatus, budget: Arc<Budget>, pool_bytes: u64) -> Self {
+        Self { budget, books: Mutex::new(Books { status, pool_bytes, ..Books::default() }) }
     }
 
     pub(super) fn status(&self) -> ClientStatus {
@@ -96,11 +107,12 @@ impl Account {
         let mut books = self.books.lock();
         let grant = memory.locate(books.granted).filter(|_| !books.is_settled)?;
         let segment = grant.segment;
-        if !books.segments.contains(&segment) {
+        if !books.segments.contains_key(&segment) {
+            let handle = memory.segment()?;
             let warn = |error: &_| tracing::warn!("cannot pass a segment to a client: {error}");
             let file = pool.export(segment).inspect_err(warn).ok()?;
             outbox.send_with(NO_EXCHANGE, &Reply::Segment { segment }, &[], Some(file)).ok()?;
-            books.segments.insert(segment);
+            books.segments.insert(segment, handle);
         }
         books.granted += 1;
         books.grants.insert(grant.id, (memory, charge));
@@ -112,14 +124,21 @@ impl Account {
     }
 
     pub(super) fn forget_segment(&self, segment: u64) {
-        self.books.lock().segments.remove(&segment);
+        let mut books = self.books.lock();
+        books.segments.remove(&segment);
+        books.retired.remove(&segment);
     }
 
-    /// Tells the client of the segments that have left the pool.
-    pub(super) fn retire_segments(&self, pool: &Pool, outbox: &Outbox) {
-        let segments = &mut self.books.lock().segments;
-        for segment in segments.extract_if(.., |segment| !pool.has_segment(*segment)) {
+    /// Tells the client of the segments that have left the pool, and of a new capacity.
+    pub(super) fn follow_pool(&self, pool: &Pool, outbox: &Outbox) {
+        let Books { segments, retired, pool_bytes, .. } = &mut *self.books.lock();
+        for (segment, handle) in segments.extract_if(.., |id, _| !pool.has_segment(*id)) {
             outbox.send(NO_EXCHANGE, &Reply::Retired { segment });
+            retired.insert(segment, handle);
+        }
+        let bytes = pool.capacity();
+        if mem::replace(pool_bytes, bytes) != bytes {
+            outbox.send(NO_EXCHANGE, &Reply::Pool { bytes });
         }
     }
 

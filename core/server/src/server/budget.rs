@@ -7,21 +7,27 @@ use std::{sync::Arc, time::Duration};
 
 use kvrack_backend::ALIGNMENT;
 use kvrack_lock::Mutex;
+use kvrack_memory::Pool;
 use tokio::{sync::Notify, time::timeout};
 
 /// However large chunks are, a client can copy from one into another.
 const LEAST_GRANTS: u64 = 2;
 
-#[derive(Clone, Copy)]
+/// They follow the pool's capacity.
+#[derive(Clone)]
 pub(super) struct Limits {
-    pub(super) cap: u64,
-    ahead: u64,
+    pub(super) pool: Pool,
+    pub(super) staging: u64,
 }
 
 impl Limits {
-    pub(super) fn new(pool: u64, staging: u64) -> Self {
-        // Slots ahead of need must fit the staging area, or they would push cached chunks out.
-        Self { cap: pool / 4, ahead: (pool / 8).min(staging / 2) }
+    pub(super) fn cap(&self) -> u64 {
+        self.pool.capacity() / 4
+    }
+
+    /// Slots ahead of need must fit the staging area, or they would push cached chunks out.
+    fn ahead(&self) -> u64 {
+        self.cap().min(self.staging) / 2
     }
 }
 
@@ -55,7 +61,8 @@ impl Budget {
 
     /// Room for a grant that the client waits for. The last one may reach over the cap.
     pub(super) async fn charge(self: &Arc<Self>, len: usize, wait: Duration) -> Option<Charge> {
-        let has_room = |held: &Held, _| held.grants < LEAST_GRANTS || held.bytes < self.limits.cap;
+        let has_room =
+            |held: &Held, _| held.grants < LEAST_GRANTS || held.bytes < self.limits.cap();
         let attempts = async {
             loop {
                 let freed = self.freed.notified();
@@ -81,7 +88,7 @@ impl Budget {
 
     /// Room for a grant that the client does not need yet.
     pub(super) fn charge_ahead(self: &Arc<Self>, len: usize) -> Option<Charge> {
-        self.charge_if(len, |held, bytes| held.bytes + bytes <= self.limits.ahead)
+        self.charge_if(len, |held, bytes| held.bytes + bytes <= self.limits.ahead())
     }
 
     fn charge_if(

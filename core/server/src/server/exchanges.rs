@@ -5,6 +5,7 @@ use std::{
     ops::Range,
     sync::{Arc, OnceLock},
     task::{Context, Waker},
+    time::Duration,
 };
 
 use kvrack_backend::{Error, Result};
@@ -103,6 +104,13 @@ impl Exchanges {
                     async move { service::of(&manager).clear(scope, shared).await.map(done) };
                 start(reply(client, id, clear));
             }
+            Request::Resize { tier, capacity, patience_ms } => self.answer(id, async move {
+                let resized = manager.resize(&tier, capacity, Duration::from_millis(patience_ms));
+                let resized = resized.await?;
+                // The client's next store must find the new capacity.
+                client.account.follow_pool(&client.host.pool, &client.outbox);
+                Ok(Reply::Resized(resized))
+            }),
             Request::Verify {} => self.answer(id, verify(client, id)),
             Request::Status {} => self.answer(id, async move {
                 Ok(Reply::Status(client.host.report(client.number).await?.into()))

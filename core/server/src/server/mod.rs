@@ -57,7 +57,7 @@ impl Server {
     pub fn new(socket: Socket, manager: Manager, config: &Config) -> Result<Self> {
         let pool = (service::of(&manager).pool().cloned())
             .ok_or_else(|| Error::input("a client of one server cannot be served by another"))?;
-        let limits = Limits::new(pool.usage().capacity, config.pool.staging);
+        let limits = Limits { pool: pool.clone(), staging: config.pool.staging };
         let about = About {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: process::id(),
@@ -68,7 +68,7 @@ impl Server {
                 "the default config".into()
             },
             config_digest: digest(config),
-            grant_cap_bytes: limits.cap,
+            grant_cap_bytes: limits.cap(),
         };
         let host = Arc::new(Host {
             manager,
@@ -139,6 +139,10 @@ impl Server {
 }
 
 impl Host {
+    fn about(&self) -> About {
+        About { grant_cap_bytes: self.limits.cap(), ..self.about.clone() }
+    }
+
     async fn idle(&self, limit: Option<Duration>) {
         let Some(limit) = limit else { return std::future::pending().await };
         let mut connected = self.connected.subscribe();
@@ -167,7 +171,7 @@ impl Host {
         let accounts = self.accounts.lock();
         let others = accounts.iter().filter(|(number, _)| **number != asker);
         let clients = others.map(|(_, account)| account.status()).collect();
-        Ok(Report { server: self.about.clone(), status, clients })
+        Ok(Report { server: self.about(), status, clients })
     }
 }
 

@@ -18,7 +18,9 @@ use super::{
     exchanges::{Client, Exchanges},
     peer::{Lifeline, identify},
 };
-use crate::protocol::{Inbox, NO_EXCHANGE, Outbox, Reply, Request, VERSIONS, Welcome, mismatch};
+use crate::protocol::{
+    Inbox, NO_EXCHANGE, Outbox, Reply, Request, VERSIONS, Welcome, millis, mismatch,
+};
 
 const GREETING_TIME: Duration = Duration::from_secs(10);
 /// How often loads are checked for having stalled.
@@ -67,8 +69,8 @@ async fn admit(
     let (id, welcome) = greeting.unwrap_or_else(|_| Some((NO_EXCHANGE, Err(late()))))?;
     let admitted = welcome.and_then(|it| Ok((it, Lifeline::new(inbox.take_file(), status.pid)?)));
     let (welcome, lifeline) = admitted.map_err(|error| dismiss(&outbox, id, error)).ok()?;
+    let account = Account::new(status, Budget::new(host.limits.clone()), welcome.pool_bytes).into();
     outbox.send(id, &Reply::Welcome(welcome));
-    let account = Arc::new(Account::new(status, Budget::new(host.limits)));
     Some((Arc::new(Client { host: host.clone(), number, account, outbox }), inbox, lifeline))
 }
 
@@ -90,9 +92,9 @@ async fn greet(host: &Host, inbox: &mut Inbox) -> Option<(u64, Result<Welcome>)>
     let welcome = Welcome {
         version,
         epoch: host.pool.epoch(),
-        pool_bytes: host.pool.usage().capacity,
-        patience_ms: patience.as_millis().try_into().unwrap_or(u64::MAX),
-        server: host.about.clone(),
+        pool_bytes: host.pool.capacity(),
+        patience_ms: millis(patience),
+        server: host.about(),
     };
     Some((message.id, Ok(welcome)))
 }
@@ -122,6 +124,8 @@ async fn serve(client: Arc<Client>, mut inbox: Inbox) -> Result<bool> {
     let Client { host, account, outbox, .. } = &*client;
     let mut exchanges = Exchanges::new(client.clone());
     let (mut retirements, mut ticks) = (host.pool.retirements(), interval(TICK));
+    // The pool may have been resized since the welcome.
+    retirements.mark_changed();
     loop {
         let next = async {
             outbox.room().await;
@@ -136,7 +140,7 @@ async fn serve(client: Arc<Client>, mut inbox: Inbox) -> Result<bool> {
                     Err(unknown) => outbox.send(message.id, &Reply::from(unknown)),
                 },
             },
-            Ok(()) = retirements.changed() => account.retire_segments(&host.pool, outbox),
+            Ok(()) = retirements.changed() => account.follow_pool(&host.pool, outbox),
             _ = ticks.tick() => exchanges.pause_idle_loads(),
         }
     }

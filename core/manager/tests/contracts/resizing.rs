@@ -1,0 +1,194 @@
+//! A tier's capacity changes while it serves, and nothing that is in use is taken away.
+
+use std::time::Duration;
+
+use kvrack_backend::{ErrorKind, Result};
+use kvrack_cpu::CpuFactory;
+use kvrack_manager::{Config, Manager, Resized};
+use kvrack_mock::{Fault, Mock, Op};
+use serde_json::{Value, json};
+
+use crate::{quotas::of, rig::*};
+
+const CHUNK: usize = 64 << 10;
+
+pub(crate) async fn resize(manager: &Manager, tier: &str, capacity: usize) -> Result<Resized> {
+    manager.resize(tier, capacity as u64, Duration::from_secs(10)).await
+}
+
+fn lru(tier: Value) -> Value {
+    with(tier, "eviction", json!("lru"))
+}
+
+async fn preallocated(capacity: usize) -> Manager {
+    let pool = json!({"staging": "1MiB", "preallocate": true, "hugepages": false});
+    let config = Config::from_value(json!({"pool": pool, "tiers": [lru(cpu(capacity))]}));
+    Manager::builder(config.unwrap()).backend(CpuFactory).open().await.unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shrink_keeps_what_the_policy_would_wherever_it_lies_and_growth_makes_room_again() {
+    let rig = Rig::new();
+    let manager = rig.open(&[lru(cpu(32 * MIB))]).await;
+    for prompt in 0..128 {
+        assert_eq!(put(&manager, &chain(prompt, 4), CHUNK).await, 4);
+    }
+    // Some in every segment.
+    for prompt in (0..128).step_by(4) {
+        hits(&manager, &chain(prompt, 4)).await;
+    }
+    let resized = resize(&manager, "cpu", 8 * MIB).await.unwrap();
+    assert_eq!((resized.complete, resized.evicted_chunks), (true, 384));
+    for prompt in 0..128 {
+        let kept = if prompt % 4 == 0 { 4 } else { 0 };
+        assert_eq!(get(&manager, &chain(prompt, 4), CHUNK).await, kept, "prompt {prompt}");
+    }
+    let pool = status(&manager).pool;
+    assert_eq!((pool.capacity_bytes, pool.retiring_bytes), (12 * MIB as u64, 0));
+    assert!(pool.mapped_bytes <= pool.capacity_bytes);
+    assert_at_rest(&rig, &manager).await;
+
+    assert!(resize(&manager, "CPU", 40 * MIB).await.unwrap().complete);
+    put(&manager, &chain(200, 512), CHUNK).await;
+    assert_eq!(tier(&manager, "cpu").chunks, 640);
+    assert_at_rest(&rig, &manager).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_preallocated_pool_is_mapped_whole_at_every_size() {
+    let (manager, prompt) = (preallocated(16 * MIB).await, chain(1, 256));
+    put(&manager, &prompt, CHUNK).await;
+    for capacity in [4 * MIB, 24 * MIB] {
+        assert!(resize(&manager, "cpu", capacity).await.unwrap().complete);
+        assert_eq!(status(&manager).pool.mapped_bytes, (capacity + MIB) as u64);
+        assert_eq!(get(&manager, &prompt, CHUNK).await, 64);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_buffer_in_use_holds_its_segment_until_it_drops_or_the_tier_grows_back() {
+    let (manager, prompt) = (preallocated(8 * MIB).await, chain(1, 1));
+    put(&manager, &prompt, CHUNK).await;
+    let chunk = manager.lookup(&prompt).await.load(0..1).next().await.unwrap();
+    let retiring = || status(&manager).pool.retiring_bytes;
+    let resized = resize(&manager, "cpu", MIB).await.unwrap();
+    assert_eq!((resized.complete, resized.retiring_bytes), (false, 9 * MIB as u64));
+    assert!(resize(&manager, "cpu", 16 * MIB).await.unwrap().complete);
+    assert_eq!((retiring(), status(&manager).pool.mapped_bytes), (0, 17 * MIB as u64));
+
+    assert!(!resize(&manager, "cpu", MIB).await.unwrap().complete);
+    assert!(chunk.bytes().unwrap() == payload(&prompt.keys()[0], CHUNK));
+    drop(chunk);
+    pass(5).await;
+    assert_eq!((retiring(), status(&manager).pool.mapped_bytes), (0, 2 * MIB as u64));
+    assert_eq!(get(&manager, &prompt, CHUNK).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn leased_chunks_outlast_a_shrink_and_go_when_the_lease_ends() {
+    for (name, config) in [("cpu", cpu(16 * MIB)), ("slow", slow(16 * MIB))] {
+        let (rig, prompt) = (Rig::new(), chain(1, 128));
+        let manager = rig.open(&[lru(config)]).await;
+        put(&manager, &prompt, CHUNK).await;
+        put(&manager, &chain(2, 128), CHUNK).await;
+        let lease = manager.lookup(&prompt).await;
+        let resized = resize(&manager, name, MIB).await.unwrap();
+        assert_eq!((resized.complete, resized.excess_bytes), (false, 7 * MIB as u64));
+        assert_eq!(load(&lease, &prompt, CHUNK).await, 128);
+        drop(lease);
+        assert_at_rest(&rig, &manager).await;
+        assert_eq!(get(&manager, &prompt, CHUNK).await, 16);
+        assert!(status(&manager).pool.mapped_bytes <= 5 * MIB as u64);
+        assert_eq!(rig.slow.count(Op::Resize), u64::from(name == "slow"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_a_shrink_evicts_is_handed_down() {
+    let (rig, prompt) = (Rig::new(), chain(1, 256));
+    let heir = with(slow(32 * MIB), "write", json!("on_evict"));
+    let manager = rig.open(&[cpu(16 * MIB), heir]).await;
+    put(&manager, &prompt, CHUNK).await;
+    assert!(resize(&manager, "cpu", MIB).await.unwrap().complete);
+    manager.flush().await.unwrap();
+    assert_eq!((rig.slow.keys().len(), get(&manager, &prompt, CHUNK).await), (240, 256));
+}
+
+#[tokio::test(start_paused = true)]
+async fn shares_follow_the_capacity() {
+    let rig = Rig::new();
+    let quotas = json!({"tenants": [{"salt": "a", "share": "50%"}, {"salt": "b", "share": "50%"}]});
+    let manager = rig.open(&[with(lru(slow(100 * PAGE)), "quotas", quotas)]).await;
+    let [a, b] = ["a", "b"].map(|salt| of(salt, 1, 50));
+    for prompt in [&a, &b] {
+        put(&manager, prompt, PAGE).await;
+    }
+    assert!(resize(&manager, "slow", 20 * PAGE).await.unwrap().complete);
+    assert_eq!((hits(&manager, &a).await, hits(&manager, &b).await), (10, 10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_that_are_each_just_above_their_share_do_not_stop_a_shrink() {
+    let rig = Rig::new();
+    let manager = rig.open(&[with(slow(100 * PAGE), "quotas", json!({"each": "50%"}))]).await;
+    for salt in ["a", "b"] {
+        put(&manager, &of(salt, 1, 50), PAGE).await;
+    }
+    assert!(resize(&manager, "slow", 21 * PAGE).await.unwrap().complete);
+    assert_eq!(rig.slow.keys().len(), 21);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_says_why_and_changes_nothing() {
+    let rig = Rig::new();
+    let with_share = with(slow(MIB), "quotas", json!({"each": "512KiB"}));
+    let tiers = [cpu(MIB), with_share, json!({"type": "bucket"})];
+    let manager = rig.builder(&tiers).backend(Mock::new("bucket").shared()).open().await.unwrap();
+    put(&manager, &chain(1, 16), CHUNK).await;
+    manager.flush().await.unwrap();
+    let before = status(&manager);
+    for (name, capacity, why) in [
+        ("cpi", MIB, "did you mean"),
+        ("bucket", MIB, "other hosts write this store too"),
+        ("cpu", 100, "give at least 4 KiB"),
+        ("cpu", 1 << 50, "pool.staging 4 MiB + tier \"cpu\" 1 PiB = "),
+        ("slow", CHUNK, "the shares add up to 512 KiB"),
+    ] {
+        let error = resize(&manager, name, capacity).await.unwrap_err();
+        assert!(error.to_string().contains(why), "{error}");
+        assert_eq!(status(&manager), before);
+    }
+    manager.close().await.unwrap();
+    assert_eq!(resize(&manager, "cpu", MIB).await.unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_fails_keeps_its_capacity() {
+    let rig = Rig::new();
+    let manager = rig.open(&[slow(10 * PAGE)]).await;
+    rig.slow.fail(Op::Resize, Fault::Error);
+    for capacity in [20 * PAGE, 5 * PAGE] {
+        assert_eq!(resize(&manager, "slow", capacity).await.unwrap_err().kind(), ErrorKind::Io);
+        put(&manager, &chain(capacity as u32, 20), PAGE).await;
+        assert_at_rest(&rig, &manager).await;
+        assert_eq!(rig.slow.keys().len(), 10);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_resize_runs_at_a_time_and_goes_on_past_its_deadline() {
+    let rig = Rig::new();
+    let manager = rig.open(&[cpu(MIB), slow(MIB)]).await;
+    let gate = rig.slow.gate(Op::Resize);
+    let is_refused = async || {
+        gate.arrived(1).await;
+        resize(&manager, "cpu", 2 * MIB).await.unwrap_err().to_string().contains("another resize")
+    };
+    let (first, was_refused) = tokio::join!(resize(&manager, "slow", 2 * MIB), is_refused());
+    assert!(was_refused && !first.unwrap().complete && is_refused().await);
+    let capacity = |name| tier(&manager, name).capacity_bytes.unwrap() as usize;
+    assert_eq!([capacity("cpu"), capacity("slow")], [MIB, MIB]);
+    gate.open();
+    assert!(resize(&manager, "cpu", 3 * MIB).await.unwrap().complete);
+    assert_eq!([capacity("cpu"), capacity("slow")], [3 * MIB, 2 * MIB]);
+}
