@@ -74,7 +74,7 @@ pub(super) fn start_logging() -> Result<()> {
     };
     let logs = tracing_subscriber::fmt().with_max_level(level).without_time().with_target(false);
     // A host program that already has a subscriber keeps it.
-    let _ = logs.with_writer(|| Log).try_init();
+    let _ = logs.with_ansi(false).with_writer(|| Log).try_init();
     Ok(())
 }
 
