@@ -5,7 +5,8 @@ use crate::sandbox::{Run, Sandbox};
 #[test]
 fn each_figure_stands_beside_its_baseline_and_nothing_is_left_behind() {
     let sandbox = Sandbox::new();
-    for (case, least_rows) in [("lookup", 7), ("eviction", 4), ("paged", 4), ("disk", 4)] {
+    let cases = [("memory", 3), ("lookup", 7), ("eviction", 4), ("paged", 4), ("disk", 4)];
+    for (case, least_rows) in cases {
         let run =
             sandbox.run(&format!("bench {case} --rounds 1 --data 32MiB --entries 1024 --json"));
         let rows = run.ok().json();
@@ -15,6 +16,8 @@ fn each_figure_stands_beside_its_baseline_and_nothing_is_left_behind() {
                 ["value", "baseline_value", "ratio"].map(|key| row[key].as_f64().unwrap());
             let expected = if row["unit"] == "GiB/s" { value / baseline } else { baseline / value };
             assert!(row["case"] == case && (ratio / expected - 1.0).abs() < 1e-6, "{row}");
+            // Unlike a time, this does not depend on the build or on the machine's load.
+            assert!(row["baseline"] != "a segment + 64 MiB" || ratio >= 1.0, "{row}");
         }
     }
     assert_eq!(sandbox.list(""), [sandbox.path("kv.yaml")]);

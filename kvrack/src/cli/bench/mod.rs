@@ -7,6 +7,7 @@ mod disk;
 mod eviction;
 mod gpu;
 mod lookup;
+mod memory;
 #[cfg(feature = "nixl")]
 mod nixl;
 mod paged;
@@ -29,9 +30,11 @@ use super::{damaged, interrupt::Interrupt, output, progress::Progress};
 
 const MIB: usize = 1 << 20;
 
-// `lookup` is first: it weighs the heap, which memory that others have freed would flatter.
+// `memory` and `lookup` are first: they weigh the process, which what others leave would distort.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Case {
+    /// Allocate pages that were mapped ahead, against on demand, and weigh an idle server
+    Memory,
     /// Look up 128k tokens, also through a server, and weigh the index
     Lookup,
     /// Time and weigh the `learned` policy, on a short trace and on one ten times as long
@@ -134,6 +137,7 @@ impl Case {
     /// Refuses at once what would fail minutes later.
     fn check(self, args: &Args) -> Result<()> {
         let (needed, flag) = match self {
+            Self::Memory => (0, ""),
             Self::Lookup => (u64::from(args.entries) * 5000, "--entries"),
             Self::Eviction => (u64::from(args.entries) * 200, "--entries"),
             _ => ((args.data as u64).saturating_mul(5), "--data"),
@@ -176,6 +180,7 @@ impl Case {
         let scratch = scratch
             .map_err(|error| Error::input(format!("--dir: {error}; give a writable folder")))?;
         match self {
+            Self::Memory => memory::run(args, scratch.path()).await,
             Self::Lookup => lookup::run(args, scratch.path()).await,
             Self::Eviction => eviction::run(args).await,
             Self::Paged => paged::run(args, scratch.path()).await,
