@@ -31,6 +31,10 @@ impl Factory for Wrapping {
         self.0.name()
     }
 
+    fn capabilities(&self) -> &[Capability] {
+        self.0.capabilities()
+    }
+
     fn describe(&self, settings: &Settings) -> Result<Description> {
         self.0.describe(settings)
     }
