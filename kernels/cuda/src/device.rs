@@ -4,7 +4,7 @@ use std::{fmt, marker::PhantomData, ptr};
 
 use cudarc::driver::sys::{CUcontext, CUpointer_attribute, CUstreamCaptureMode};
 
-use crate::{Cause, Error, Result, driver::Driver};
+use crate::{Cause, Error, Result, driver::Driver, reserved::reserved_for};
 
 /// A CUDA device. Its context is never released, since that could free the engine's memory.
 #[derive(Clone, Copy)]
@@ -59,6 +59,12 @@ impl Device {
         Ok(bound)
     }
 
+    /// Waits for all that every stream of the context has been given so far.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: it only waits.
+        self.with(|driver| unsafe { driver.cuCtxSynchronize() })
+    }
+
     /// Runs `calls` with the context current.
     pub(crate) fn with<T>(&self, calls: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         let _bound = self.bind()?;
@@ -68,6 +74,9 @@ impl Device {
     /// The device that has this address, or `None` if the driver does not know it.
     pub(crate) fn owner(&self, address: u64) -> Result<Option<u32>> {
         const INVALID_VALUE: Cause = Cause::Call(1);
+        if let Some(ordinal) = reserved_for(address) {
+            return Ok(Some(ordinal));
+        }
         let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
         let mut ordinal = 0_i32;
         let value = (&raw mut ordinal).cast();

@@ -75,10 +75,27 @@ functions! {
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     cuCtxPushCurrent_v2(context: CUcontext);
     cuCtxPopCurrent_v2(context: *mut CUcontext);
+    cuCtxSynchronize();
     cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
     cuPointerGetAttribute(value: *mut c_void, attribute: sys::CUpointer_attribute, at: CUdeviceptr);
     cuMemAlloc_v2(address: *mut CUdeviceptr, len: usize);
     cuMemFree_v2(address: CUdeviceptr);
+    cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+    cuMemGetAllocationGranularity(
+        bytes: *mut usize, properties: *const sys::CUmemAllocationProp,
+        which: sys::CUmemAllocationGranularity_flags
+    );
+    cuMemAddressReserve(
+        start: *mut CUdeviceptr, len: usize, alignment: usize, wish: CUdeviceptr, flags: u64
+    );
+    cuMemAddressFree(start: CUdeviceptr, len: usize);
+    cuMemCreate(
+        handle: *mut u64, len: usize, properties: *const sys::CUmemAllocationProp, flags: u64
+    );
+    cuMemRelease(handle: u64);
+    cuMemMap(start: CUdeviceptr, len: usize, offset: usize, handle: u64, flags: u64);
+    cuMemSetAccess(start: CUdeviceptr, len: usize, list: *const sys::CUmemAccessDesc, count: usize);
+    cuMemUnmap(start: CUdeviceptr, len: usize);
     cuMemHostAlloc(start: *mut *mut c_void, len: usize, flags: c_uint);
     cuMemFreeHost(start: *mut c_void);
     cuMemHostRegister_v2(start: *mut c_void, len: usize, flags: c_uint);

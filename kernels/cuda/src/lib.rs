@@ -14,6 +14,7 @@ mod kernel;
 mod lane;
 mod memory;
 mod pages;
+mod reserved;
 mod stream;
 
 pub use checksum::Summer;
@@ -22,4 +23,5 @@ pub use error::{Cause, Error, Result};
 pub use lane::{Direction, Lane, Place, Task};
 pub use memory::{DeviceMemory, PinnedMemory, Registration};
 pub use pages::DevicePages;
+pub use reserved::VirtualMemory;
 pub use stream::{Event, Stream};

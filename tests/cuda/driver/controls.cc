@@ -77,3 +77,13 @@ EXPORT uint64_t standInRegions(int kind) {
   for (auto& [start, region] : state.regions) count += region.kind == kind;
   return count;
 }
+
+EXPORT uint64_t standInHandles() {
+  Lock lock(state.mutex);
+  return state.physical.size();
+}
+
+EXPORT uint64_t standInReservations() {
+  Lock lock(state.mutex);
+  return state.reservations.size();
+}

@@ -10,16 +10,34 @@ struct Piece {
   size_t size;
 };
 
+static void note(Region* region, Work& work) {
+  if (std::find(work.uses.begin(), work.uses.end(), region) == work.uses.end())
+    work.uses.push_back(region);
+}
+
+// Within a reservation an end may span mappings, if it meets no gap.
+static Status resolve_reserved(Address at, size_t size, Work& work) {
+  if (!is_reserved(at, size)) return INVALID_VALUE;
+  for (Address end = at + size; at < end;) {
+    Region* region = region_at(at);
+    if (!region || !region->accessible) return INVALID_VALUE;
+    note(region, work);
+    at = region->start + region->size;
+  }
+  return SUCCESS;
+}
+
 // Notes the region of one end of a copy. Pageable memory has none, and no end may span two.
 static Status resolve(Address at, size_t size, Side side, Work& work, bool& pageable) {
+  pageable = false;
+  if (is_reserved(at)) return side == HOST ? INVALID_VALUE : resolve_reserved(at, size, work);
   Region* region = region_at(at, size);
   bool device = region && region->kind == Region::DEVICE;
   if (!at || (region && !region->holds(at, size))) return INVALID_VALUE;
   if (side != EITHER && device != (side == DEVICE)) return INVALID_VALUE;
   pageable = !region;
   if (pageable) ++state.controls.calls["pageable copies"];
-  if (region && std::find(work.uses.begin(), work.uses.end(), region) == work.uses.end())
-    work.uses.push_back(region);
+  if (region) note(region, work);
   return SUCCESS;
 }
 

@@ -53,10 +53,20 @@ struct Region {
   bool portable = false;
   // How much queued work names it, and how much running work has it open.
   int queued = 0, open = 0;
+  // Of a mapping: its memory, and whether cuMemSetAccess has opened it to the device.
+  Handle physical = 0;
+  bool accessible = true;
 
   bool holds(Address at, size_t bytes) const {
     return at >= start && at - start <= size && bytes <= size - (at - start);
   }
+};
+
+// What cuMemCreate makes.
+struct Physical {
+  size_t size;
+  Context* context;
+  bool released = false, mapped = false;
 };
 
 struct Work {
@@ -85,6 +95,8 @@ struct State {
   bool initialized = false;
   Context contexts[DEVICES];
   std::map<Address, Region> regions;
+  std::map<Address, size_t> reservations;
+  std::map<Handle, Physical> physical;
   // No handle is given twice, so a stale one is always refused.
   Handle next_handle = 0x100;
   Controls controls;
@@ -118,6 +130,9 @@ Status admit(const char* function, Needs needs);
 // The first region that overlaps the range, if any.
 Region* region_at(Address at, size_t size = 1);
 void free_regions(Context* context);
+size_t free_bytes(const Context* context);
+// Whether the range is within one reservation, mapped or not.
+bool is_reserved(Address at, size_t size = 1);
 
 // Running work's view of memory. Device memory is readable only while one of these has it open.
 class Access {

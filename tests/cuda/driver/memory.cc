@@ -43,6 +43,7 @@ void Access::touch(Address at, size_t size) {
   Region* region = region_at(at);
   if (!region || !region->holds(at, size))
     report("a kernel touched %zu bytes at %#lx, outside device and registered memory", size, at);
+  if (!region->accessible) report("a kernel touched %#lx, which has no access set", at);
   if (region->context != context && !region->portable)
     report("a kernel on device %d touched memory of another device", ordinal(context));
   lock.unlock();
@@ -55,10 +56,13 @@ Access::~Access() {
     if (!--region->open && region->kind == Region::DEVICE) protect(*region, PROT_NONE);
 }
 
-static size_t free_bytes() {
+size_t free_bytes(const Context* context) {
   size_t left = DEVICE_BYTES;
   for (auto& [start, region] : state.regions)
-    if (region.kind == Region::DEVICE && region.context == current()) left -= region.size;
+    if (region.kind == Region::DEVICE && region.context == context && !region.physical)
+      left -= region.size;
+  for (auto& [handle, memory] : state.physical)
+    if (memory.context == context) left -= memory.size;
   return left;
 }
 
@@ -66,7 +70,7 @@ static size_t free_bytes() {
 static Status allocate(Address* start, size_t size, Region::Kind kind) {
   if (!size) return INVALID_VALUE;
   bool device = kind == Region::DEVICE;
-  if (size > (device ? free_bytes() : DEVICE_BYTES)) return OUT_OF_MEMORY;
+  if (size > (device ? free_bytes(current()) : DEVICE_BYTES)) return OUT_OF_MEMORY;
   void* mapping = mmap(nullptr, size + 4 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return OUT_OF_MEMORY;
   *start = Address(mapping) + PAGE + (device ? ALIGNMENT : 0);
@@ -79,7 +83,8 @@ static Status allocate(Address* start, size_t size, Region::Kind kind) {
 
 static bool release(Address start, Region::Kind kind) {
   auto found = state.regions.find(start);
-  if (found == state.regions.end() || found->second.kind != kind) return false;
+  if (found == state.regions.end() || found->second.kind != kind || found->second.physical)
+    return false;
   Region& region = found->second;
   if (region.queued || region.open) report("%#lx was released while queued work uses it", start);
   auto [first, size] = pages(region);
@@ -146,7 +151,7 @@ EXPORT Status cuMemHostGetDevicePointer_v2(Address* mapped, Address host, unsign
 
 EXPORT Status cuMemGetInfo_v2(size_t* free, size_t* total) {
   ENTER(CONTEXT);
-  *free = free_bytes();
+  *free = free_bytes(current());
   *total = DEVICE_BYTES;
   return SUCCESS;
 }

@@ -81,6 +81,18 @@ impl Controls {
         unsafe { call!(standInRegions(0 => i32) -> u64) }
     }
 
+    /// How many results of `cuMemCreate` still hold memory, by their handle or by a mapping.
+    pub fn handles(&self) -> u64 {
+        // SAFETY: the signature in `driver/controls.cc`.
+        unsafe { call!(standInHandles() -> u64) }
+    }
+
+    /// How many ranges of device addresses are reserved now.
+    pub fn reservations(&self) -> u64 {
+        // SAFETY: the signature in `driver/controls.cc`.
+        unsafe { call!(standInReservations() -> u64) }
+    }
+
     /// How many ranges of host memory are registered now.
     pub fn registrations(&self) -> u64 {
         // SAFETY: the signature in `driver/controls.cc`.

@@ -2,7 +2,7 @@
 //!
 //! Nothing here leaves a context current, so the product must bind its own.
 
-use std::{ops::Range, sync::mpsc, thread, time::Duration};
+use std::{mem::ManuallyDrop, ops::Range, sync::mpsc, thread, time::Duration};
 
 use crate::Driver;
 
@@ -36,6 +36,17 @@ impl Drop for Bound {
         // SAFETY: the driver's signature, which allows a null pointer.
         unsafe { call!(cuCtxPopCurrent_v2(0 => usize) -> i32) };
     }
+}
+
+/// Whether the driver has memory behind an address.
+pub fn is_mapped(address: u64) -> bool {
+    const MEMORY_TYPE: u32 = 2;
+    let (_bound, mut kind) = (Bound::to(0), 0);
+    // SAFETY: the driver's signature, and this attribute is one integer.
+    let status = unsafe {
+        call!(cuPointerGetAttribute(&raw mut kind => *mut u32, MEMORY_TYPE => u32, address => u64) -> i32)
+    };
+    status == 0 && kind != 0
 }
 
 /// One allocation on a device.
@@ -79,6 +90,11 @@ impl Driver {
 }
 
 impl DeviceMemory {
+    /// Device memory that someone else owns, such as a mapping.
+    pub fn borrowed(device: u32, start: u64, len: usize) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self { device, start, len })
+    }
+
     /// Its device addresses.
     pub fn range(&self) -> Range<u64> {
         self.start..self.start + self.len as u64

@@ -30,7 +30,7 @@ use std::{
 };
 
 pub use controls::{Controls, Pause};
-pub use engine::{DeviceMemory, Gate, Stream};
+pub use engine::{DeviceMemory, Gate, Stream, is_mapped};
 use libloading::Library;
 
 /// The loaded driver. Tests take turns with it, since its controls hold for the whole process.

@@ -3,7 +3,7 @@
 
 use std::{env, os::unix::process::ExitStatusExt, process::Command, thread};
 
-use crate::{Controls, Driver, Stream, driver, folder, library};
+use crate::{Controls, DeviceMemory, Driver, Stream, driver, folder, library};
 
 const PTX: &[u8] = b".entry probe(.param .u64 to, .param .u64 from, .param .u32 count)\0";
 const CHILD: &str = "KVRACK_TEST_CHILD";
@@ -165,5 +165,67 @@ fn a_hidden_function_is_missing() {
     expect("1 passed", &["cuMemcpyBatchAsync"], |_, _| {
         let has = |name| unsafe { library().get::<*const ()>(name) }.is_ok();
         assert!(has("cuMemcpyAsync") && !has("cuMemcpyBatchAsync"));
+    });
+}
+
+const PAGE: u64 = 2 << 20;
+
+/// Pinned memory of device 0.
+fn create(len: u64) -> Result<u64, i32> {
+    let (mut handle, properties) = (0, [1_u32, 0, 1, 0, 0, 0, 0, 0]);
+    let properties = properties.as_ptr();
+    match unsafe {
+        call!(cuMemCreate(&raw mut handle => *mut u64, len => u64, properties => *const u32, 0 => u64) -> i32)
+    } {
+        0 => Ok(handle),
+        status => Err(status),
+    }
+}
+
+/// A reservation of two pages, all mapped by one handle, with no access set.
+fn mapping() -> (u64, u64) {
+    let (mut at, len, handle) = (0, 2 * PAGE, create(2 * PAGE).unwrap());
+    unsafe {
+        call!(cuMemAddressReserve(&raw mut at => *mut u64, len => u64, 0 => u64, 0 => u64, 0 => u64) -> i32);
+        let map =
+            || call!(cuMemMap(at => u64, len => u64, 0 => u64, handle => u64, 0 => u64) -> i32);
+        assert_eq!([map(), map()], [0, 1]);
+    }
+    (at, handle)
+}
+
+fn unmap(at: u64, len: u64) -> i32 {
+    unsafe { call!(cuMemUnmap(at => u64, len => u64) -> i32) }
+}
+
+#[test]
+fn virtual_memory_is_finite_and_goes_only_whole() {
+    passes(|_, controls| {
+        assert_eq!([create(PAGE / 2), create(8 << 30)], [Err(1), Err(2)]);
+        let (at, handle) = mapping();
+        let free = || unsafe { call!(cuMemAddressFree(at => u64, 2 * PAGE => u64) -> i32) };
+        assert_eq!([unmap(at, PAGE), free(), unmap(at, 2 * PAGE), free()], [1, 1, 0, 0]);
+        assert_eq!(controls.handles(), 1, "the handle keeps the memory");
+        let release = || unsafe { call!(cuMemRelease(handle => u64) -> i32) };
+        assert_eq!([release(), release()], [0, 1]);
+        assert_eq!(controls.handles(), 0);
+    });
+}
+
+#[test]
+fn a_kernel_in_a_mapping_with_no_access_is_reported() {
+    expect("no access set", &[], |driver, _| drop(run(driver, 4, |_| mapping().0)));
+}
+
+#[test]
+fn unmapping_under_queued_work_is_reported() {
+    expect("unmapped while queued", &[], |driver, controls| {
+        let ((at, _), access) = (mapping(), [1_u32, 0, 3]);
+        unsafe {
+            call!(cuMemSetAccess(at => u64, 2 * PAGE => u64, access.as_ptr() => *const u32, 1 => u64) -> i32)
+        };
+        let _pause = controls.pause();
+        driver.stream(0).fill(&DeviceMemory::borrowed(0, at, 8), 0..8, 1);
+        unmap(at, 2 * PAGE);
     });
 }

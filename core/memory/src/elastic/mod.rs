@@ -29,6 +29,7 @@
 mod allocator;
 mod books;
 mod budget;
+mod cuda;
 mod faulty;
 mod host;
 mod lease;
@@ -44,6 +45,7 @@ mod wake;
 pub use allocator::{KvUsage, PageAllocator};
 pub use books::Block;
 pub use budget::{BudgetUsage, PageBudget, Pages};
+pub use cuda::CudaMapper;
 pub use faulty::FaultyMapper;
 pub use host::HostMapper;
 pub use lease::MappingLease;

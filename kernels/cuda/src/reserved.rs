@@ -1,0 +1,159 @@
+//! Device addresses that stay put while physical memory comes and goes.
+
+use std::{
+    collections::BTreeMap,
+    ptr,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use cudarc::driver::sys::{
+    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUmemAllocationHandleType_enum, CUmemAllocationProp, CUmemAllocationProp_st__bindgen_ty_1,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType,
+};
+
+use crate::{Device, Result, Stream};
+
+/// The end and the device of each reservation, by its start. The driver names the device of an
+/// address only while that is mapped.
+fn reservations() -> MutexGuard<'static, BTreeMap<u64, (u64, u32)>> {
+    static ALL: Mutex<BTreeMap<u64, (u64, u32)>> = Mutex::new(BTreeMap::new());
+    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The device for which this crate has reserved `address`, mapped or not.
+pub(crate) fn reserved_for(address: u64) -> Option<u32> {
+    let (_, &(end, ordinal)) = reservations().range(..=address).next_back()?;
+    (address < end).then_some(ordinal)
+}
+
+/// The driver's virtual memory calls, for one device.
+#[derive(Debug)]
+pub struct VirtualMemory {
+    device: Device,
+    granularity: usize,
+    /// Zeroes new memory, behind none of the engine's work.
+    stream: Mutex<Stream>,
+}
+
+impl VirtualMemory {
+    /// Fails on a device that has no virtual memory.
+    pub fn new(device: Device) -> Result<Self> {
+        let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        let (mut granularity, properties) = (0, properties(&device));
+        // SAFETY: it reads the properties and writes one integer.
+        device.with(|driver| unsafe {
+            driver.cuMemGetAllocationGranularity(&mut granularity, &properties, least)
+        })?;
+        Ok(Self { device, granularity, stream: Mutex::new(device.stream()?) })
+    }
+
+    /// What every address and length is a multiple of.
+    pub fn granularity(&self) -> usize {
+        self.granularity
+    }
+
+    /// The bytes of the device that no process uses now.
+    pub fn available(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes two integers.
+        self.device.with(|driver| unsafe { driver.cuMemGetInfo_v2(&mut free, &mut total) })?;
+        Ok(free)
+    }
+
+    /// Addresses with no memory behind them.
+    pub fn reserve(&self, len: usize) -> Result<u64> {
+        let mut start = 0;
+        // SAFETY: it writes one address.
+        self.device.with(|driver| unsafe {
+            driver.cuMemAddressReserve(&mut start, len, self.granularity, 0, 0)
+        })?;
+        reservations().insert(start, (start + len as u64, self.device.ordinal()));
+        Ok(start)
+    }
+
+    /// Gives the addresses back.
+    ///
+    /// # Safety
+    ///
+    /// They are all of one [`reserve`](Self::reserve), none is mapped, and none is used again.
+    pub unsafe fn release(&self, start: u64, len: usize) -> Result<()> {
+        // First, since another thread may be given the same addresses at once.
+        reservations().remove(&start);
+        // SAFETY: the caller's promise.
+        self.device.with(|driver| unsafe { driver.cuMemAddressFree(start, len) })
+    }
+
+    /// Puts zeroed memory behind the range. After an error there is none.
+    ///
+    /// # Safety
+    ///
+    /// The range is within a reservation of the caller's.
+    pub unsafe fn map(&self, start: u64, len: usize) -> Result<()> {
+        let (driver, _bound) = (self.device.driver, self.device.bind()?);
+        let mut handle = 0;
+        // SAFETY: it reads the properties and writes one handle.
+        unsafe { driver.cuMemCreate(&mut handle, len, &properties(&self.device), 0) }?;
+        // SAFETY: the caller's promise, and the driver refuses a range that is mapped already. The
+        // mapping keeps the memory from here on, so to unmap it is to free it.
+        let (mapped, released) =
+            unsafe { (driver.cuMemMap(start, len, 0, handle, 0), driver.cuMemRelease(handle)) };
+        mapped?;
+        // SAFETY: it was just mapped, and nobody else knows yet.
+        released.and_then(|()| unsafe { self.prepare(start, len) }).inspect_err(|_| {
+            // SAFETY: as above, and `prepare` has left no work behind.
+            let _ = unsafe { driver.cuMemUnmap(start, len) };
+        })
+    }
+
+    /// Frees the memory behind the range, once all that the device was given so far has ended.
+    /// After an error it is still mapped.
+    ///
+    /// # Safety
+    ///
+    /// The range is that of one [`map`](Self::map), and no work that is queued later touches it.
+    pub unsafe fn unmap(&self, start: u64, len: usize) -> Result<()> {
+        // The driver does not promise to wait by itself.
+        self.device.synchronize()?;
+        // SAFETY: the caller's promise.
+        self.device.with(|driver| unsafe { driver.cuMemUnmap(start, len) })
+    }
+
+    /// Opens a mapping to the device and zeroes it: the driver may hand out what this process has
+    /// just freed, as it was.
+    ///
+    /// # Safety
+    ///
+    /// The context is current, and nothing else uses the mapping.
+    unsafe fn prepare(&self, start: u64, len: usize) -> Result<()> {
+        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = CUmemAccessDesc { location: location(&self.device), flags };
+        // SAFETY: it reads one description.
+        unsafe { self.device.driver.cuMemSetAccess(start, len, &access, 1) }?;
+        let stream = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the caller's promise, and this waits for the end.
+        unsafe { stream.zero(start, len) }?;
+        stream.finish().or_else(|_| stream.drain())
+    }
+}
+
+fn location(device: &Device) -> CUmemLocation {
+    let id = device.ordinal().cast_signed();
+    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id }
+}
+
+/// Plain device memory, for this process only.
+fn properties(device: &Device) -> CUmemAllocationProp {
+    CUmemAllocationProp {
+        type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: CUmemAllocationHandleType_enum(0),
+        location: location(device),
+        win32HandleMetaData: ptr::null_mut(),
+        allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
+            compressionType: 0,
+            gpuDirectRDMACapable: 0,
+            usage: 0,
+            reserved: [0; 4],
+        },
+    }
+}
