@@ -49,7 +49,7 @@ use std::path::Path;
 #[doc(inline)]
 pub use kvrack_backend as backend;
 pub use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Key, Result};
-pub use kvrack_connector::{Connector, Layout, PagedMemory};
+pub use kvrack_connector::{Connector, Layout, PagedMemory, PrefixKeeper};
 pub use kvrack_manager::{config::default_socket, *};
 pub use kvrack_memory::Numa;
 #[doc(inline)]

@@ -35,10 +35,12 @@
 mod connector;
 pub mod engine;
 mod gpu;
+mod keeper;
 mod layout;
 mod memory;
 
 pub use connector::Connector;
+pub use keeper::PrefixKeeper;
 pub use layout::Layout;
 pub use memory::PagedMemory;
 

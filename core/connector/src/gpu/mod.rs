@@ -52,6 +52,11 @@ impl OnDevice {
     }
 }
 
+/// Blocks until all that the device has been given so far has ended.
+pub(crate) fn synchronize(ordinal: u32) -> Result<()> {
+    Gpu::get(ordinal)?.device.synchronize().map_err(failed(ordinal))
+}
+
 fn failed(ordinal: u32) -> impl Fn(kvrack_cuda::Error) -> Error {
     move |error| {
         let kind = match error.cause() {

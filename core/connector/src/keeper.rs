@@ -1,0 +1,143 @@
+//! Saves an elastic model's KV as it goes to sleep, and loads it back once it is awake.
+#![allow(unsafe_code)]
+
+use std::{
+    mem,
+    ptr::{self, NonNull},
+    sync::Arc,
+    time::Duration,
+};
+
+use kvrack_backend::{Error, ErrorKind, Location, Result};
+use kvrack_manager::{Chain, Wait};
+use kvrack_memory::elastic::{Block, Model};
+
+use crate::{Connector, Layout, PagedMemory, gpu};
+
+/// Keeps the prompts of a [`Model`] in the storage manager while it sleeps.
+///
+/// They are ordinary chunks there: others can hit them, and a tier may evict them.
+pub struct PrefixKeeper {
+    connector: Connector,
+    model: Arc<Model>,
+    layout: Layout,
+}
+
+impl PrefixKeeper {
+    /// A chunk is `chunk_blocks` blocks of every layer.
+    ///
+    /// # Safety
+    ///
+    /// The model's mapper maps real memory, where it says, as kvrack's own do. Nothing writes the
+    /// blocks that are given to [`sleep`](Self::sleep) during that call, but for work that was
+    /// queued on the device before it.
+    pub unsafe fn new(
+        connector: Connector,
+        model: Arc<Model>,
+        chunk_blocks: usize,
+    ) -> Result<Self> {
+        let kv = model.kv().options();
+        let layout = Layout::pages(kv.layers, kv.blocks, kv.block_size, chunk_blocks)?;
+        Ok(Self { connector, model, layout })
+    }
+
+    /// How it reads the model's KV. The name belongs in the namespace of the chains.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Stops allocation, stores each prompt's chunks, and puts the model to sleep. It says how many
+    /// chunks of each a tier has taken, or had already.
+    ///
+    /// A prompt is its chain and its blocks, from the first. Blocks past the last whole chunk are
+    /// lost. `timeout` bounds each of the two waits for leases. If the saving fails or is dropped,
+    /// the model stays awake and whole.
+    pub async fn sleep(
+        &self,
+        prompts: &[(&Chain, &[Block])],
+        timeout: Duration,
+    ) -> Result<Vec<usize>> {
+        let paused = self.blocking(move |model| model.pause(timeout)).await?;
+        let (memory, mut saved) = (self.memory().await?, Vec::new());
+        for (number, (chain, blocks)) in prompts.iter().enumerate() {
+            let chunks = self.save(&memory, chain, blocks).await;
+            saved.push(chunks.map_err(|error| error.context(format_args!("prompt {number}")))?);
+        }
+        self.blocking(move |_| paused.sleep(timeout)).await.map(|()| saved)
+    }
+
+    /// Loads the cached chunks of `chain`, from `first` on, into new blocks of the woken model.
+    ///
+    /// The caller owns the blocks. They are whole chunks and all valid, so their number says how
+    /// much came back. Prompts that share a prefix can share its blocks, by starting after it.
+    /// After an error, such as a budget with too little room, no block is held.
+    pub async fn restore(&self, chain: &Chain, first: usize) -> Result<Vec<Block>> {
+        let lease = self.connector.manager().lookup(chain).await;
+        let (chunks, each) =
+            (first.min(lease.chunks())..lease.chunks(), self.layout.chunk_blocks());
+        let count = chunks.len() * each;
+        let allocate =
+            move |model: Arc<Model>| Ok(Unfilled { blocks: model.kv().allocate(count)?, model });
+        let mut new = self.blocking(allocate).await?;
+        let _mapped = self.model.kv().lease(&new.blocks)?;
+        let mut memory = self.memory().await?;
+        let loaded = self.connector.load(&lease, chunks, &mut memory, &ids(&new.blocks)).await?;
+        let lost = new.blocks.split_off(loaded * each);
+        Ok(mem::replace(&mut new.blocks, lost))
+    }
+
+    async fn save(&self, from: &PagedMemory<'_>, chain: &Chain, blocks: &[Block]) -> Result<usize> {
+        // Too few are the connector's to refuse.
+        let blocks = blocks.get(..chain.len() * self.layout.chunk_blocks()).unwrap_or(blocks);
+        let _mapped = self.model.kv().lease(blocks)?;
+        self.connector.store(chain, 0..chain.len(), from, &ids(blocks), Wait::ForRoom).await
+    }
+
+    /// All layers, of which only leased blocks may be named. On a device it waits for the work of
+    /// every stream, since any of them may have used those blocks.
+    async fn memory(&self) -> Result<PagedMemory<'_>> {
+        let (layout, len) = (self.layout.clone(), self.layout.allocation_bytes());
+        let starts = self.model.kv().layer_addresses().into_iter();
+        if let Location::Cuda(device) = self.model.kv().location() {
+            let layers = starts.map(move |start| start as u64..(start + len) as u64);
+            let bind = move |_| {
+                gpu::synchronize(device)?;
+                // SAFETY: as below, and no queued work is left.
+                unsafe { PagedMemory::on_device(&layout, device, layers) }
+            };
+            return self.blocking(bind).await;
+        }
+        let starts = starts.filter_map(|at| NonNull::new(ptr::with_exposed_provenance_mut(at)));
+        let layers = starts.map(|start| NonNull::slice_from_raw_parts(start, len));
+        // SAFETY: a transfer touches only the blocks that it names, which a lease keeps mapped.
+        // Nobody else has those that are loaded, and the promise to `new` covers the stored ones.
+        unsafe { PagedMemory::from_raw(&layout, layers) }
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Arc<Model>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let model = self.model.clone();
+        let outcome = tokio::task::spawn_blocking(move || work(model)).await;
+        outcome.map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?
+    }
+}
+
+/// A model has at most 16 Mi blocks.
+fn ids(blocks: &[Block]) -> Vec<u32> {
+    blocks.iter().map(|block| block.index() as u32).collect()
+}
+
+/// New blocks, which are freed unless they are taken out.
+struct Unfilled {
+    model: Arc<Model>,
+    blocks: Vec<Block>,
+}
+
+impl Drop for Unfilled {
+    fn drop(&mut self) {
+        // It fails only if a sleep has freed them already.
+        let _ = self.model.kv().free(&self.blocks);
+    }
+}
