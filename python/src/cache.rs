@@ -19,7 +19,7 @@ pub(crate) struct Cache {
 impl Cache {
     /// The tokens in a chunk.
     #[getter]
-    fn chunk_tokens(&self) -> usize {
+    pub(crate) fn chunk_tokens(&self) -> usize {
         self.namespace.chunk_tokens()
     }
 
@@ -99,7 +99,7 @@ impl Cache {
         })
     }
 
-    fn chain(&self, tokens: &Integers) -> kvrack::Result<Chain> {
+    pub(crate) fn chain(&self, tokens: &Integers) -> kvrack::Result<Chain> {
         self.namespace.chain(&tokens.read()?)
     }
 }

@@ -7,6 +7,7 @@ mod cache;
 mod command;
 mod config;
 mod cuda;
+mod elastic;
 mod engine;
 mod error;
 mod hit;
@@ -29,6 +30,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(store::open, module)?)?;
     module.add_function(wrap_pyfunction!(store::connect, module)?)?;
+    elastic::register(module)?;
     engine::register(module)?;
     primitives::register(module)?;
     module.add_class::<cache::Cache>()?;

@@ -79,6 +79,11 @@ impl Paged {
         &self.layout
     }
 
+    /// Where each allocation starts.
+    pub(crate) fn starts(&self) -> impl Iterator<Item = usize> {
+        self.allocations.iter().map(|(start, _)| *start)
+    }
+
     /// Refuses tensors that a load may not write.
     pub(crate) fn check_writable(&self) -> Result<()> {
         match self.tensors.iter().position(|tensor| !tensor.writable) {

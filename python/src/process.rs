@@ -141,8 +141,8 @@ impl<T> Local<T> {
         let owner = self.process.id;
         self.value.as_ref().filter(|_| owner == process::id()).ok_or_else(|| {
             ClosedError::new_err(format!(
-                "the store belongs to process {owner}, and cannot be used after a fork; \
-                 open or connect again in this process"
+                "this belongs to process {owner}, and cannot be used after a fork; \
+                 open, connect or make it again in this process"
             ))
         })
     }
