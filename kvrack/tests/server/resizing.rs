@@ -22,7 +22,7 @@ async fn resize(rig: &Rig, arguments: &str, status: i32) -> (Value, String) {
     let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
     let said = String::from_utf8(output.stderr).unwrap();
     assert_eq!(output.status.code(), Some(status), "{said}");
-    (serde_json::from_slice(&output.stdout).unwrap(), said)
+    (serde_json::from_slice(&output.stdout).unwrap_or_default(), said)
 }
 
 /// A size in the process's status file.
@@ -95,7 +95,14 @@ async fn a_granted_chunk_stays_where_it_is_and_its_segment_goes_after_it() {
     let chunk = client.lookup(&chain).await.load(0..1).next().await.unwrap();
     let (files, bytes) = (segments(&server), chunk.bytes().unwrap());
 
-    let (report, said) = resize(&rig, "cpu 8MiB --timeout 50ms", 1).await;
+    resize(&rig, "cpu 8MiB --timeout 0s", 1).await;
+    rig.until(|report| report.status.pool.retiring_bytes > 0).await;
+    // It is refused, with no report, if the first is in the middle of a slow round.
+    let (report, said) = eventually(async || {
+        let (report, said) = resize(&rig, "cpu 8MiB --timeout 0s", 1).await;
+        (!report.is_null()).then_some((report, said))
+    })
+    .await;
     assert_eq!(report["retiring_bytes"], 72 * MIB);
     assert!(said.contains("72 MiB of the pool is in segments that a client"), "{said}");
     assert!(rig.run("kvrack status -c kv.yaml", 0).contains("retiring"));

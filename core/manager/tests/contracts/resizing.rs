@@ -104,6 +104,34 @@ async fn leased_chunks_outlast_a_shrink_and_go_when_the_lease_ends() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn stores_and_loads_of_all_sizes_race_resizes_and_leave_the_books_balanced() {
+    for seed in 0..4 {
+        let rig = Rig::new();
+        let manager = rig.open(&[lru(cpu(8 * MIB)), lru(slow(8 * MIB))]).await;
+        let traffic = async |mut random: fastrand::Rng| {
+            for _ in 0..100 {
+                let number = random.u32(0..24);
+                let (prompt, len) = (chain(number, 4), PAGE << (number % 8));
+                put(&manager, &prompt, len).await;
+                get(&manager, &prompt, len).await;
+                tokio::task::yield_now().await;
+            }
+        };
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (first, second) = (traffic(random.fork()), traffic(random.fork()));
+        let resizing = async {
+            for name in ["cpu", "slow"].repeat(10) {
+                assert!(resize(&manager, name, random.usize(1..12) * MIB).await.unwrap().complete);
+            }
+        };
+        tokio::join!(first, second, resizing);
+        assert_at_rest(&rig, &manager).await;
+        let pool = status(&manager).pool;
+        assert!(pool.retiring_bytes == 0 && pool.mapped_bytes <= pool.capacity_bytes, "{pool:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn what_a_shrink_evicts_is_handed_down() {
     let (rig, prompt) = (Rig::new(), chain(1, 256));
     let heir = with(slow(32 * MIB), "write", json!("on_evict"));

@@ -1,7 +1,7 @@
 //! What one client has been given. It outlives the connection for as long as there are grants.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, btree_map::Entry},
     mem,
     sync::Arc,
 };
@@ -107,12 +107,12 @@ impl Account {
         let mut books = self.books.lock();
         let grant = memory.locate(books.granted).filter(|_| !books.is_settled)?;
         let segment = grant.segment;
-        if !books.segments.contains_key(&segment) {
+        if let Entry::Vacant(unsent) = books.segments.entry(segment) {
             let handle = memory.segment()?;
             let warn = |error: &_| tracing::warn!("cannot pass a segment to a client: {error}");
             let file = pool.export(segment).inspect_err(warn).ok()?;
             outbox.send_with(NO_EXCHANGE, &Reply::Segment { segment }, &[], Some(file)).ok()?;
-            books.segments.insert(segment, handle);
+            unsent.insert(handle);
         }
         books.granted += 1;
         books.grants.insert(grant.id, (memory, charge));
