@@ -76,7 +76,12 @@ impl Mapper for Nowhere {
 fn new_model(budget: &PageBudget, map_ahead: usize) -> (Arc<Model>, Arc<FaultyMapper>) {
     let mapper = Arc::new(FaultyMapper::new(Arc::new(Nowhere)));
     let options = KvOptions { map_ahead, ..KvOptions::new(1, 3, PAGE) };
-    (Arc::new(Model::new(mapper.clone(), budget, PAGE, &options).unwrap()), mapper)
+    // Its thread gets to its first wait in one order only, which leaves the time for the race.
+    loom::stop_exploring();
+    let model = Model::new(mapper.clone(), budget, PAGE, &options).unwrap();
+    thread::yield_now();
+    loom::explore();
+    (Arc::new(model), mapper)
 }
 
 fn explore(race: impl Fn() + Send + Sync + 'static) {
@@ -136,7 +141,11 @@ fn mapping_ahead_never_keeps_another_model_from_waking() {
         let budget = PageBudget::new(2 * AWAKE);
         let ((first, _), (second, _)) = (new_model(&budget, 2), new_model(&budget, 0));
         first.wake().unwrap();
+        // This fits `min_pages`, and sets the thread to work again after a trim.
+        let engine = first.clone();
+        let engine = thread::spawn(move || engine.kv().allocate(1));
         second.wake().unwrap();
+        engine.join().unwrap().unwrap();
         finish();
     });
 }
