@@ -1,6 +1,10 @@
 //! What a manager, its leases, its stores and its tasks share.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
 
 use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_lock::Mutex;
@@ -34,10 +38,36 @@ pub(crate) struct Hub {
     pub(crate) window: u64,
     /// What the pool has beyond the tiers that keep its buffers.
     pub(crate) staging: u64,
+    /// By tier.
+    pub(crate) resizing: Vec<Resizing>,
+    /// Held by whoever changes the pool's capacity or empties its leaving segments.
+    pub(crate) resizing_pool: tokio::sync::Mutex<()>,
+    /// What each tier is growing to, or 0. It is taken before `state`.
+    pub(crate) growing: Mutex<Vec<u64>>,
+    /// Counts the puts that have cached a chunk in a segment that was leaving the pool already.
+    pub(crate) stragglers: AtomicU64,
+}
+
+/// Orders the resizes of one tier.
+pub(crate) struct Resizing {
     /// Held for as long as the caller of a resize waits.
-    pub(crate) resizing: tokio::sync::Mutex<()>,
-    /// The capacity that each backend has agreed to, held by whoever works on a resize.
-    pub(crate) agreed: Arc<tokio::sync::Mutex<Vec<u64>>>,
+    pub(crate) caller: tokio::sync::Mutex<()>,
+    /// Held by whoever works on a resize.
+    pub(crate) turn: Arc<tokio::sync::Mutex<Turn>>,
+}
+
+pub(crate) struct Turn {
+    /// The capacity that the backend has agreed to.
+    pub(crate) agreed: u64,
+    /// The number of the latest resize, which alone may go on.
+    pub(crate) generation: u64,
+}
+
+impl Resizing {
+    fn of(tier: &Tier) -> Self {
+        let turn = Turn { agreed: tier.capacity(), generation: 0 };
+        Self { caller: tokio::sync::Mutex::new(()), turn: Arc::new(turn.into()) }
+    }
 }
 
 impl Hub {
@@ -54,8 +84,10 @@ impl Hub {
             pool,
             runtime: Handle::current(),
             staging,
-            resizing: tokio::sync::Mutex::new(()),
-            agreed: Arc::new(tokio::sync::Mutex::new(tiers.iter().map(Tier::capacity).collect())),
+            resizing: tiers.iter().map(Resizing::of).collect(),
+            resizing_pool: tokio::sync::Mutex::new(()),
+            growing: Mutex::new(vec![0; tiers.len()]),
+            stragglers: AtomicU64::new(0),
             tiers,
             state: Mutex::new(state),
             progress: Notify::new(),

@@ -12,8 +12,8 @@ use crate::Pool;
 impl Pool {
     /// Takes a new capacity. If it fails, the old one holds. It blocks while it preallocates.
     ///
-    /// After a shrink, move or drop every buffer that [`is_leaving`](Self::is_leaving), and call
-    /// [`sweep`](Self::sweep) until that is done.
+    /// After a shrink or a failure, move or drop every buffer that [`is_leaving`](Self::is_leaving),
+    /// and call [`sweep`](Self::sweep) until that is done.
     pub fn resize(&self, capacity: u64) -> Result<()> {
         let before = self.usage();
         let capacity = capacity - capacity % self.0.pages.granule();

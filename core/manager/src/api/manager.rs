@@ -115,7 +115,7 @@ impl Manager {
     /// the result says what is still held, and the rest is freed when it is let go.
     ///
     /// It fails, with nothing changed, for a shared or bypassed tier, a backend that cannot resize,
-    /// a capacity that the machine lacks or that holds no chunk, and during another resize.
+    /// a capacity that the machine lacks or that holds no chunk, and during another resize of it.
     pub async fn resize(&self, tier: &str, capacity: u64, patience: Duration) -> Result<Resized> {
         self.0.resize(tier, capacity, patience).await
     }

@@ -3,10 +3,13 @@
 //! Tiers keep to their capacity by themselves, so the pool runs short only when much is in flight,
 //! when a chunk is larger than the staging area, or when free space lies scattered.
 
-use std::sync::Arc;
+use std::{
+    mem,
+    sync::{Arc, atomic::Ordering::Acquire},
+};
 
 use kvrack_backend::{ALIGNMENT, Buffer, BufferMut, Key, Result};
-use kvrack_memory::{Fence, Shortage};
+use kvrack_memory::{Fence, Shortage, Usage};
 
 use crate::{
     Wait,
@@ -104,9 +107,26 @@ fn compact(hub: &Hub, tier: usize, len: usize) -> Option<(Fence, bool)> {
     Some((fence, will_clear))
 }
 
+/// While it stays the same, the leaving segments gain no cached chunk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Leaving {
+    capacity: u64,
+    retiring: u64,
+    stragglers: u64,
+}
+
 /// Moves the cached chunks out of the segments that are leaving the pool. One that is still being
 /// written, or that finds no room, is left for a later call.
-pub(super) async fn move_out(hub: &Arc<Hub>) -> Result<()> {
+///
+/// A search reads the whole index under the lock, so one that has found nothing is noted in
+/// `searched`, and is not repeated until it could find more.
+pub(super) async fn move_out(hub: &Arc<Hub>, searched: &mut Option<Leaving>) -> Result<()> {
+    let (Usage { capacity, retiring, .. }, stragglers) =
+        (hub.pool.usage(), hub.stragglers.load(Acquire));
+    let now = Some(Leaving { capacity, retiring, stragglers });
+    if mem::replace(searched, now) == now {
+        return Ok(());
+    }
     let pooled = hub.tiers_where(Tier::keeps_pool_buffers);
     for tier in pooled.iter() {
         let shared = hub.clone();
@@ -115,6 +135,7 @@ pub(super) async fn move_out(hub: &Arc<Hub>) -> Result<()> {
             leaving.map(|(key, _)| key).collect()
         };
         for key in blocking(leaving).await? {
+            *searched = None;
             let Some(old) = peek(&hub.tiers[tier], &key) else { continue };
             let Some(new) = reserve(hub, old.len(), Need::Load).await else { break };
             let (hub, len) = (hub.clone(), old.len() as u64);

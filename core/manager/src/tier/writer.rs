@@ -1,6 +1,10 @@
 //! The task that works off one tier's queue, and brings the tier back after it was bypassed.
 
-use std::{slice, sync::Arc, time::Duration};
+use std::{
+    slice,
+    sync::{Arc, atomic::Ordering::Release},
+    time::Duration,
+};
 
 use kvrack_backend::{ErrorKind, Key, Reason, Result};
 
@@ -91,6 +95,10 @@ async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
     let Outcome { result: results, overdue } = write.await;
     {
         let mut state = hub.state.lock();
+        let mut written = keys.iter().filter_map(|key| state.lanes[tier].queue.unwritten(key));
+        if bare && written.any(|chunk| hub.pool.is_leaving(&chunk.payload)) {
+            hub.stragglers.fetch_add(1, Release);
+        }
         state.lanes[tier].queue.put_settled(call, &keys);
         state.judge(tier, &results, overdue.is_some());
         keys.iter().zip(results).for_each(|(key, result)| settle(&mut state, tier, *key, result));

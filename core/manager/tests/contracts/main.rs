@@ -16,6 +16,7 @@ mod random;
 mod recovery;
 mod resizing;
 mod rig;
+mod searches;
 mod shared;
 mod start_up;
 mod ttl;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kvrack_backend::{ErrorKind, Result};
 use kvrack_cpu::CpuFactory;
-use kvrack_manager::{Config, Manager, Resized};
+use kvrack_manager::{Config, Manager, Resized, Wait};
 use kvrack_mock::{Fault, Mock, Op};
 use serde_json::{Value, json};
 
@@ -204,19 +204,72 @@ async fn a_backend_that_fails_keeps_its_capacity() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_resize_runs_at_a_time_and_goes_on_past_its_deadline() {
+async fn a_hung_resize_holds_up_only_its_own_tier_and_goes_on_past_its_deadline() {
     let rig = Rig::new();
     let manager = rig.open(&[cpu(MIB), slow(MIB)]).await;
     let gate = rig.slow.gate(Op::Resize);
-    let is_refused = async || {
+    let meanwhile = async |capacity| {
         gate.arrived(1).await;
-        resize(&manager, "cpu", 2 * MIB).await.unwrap_err().to_string().contains("another resize")
+        let refusal = resize(&manager, "slow", 4 * MIB).await.unwrap_err();
+        assert!(refusal.to_string().contains("another resize"), "{refusal}");
+        assert!(resize(&manager, "cpu", capacity).await.unwrap().complete);
     };
-    let (first, was_refused) = tokio::join!(resize(&manager, "slow", 2 * MIB), is_refused());
-    assert!(was_refused && !first.unwrap().complete && is_refused().await);
+    let (first, ()) = tokio::join!(resize(&manager, "slow", 2 * MIB), meanwhile(4 * MIB));
+    assert!(!first.unwrap().complete);
+    meanwhile(3 * MIB).await;
     let capacity = |name| tier(&manager, name).capacity_bytes.unwrap() as usize;
-    assert_eq!([capacity("cpu"), capacity("slow")], [MIB, MIB]);
+    assert_eq!([capacity("cpu"), capacity("slow")], [3 * MIB, MIB]);
     gate.open();
-    assert!(resize(&manager, "cpu", 3 * MIB).await.unwrap().complete);
-    assert_eq!([capacity("cpu"), capacity("slow")], [3 * MIB, 2 * MIB]);
+    pass(1).await;
+    assert_eq!(capacity("slow"), 2 * MIB);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_hears_of_the_failure_whenever_the_lease_ends() {
+    for millis in (2000..3000).step_by(250) {
+        let (rig, prompt) = (Rig::new(), chain(1, 10));
+        let manager = rig.open(&[slow(10 * PAGE)]).await;
+        put(&manager, &prompt, PAGE).await;
+        let lease = manager.lookup(&prompt).await;
+        let first = manager.resize("slow", 5 * PAGE as u64, Duration::from_millis(1500)).await;
+        assert!(!first.unwrap().complete);
+        rig.slow.fail(Op::Resize, Fault::Error);
+        let release = async {
+            tokio::time::sleep(Duration::from_millis(millis)).await;
+            drop(lease);
+        };
+        let (retry, ()) = tokio::join!(resize(&manager, "slow", 5 * PAGE), release);
+        assert_eq!(retry.unwrap_err().kind(), ErrorKind::Io);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_growth_that_fails_carries_on_the_shrink_before_it() {
+    let (rig, prompt) = (Rig::new(), chain(1, 10));
+    let manager = rig.open(&[slow(10 * PAGE)]).await;
+    put(&manager, &prompt, PAGE).await;
+    let lease = manager.lookup(&prompt).await;
+    assert!(!resize(&manager, "slow", 5 * PAGE).await.unwrap().complete);
+    rig.slow.fail(Op::Resize, Fault::Error);
+    resize(&manager, "slow", 20 * PAGE).await.unwrap_err();
+    rig.slow.heal();
+    drop(lease);
+    assert_at_rest(&rig, &manager).await;
+    assert_eq!((rig.slow.keys().len(), rig.slow.count(Op::Resize)), (5, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_chunk_that_is_committed_to_a_leaving_segment_is_moved_even_after_a_growth() {
+    let (manager, prompt) = (preallocated(8 * MIB).await, chain(1, 1));
+    let mut store = manager.store(&prompt, 0..1, CHUNK, Wait::ForRoom).unwrap();
+    let mut slot = store.next().await.unwrap();
+    assert!(!resize(&manager, "cpu", MIB).await.unwrap().complete);
+    assert!(resize(&manager, "cpu", 2 * MIB).await.unwrap().complete);
+    pass(5).await;
+    slot.buffer.bytes_mut().unwrap().copy_from_slice(&payload(&prompt.keys()[0], CHUNK));
+    store.commit(slot);
+    pass(5).await;
+    let pool = status(&manager).pool;
+    assert_eq!((pool.retiring_bytes, pool.mapped_bytes), (0, 3 * MIB as u64));
+    assert_eq!(get(&manager, &prompt, CHUNK).await, 1);
 }
