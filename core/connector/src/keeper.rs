@@ -10,7 +10,7 @@ use std::{
 
 use kvrack_backend::{Error, ErrorKind, Location, Result};
 use kvrack_manager::{Chain, Wait};
-use kvrack_memory::elastic::{Block, Model};
+use kvrack_memory::elastic::{Block, Model, Paused};
 
 use crate::{Connector, Layout, PagedMemory, gpu};
 
@@ -50,20 +50,22 @@ impl PrefixKeeper {
     /// chunks of each a tier has taken, or had already.
     ///
     /// A prompt is its chain and its blocks, from the first. Blocks past the last whole chunk are
-    /// lost. `timeout` bounds each of the two waits for leases. If the saving fails or is dropped,
-    /// the model stays awake and whole.
+    /// lost. `timeout` bounds each of the two waits for leases. If the saving fails, or this is
+    /// dropped before the unmapping has begun, the model stays awake and whole.
     pub async fn sleep(
         &self,
         prompts: &[(&Chain, &[Block])],
         timeout: Duration,
     ) -> Result<Vec<usize>> {
-        let paused = self.blocking(move |model| model.pause(timeout)).await?;
+        let pause = Pause(Arc::new(self.model.start_pause()?));
+        let (waiting, sleeping) = (pause.0.clone(), pause.0.clone());
+        self.blocking(move |_| waiting.wait(timeout)).await?;
         let (memory, mut saved) = (self.memory().await?, Vec::new());
         for (number, (chain, blocks)) in prompts.iter().enumerate() {
             let chunks = self.save(&memory, chain, blocks).await;
             saved.push(chunks.map_err(|error| error.context(format_args!("prompt {number}")))?);
         }
-        self.blocking(move |_| paused.sleep(timeout)).await.map(|()| saved)
+        self.blocking(move |_| sleeping.sleep(timeout)).await.map(|()| saved)
     }
 
     /// Loads the cached chunks of `chain`, from `first` on, into new blocks of the woken model.
@@ -127,6 +129,15 @@ impl PrefixKeeper {
 /// A model has at most 16 Mi blocks.
 fn ids(blocks: &[Block]) -> Vec<u32> {
     blocks.iter().map(|block| block.index() as u32).collect()
+}
+
+/// Cancels when it drops, since blocking work outlives the future that started it.
+struct Pause(Arc<Paused>);
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
 }
 
 /// New blocks, which are freed unless they are taken out.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use cudarc::driver::sys::{
-    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
     CUmemAllocationHandleType_enum, CUmemAllocationProp, CUmemAllocationProp_st__bindgen_ty_1,
     CUmemAllocationType, CUmemLocation, CUmemLocationType,
 };
@@ -32,6 +32,7 @@ pub(crate) fn reserved_for(address: u64) -> Option<u32> {
 pub struct VirtualMemory {
     device: Device,
     granularity: usize,
+    has_rdma: bool,
     /// Zeroes new memory, behind none of the engine's work.
     stream: Mutex<Stream>,
 }
@@ -40,12 +41,18 @@ impl VirtualMemory {
     /// Fails on a device that has no virtual memory.
     pub fn new(device: Device) -> Result<Self> {
         let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        let (mut granularity, properties) = (0, properties(&device));
+        let has_rdma = has_rdma(&device)?;
+        let (mut granularity, properties) = (0, properties(&device, has_rdma));
         // SAFETY: it reads the properties and writes one integer.
         device.with(|driver| unsafe {
             driver.cuMemGetAllocationGranularity(&mut granularity, &properties, least)
         })?;
-        Ok(Self { device, granularity, stream: Mutex::new(device.stream()?) })
+        Ok(Self { device, granularity, has_rdma, stream: Mutex::new(device.stream()?) })
+    }
+
+    /// The device whose memory it maps.
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
     /// What every address and length is a multiple of.
@@ -93,7 +100,9 @@ impl VirtualMemory {
         let (driver, _bound) = (self.device.driver, self.device.bind()?);
         let mut handle = 0;
         // SAFETY: it reads the properties and writes one handle.
-        unsafe { driver.cuMemCreate(&mut handle, len, &properties(&self.device), 0) }?;
+        unsafe {
+            driver.cuMemCreate(&mut handle, len, &properties(&self.device, self.has_rdma), 0)
+        }?;
         // SAFETY: the caller's promise, and the driver refuses a range that is mapped already. The
         // mapping keeps the memory from here on, so to unmap it is to free it.
         let (mapped, released) =
@@ -106,15 +115,13 @@ impl VirtualMemory {
         })
     }
 
-    /// Frees the memory behind the range, once all that the device was given so far has ended.
-    /// After an error it is still mapped.
+    /// Frees the memory behind the range. After an error it is still mapped.
     ///
     /// # Safety
     ///
-    /// The range is that of one [`map`](Self::map), and no work that is queued later touches it.
+    /// The range is that of one [`map`](Self::map), and no work that is queued, now or later,
+    /// touches it. The driver does not promise to wait, so [`Device::synchronize`] first.
     pub unsafe fn unmap(&self, start: u64, len: usize) -> Result<()> {
-        // The driver does not promise to wait by itself.
-        self.device.synchronize()?;
         // SAFETY: the caller's promise.
         self.device.with(|driver| unsafe { driver.cuMemUnmap(start, len) })
     }
@@ -142,8 +149,26 @@ fn location(device: &Device) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id }
 }
 
+/// Whether a NIC or a drive can reach mapped memory that was made for it.
+fn has_rdma(device: &Device) -> Result<bool> {
+    use CUdevice_attribute as Attribute;
+    let (driver, mut handle, mut has) = (device.driver, 0, true);
+    // SAFETY: it writes one handle.
+    unsafe { driver.cuDeviceGet(&mut handle, device.ordinal().cast_signed()) }?;
+    for attribute in [
+        Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
+        Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+    ] {
+        let mut value = 0;
+        // SAFETY: it writes one integer.
+        unsafe { driver.cuDeviceGetAttribute(&mut value, attribute, handle) }?;
+        has &= value != 0;
+    }
+    Ok(has)
+}
+
 /// Plain device memory, for this process only.
-fn properties(device: &Device) -> CUmemAllocationProp {
+fn properties(device: &Device, has_rdma: bool) -> CUmemAllocationProp {
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: CUmemAllocationHandleType_enum(0),
@@ -151,7 +176,7 @@ fn properties(device: &Device) -> CUmemAllocationProp {
         win32HandleMetaData: ptr::null_mut(),
         allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
             compressionType: 0,
-            gpuDirectRDMACapable: 0,
+            gpuDirectRDMACapable: has_rdma.into(),
             usage: 0,
             reserved: [0; 4],
         },

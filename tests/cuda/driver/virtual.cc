@@ -14,6 +14,8 @@ struct Properties {
   enum Type { INVALID, PINNED } type;
   unsigned handle_types;
   Location location;
+  void* windows_only;
+  unsigned char compression, rdma_capable;
 };
 
 struct AccessDescription {
@@ -88,6 +90,9 @@ EXPORT Status cuMemCreate(Handle* handle, size_t size, const Properties* propert
   ENTER(INIT);
   TRY(check_properties(properties));
   if (!size || size % GRANULARITY || flags) return INVALID_VALUE;
+  // A real driver takes memory without the flag, and only its registration with a NIC fails.
+  if (properties->rdma_capable != (properties->location.device == 0))
+    report("gpuDirectRDMACapable must be set exactly where the device supports it");
   Context* context = &state.contexts[properties->location.device];
   TRY(context->sticky);
   if (size > free_bytes(context)) return OUT_OF_MEMORY;

@@ -170,9 +170,9 @@ fn a_hidden_function_is_missing() {
 
 const PAGE: u64 = 2 << 20;
 
-/// Pinned memory of device 0.
+/// Pinned memory of device 0, fit for RDMA.
 fn create(len: u64) -> Result<u64, i32> {
-    let (mut handle, properties) = (0, [1_u32, 0, 1, 0, 0, 0, 0, 0]);
+    let (mut handle, properties) = (0, [1_u32, 0, 1, 0, 0, 0, 1 << 8, 0]);
     let properties = properties.as_ptr();
     match unsafe {
         call!(cuMemCreate(&raw mut handle => *mut u64, len => u64, properties => *const u32, 0 => u64) -> i32)

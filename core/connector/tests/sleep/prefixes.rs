@@ -173,6 +173,41 @@ async fn a_restore_that_is_dropped_or_has_no_room_holds_no_block() {
 }
 
 #[tokio::test]
+async fn a_sleep_that_is_dropped_leaves_the_model_awake_at_once() {
+    let rig = Rig::new(HostMapper::new(), &open(cpu(), None).await);
+    let blocks = rig.prompt(2);
+    let lease = rig.model.lease_weights().unwrap();
+    tokio::select! {
+        _ = rig.keeper.sleep(&[], PATIENCE) => panic!("it has passed the lease"),
+        () = until(|| !rig.model.is_awake()) => {}
+    }
+    assert!(rig.model.is_awake());
+    drop(lease);
+
+    // The second wait, which a lease that was taken during the pause holds up.
+    let paused = Arc::new(rig.model.pause(PATIENCE).unwrap());
+    let (lease, sleeping) = (rig.model.lease_weights().unwrap(), paused.clone());
+    let sleep = tokio::task::spawn_blocking(move || sleeping.sleep(PATIENCE));
+    until(|| rig.model.lease_weights().is_err()).await;
+    paused.cancel();
+    drop(lease);
+    assert_eq!(sleep.await.unwrap().unwrap_err().kind(), ErrorKind::Closed);
+    assert!(rig.model.is_awake());
+    rig.assert_holds(&blocks, 0);
+}
+
+#[tokio::test]
+async fn a_sleep_waits_for_the_device_once_for_all_its_pages() {
+    let driver = driver();
+    let Some(controls) = driver.stand_in() else { return crate::left_out() };
+    let rig = Rig::new(CudaMapper::new(0).unwrap(), &open(cpu(), None).await);
+    rig.model.kv().allocate(24).unwrap();
+    let before = controls.calls("cuCtxSynchronize");
+    rig.model.sleep(PATIENCE).unwrap();
+    assert_eq!(controls.calls("cuCtxSynchronize") - before, 1);
+}
+
+#[tokio::test]
 async fn a_mistake_in_a_prompt_leaves_the_model_awake_and_whole() {
     let (rig, chain) = (Rig::new(HostMapper::new(), &open(cpu(), None).await), chain("m", 2));
     let (blocks, freed) = (rig.prompt(4), rig.prompt(4));

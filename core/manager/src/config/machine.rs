@@ -7,17 +7,13 @@ use std::{
 };
 
 use kvrack_backend::{Error, Result, show_size};
+pub use kvrack_memory::memory_limit;
 use serde_json::{Value, json};
 
 use super::schema::STAGING;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
-
-/// The memory that this process may use: the host's, or its cgroup's limit if that is less.
-pub fn memory_limit() -> Option<u64> {
-    memory_limit_under(Path::new("/"))
-}
 
 /// Fails with the arithmetic if the staging area and these `tiers` take more RAM than there is.
 pub(crate) fn check_memory<'a>(
@@ -38,29 +34,6 @@ pub(crate) fn check_memory<'a>(
         ))),
         _ => Ok(()),
     }
-}
-
-fn memory_limit_under(root: &Path) -> Option<u64> {
-    let read = |path: PathBuf| fs::read_to_string(path).unwrap_or_default();
-    let host = read(root.join("proc/meminfo")).lines().find_map(|line| {
-        let kib = line.strip_prefix("MemTotal:")?.trim().strip_suffix("kB")?;
-        kib.trim().parse::<u64>().ok()?.checked_mul(1024)
-    });
-    let mut limits = Vec::from_iter(host);
-    for line in read(root.join("proc/self/cgroup")).lines() {
-        let (mount, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("sys/fs/cgroup", "memory.max", group),
-            [_, controllers, group] if controllers.split(',').any(|it| it == "memory") => {
-                ("sys/fs/cgroup/memory", "memory.limit_in_bytes", group)
-            }
-            _ => continue,
-        };
-        // Every ancestor's limit binds. A container sees its own group at the top of the mount.
-        limits.extend(Path::new(group.trim_start_matches('/')).ancestors().filter_map(|group| {
-            read(root.join(mount).join(group).join(file)).trim().parse::<u64>().ok()
-        }));
-    }
-    limits.into_iter().min()
 }
 
 /// A `cpu` tier and a `disk` tier in the user's cache folder.
@@ -133,35 +106,6 @@ fn user_dir(variable: &str, in_home: &str) -> Option<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn limit_with(files: &[(&str, &str)]) -> Option<u64> {
-        let root = tempfile::tempdir().unwrap();
-        for (path, text) in [("proc/meminfo", "MemTotal:    8388608 kB\n")].iter().chain(files) {
-            let path = root.path().join(path);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
-        }
-        memory_limit_under(root.path())
-    }
-
-    #[test]
-    fn the_tightest_of_the_host_and_every_enclosing_cgroup_is_the_limit() {
-        assert_eq!(limit_with(&[]), Some(8 * GIB));
-        let v2 = [
-            ("proc/self/cgroup", "0::/pod/app\n"),
-            ("sys/fs/cgroup/pod/app/memory.max", "max\n"),
-            ("sys/fs/cgroup/pod/memory.max", "1073741824\n"),
-        ];
-        assert_eq!(limit_with(&v2), Some(GIB));
-        let v1 = |limit| {
-            limit_with(&[
-                ("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/unseen\n"),
-                ("sys/fs/cgroup/memory/memory.limit_in_bytes", limit),
-            ])
-        };
-        assert_eq!(v1("2147483648\n"), Some(2 * GIB));
-        assert_eq!(v1("9223372036854771712\n"), Some(8 * GIB));
-    }
 
     #[test]
     fn the_default_disk_tier_keeps_its_size_as_it_fills_and_never_drops_below_its_contents() {

@@ -2,7 +2,7 @@
 
 use std::{mem, process, sync::Arc};
 
-use kvrack_backend::{Error, ErrorKind, Location, Result, show_size};
+use kvrack_backend::{Location, Result};
 
 use super::{
     books::Block,
@@ -162,19 +162,14 @@ impl PageAllocator {
         let pages: Vec<_> = (0..pager.options.min_pages).collect();
         let mut runs = pager.geometry.runs(&pages);
         runs.push(pager.geometry.weights());
-        let size = runs.iter().map(|run| run.len()).sum::<usize>() * region.budget().page_size();
         region.budget().reclaiming(|| {
             let state = pager.wait(PATIENCE, |state| !state.busy)?;
             if state.phase != Phase::Asleep {
                 return Err(state.refusal());
             }
             let _turn = pager.turn(state);
-            let available = region.mapper().available()?;
-            if available < size as u64 {
-                let (size, available) = (show_size(size as u64), show_size(available));
-                let message = format!("this needs {size}, and the device has {available} free");
-                return Err(Error::new(ErrorKind::Full, message));
-            }
+            // The books are new, and would never know of a page that sleep failed to unmap.
+            region.unmap(0..region.size())?;
             region.map_pages(&runs, Need::Now)?;
             let mut state = pager.state.lock();
             state.books.note_mapped(&pages);

@@ -109,11 +109,20 @@ impl Mapper for CudaMapper {
     }
 
     fn unmap(&self, address: usize, len: usize) -> Result<()> {
-        take(&mut self.books.lock().mapped, address, len)?;
-        // SAFETY: one `map` made it. The mapper gives out addresses, and never references.
-        unsafe { self.memory.unmap(address as u64, len) }.map_err(|error| {
-            self.books.lock().mapped.insert(address, len);
-            failed(self.ordinal)(error)
-        })
+        self.unmap_each(&[address], len)?.into_iter().collect()
+    }
+
+    fn unmap_each(&self, addresses: &[usize], len: usize) -> Result<Vec<Result<()>>> {
+        self.memory.device().synchronize().map_err(failed(self.ordinal))?;
+        let unmap = |&address: &usize| {
+            take(&mut self.books.lock().mapped, address, len)?;
+            // SAFETY: one `map` made it, and the queued work has ended. The mapper gives out
+            // addresses, and never references.
+            unsafe { self.memory.unmap(address as u64, len) }.map_err(|error| {
+                self.books.lock().mapped.insert(address, len);
+                failed(self.ordinal)(error)
+            })
+        };
+        Ok(addresses.iter().map(unmap).collect())
     }
 }

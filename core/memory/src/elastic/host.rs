@@ -1,7 +1,7 @@
 //! Pages of the host's RAM.
 #![allow(unsafe_code)]
 
-use std::{collections::BTreeMap, ffi::c_void, fs, io};
+use std::{collections::BTreeMap, ffi::c_void, io};
 
 use kvrack_backend::{Error, ErrorKind, Location, Result};
 use kvrack_lock::RwLock;
@@ -11,6 +11,7 @@ use rustix::{
 };
 
 use super::{mapper::Mapper, reservation::Reservation};
+use crate::ram;
 
 /// Maps private memory, on transparent huge pages where the kernel has any.
 ///
@@ -87,10 +88,7 @@ impl Mapper for HostMapper {
     }
 
     fn available(&self) -> Result<u64> {
-        let text = fs::read_to_string("/proc/meminfo")?;
-        let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-        let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
-        kib.map(|kib| kib << 10)
+        ram::available()
             .ok_or_else(|| Error::new(ErrorKind::Io, "/proc/meminfo has no MemAvailable"))
     }
 

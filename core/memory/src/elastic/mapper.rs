@@ -27,4 +27,10 @@ pub trait Mapper: Send + Sync + 'static {
 
     /// Gives the memory back to the system. The addresses stay reserved.
     fn unmap(&self, address: usize, len: usize) -> Result<()>;
+
+    /// The outcome of `unmap` for each address, for a device that can share work among them. After
+    /// an error of the whole, all are still mapped.
+    fn unmap_each(&self, addresses: &[usize], len: usize) -> Result<Vec<Result<()>>> {
+        Ok(addresses.iter().map(|address| self.unmap(*address, len)).collect())
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kvrack_backend::Result;
+use kvrack_backend::{Error, ErrorKind, Result};
 
 use super::{
     allocator::PageAllocator,
@@ -10,7 +10,7 @@ use super::{
     lease::MappingLease,
     mapper::Mapper,
     options::KvOptions,
-    pager::{Guard, PATIENCE, Pager, Phase},
+    pager::{Guard, PATIENCE, Pager, Phase, State},
     wake::{Worker, wake},
 };
 
@@ -77,13 +77,16 @@ impl Model {
     /// The first half of sleep: stops allocation, and waits for mappings and leases to end. If
     /// they outlast `timeout` the model stays awake.
     pub fn pause(&self, timeout: Duration) -> Result<Paused> {
-        let pager = &self.kv.pager;
-        let mut state = pager.state.lock();
+        let paused = self.start_pause()?;
+        paused.wait(timeout).map(|()| paused)
+    }
+
+    /// [`pause`](Self::pause) without its [wait](Paused::wait), for a caller that may cancel that.
+    pub fn start_pause(&self) -> Result<Paused> {
+        let mut state = self.kv.pager.state.lock();
         state.check_awake()?;
         state.phase = Phase::Draining;
-        drop(state);
-        drain(pager, timeout, Phase::Awake)?.phase = Phase::Paused;
-        Ok(Paused(Some(pager.clone())))
+        Ok(Paused { pager: self.kv.pager.clone(), number: state.pauses })
     }
 
     fn sleep_from(&self, phases: &[Phase], timeout: Duration) -> Result<()> {
@@ -107,15 +110,15 @@ impl Model {
 
 /// Waits out [`Phase::Draining`], or goes to `fallback`.
 fn drain(pager: &Pager, timeout: Duration, fallback: Phase) -> Result<Guard<'_>> {
-    pager.wait(timeout, |state| !state.busy && state.leases == 0).map_err(|error| {
-        resume(pager, fallback);
+    pager.wait(timeout, is_drained).map_err(|error| {
+        pager.state.lock().phase = fallback;
+        pager.changed.notify_all();
         error.context("the model cannot sleep")
     })
 }
 
-fn resume(pager: &Pager, phase: Phase) {
-    pager.state.lock().phase = phase;
-    pager.changed.notify_all();
+fn is_drained(state: &State) -> bool {
+    !state.busy && state.leases == 0
 }
 
 impl Worker for Model {
@@ -135,24 +138,59 @@ impl Worker for Model {
 /// A model that allocates nothing and still has its bytes: the time to lease and save its blocks.
 /// Dropping this leaves the model awake.
 #[must_use = "the model is awake again when this drops"]
-pub struct Paused(Option<Arc<Pager>>);
+pub struct Paused {
+    pager: Arc<Pager>,
+    number: u64,
+}
 
 impl Paused {
+    /// Waits for mappings and leases to end. After a timeout the model is awake.
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
+        self.drain(timeout)?.phase = Phase::Paused;
+        Ok(())
+    }
+
     /// Waits for leases to end, makes every block void, and unmaps everything.
     ///
     /// After a timeout the model is awake and whole. After any other error it is asleep, and holds
     /// the pages that the mapper failed on until a later sleep, trim or shortage unmaps them.
-    pub fn sleep(mut self, timeout: Duration) -> Result<()> {
-        let Some(pager) = self.0.take() else { return Ok(()) };
-        pager.state.lock().phase = Phase::Draining;
-        pager.unmap_all(drain(&pager, timeout, Phase::Awake)?)
+    pub fn sleep(&self, timeout: Duration) -> Result<()> {
+        let mut state = self.drain(timeout)?;
+        state.pauses += 1;
+        self.pager.unmap_all(state)
+    }
+
+    /// Leaves the model awake and whole, and fails a wait or a sleep on another thread. It does
+    /// nothing once the unmapping has begun.
+    pub fn cancel(&self) {
+        let mut state = self.pager.state.lock();
+        if state.pauses == self.number {
+            (state.phase, state.pauses) = (Phase::Awake, self.number + 1);
+            self.pager.changed.notify_all();
+        }
+    }
+
+    fn drain(&self, timeout: Duration) -> Result<Guard<'_>> {
+        let has_ended = |state: &State| state.pauses != self.number;
+        let mut state = self.pager.state.lock();
+        if !has_ended(&state) {
+            state.phase = Phase::Draining;
+        }
+        drop(state);
+        let state = self.pager.wait(timeout, |state| has_ended(state) || is_drained(state));
+        let state = state.map_err(|error| {
+            self.cancel();
+            error.context("the model cannot sleep")
+        })?;
+        if has_ended(&state) {
+            return Err(Error::new(ErrorKind::Closed, "this pause has ended; pause again"));
+        }
+        Ok(state)
     }
 }
 
 impl Drop for Paused {
     fn drop(&mut self) {
-        if let Some(pager) = &self.0 {
-            resume(pager, Phase::Awake);
-        }
+        self.cancel();
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use kvrack_backend::{Error, Result};
 
+const MAX_LAYERS: usize = 1 << 16;
 const MAX_BLOCKS: usize = 1 << 24;
 
 /// The shape of a model's KV, and how much of it stays mapped. Pages here are KV pages: the fewest
@@ -11,7 +12,7 @@ const MAX_BLOCKS: usize = 1 << 24;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KvOptions {
-    /// How many layers there are.
+    /// How many layers there are, up to 64 Ki.
     pub layers: usize,
     /// How many blocks there are addresses for, up to 16 Mi. They need not fit the budget.
     pub blocks: usize,
@@ -54,6 +55,9 @@ impl Geometry {
                 "layers and block_size must be at least 1, and blocks from 1 to {MAX_BLOCKS}"
             ));
         }
+        if layers > MAX_LAYERS {
+            return refuse(format!("layers is {layers}; give at most {MAX_LAYERS}"));
+        }
         if map_ahead > max_idle {
             return refuse(format!("map_ahead is {map_ahead}; raise max_idle to at least that"));
         }
@@ -81,13 +85,15 @@ impl Geometry {
         page * self.blocks_per_page..self.blocks.min((page + 1) * self.blocks_per_page)
     }
 
-    /// The physical pages of these KV pages.
+    /// The physical pages of these KV pages. Neighbours share a run, so that the list is short
+    /// even for a request that no budget could meet.
     pub(super) fn runs(&self, pages: &[usize]) -> Vec<Range<usize>> {
-        let in_all_layers = |page: &usize| {
-            let (start, end) = (page * self.span, self.layer_len.min((page + 1) * self.span));
+        let in_all_layers = |neighbours: &[usize]| {
+            let start = neighbours[0] * self.span;
+            let end = self.layer_len.min(start + neighbours.len() * self.span);
             (0..self.layers).map(|layer| layer * self.layer_len).map(move |at| at + start..at + end)
         };
-        pages.iter().flat_map(in_all_layers).collect()
+        pages.chunk_by(|page, next| page + 1 == *next).flat_map(in_all_layers).collect()
     }
 
     pub(super) fn weights(&self) -> Range<usize> {

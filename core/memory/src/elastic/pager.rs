@@ -45,6 +45,8 @@ pub(super) struct State {
     pub(super) books: Books,
     pub(super) phase: Phase,
     pub(super) leases: usize,
+    /// How many pauses have ended, by which one knows that it has.
+    pub(super) pauses: u64,
     /// Someone has the turn.
     pub(super) busy: bool,
     /// The thread's orders. A failure withdraws one, so that it does not spin.
@@ -93,6 +95,7 @@ impl Pager {
             books: Books::new(geometry),
             phase: Phase::Asleep,
             leases: 0,
+            pauses: 0,
             busy: false,
             top_up: false,
             shed: false,

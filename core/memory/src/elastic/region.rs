@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-use kvrack_backend::{Error, Location, Result, show_size};
+use kvrack_backend::{Error, ErrorKind, Location, Result, show_size};
 
 use super::{
     budget::{Need, PageBudget, Pages},
@@ -112,16 +112,13 @@ impl Region {
         }))
     }
 
-    pub(super) fn mapper(&self) -> &dyn Mapper {
-        &*self.0.mapper
-    }
-
     /// Maps runs of page numbers that do not overlap, and reclaims nothing for them.
     pub(super) fn map_pages(&self, runs: &[Range<usize>], need: Need) -> Result<()> {
         let (region, size) = (&self.0, self.0.budget.page_size());
         let mut mapped = region.mapped.lock();
         let lacking = runs.iter().map(|run| run.len() - mapped.range(run.clone()).count());
         let mut charge = region.budget.take_for(lacking.sum(), need)?;
+        region.check_room((charge.count() * size) as u64)?;
         let pages = runs.iter().cloned().flatten();
         let pages: Vec<_> = pages.filter(|page| !mapped.contains_key(page)).collect();
         for (done, &page) in pages.iter().enumerate() {
@@ -157,11 +154,26 @@ impl Region {
 }
 
 impl Shared {
+    /// A host does not refuse a page that it lacks: it kills a process.
+    fn check_room(&self, size: u64) -> Result<()> {
+        let available = if size == 0 { 0 } else { self.mapper.available()? };
+        if size <= available {
+            return Ok(());
+        }
+        let (size, available) = (show_size(size), show_size(available));
+        let message = format!("this needs {size}, and the device has {available} free");
+        Err(Error::new(ErrorKind::Full, message))
+    }
+
     /// Goes on past a failure, so that as little as possible stays.
     fn unmap(&self, mapped: &mut Mapped, pages: &[usize]) -> Result<()> {
+        if pages.is_empty() {
+            return Ok(());
+        }
         let (size, mut outcome) = (self.budget.page_size(), Ok(()));
-        for page in pages {
-            match self.mapper.unmap(self.address + page * size, size) {
+        let addresses: Vec<_> = pages.iter().map(|page| self.address + page * size).collect();
+        for (page, unmapped) in pages.iter().zip(self.mapper.unmap_each(&addresses, size)?) {
+            match unmapped {
                 Ok(()) => drop(mapped.remove(page)),
                 Err(error) => outcome = outcome.and(Err(error.context("cannot unmap a page"))),
             }

@@ -150,6 +150,7 @@ pub(crate) fn misuse_is_an_error_that_changes_nothing<D: Device>() {
         fails(PageAllocator::new(rig.mapper.clone(), &rig.budget, &options), Input, text);
     };
     refuses(|options| options.layers = 0, "at least 1");
+    refuses(|options| options.layers = 1 << 34, "at most");
     refuses(|options| options.blocks = usize::MAX, "blocks from 1");
     refuses(|options| options.block_size = usize::MAX, "address space");
     refuses(|options| options.min_pages = KV_PAGES + 1, "min_pages");

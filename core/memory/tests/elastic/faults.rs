@@ -52,7 +52,7 @@ pub(crate) fn a_failure_at_any_step_of_allocate_leaks_no_page<D: Device>() {
             assert!(kv.usage().blocks == 1 && rig.is_marked(kv, live));
         },
     );
-    assert_eq!(steps, 2 * LAYERS as u64);
+    assert_eq!(steps, 1 + 2 * LAYERS as u64);
 }
 
 pub(crate) fn a_failure_at_any_step_of_trim_leaks_no_page<D: Device>() {
@@ -91,6 +91,17 @@ pub(crate) fn a_failure_at_any_step_of_sleep_leaks_no_page<D: Device>() {
         },
     );
     assert_eq!(steps, AWAKE as u64);
+}
+
+pub(crate) fn a_wake_unmaps_what_sleep_failed_to<D: Device>() {
+    let rig = Rig::<D>::new(64);
+    let model = rig.awake_model();
+    model.kv().allocate(3 * PER_PAGE).unwrap();
+    rig.mapper.fail(0..u64::MAX);
+    model.sleep(LONG).unwrap_err();
+    rig.mapper.fail(0..0);
+    model.wake().unwrap();
+    assert_eq!(rig.used(), AWAKE);
 }
 
 pub(crate) fn a_failure_at_any_step_of_wake_leaks_no_page<D: Device>() {

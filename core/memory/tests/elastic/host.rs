@@ -4,7 +4,9 @@
 use std::{ptr, sync::Arc};
 
 use kvrack_backend::ErrorKind;
-use kvrack_memory::elastic::{HostMapper, Mapper, PageBudget, Region};
+use kvrack_memory::elastic::{
+    FaultyMapper, HostMapper, KvOptions, Mapper, PageAllocator, PageBudget, Region,
+};
 
 use crate::rig::{Device, fails};
 
@@ -51,6 +53,23 @@ fn pages_of_the_default_size_leave_ram_and_then_read_as_zeros() {
     assert_eq!(Host.resident(region.address(), 4 * page), page);
     Host.read(region.address(), &mut byte);
     assert_eq!(byte, [0]);
+}
+
+#[test]
+fn more_than_the_host_has_is_refused_before_a_page_is_mapped() {
+    let (mapper, budget) =
+        (Arc::new(FaultyMapper::new(Host.mapper())), PageBudget::new(usize::MAX));
+    let region = Region::new(mapper.clone(), &budget, 1 << 45).unwrap();
+    let mut options = KvOptions::new(1 << 12, 1 << 12, 2 << 20);
+    (options.min_pages, options.map_ahead) = (0, 0);
+    let kv = PageAllocator::new(mapper.clone(), &budget, &options).unwrap();
+    // Each call asks what is available twice, around a trim. Anything more would be a mapping.
+    mapper.fail(2..u64::MAX);
+    fails(region.map(0..region.size()), ErrorKind::Full, "the device has");
+    mapper.fail(2..u64::MAX);
+    fails(kv.allocate(1 << 12), ErrorKind::Full, "the device has");
+    assert_eq!((budget.usage().used, mapper.faults()), (0, 0));
+    mapper.fail(0..0);
 }
 
 #[test]

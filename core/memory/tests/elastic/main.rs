@@ -22,6 +22,7 @@ macro_rules! suite {
             faults::a_failure_at_any_step_of_allocate_leaks_no_page
             faults::a_failure_at_any_step_of_trim_leaks_no_page
             faults::a_failure_at_any_step_of_sleep_leaks_no_page
+            faults::a_wake_unmaps_what_sleep_failed_to
             faults::a_failure_at_any_step_of_wake_leaks_no_page
             faults::a_failure_at_any_step_of_drop_leaks_no_page
             random::random_calls_and_faults_keep_the_books_and_the_bytes
