@@ -147,6 +147,16 @@ def test_sleep_waits_for_a_lease_without_the_gil(budget):
     assert budget.used == 0
 
 
+def test_a_lease_that_has_ended_cannot_be_entered_again(budget):
+    model = make_model(budget)
+    model.wake()
+    lease = model.lease(model.allocate(1))
+    with lease:
+        pass
+    with refused("has ended"), lease:
+        pass
+
+
 def test_a_woken_model_has_its_prefix_back_as_ordinary_chunks(budget, store):
     model = make_model(budget)
     layers, cache = paged(store, model)

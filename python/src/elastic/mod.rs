@@ -3,6 +3,7 @@
 mod budget;
 mod dlpack;
 mod model;
+mod owned;
 mod region;
 mod span;
 

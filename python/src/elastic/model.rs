@@ -9,7 +9,7 @@ use kvrack::{
 use kvrack_lock::Mutex;
 use pyo3::{prelude::*, types::PyTuple};
 
-use super::{amount, budget::Budget, detached, span::Span};
+use super::{amount, budget::Budget, detached, owned::Owned, span::Span};
 use crate::{
     cache::Cache,
     error::{InputError, OrRaise},
@@ -39,11 +39,16 @@ fn inner(blocks: Vec<Block>) -> Vec<elastic::Block> {
 
 /// Keeps blocks and weights mapped, and their model awake, until its `with` ends.
 #[pyclass(frozen, module = "kvrack.elastic")]
-pub(super) struct Lease(Local<Mutex<Option<MappingLease>>>);
+pub(super) struct Lease(Local<Mutex<Option<Owned<MappingLease>>>>);
 
 #[pymethods]
 impl Lease {
-    fn __enter__(&self) {}
+    fn __enter__(&self) -> PyResult<()> {
+        if self.0.get()?.lock().is_none() {
+            return Err(InputError::new_err("this lease has ended; call model.lease again"));
+        }
+        Ok(())
+    }
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
@@ -57,7 +62,7 @@ impl Lease {
 /// Tensors of it outlast sleep. Writing to a block that is not allocated, or to the weights of a
 /// sleeping model, may end the process.
 #[pyclass(frozen, module = "kvrack.elastic")]
-pub(super) struct Model(Arc<Local<Arc<elastic::Model>>>);
+pub(super) struct Model(Arc<Local<Owned<Arc<elastic::Model>>>>);
 
 #[pymethods]
 impl Model {
@@ -81,7 +86,7 @@ impl Model {
         (kv.min_pages, kv.map_ahead, kv.max_idle) = (min_pages, map_ahead, max_idle);
         let (mapper, pages) = (budget.mapper.clone(), budget.pages.get()?);
         let model = detached(py, || elastic::Model::new(mapper, pages, weights_size, &kv))?;
-        Ok(Self(Arc::new(Local::new(budget.pages.process(), Arc::new(model)))))
+        Ok(Self(Arc::new(Local::new(budget.pages.process(), Owned::new(Arc::new(model))))))
     }
 
     /// The bytes of the weights. They are zeros after each wake.
@@ -132,7 +137,7 @@ impl Model {
     /// sleep.
     fn lease(&self, blocks: Vec<Block>) -> PyResult<Lease> {
         let lease = self.0.get()?.kv().lease(&inner(blocks)).or_raise()?;
-        Ok(Lease(Local::new(self.0.process(), Mutex::new(Some(lease)))))
+        Ok(Lease(Local::new(self.0.process(), Mutex::new(Some(Owned::new(lease))))))
     }
 
     /// Unmaps the pages that hold no block, down to `min_pages`.
@@ -202,7 +207,7 @@ impl Model {
     /// The cache's identity describes its pages, so only those may be stored under it.
     #[allow(unsafe_code)]
     fn keeper(&self, py: Python<'_>, cache: &Cache) -> PyResult<PrefixKeeper> {
-        let (model, pages) = (self.0.get()?, cache.pages()?);
+        let (model, pages) = (&**self.0.get()?, cache.pages()?);
         let (connector, paged) = (pages.tuned(cache.store.connector()?), pages.locate(py)?);
         // SAFETY: the mapper is kvrack's own. As with any call that lets go of the GIL, the caller
         // does not write the blocks that it has lent.
@@ -224,7 +229,7 @@ impl Model {
 pub(super) fn wake(py: Python<'_>, models: Vec<Py<Model>>) -> PyResult<()> {
     let models = models.iter().map(|model| model.get().0.get()).collect::<PyResult<Vec<_>>>()?;
     detached(py, || {
-        elastic::wake(&models.iter().map(|model| &***model as &dyn Worker).collect::<Vec<_>>())
+        elastic::wake(&models.iter().map(|model| &****model as &dyn Worker).collect::<Vec<_>>())
     })
 }
 

@@ -6,7 +6,7 @@ use std::{ffi::c_int, ops::Range, sync::Arc};
 use kvrack::elastic;
 use pyo3::{ffi, prelude::*, types::PyDict};
 
-use super::{amount, budget::Budget, detached, span::Span};
+use super::{amount, budget::Budget, detached, owned::Owned, span::Span};
 use crate::process::Local;
 
 /// Addresses for `size` bytes, rounded up to whole pages of the budget. None is mapped at first.
@@ -15,7 +15,7 @@ use crate::process::Local;
 /// ends the process. A tensor of a `lease` keeps its pages too.
 #[pyclass(frozen, module = "kvrack.elastic")]
 pub(super) struct Region {
-    region: Arc<Local<elastic::Region>>,
+    region: Arc<Local<Owned<elastic::Region>>>,
     all: Span,
 }
 
@@ -30,7 +30,7 @@ impl Region {
         let pages = budget.pages.get()?;
         let region = detached(py, || elastic::Region::new(budget.mapper.clone(), pages, size))?;
         let (address, size, location) = (region.address(), region.size(), region.location());
-        let region = Arc::new(Local::new(budget.pages.process(), region));
+        let region = Arc::new(Local::new(budget.pages.process(), Owned::new(region)));
         Ok(Self { all: Span { address, size, location, owner: region.clone() }, region })
     }
 
@@ -87,7 +87,7 @@ impl Region {
     ) -> PyResult<Span> {
         let (region, range) = (self.region.get()?, self.range(start, stop)?);
         let lease = detached(py, || region.lease(range.clone()))?;
-        let owner = Arc::new(Local::new(self.region.process(), lease));
+        let owner = Arc::new(Local::new(self.region.process(), Owned::new(lease)));
         Ok(Span { address: self.all.address + start, size: range.len(), owner, ..self.all })
     }
 
