@@ -3,8 +3,8 @@
 use async_trait::async_trait;
 
 use crate::{
-    Buffer, Cursor, Error, ErrorKind, Found, Info, Key, KeyFilter, Page, Purged, Read, Record,
-    Result, Segment,
+    Buffer, Cursor, Error, ErrorKind, Found, Hint, Info, Key, KeyFilter, Page, Purged, Read,
+    Record, Result, Segment,
 };
 
 /// A place that stores records.
@@ -92,6 +92,20 @@ pub trait Backend: Send + Sync + 'static {
     /// cannot get the space. It may wait for reads of removed records to end.
     async fn resize(&self, _capacity: u64) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, "the backend cannot change its capacity"))
+    }
+
+    /// Records where they lie, with no copy. An absent key is `None`. Only for
+    /// [`Info::lends_records`].
+    ///
+    /// A payload is in host memory, and stays mapped and unchanged for as long as its handle lives,
+    /// even if the record is removed or replaced, or the backend closed.
+    async fn borrow(&self, keys: Vec<Key>) -> Vec<Result<Option<Record>>> {
+        vec![Err(Error::new(ErrorKind::Unsupported, "the backend lends no records")); keys.len()]
+    }
+
+    /// Advice on records that it lends, which it may ignore. An absent key is no error.
+    async fn hint(&self, _keys: Vec<Key>, _hint: Hint) -> Result<()> {
+        Ok(())
     }
 
     /// Up to `at_most` keys whose records it has dropped by itself, each told once, so that the

@@ -38,6 +38,8 @@ pub enum Capability {
     Drops,
     /// See [`Info::resizable`].
     Resize,
+    /// See [`Info::lends_records`].
+    Lending,
 }
 
 /// The space that records really take.
@@ -96,6 +98,8 @@ pub struct Info {
     pub drops_records: bool,
     /// Whether it can [`resize`](crate::Backend::resize).
     pub resizable: bool,
+    /// Whether its records can be [borrowed](crate::Backend::borrow).
+    pub lends_records: bool,
 }
 
 impl Info {
@@ -115,6 +119,7 @@ impl Info {
             expiry: None,
             drops_records: false,
             resizable: false,
+            lends_records: false,
         }
     }
 }

@@ -28,5 +28,5 @@ pub use key::{Key, KeyFilter};
 pub use listener::{Change, Event, Listener, ListenerFactory, Reason};
 pub use options::{Options, Secret, did_you_mean, parse_size, resolve_path, show_size};
 pub use policy::{Candidate, ChunkId, EvictionPolicy, Parent};
-pub use record::{Cursor, Found, Header, Listing, Page, Purged, Read, Record};
+pub use record::{Cursor, Found, Header, Hint, Listing, Page, Purged, Read, Record};
 pub use segment::Segment;

@@ -79,6 +79,16 @@ pub struct Found {
     pub len: usize,
 }
 
+/// What is about to happen to [borrowed](crate::Backend::borrow) records. It changes no byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hint {
+    /// They will be read soon, so bring them into RAM.
+    Prefetch,
+    /// They will not, so their RAM is better used for something else.
+    Purge,
+}
+
 /// A record without its payload.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listing {
