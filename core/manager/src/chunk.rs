@@ -96,6 +96,22 @@ impl Chunk {
         Ok(Arc::new(chunk))
     }
 
+    /// What a backend lent for `key`. Its payload is not read if it `was_checked` before.
+    pub(crate) fn lent(
+        key: Key,
+        Record { header, payload, .. }: Record,
+        stamp: Option<Stamp>,
+        was_checked: bool,
+    ) -> Result<Arc<Self>> {
+        let (mut meta, sum) = Meta::decode(key, &header, payload.len())?;
+        meta.stamp = stamp.unwrap_or(meta.stamp);
+        let bytes = payload.bytes()?;
+        if !was_checked && checksum(&[bytes]) != sum {
+            return Err(damaged(key, "its payload fails the checksum"));
+        }
+        Ok(Arc::new(Self { meta, payload, checksum: Ok(sum).into(), staging: None }))
+    }
+
     pub(crate) fn is_on_device(&self) -> bool {
         self.payload.location() != Location::Host
     }

@@ -1,19 +1,22 @@
-//! What stands behind a [`Manager`]. It is for kvrack's own server and client, and may change.
+//! What stands behind a [`Manager`]. It is for kvrack's own crates, and may change.
 //!
 //! Each method does what the one of the same name on the public type does.
 #![allow(missing_docs)]
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use kvrack_backend::{Backend, Buffer, BufferMut, Result, async_trait};
+use kvrack_backend::{Backend, Buffer, BufferMut, Hint, Key, Result, async_trait};
 use kvrack_memory::Pool;
 
 use crate::{
-    Chain, Load, Manager, Resized, Scope, Slot, Status, Store, Verified, Wait, audit::Audit,
-    config::TierConfig,
+    Chain, Lease, Load, Manager, Namespace, Resized, Scope, Slot, Status, Store, Verified, Wait,
+    audit::Audit, config::TierConfig,
 };
 pub use crate::{
-    identity::chain::{decode, encode},
+    identity::{
+        chain::{decode, encode, with_tail},
+        key_after,
+    },
     policy::simulation::{Simulation, chain_after, policies},
 };
 
@@ -35,6 +38,18 @@ pub trait Service: Send + Sync + 'static {
     async fn status(&self) -> Result<Status>;
     async fn close(&self) -> Result<()>;
 
+    async fn hint(&self, _keys: &[Key], _hint: Hint) {}
+
+    /// The first `bytes` of each record of `namespace` that this process can see in place.
+    async fn glimpse(&self, _namespace: &Namespace, _bytes: usize) -> Result<Vec<Glimpse>> {
+        Ok(Vec::new())
+    }
+
+    /// Whether this process knows of a tier that has the chunk. It counts as no use.
+    fn holds(&self, _key: &Key) -> bool {
+        false
+    }
+
     /// The pool, if it is this process's own.
     fn pool(&self) -> Option<&Pool> {
         None
@@ -44,6 +59,16 @@ pub trait Service: Send + Sync + 'static {
     fn wants_staging(&self) -> bool {
         false
     }
+}
+
+/// How a record begins.
+pub struct Glimpse {
+    pub key: Key,
+    /// The key before it in its chain, or the namespace's [`root`].
+    pub parent: Key,
+    pub len: usize,
+    /// No checksum vouches for these bytes.
+    pub start: Vec<u8>,
 }
 
 /// Memory of a device, through which chunks go straight to and from a tier that takes it.
@@ -61,6 +86,16 @@ pub trait Staging: Send + Sync + 'static {
 pub trait Leased: Send + Sync {
     fn chunks(&self) -> usize;
     fn load(&self, range: Range<usize>) -> Box<dyn Loading>;
+
+    /// It may give pool buffers, which the caller copies.
+    fn borrow(&self, range: Range<usize>) -> Box<dyn Loading> {
+        self.load(range)
+    }
+
+    /// Whether this process knows of a clear since, which took its namespace.
+    fn is_cleared(&self) -> bool {
+        false
+    }
 }
 
 #[async_trait]
@@ -102,6 +137,15 @@ pub fn audited(backend: Arc<dyn Backend>, tier: &TierConfig) -> Result<Arc<dyn B
 
 pub fn of(manager: &Manager) -> &dyn Service {
     &*manager.0
+}
+
+/// What stands before the first key of a chain.
+pub fn root(namespace: &Namespace) -> Key {
+    namespace.root
+}
+
+pub fn leased(lease: &Lease) -> &dyn Leased {
+    &*lease.held
 }
 
 pub fn wants_staging(manager: &Manager) -> bool {

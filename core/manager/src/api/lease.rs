@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-use kvrack_backend::{Buffer, Error, Result};
+use kvrack_backend::{Buffer, BufferMut, Error, Result, async_trait};
 
 use crate::{
     Chain,
@@ -15,7 +15,7 @@ use crate::{
 pub struct Lease {
     chain: Chain,
     chunks: usize,
-    held: Box<dyn Leased>,
+    pub(crate) held: Box<dyn Leased>,
 }
 
 impl Lease {
@@ -38,6 +38,16 @@ impl Lease {
     pub fn load(&self, range: Range<usize>) -> Load {
         let end = range.end.min(self.chunks);
         Load(self.held.load(range.start.min(end)..end))
+    }
+
+    /// As [`load`](Self::load), for a caller that reads chunks where they lie and keeps them.
+    ///
+    /// A tier that lends, as `mmap` does, gives its own memory. It is checked the first time that
+    /// it is lent, and is offered to no other tier. Any other chunk is loaded and copied to the
+    /// heap. So the buffers hold nothing of the pool, and outlast the lease, eviction and a close.
+    pub fn borrow(&self, range: Range<usize>) -> Load {
+        let end = range.end.min(self.chunks);
+        Load(Box::new(Unpooled(self.held.borrow(range.start.min(end)..end))))
     }
 
     /// Copies the prefix out, a chunk to each buffer, and says how many leading buffers now hold
@@ -75,6 +85,22 @@ impl Load {
     /// The next chunk, checked. `None` is the end of the range, or a chunk that cannot be had.
     pub async fn next(&mut self) -> Option<Buffer> {
         self.0.next().await
+    }
+}
+
+/// Copies chunks out of the pool, where holding many would leave no room for stores and loads.
+struct Unpooled(Box<dyn Loading>);
+
+#[async_trait]
+impl Loading for Unpooled {
+    async fn next(&mut self) -> Option<Buffer> {
+        let chunk = self.0.next().await?;
+        if chunk.placement().is_none() {
+            return Some(chunk);
+        }
+        let mut copy = BufferMut::zeroed(chunk.len());
+        copy.bytes_mut().ok()?.copy_from_slice(chunk.bytes().ok()?);
+        Some(copy.seal())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, Result};
+use kvrack_backend::{Error, Hint, Result};
 use serde::{Deserialize, Serialize};
 
 use super::store::{Store, check_len};
@@ -46,6 +46,14 @@ impl Manager {
     pub async fn claim(&self, part: &Chain, range: Range<usize>) -> Lease {
         let end = range.end.min(part.len());
         Lease::new(part, self.0.claim(part, range.start.min(end)..end).await)
+    }
+
+    /// Tells the tiers that [lend](Lease::borrow) the chunks of `range` whether they will be read
+    /// soon. It changes no byte and counts as no use. A server's client sends nothing.
+    pub async fn hint(&self, part: &Chain, range: Range<usize>, hint: Hint) -> Result<()> {
+        part.check_part(&range)?;
+        self.0.hint(&part.keys()[range], hint).await;
+        Ok(())
     }
 
     /// Begins to store the chunks of `range`, of `chunk_bytes` each, straight into the pool.

@@ -3,8 +3,8 @@
 use std::{iter, slice, time::SystemTime};
 
 use kvrack_backend::{
-    Backend, Buffer, Cursor, ErrorKind, Found, Info, Key, KeyFilter, Listing, Page, Purged, Read,
-    Record, Result, Segment, Storage, async_trait,
+    Backend, Buffer, Cursor, ErrorKind, Found, Hint, Info, Key, KeyFilter, Listing, Page, Purged,
+    Read, Record, Result, Segment, Storage, async_trait,
 };
 
 use super::{
@@ -25,6 +25,17 @@ impl Audited {
         call.end(&answers, |item, found| {
             item.found(found.as_ref().map(|found| found.len));
             item.checksum = found.as_ref().and_then(|found| stored_checksum(&found.header));
+        });
+        (answers, call)
+    }
+
+    /// The same for a borrow.
+    pub(crate) async fn loan(&self, keys: Vec<Key>) -> (Vec<Result<Option<Record>>>, Call) {
+        let mut call = self.begin_with(Operation::Borrow, &keys);
+        let answers = self.inner.borrow(keys).await;
+        call.end(&answers, |item, lent| {
+            item.found(lent.as_ref().map(|lent| lent.payload.len()));
+            item.checksum = lent.as_ref().and_then(|lent| stored_checksum(&lent.header));
         });
         (answers, call)
     }
@@ -95,6 +106,17 @@ impl Backend for Audited {
 
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
         self.read(reads).await.0
+    }
+
+    async fn borrow(&self, keys: Vec<Key>) -> Vec<Result<Option<Record>>> {
+        self.loan(keys).await.0
+    }
+
+    async fn hint(&self, keys: Vec<Key>, hint: Hint) -> Result<()> {
+        let (count, mut call) = (keys.len(), self.begin_with(Operation::Hint, &keys));
+        let result = self.inner.hint(keys, hint).await;
+        call.end(&vec![result.clone(); count], nothing_more);
+        result
     }
 
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {

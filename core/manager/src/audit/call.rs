@@ -30,8 +30,8 @@ impl Call {
         items: impl IntoIterator<Item = Item>,
     ) -> Self {
         // A read that is left out still gets a line if its bytes are wrong.
-        let is_wanted =
-            audit.logs(operation) || matches!(operation, Operation::Get | Operation::ReadBack);
+        let is_wanted = audit.logs(operation)
+            || matches!(operation, Operation::Get | Operation::Borrow | Operation::ReadBack);
         let items = if is_wanted { items.into_iter().collect() } else { Vec::new() };
         let (time, start) = (SystemTime::now(), Instant::now());
         Self { audit: audit.clone(), operation, time, start, latency: None, items }
@@ -49,7 +49,7 @@ impl Call {
         }
     }
 
-    /// Takes the manager's verdict on each record that a get has found.
+    /// Takes the manager's verdict on each record that a get or a borrow has found.
     pub(crate) fn judge<T>(mut self, checked: &[Result<T>]) {
         for (item, verdict) in self.items.iter_mut().zip(checked) {
             match verdict.as_ref().err().filter(|_| item.outcome == Outcome::Ok) {

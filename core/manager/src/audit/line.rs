@@ -17,6 +17,8 @@ pub(crate) enum Operation {
     ReadBack,
     Get,
     Lend,
+    Borrow,
+    Hint,
     Contains,
     Remove,
     Touch,
@@ -34,11 +36,11 @@ pub(crate) enum Operation {
 
 impl Operation {
     /// Those that a config may leave out.
-    pub(crate) const ALL: [Self; 15] = {
+    pub(crate) const ALL: [Self; 17] = {
         use Operation::*;
         [
-            Put, ReadBack, Get, Lend, Contains, Remove, Touch, Scan, Purge, Dropped, Register,
-            Unregister, Resize, Flush, Close,
+            Put, ReadBack, Get, Lend, Borrow, Hint, Contains, Remove, Touch, Scan, Purge, Dropped,
+            Register, Unregister, Resize, Flush, Close,
         ]
     };
 
@@ -48,6 +50,8 @@ impl Operation {
             Self::ReadBack => "read_back",
             Self::Get => "get",
             Self::Lend => "lend",
+            Self::Borrow => "borrow",
+            Self::Hint => "hint",
             Self::Contains => "contains",
             Self::Remove => "remove",
             Self::Touch => "touch",

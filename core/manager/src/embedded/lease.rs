@@ -8,7 +8,7 @@ use crate::{
     chunk::Stamp,
     hub::Hub,
     service::{Leased, Loading},
-    state::{LeaseId, State},
+    state::{LeaseId, State, TierSet},
     tier::renew,
 };
 
@@ -58,6 +58,12 @@ impl Lease {
             Request { hub: hub.clone(), chain: chain.clone(), stamp: state.stamps.next() };
         Self { request, id, chunks }
     }
+
+    fn begin(&self, range: Range<usize>, lenders: TierSet) -> Box<dyn Loading> {
+        let range = range.start..range.end.min(self.chunks);
+        let range = if self.request.chain.check_part(&range).is_ok() { range } else { 0..0 };
+        Box::new(Load::new(self.request.clone(), range, lenders))
+    }
 }
 
 impl Leased for Lease {
@@ -66,9 +72,16 @@ impl Leased for Lease {
     }
 
     fn load(&self, range: Range<usize>) -> Box<dyn Loading> {
-        let range = range.start..range.end.min(self.chunks);
-        let is_loadable = self.request.chain.check_part(&range).is_ok();
-        Box::new(Load::new(self.request.clone(), if is_loadable { range } else { 0..0 }))
+        self.begin(range, TierSet::NONE)
+    }
+
+    fn borrow(&self, range: Range<usize>) -> Box<dyn Loading> {
+        self.begin(range, self.request.hub.tiers_where(|tier| tier.info.lends_records))
+    }
+
+    fn is_cleared(&self) -> bool {
+        let Request { hub, chain, stamp } = &self.request;
+        hub.state.lock().marks.voids(chain.namespace.owner, *stamp)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
     hub::Hub,
     service::{Loading, Staging},
     state::{State, TierSet},
-    tier::{CALL_BYTES, Flight, fly},
+    tier::{CALL_BYTES, Flight, borrow, fly},
 };
 
 /// The most chunks in the window, which bounds one hold of the lock.
@@ -47,6 +47,8 @@ pub(super) struct Load {
     /// The tiers that have turned a chunk away, and so have no use for those after it.
     full: TierSet,
     staging: Option<Arc<dyn Staging>>,
+    /// The tiers whose records it takes in place. There are none unless it borrows.
+    lenders: TierSet,
 }
 
 #[async_trait]
@@ -75,7 +77,7 @@ impl Loading for Load {
 }
 
 impl Load {
-    pub(super) fn new(request: Request, rest: Range<usize>) -> Self {
+    pub(super) fn new(request: Request, rest: Range<usize>, lenders: TierSet) -> Self {
         let (failed, full) = (TierSet::NONE, TierSet::NONE);
         Self {
             request,
@@ -85,6 +87,7 @@ impl Load {
             failed,
             full,
             staging: None,
+            lenders,
         }
     }
 
@@ -171,7 +174,9 @@ impl Load {
         let (hub, is_first) = (&self.request.hub, self.window.is_empty());
         let failed = if is_first { self.failed } else { TierSet::NONE };
         let (holders, len) = state.index.find(&key).ok_or(Obstacle::Gone)?;
-        for tier in ((holders & state.ready) - failed).iter() {
+        let usable = (holders & state.ready) - failed;
+        // A loan needs no copy, so it comes before even a faster tier.
+        for tier in (usable & self.lenders).iter().chain((usable - self.lenders).iter()) {
             if let Some(chunk) = state.unwritten(&key) {
                 let source = Source::Memory { tier, payload: chunk.payload.clone() };
                 return if chunk.is_on_device() {
@@ -189,10 +194,16 @@ impl Load {
             }
             let can_join = |flight: &&Arc<Flight>| match (&flight.staging, &self.staging) {
                 (Some(theirs), ours) => ours.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, theirs)),
-                (None, _) => true,
+                (None, _) => !flight.is_loan || self.lenders.contains(tier),
             };
             if let Some(flight) = state.lanes[tier].flights.get(&key).filter(can_join) {
                 return Ok((Source::Flight(flight.clone()), len));
+            }
+            if self.lenders.contains(tier) {
+                let flight = Flight::book_loan(state, tier, key);
+                batch.make_room(tier, len);
+                batch.loans.push((key, flight.clone()));
+                return Ok((Source::Flight(flight), len));
             }
             let may_read = is_first || state.lanes[tier].reading < hub.window;
             let staging = self
@@ -210,7 +221,8 @@ impl Load {
             };
             let into = into.ok_or(Obstacle::NoBuffer(len))?;
             let (read, flight) = Flight::book(state, tier, Read { key, into }, staging);
-            batch.add(read, flight.clone());
+            batch.make_room(tier, len);
+            batch.reads.push((read, flight.clone()));
             return Ok((Source::Flight(flight), len));
         }
         Err(Obstacle::Gone)
@@ -263,7 +275,9 @@ impl Load {
         state.lanes[from].totals.hit_bytes += len as u64;
         state.emit(Change::Hit, from, key, len);
         state.lanes[from].totals.direct_chunks += u64::from(chunk.is_on_device());
-        self.full = self.full | self.spread(&mut state, from, chunk);
+        if !self.lenders.contains(from) {
+            self.full = self.full | self.spread(&mut state, from, chunk);
+        }
         drop(state);
         self.window_bytes -= self.window.pop_front().map_or(0, |(_, len)| len as u64);
         self.rest.start += 1;
@@ -272,37 +286,40 @@ impl Load {
     }
 }
 
-/// Neighbouring reads from one tier. They start when it is full, and when it drops.
+/// Neighbouring reads or loans from one tier. They start when it is full, and when it drops.
 struct Batch<'a> {
     hub: &'a Arc<Hub>,
+    tier: usize,
     reads: Vec<(Read, Arc<Flight>)>,
+    loans: Vec<(Key, Arc<Flight>)>,
     bytes: usize,
 }
 
 impl<'a> Batch<'a> {
     fn new(hub: &'a Arc<Hub>) -> Self {
-        Self { hub, reads: Vec::new(), bytes: 0 }
+        Self { hub, tier: 0, reads: Vec::new(), loans: Vec::new(), bytes: 0 }
     }
 
-    fn add(&mut self, read: Read, flight: Arc<Flight>) {
-        if self.tier() != Some(flight.tier)
+    /// Prepares for one more chunk, of `len` bytes from `tier`.
+    fn make_room(&mut self, tier: usize, len: usize) {
+        if self.tier != tier
             || self.bytes >= CALL_BYTES
-            || self.reads.len() >= self.hub.tiers[flight.tier].max_batch()
+            || self.reads.len() + self.loans.len() >= self.hub.tiers[tier].max_batch()
         {
             self.start();
         }
-        self.bytes += read.into.len();
-        self.reads.push((read, flight));
-    }
-
-    fn tier(&self) -> Option<usize> {
-        self.reads.first().map(|(_, flight)| flight.tier)
+        self.tier = tier;
+        self.bytes += len;
     }
 
     fn start(&mut self) {
-        if let Some(tier) = self.tier() {
-            self.bytes = 0;
-            self.hub.runtime.spawn(fly(self.hub.clone(), tier, mem::take(&mut self.reads)));
+        let Self { hub, tier, .. } = *self;
+        self.bytes = 0;
+        if !self.reads.is_empty() {
+            hub.runtime.spawn(fly(hub.clone(), tier, mem::take(&mut self.reads)));
+        }
+        if !self.loans.is_empty() {
+            hub.runtime.spawn(borrow(hub.clone(), tier, mem::take(&mut self.loans)));
         }
     }
 }

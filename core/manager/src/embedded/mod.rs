@@ -3,6 +3,7 @@
 mod clear;
 mod hand_down;
 mod lease;
+mod lenders;
 mod load;
 mod resize;
 mod room;
@@ -12,15 +13,15 @@ mod verify;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, ErrorKind, Result, Storage, async_trait};
+use kvrack_backend::{Error, ErrorKind, Hint, Key, Result, Storage, async_trait};
 use kvrack_memory::Pool;
 use tokio::sync::OnceCell;
 
 use self::{lease::Lease, store::Store, survey::Survey};
 use crate::{
-    Chain, Resized, Scope, Status, Verified, Wait,
+    Chain, Namespace, Resized, Scope, Status, Verified, Wait,
     hub::{Hub, closed},
-    service::{Leased, Service, Storing},
+    service::{Glimpse, Leased, Service, Storing},
     state::State,
     tier::Tier,
 };
@@ -94,6 +95,18 @@ impl Service for Embedded {
             self.hub.runtime.spawn(close(self.hub.clone())).await.map_err(|_| closed())?
         };
         self.closed.get_or_init(close).await.clone()
+    }
+
+    async fn hint(&self, keys: &[Key], hint: Hint) {
+        lenders::hint(&self.hub, keys, hint).await;
+    }
+
+    async fn glimpse(&self, namespace: &Namespace, bytes: usize) -> Result<Vec<Glimpse>> {
+        lenders::glimpse(&self.hub, namespace, bytes).await
+    }
+
+    fn holds(&self, key: &Key) -> bool {
+        self.hub.state.lock().index.find(key).is_some()
     }
 
     fn pool(&self) -> Option<&Pool> {

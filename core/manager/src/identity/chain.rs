@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use kvrack_backend::{Error, Key, Result};
 
-use super::{Group, MAX_GROUPS, MAX_RANKS, MAX_TOKENS, Namespace, Owner};
+use super::{Group, MAX_GROUPS, MAX_RANKS, MAX_TOKENS, Namespace, Owner, key_after};
 use crate::chunk::take;
 
 /// Which of the ranks of a chunk a record is.
@@ -132,6 +132,15 @@ impl Chain {
     pub(crate) fn parent(&self, index: usize) -> Option<Key> {
         self.keys.get(index.checked_sub(1)?).copied().filter(|_| self.needs_prefix())
     }
+}
+
+/// The first `chunks` chunks of a chain of tokens, and then one for `tail`, unless that is empty.
+/// It may have fewer tokens than a chunk.
+pub fn with_tail(chain: &Chain, chunks: usize, tail: &[u32]) -> Chain {
+    let keys = chain.keys.get(..chunks).unwrap_or(&chain.keys);
+    let parent = *keys.last().unwrap_or(&chain.namespace.root);
+    let last = (!tail.is_empty()).then(|| key_after(parent, tail));
+    Chain { keys: keys.iter().copied().chain(last).collect(), ..chain.clone() }
 }
 
 /// The chain as bytes, for another process. The namespace's fields are left out.

@@ -50,6 +50,12 @@ impl Owner {
     }
 }
 
+/// The key of the chunk with these tokens that follows `parent`.
+pub fn key_after(parent: Key, tokens: &[u32]) -> Key {
+    const { assert!(cfg!(target_endian = "little"), "keys hash tokens as little-endian") };
+    Key::new(hash(Domain::Tokens, &[parent.as_bytes(), bytemuck::cast_slice(tokens)]))
+}
+
 fn short(hash: [u8; 32]) -> u64 {
     u64::from_le_bytes(hash.as_chunks().0[0])
 }
@@ -232,11 +238,9 @@ impl Namespace {
 
     /// A key for each full chunk of a prompt. Each depends on all tokens up to its end.
     pub fn chain(&self, tokens: &[u32]) -> Result<Chain> {
-        const { assert!(cfg!(target_endian = "little"), "keys hash tokens as little-endian") };
         check_prompt(tokens.len())?;
-        let chunks = tokens.chunks_exact(self.chunk_tokens).map(bytemuck::cast_slice::<_, u8>);
-        let keys = chunks.scan(self.root, |key, chunk| {
-            *key = Key::new(hash(Domain::Tokens, &[key.as_bytes(), chunk]));
+        let keys = tokens.chunks_exact(self.chunk_tokens).scan(self.root, |key, chunk| {
+            *key = key_after(*key, chunk);
             Some(*key)
         });
         Ok(Chain::new(self, keys.collect(), true))

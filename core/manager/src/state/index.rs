@@ -143,6 +143,15 @@ impl Index {
         held.map(|(key, _)| key).collect()
     }
 
+    /// The chunks of a tier that may be `owner`'s.
+    pub(crate) fn keys_of(&self, owner: Owner, tier: usize) -> impl Iterator<Item = Key> {
+        let chosen = self.entries.iter_from(0).filter(move |(.., entry)| {
+            (entry.model, entry.tenant) == (owner.model as u32, owner.tenant as u32)
+                && entry.holders.contains(tier)
+        });
+        chosen.map(|(_, key, _)| Key::new(*key))
+    }
+
     /// Adds a chunk to a tier, which may overfill it. `restored` says that the tier had it at start.
     /// It is refused if the tier has it, if another tier has it with another length, or if its
     /// record has outlived the `ttl`.

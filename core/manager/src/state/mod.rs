@@ -81,6 +81,8 @@ pub(crate) struct Lane {
     pub(crate) recovered: bool,
     /// The reads under way, for others to join. One whose chunk has left the tier is not listed.
     pub(crate) flights: HashMap<Key, Arc<Flight>>,
+    /// The chunks whose records have been lent, and so checked, since they entered the tier.
+    pub(crate) checked: HashSet<Key>,
     /// The records that were found damaged at start, until a verification has told of them.
     pub(crate) lost_at_start: u64,
     /// The bytes of reads that have not ended, on time or late.
@@ -161,6 +163,7 @@ impl State {
         lane.queue.remove(key);
         lane.metas.remove(key.as_bytes());
         lane.flights.remove(&key);
+        lane.checked.remove(&key);
         lane.read_failures.remove(&key);
         match reason {
             Reason::Evicted => lane.totals.evicted_chunks += 1,

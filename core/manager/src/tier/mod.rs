@@ -1,6 +1,7 @@
 //! An open backend, and every call that the manager makes to one.
 
 mod drops;
+mod loans;
 mod purge;
 mod reader;
 mod recovery;
@@ -24,6 +25,7 @@ use tokio::task::{self, JoinError, JoinHandle};
 
 pub(crate) use self::{
     drops::follow_drops,
+    loans::borrow,
     reader::{Flight, fly},
     recovery::{most_useful_first, recover},
     renewal::renew,

@@ -18,10 +18,14 @@ pub(crate) struct Flight {
     pub(crate) tier: usize,
     /// The device memory that it reads into, where only loads for that device can join it.
     pub(crate) staging: Option<Arc<dyn Staging>>,
+    /// Whether it borrows the record, which only a load that borrows has a use for.
+    pub(crate) is_loan: bool,
+    /// Whether an earlier loan has checked the payload.
+    pub(super) was_checked: bool,
     /// The record's key in the backend.
-    record: Key,
+    pub(super) record: Key,
     /// Takes the place of another host's stamp, which says nothing about the clears of this one.
-    stamp: Option<Stamp>,
+    pub(super) stamp: Option<Stamp>,
     pub(crate) chunk: SetOnce<Option<Arc<Chunk>>>,
 }
 
@@ -33,12 +37,30 @@ impl Flight {
         read: Read,
         staging: Option<Arc<dyn Staging>>,
     ) -> (Read, Arc<Self>) {
-        let record = state.record_key(tier, read.key);
-        let stamp = state.lanes[tier].is_shared.then(|| state.stamps.next());
-        let flight = Arc::new(Self { tier, staging, record, stamp, chunk: SetOnce::new() });
         state.lanes[tier].reading += read.into.len() as u64;
-        state.lanes[tier].flights.insert(read.key, flight.clone());
+        let flight = Self::list(state, tier, read.key, staging, false);
         (read, flight)
+    }
+
+    /// Lists a loan, which the caller must then pass to [`borrow`](super::borrow).
+    pub(crate) fn book_loan(state: &mut State, tier: usize, key: Key) -> Arc<Self> {
+        Self::list(state, tier, key, None, true)
+    }
+
+    fn list(
+        state: &mut State,
+        tier: usize,
+        key: Key,
+        staging: Option<Arc<dyn Staging>>,
+        is_loan: bool,
+    ) -> Arc<Self> {
+        let record = state.record_key(tier, key);
+        let stamp = state.lanes[tier].is_shared.then(|| state.stamps.next());
+        let was_checked = is_loan && state.lanes[tier].checked.contains(&key);
+        let chunk = SetOnce::new();
+        let flight = Arc::new(Self { tier, staging, is_loan, was_checked, record, stamp, chunk });
+        state.lanes[tier].flights.insert(key, flight.clone());
+        flight
     }
 }
 
@@ -82,16 +104,7 @@ pub(crate) async fn fly(
     let Outcome { result: mut results, overdue } = read.await;
 
     let mut state = hub.state.lock();
-    state.judge(tier, &results, overdue.is_some());
-    for ((key, flight), result) in keys.into_iter().zip(flights).zip(&mut results) {
-        // Otherwise the chunk has left the tier, and what has come in its place did not fail.
-        let listed = &mut state.lanes[tier].flights;
-        if listed.get(&key).is_some_and(|listed| Arc::ptr_eq(listed, &flight)) {
-            listed.remove(&key);
-            settle(&mut state, tier, key, result);
-        }
-        let _ = flight.chunk.set(result.clone().ok().flatten());
-    }
+    land(&mut state, tier, keys.into_iter().zip(flights), &mut results, overdue.is_some());
     match overdue {
         None => state.lanes[tier].reading -= bytes,
         Some(call) => {
@@ -103,6 +116,30 @@ pub(crate) async fn fly(
         }
     }
     results
+}
+
+/// Takes in the results of one call, and gives them to those who wait.
+pub(super) fn land(
+    state: &mut State,
+    tier: usize,
+    flights: impl IntoIterator<Item = (Key, Arc<Flight>)>,
+    results: &mut [Result<Option<Arc<Chunk>>>],
+    overdue: bool,
+) {
+    state.judge(tier, results, overdue);
+    for ((key, flight), result) in flights.into_iter().zip(results) {
+        // Otherwise the chunk has left the tier, and what has come in its place did not fail.
+        let lane = &mut state.lanes[tier];
+        if lane.flights.get(&key).is_some_and(|listed| Arc::ptr_eq(listed, &flight)) {
+            lane.flights.remove(&key);
+            // Another host can replace a shared tier's record at any time.
+            if flight.is_loan && !lane.is_shared && matches!(result, Ok(Some(_))) {
+                lane.checked.insert(key);
+            }
+            settle(state, tier, key, result);
+        }
+        let _ = flight.chunk.set(result.clone().ok().flatten());
+    }
 }
 
 fn settle(state: &mut State, tier: usize, key: Key, result: &mut Result<Option<Arc<Chunk>>>) {
