@@ -58,6 +58,8 @@ pub use kvrack_memory::elastic;
 pub use kvrack_mock as mock;
 #[doc(inline)]
 pub use kvrack_primitives as primitives;
+#[doc(inline)]
+pub use kvrack_radix as radix;
 pub use kvrack_server::connect;
 #[doc(hidden)]
 pub use kvrack_server::ensure_server;
@@ -78,6 +80,7 @@ pub fn builder(config: Config) -> Builder {
         .alias("redis", "valkey")
         .backend(kvrack_cpu::CpuFactory)
         .backend(kvrack_disk::DiskFactory)
+        .backend(kvrack_mmap::MmapFactory)
         .backend(kvrack_mock::MockFactory)
 }
 

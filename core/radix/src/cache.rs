@@ -1,0 +1,189 @@
+//! From a prompt to the cached pages of its longest prefix.
+
+use std::{collections::HashMap, fmt, ops::Range, sync::Arc};
+
+use kvrack_backend::{Buffer, Key, Result};
+use kvrack_lock::Mutex;
+use kvrack_manager::{
+    Chain, Lease, Manager, Namespace, NamespaceBuilder, Wait,
+    service::{self, Glimpse, key_after, with_tail},
+};
+use tokio::sync::OnceCell;
+
+use crate::{Geometry, Sequence, forest::Forest, tree::shared};
+
+/// How many namespaces are remembered as listed. Listing one again only takes time.
+const MAX_LISTED: usize = 4096;
+/// How many records that cannot be had, as in a bypassed tier, one match tries.
+const MAX_PASSED: usize = 8;
+
+/// One model's cached prefixes, for every salt. A clone is another handle to the same cache.
+///
+/// ```
+/// # use kvrack_manager::{Config, Manager, Namespace};
+/// # use kvrack_radix::{Dtype, Geometry, PrefixCache};
+/// # async fn example(manager: &Manager) -> kvrack_backend::Result<()> {
+/// let geometry = Geometry::new(1, 1, 2, Dtype::Bf16, 64);
+/// let cache = PrefixCache::open(manager, Namespace::builder("tiny"), geometry).await?;
+///
+/// let mut sequence = cache.sequence("tenant-a", &[]).await?;
+/// sequence.extend(&[1, 2, 3])?;
+/// sequence.write(0, &[0.5; 6], &[0.25; 6])?;
+/// sequence.publish(3).await?;
+/// assert_eq!(cache.sequence("tenant-a", &[1, 2, 4]).await?.len(), 2);
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct PrefixCache(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) manager: Manager,
+    pub(crate) geometry: Geometry,
+    model: NamespaceBuilder,
+    /// It is taken before the manager's lock.
+    forest: Mutex<Forest>,
+    /// By their roots, the namespaces whose stored records are in the forest or on their way.
+    listed: Mutex<HashMap<Key, Arc<OnceCell<()>>>>,
+}
+
+impl PrefixCache {
+    /// `model` names all but the geometry that decides the KV, such as the weights' revision. Its
+    /// salt and its tokens in a chunk are replaced. It fails if a page does not fit the cache.
+    pub async fn open(
+        manager: &Manager,
+        model: NamespaceBuilder,
+        geometry: Geometry,
+    ) -> Result<Self> {
+        geometry.check()?;
+        let model = model.chunk_tokens(geometry.page_tokens).field("pages", geometry.describe());
+        // A store of nothing refuses all that a later one would.
+        let nothing = model.clone().build()?.chain(&[])?;
+        let page_bytes = geometry.page_bytes(geometry.page_tokens);
+        manager.store(&nothing, 0..0, page_bytes, Wait::Never)?.finish().await?;
+        let (forest, listed) = (Mutex::new(Forest::default()), Mutex::new(HashMap::new()));
+        Ok(Self(Arc::new(Shared { manager: manager.clone(), geometry, model, forest, listed })))
+    }
+
+    /// What it was opened with.
+    pub fn geometry(&self) -> Geometry {
+        self.0.geometry
+    }
+
+    /// How many records the tree has. The manager may have evicted some of them since.
+    pub fn records(&self) -> usize {
+        self.0.forest.lock().records()
+    }
+
+    /// A sequence that holds the longest prefix of `tokens` that is cached under `salt`. An engine
+    /// leaves out its prompt's last token, which it has to compute in any case.
+    ///
+    /// It fails only for a salt or a prompt that is over a limit. All else shortens the prefix.
+    pub async fn sequence(&self, salt: impl AsRef<[u8]>, tokens: &[u32]) -> Result<Sequence> {
+        let Shared { manager, geometry, model, .. } = &*self.0;
+        let (namespace, size) = (model.clone().salt(salt).build()?, geometry.page_tokens);
+        let chain = self.chain(&namespace, tokens)?;
+        self.list(&namespace).await;
+
+        // Records that match from end to end are found by their keys, in any tier.
+        let lease = manager.lookup(&chain).await;
+        let mut pages = self.borrow(&lease, 0..chain.len(), tokens).await;
+        let mut reused = tokens.len().min(pages.len() * size);
+        self.enter(&chain, &tokens[..reused]);
+
+        let (mut leases, rest) = (vec![lease], &tokens[reused..]);
+        if let Some((lease, page, rows)) = self.closest(&chain, pages.len(), rest).await {
+            leases.push(lease);
+            pages.push(page);
+            reused += rows;
+        }
+        Sequence::new(self.clone(), namespace, leases, pages, &tokens[..reused])
+    }
+
+    /// The keys of the pages of `tokens`, a short last one included.
+    pub(crate) fn chain(&self, namespace: &Namespace, tokens: &[u32]) -> Result<Chain> {
+        let full = namespace.chain(tokens)?;
+        Ok(with_tail(&full, full.len(), &tokens[full.len() * self.0.geometry.page_tokens..]))
+    }
+
+    /// Enters the leading pages of `chain`, which have these `tokens`, in the tree.
+    pub(crate) fn enter(&self, chain: &Chain, tokens: &[u32]) {
+        let mut forest = self.0.forest.lock();
+        let pages = tokens.chunks(self.0.geometry.page_tokens).zip(chain.keys()).enumerate();
+        pages.for_each(|(at, (tokens, key))| forest.insert(parent(chain, at), tokens, *key));
+        forest.sweep_if_due(|key| service::of(&self.0.manager).holds(key));
+    }
+
+    /// The leading pages of `range` that can be had, and that carry these `tokens`.
+    async fn borrow(&self, lease: &Lease, range: Range<usize>, tokens: &[u32]) -> Vec<Buffer> {
+        let (geometry, mut load, mut pages) = (self.0.geometry, lease.borrow(range), Vec::new());
+        for expected in tokens.chunks(geometry.page_tokens) {
+            let carried = |page: &Buffer| geometry.read_tokens(page.bytes().ok()?, page.len());
+            match load.next().await {
+                Some(page) if carried(&page).as_deref() == Some(expected) => pages.push(page),
+                _ => break,
+            }
+        }
+        pages
+    }
+
+    /// The record at position `at` of `chain`'s prompt that shares the most rows with `tokens`.
+    async fn closest(
+        &self,
+        chain: &Chain,
+        at: usize,
+        tokens: &[u32],
+    ) -> Option<(Lease, Buffer, usize)> {
+        let Shared { manager, forest, .. } = &*self.0;
+        let (parent, mut passed) = (parent(chain, at), Vec::new());
+        while passed.len() < MAX_PASSED {
+            let (key, carried) = forest.lock().best(parent, tokens, &passed)?;
+            let lease = manager.claim(&with_tail(chain, at, &carried), at..at + 1).await;
+            if let Some(page) = self.borrow(&lease, at..at + 1, &carried).await.pop() {
+                return Some((lease, page, shared(&carried, tokens)));
+            }
+            // Under the lock, so that a record that is stored again just now is not lost.
+            let mut forest = forest.lock();
+            match service::of(manager).holds(&key) {
+                true => passed.push(key),
+                false => forest.remove(parent, &carried),
+            }
+        }
+        None
+    }
+
+    /// Enters what a namespace had stored before its first use. After a failure the next one does.
+    async fn list(&self, namespace: &Namespace) {
+        let Shared { manager, geometry, forest, listed, .. } = &*self.0;
+        let once = {
+            let mut listed = listed.lock();
+            if listed.len() > MAX_LISTED {
+                listed.clear();
+            }
+            listed.entry(service::root(namespace)).or_default().clone()
+        };
+        let list = || async {
+            let glimpses = service::of(manager).glimpse(namespace, geometry.tokens_bytes()).await?;
+            for Glimpse { key, parent, len, start } in glimpses {
+                // The key vouches for the tokens, so the rest of the record is left unread.
+                let tokens = geometry.read_tokens(&start, len);
+                if let Some(tokens) = tokens.filter(|tokens| key_after(parent, tokens) == key) {
+                    forest.lock().insert(parent, &tokens, key);
+                }
+            }
+            Ok(())
+        };
+        let _: Result<_> = once.get_or_try_init(list).await;
+    }
+}
+
+/// The key before position `at`.
+fn parent(chain: &Chain, at: usize) -> Key {
+    chain.keys()[..at].last().copied().unwrap_or(service::root(chain.namespace()))
+}
+
+impl fmt::Debug for PrefixCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PrefixCache({} records, {:?})", self.records(), self.0.geometry)
+    }
+}
