@@ -1,19 +1,47 @@
-//! Paged attention on the CPU.
+//! Causal, grouped-query attention on the CPU, over keys and values that stay in their pages.
+//!
+//! ```
+//! use kvrack_attention::{Address, Dtype, Page, Shape, attend};
+//!
+//! // One page with two rows of one head. Equal keys give the mean of the values.
+//! let (mut keys, mut values) = ([0; 8], [0; 8]);
+//! Dtype::Bf16.encode(&[1.0, 0.0, 1.0, 0.0], &mut keys)?;
+//! Dtype::Bf16.encode(&[2.0, 4.0, 6.0, 8.0], &mut values)?;
+//! let pages = [Page { keys: &keys, values: &values }];
+//! let table = [Address::new(0, 1)?, Address::new(0, 0)?];
+//!
+//! let mut out = [0.0; 2];
+//! attend(&Shape::new(1, 1, 1, 2, Dtype::Bf16), &[0.5, 0.5], &pages, &[&table], &mut out)?;
+//! assert_eq!(out, [4.0, 6.0]);
+//! # Ok::<(), kvrack_attention::Error>(())
+//! ```
 
+mod call;
+mod decode;
 mod dtype;
 mod error;
+mod kernel;
 mod page;
+mod prefill;
 mod shape;
+mod simd;
+#[cfg(test)]
+mod tests;
 
 pub use dtype::Dtype;
 pub use error::Error;
 pub use page::{Address, Page};
 pub use shape::Shape;
 
-/// Causal attention of each table's last `shape.sequence` tokens over that table.
+/// Attends from `queries` to the rows of `pages`, on the threads of rayon's current pool. The
+/// result does not depend on their number.
+///
+/// `queries` and `out` are `[batch, sequence, head, dim]`. Each batch entry has a table, with the
+/// address of each token of its context. Its queries are the table's last `shape.sequence` tokens,
+/// and each sees the table up to itself. No other row has any effect on it.
 ///
 /// # Errors
-/// If a size or an address is wrong.
+/// If a size, a page's length or an address is wrong. `out` is then untouched.
 pub fn attend(
     shape: &Shape,
     queries: &[f32],
@@ -21,27 +49,12 @@ pub fn attend(
     tables: &[&[Address]],
     out: &mut [f32],
 ) -> Result<(), Error> {
-    shape.check(tables.len(), queries.len(), out.len())?;
-    let rows = shape.rows(pages, tables)?;
-    let Shape { sequence, heads, kv_heads, head_dim, dtype, scale } = *shape;
-    for (at, (query, out)) in queries.chunks(head_dim).zip(out.chunks_mut(head_dim)).enumerate() {
-        let table = tables[at / heads / sequence];
-        let table = &table[..=table.len() - sequence + at / heads % sequence];
-        let head = at % heads / (heads / kv_heads);
-        let (mut max, mut sum) = (f32::MIN, 0.0);
-        out.fill(0.0);
-        for address in table {
-            let page = pages[address.page()];
-            let start = (head * rows[address.page()] + address.row()) * head_dim;
-            let read = |bytes: &[u8], d: usize| dtype.decode(&bytes[(start + d) * dtype.size()..]);
-            let score = (0..head_dim).map(|d| query[d] * read(page.keys, d)).sum::<f32>() * scale;
-            let (fade, weight) = ((max - max.max(score)).exp(), (score - max.max(score)).exp());
-            (max, sum) = (max.max(score), sum * fade + weight);
-            for (d, out) in out.iter_mut().enumerate() {
-                *out = *out * fade + weight * read(page.values, d);
-            }
-        }
-        out.iter_mut().for_each(|out| *out /= sum);
-    }
+    let call = call::Call::new(shape, queries, pages, tables, out)?;
+    kernel::best().attend(&call, out);
     Ok(())
+}
+
+/// What [`attend`] uses on this CPU: `avx512`, `avx2`, `neon` or `portable`.
+pub fn instruction_set() -> &'static str {
+    kernel::best().name()
 }
