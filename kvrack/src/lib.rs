@@ -47,6 +47,8 @@ pub mod cli;
 use std::path::Path;
 
 #[doc(inline)]
+pub use kvrack_attention as attention;
+#[doc(inline)]
 pub use kvrack_backend as backend;
 pub use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Key, Result};
 pub use kvrack_connector::{Connector, Layout, PagedMemory, PrefixKeeper};
@@ -64,8 +66,8 @@ pub use kvrack_server::connect;
 #[doc(hidden)]
 pub use kvrack_server::ensure_server;
 
-/// A manager's builder with `cpu`, `disk` and `mock` linked in, and each backend whose cargo feature
-/// is on. Any other type is a plugin.
+/// A manager's builder with `cpu`, `disk`, `mmap` and `mock` linked in, and each backend whose cargo
+/// feature is on. Any other type is a plugin.
 pub fn builder(config: Config) -> Builder {
     let builder = Manager::builder(config);
     #[cfg(feature = "gds")]

@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use kvrack_backend::{
-    Backend, Cursor, Error, ErrorKind, Found, Info, Key, Page, Read, Record, Result, Storage,
-    async_trait,
+    Backend, BufferMut, Cursor, Error, ErrorKind, Found, Info, Key, Page, Read, Record, Result,
+    Storage, async_trait,
 };
 use kvrack_lock::Mutex;
 
@@ -41,6 +41,7 @@ pub(crate) struct MockBackend {
 impl MockBackend {
     pub(crate) fn new(device: Arc<Device>, mut info: Info, config: Config) -> Self {
         info.resizable = info.storage != Storage::Shared;
+        info.lends_records = config.lends;
         Self {
             device,
             info,
@@ -135,6 +136,23 @@ impl MockBackend {
         }
         Ok(Some(found))
     }
+
+    /// A loan is a get into a buffer of its own, so the same gates and faults apply.
+    fn lend_copy(&self, key: Key, faults: Faults) -> Result<Option<Record>> {
+        if !self.config.lends {
+            return Err(Error::new(ErrorKind::Unsupported, "the mock lends only with `lends`"));
+        }
+        let Some(Stored { header, payload }) = self.device.records.lock().get(&key).cloned() else {
+            return Ok(None);
+        };
+        let len = if faults.has(Fault::ShortRead) { payload.len() / 2 } else { payload.len() };
+        let mut copy = BufferMut::zeroed(len);
+        copy.bytes_mut()?.copy_from_slice(&payload[..len]);
+        if faults.has(Fault::Damage) {
+            flip(copy.bytes_mut()?);
+        }
+        Ok(Some(Record { key, header, payload: copy.seal() }))
+    }
 }
 
 #[async_trait]
@@ -155,6 +173,11 @@ impl Backend for MockBackend {
         let bytes = reads.iter().map(|read| self.device.records.lock().len_of(&read.key)).sum();
         let admitted = self.admit(Op::Get, &keys, bytes).await;
         reads.into_iter().zip(admitted).map(|(read, item)| self.read(read, item?)).collect()
+    }
+
+    async fn borrow(&self, keys: Vec<Key>) -> Vec<Result<Option<Record>>> {
+        let admitted = self.admit_keys(Op::Get, &keys).await;
+        keys.into_iter().zip(admitted).map(|(key, item)| self.lend_copy(key, item?)).collect()
     }
 
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {

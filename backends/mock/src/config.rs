@@ -31,6 +31,7 @@ pub(crate) struct Config {
     /// Each fault that can strike, with its probability.
     pub(crate) chances: Vec<(Fault, f64)>,
     pub(crate) late_by: Duration,
+    pub(crate) lends: bool,
     pub(crate) description: Description,
 }
 
@@ -43,6 +44,7 @@ impl Config {
         let device = options.size("capacity")?;
         let seed = options.integer("seed", 0, 0..=u64::MAX)?;
         let late_by = options.duration("late_by", DEFAULT_LATE_BY)?;
+        let lends = options.bool("lends", false)?;
         let section = options.raw("faults")?.cloned().unwrap_or_default();
         let mut shown = options.finish()?;
 
@@ -69,6 +71,7 @@ impl Config {
             seed,
             chances,
             late_by,
+            lends,
             description,
         })
     }

@@ -24,7 +24,7 @@ impl Factory for MockFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Resize]
+        &[Capability::Resize, Capability::Lending]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
@@ -143,10 +143,10 @@ impl Factory for Mock {
 
     fn capabilities(&self) -> &[Capability] {
         match (self.expiry, self.storage) {
-            (None, Storage::Shared) => &[],
-            (None, _) => &[Capability::Resize],
-            (Some(_), Storage::Shared) => &[Capability::Expiry],
-            (Some(_), _) => &[Capability::Expiry, Capability::Resize],
+            (None, Storage::Shared) => &[Capability::Lending],
+            (None, _) => &[Capability::Resize, Capability::Lending],
+            (Some(_), Storage::Shared) => &[Capability::Expiry, Capability::Lending],
+            (Some(_), _) => &[Capability::Expiry, Capability::Resize, Capability::Lending],
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use kvrack_backend::{Error, Options, Result, Settings, show_size};
+use kvrack_backend::{Error, Footprint, Options, Result, Settings, show_size};
 
 use crate::space::footprint;
 
@@ -56,9 +56,12 @@ impl Config {
     }
 }
 
-/// A capacity without its fixed part, unless that leaves too little.
 pub(crate) fn room_in(capacity: u64, folders: usize) -> Result<u64> {
-    let footprint = footprint(folders);
+    room_for(footprint(folders), capacity)
+}
+
+/// A capacity without its fixed part, unless that leaves too little.
+pub fn room_for(footprint: Footprint, capacity: u64) -> Result<u64> {
     let least = footprint.fixed + footprint.of(1);
     if capacity < least {
         let (capacity, least) = (show_size(capacity), least.div_ceil(1024));

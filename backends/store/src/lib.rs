@@ -4,7 +4,8 @@
 //! decides where each payload lies and keeps the table that finds it again. An [`IoEngine`] only
 //! moves payloads between buffers and files. `docs/disk-format.md` describes the files.
 //!
-//! To follow a record, read `backend`, `payloads` and `store`, in that order.
+//! To follow a record, read `backend`, `payloads` and `store`, in that order. The `mmap`
+//! backend has a format of its own, and shares [`LockedFolder`] and the free functions.
 #![forbid(unsafe_code)]
 
 mod area;
@@ -16,6 +17,7 @@ mod extent;
 mod folder;
 mod format;
 mod ledger;
+mod locked;
 mod payloads;
 mod recovery;
 mod resize;
@@ -26,5 +28,8 @@ mod table;
 mod task;
 
 pub use backend::open;
-pub use config::{Config, Direct};
+pub use config::{Config, Direct, room_for};
 pub use engine::{IoEngine, Transfer};
+pub use folder::is_disk_file;
+pub use locked::{LockedFolder, new_store_id, split_file_name};
+pub use task::blocking;

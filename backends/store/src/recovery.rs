@@ -6,15 +6,14 @@ use std::{cmp::Reverse, io, os::unix::fs::FileExt, sync::Arc};
 use kvrack_backend::{Error, Info, Result};
 use kvrack_collections::KeyMap;
 use kvrack_lock::{Mutex, RwLock};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::{
     Config, Direct,
     data::DataFile,
     extent::{Extent, blocks_for},
-    folder::Folder,
     format::{self, BLOCK, Mark, SUPERBLOCK_LEN, Slot},
     ledger::Ledger,
+    locked::{LockedFolder as Folder, new_store_id},
     space::Space,
     store::{Entry, Files, Store, Tables},
     table::{Table, TableFile},
@@ -24,7 +23,7 @@ use crate::{
 /// without its fixed part. Blocks.
 pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<Store> {
     // Every folder is checked before any is written.
-    let locked = config.folders.iter().map(|path| Folder::lock(path));
+    let locked = config.folders.iter().map(|path| Folder::lock_for_table(path));
     let locked = locked.collect::<Result<Vec<_>>>()?;
     let found = locked.iter().map(Folder::store_id).collect::<Result<Vec<_>>>()?;
     let mut recovery = Recovery::new(agree_on_id(&locked, &found)?, room);
@@ -48,11 +47,7 @@ pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<Sto
 /// The id that the folders share. New ones join the store of the others.
 fn agree_on_id(folders: &[Folder], found: &[Option<u64>]) -> Result<u64> {
     let mut stores = folders.iter().zip(found).filter_map(|(folder, id)| Some((folder, (*id)?)));
-    let Some((first, id)) = stores.next() else {
-        let mut random = [0; 8];
-        getrandom(&mut random, GetRandomFlags::empty()).map_err(io::Error::from)?;
-        return Ok(u64::from_le_bytes(random));
-    };
+    let Some((first, id)) = stores.next() else { return new_store_id() };
     match stores.find(|&(_, other)| other != id) {
         None => Ok(id),
         Some((other, _)) => Err(other.error(format!(

@@ -12,9 +12,9 @@ use kvrack_lock::{Mutex, RwLock};
 use crate::{
     data::DataFile,
     extent::Extent,
-    folder::Folder,
     format::{Slot, SlotBytes},
     ledger::Ledger,
+    locked::LockedFolder as Folder,
     space::Space,
     table::{Table, TableFile},
 };

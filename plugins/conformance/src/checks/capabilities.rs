@@ -172,6 +172,7 @@ pub(super) async fn declared_capabilities(subject: &Subject<'_>) -> Outcome {
         (Capability::Expiry, info.expiry.is_some()),
         (Capability::Drops, info.drops_records),
         (Capability::Resize, info.resizable),
+        (Capability::Lending, info.lends_records),
     ];
     let in_info = in_info.into_iter().filter_map(|(capability, has)| has.then_some(capability));
     let declared = subject.factory.capabilities();
@@ -193,6 +194,6 @@ fn read_metrics(subject: &Subject<'_>) -> Outcome<HashMap<String, f64>> {
     Ok(metrics)
 }
 
-fn offered(is_offered: bool) -> Outcome {
+pub(super) fn offered(is_offered: bool) -> Outcome {
     if is_offered { Ok(()) } else { Err(Stop::Skip("the backend does not offer it".to_owned())) }
 }

@@ -3,6 +3,7 @@
 mod capabilities;
 mod concurrency;
 mod conduct;
+mod lending;
 mod records;
 mod recovery;
 
@@ -69,6 +70,9 @@ pub(crate) const CHECKS: &[Check] = checks! {
         Otherwise the manager forgets chunks that still take space.",
     writes capabilities::resize: "A resize keeps every record, whether it succeeds or not, and calls \
         go on during and after it. Otherwise `kvrack resize` loses chunks, or stalls the tier.",
+    writes lending::borrow: "A borrowed record is the stored one, and stays so whatever is hinted, \
+        removed, replaced or closed meanwhile. Otherwise a model attends to bytes that change \
+        after their checksum was checked.",
     reads capabilities::metrics: "Each metric has a name of its own in snake case and a finite \
         value, which never falls if the name ends in `_total`. Otherwise the status leaves it out \
         or misleads.",

@@ -1,0 +1,127 @@
+//! A store as a [`Backend`]. Whatever may wait for the disk runs on a thread that may block.
+
+use std::sync::Arc;
+
+use kvrack_backend::{
+    Backend, Cursor, Error, ErrorKind, Found, Hint, Info, Key, Page, Read, Record, Result,
+    async_trait,
+};
+use kvrack_collections::KeyMap;
+use kvrack_store::blocking;
+use tokio::sync::RwLock;
+
+use crate::{
+    config::{Config, no_capacity, room_in},
+    recovery::recover,
+    space::{FOOTPRINT, Space},
+    store::Store,
+};
+
+pub(crate) struct MmapBackend {
+    info: Info,
+    /// Each call holds a read lock until its work has ended, so `close` waits for them all.
+    store: Arc<RwLock<Option<Store>>>,
+}
+
+impl MmapBackend {
+    pub(crate) async fn open(config: Config) -> Result<Self> {
+        let room = room_in(config.capacity.ok_or_else(no_capacity)?)?;
+        let mut info = Info::new(config.description.storage);
+        (info.footprint, info.resizable, info.lends_records) = (FOOTPRINT, true, true);
+        blocking(move || {
+            let store = match &config.folder {
+                Some(path) => recover(path, &config, room, &mut info)?,
+                None => Store::new(Space::new(None, room, config.blob_size), KeyMap::default(), 0),
+            };
+            Ok(Self { info, store: Arc::new(RwLock::new(Some(store))) })
+        })
+        .await
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.store.clone().read_owned().await;
+        blocking(move || work(store.as_ref().ok_or_else(closed)?)).await
+    }
+
+    async fn each<I: Send + 'static, T: Send + 'static>(
+        &self,
+        items: Vec<I>,
+        work: fn(&Store, I) -> Result<T>,
+        finish: fn(&Store),
+    ) -> Vec<Result<T>> {
+        let count = items.len();
+        let answers = self.run(move |store| {
+            let answers = items.into_iter().map(|item| work(store, item)).collect();
+            finish(store);
+            Ok(answers)
+        });
+        answers.await.unwrap_or_else(|error| (0..count).map(|_| Err(error.clone())).collect())
+    }
+}
+
+#[async_trait]
+impl Backend for MmapBackend {
+    fn info(&self) -> Info {
+        self.info.clone()
+    }
+
+    async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
+        self.each(records, Store::put, Store::sweep).await
+    }
+
+    async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
+        let get =
+            |store: &Store, it: Read| store.page(&it.key).map(|page| page.read(it)).transpose();
+        self.each(reads, get, |_| ()).await
+    }
+
+    async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
+        let store = self.store.read().await;
+        keys.iter().map(|key| Ok(store.as_ref().ok_or_else(closed)?.len_of(key))).collect()
+    }
+
+    async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
+        self.each(keys, |store, key| store.remove(&key), Store::sweep).await
+    }
+
+    async fn scan(&self, cursor: Cursor) -> Result<Page> {
+        self.run(move |store| Ok(store.scan(&cursor))).await
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.run(Store::flush).await
+    }
+
+    async fn resize(&self, capacity: u64) -> Result<()> {
+        self.run(move |store| store.resize(room_in(capacity)?)).await
+    }
+
+    async fn borrow(&self, keys: Vec<Key>) -> Vec<Result<Option<Record>>> {
+        let borrow = |store: &Store, key| {
+            let Some(page) = store.page(&key) else { return Ok(None) };
+            Ok(Some(Record { key, header: page.header.clone(), payload: page.lend(&key)? }))
+        };
+        self.each(keys, borrow, |_| ()).await
+    }
+
+    async fn hint(&self, keys: Vec<Key>, hint: Hint) -> Result<()> {
+        self.run(move |store| {
+            // The kernel may refuse advice, as it does for locked memory.
+            keys.iter().filter_map(|key| store.page(key)).for_each(|page| drop(page.hint(hint)));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn close(&self) -> Result<()> {
+        let mut store = self.store.clone().write_owned().await;
+        blocking(move || store.take().map_or(Ok(()), |store| store.flush())).await
+    }
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the store is closed")
+}

@@ -1,0 +1,80 @@
+//! From settings to a backend.
+
+use std::{path::PathBuf, sync::Arc};
+
+use kvrack_backend::{
+    Backend, Capability, Description, Error, Factory, Result, Settings, Storage, async_trait,
+    show_size,
+};
+
+use crate::{
+    backend::MmapBackend,
+    blob::BLOCK,
+    space::{FOOTPRINT, LARGEST_BLOB},
+};
+
+const DEFAULT_BLOB_SIZE: u64 = 64 << 20;
+
+/// The backend type `mmap`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MmapFactory;
+
+#[async_trait]
+impl Factory for MmapFactory {
+    fn name(&self) -> &str {
+        "mmap"
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Resize, Capability::Lending]
+    }
+
+    fn describe(&self, settings: &Settings) -> Result<Description> {
+        Ok(Config::read(settings)?.description)
+    }
+
+    async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(MmapBackend::open(Config::read(settings)?).await?))
+    }
+}
+
+pub(crate) struct Config {
+    pub(crate) tier: String,
+    /// Without one, the blobs are anonymous.
+    pub(crate) folder: Option<PathBuf>,
+    pub(crate) capacity: Option<u64>,
+    pub(crate) blob_size: u64,
+    pub(crate) description: Description,
+}
+
+impl Config {
+    fn read(settings: &Settings) -> Result<Self> {
+        let mut options = settings.options()?;
+        let folder = options.path("path")?;
+        let blob_size = options.size("blob_size")?.unwrap_or(DEFAULT_BLOB_SIZE);
+        let mut shown = options.finish()?;
+        if !(2 * BLOCK..=LARGEST_BLOB).contains(&blob_size) {
+            let problem = format!("must be from 8KiB to {}", show_size(LARGEST_BLOB));
+            return Err(options.error("blob_size", problem));
+        }
+        shown.insert("blob_size".to_owned(), blob_size.into());
+        settings.capacity.map(room_in).transpose()?;
+        let storage = if folder.is_some() { Storage::Persistent } else { Storage::Memory };
+        Ok(Self {
+            tier: settings.tier.clone(),
+            folder,
+            capacity: settings.capacity,
+            blob_size,
+            description: Description::new(storage, shown),
+        })
+    }
+}
+
+/// A capacity without its fixed part, unless that leaves too little.
+pub(crate) fn room_in(capacity: u64) -> Result<u64> {
+    kvrack_store::room_for(FOOTPRINT, capacity)
+}
+
+pub(crate) fn no_capacity() -> Error {
+    Error::config("capacity: missing; give the tier one, such as 4GiB")
+}

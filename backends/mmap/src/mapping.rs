@@ -1,0 +1,102 @@
+//! A file mapped for reading.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::c_void,
+    fs::File,
+    io,
+    ops::Range,
+    os::unix::fs::FileExt,
+    ptr::{self, NonNull},
+    slice,
+};
+
+use rustix::{
+    mm::{
+        Advice, MapFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mremap_fixed,
+        munmap,
+    },
+    param::page_size,
+};
+
+/// It hands out addresses and never reads through them itself.
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread.
+unsafe impl Send for Mapping {}
+// SAFETY: no method changes a byte that is mapped.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub(crate) fn of(file: &File, len: u64) -> io::Result<Self> {
+        let len = (len as usize).max(1);
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start =
+            unsafe { mmap(ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, file, 0) };
+        Self::at(start?, len)
+    }
+
+    fn at(start: *mut c_void, len: usize) -> io::Result<Self> {
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
+    }
+
+    /// The address of `bytes`, which must lie within the mapping.
+    pub(crate) fn span(&self, bytes: &Range<u64>) -> NonNull<[u8]> {
+        assert!(bytes.start <= bytes.end && bytes.end <= self.len as u64);
+        // SAFETY: the offset is within the mapping.
+        let start = unsafe { self.start.add(bytes.start as usize) };
+        NonNull::slice_from_raw_parts(start, (bytes.end - bytes.start) as usize)
+    }
+
+    /// Starts to read `bytes` into RAM.
+    pub(crate) fn prefetch(&self, bytes: &Range<u64>) -> io::Result<()> {
+        let (start, pages) = self.pages_around(bytes);
+        // SAFETY: the range is mapped, and this advice changes no byte.
+        Ok(unsafe { madvise(start, pages.len(), Advice::WillNeed) }?)
+    }
+
+    /// Takes `bytes` out of the resident set.
+    ///
+    /// # Safety
+    ///
+    /// No part of the mapping is [detached](Self::detach), as that part would become zeros.
+    pub(crate) unsafe fn release(&self, bytes: &Range<u64>) -> io::Result<()> {
+        let (start, pages) = self.pages_around(bytes);
+        // SAFETY: the range is mapped and shared, so the next read finds its bytes in the file.
+        Ok(unsafe { madvise(start, pages.len(), Advice::LinuxDontNeed) }?)
+    }
+
+    /// Puts a private copy in place of `bytes`, which then outlast any change to `file`, the file
+    /// that is mapped. Readers notice nothing.
+    pub(crate) fn detach(&self, file: &File, bytes: &Range<u64>) -> io::Result<()> {
+        let (start, pages) = self.pages_around(bytes);
+        let (len, access) = (pages.len(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let copy = unsafe { mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }?;
+        let owner = Self::at(copy, len)?;
+        // SAFETY: the copy is `len` writable zeros that nothing else knows of.
+        let into = unsafe { slice::from_raw_parts_mut(copy.cast(), len) };
+        file.read_exact_at(into, pages.start as u64)?;
+        // SAFETY: it replaces, in one step, pages of this mapping with pages of the same bytes.
+        unsafe { mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, start) }?;
+        std::mem::forget(owner);
+        Ok(())
+    }
+
+    /// The system's pages may be larger than a block.
+    fn pages_around(&self, bytes: &Range<u64>) -> (*mut c_void, Range<usize>) {
+        let start = bytes.start as usize / page_size() * page_size();
+        let end = (bytes.end as usize).next_multiple_of(page_size()).min(self.len);
+        (self.span(&(start as u64..end as u64)).cast().as_ptr(), start..end)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: whoever reads through a span keeps the mapping alive meanwhile.
+        let _ = unsafe { munmap(self.start.cast().as_ptr(), self.len) };
+    }
+}

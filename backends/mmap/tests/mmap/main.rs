@@ -1,0 +1,4 @@
+//! The mmap backend on real files and in anonymous memory.
+#![cfg(test)]
+
+mod conformance;
