@@ -8,6 +8,7 @@ mod eviction;
 mod hearsay;
 mod hooks;
 mod identity;
+mod lending;
 mod outages;
 mod parts;
 mod pressure;

@@ -1,0 +1,8 @@
+//! The prefix cache's promises, held against the mock and against `mmap`.
+#![cfg(test)]
+
+mod mapped;
+mod matching;
+mod random;
+mod rig;
+mod sequences;
