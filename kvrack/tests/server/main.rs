@@ -1,6 +1,7 @@
 //! The server and its clients, with real processes and sockets.
 #![cfg(test)]
 
+mod borrowing;
 mod crash;
 mod deaths;
 mod flushing;

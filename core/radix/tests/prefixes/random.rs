@@ -36,7 +36,7 @@ async fn every_match_is_the_longest_and_has_the_right_bytes() {
             let expected = naive(&rig, &published, salt, &tokens);
             let mut sequence = find(&cache, salt, &tokens).await;
             assert_eq!(sequence.len(), expected, "seed {seed}, step {step}: {tokens:?}");
-            inside_pages += usize::from(expected % size > 0 && expected < tokens.len());
+            inside_pages += usize::from(!expected.is_multiple_of(size) && expected < tokens.len());
 
             compute(rig.geometry, &mut sequence, salt, &tokens);
             check(rig.geometry, &sequence, salt);
