@@ -57,7 +57,7 @@ impl Config {
             let problem = format!("must be from 8KiB to {}", show_size(LARGEST_BLOB));
             return Err(options.error("blob_size", problem));
         }
-        shown.insert("blob_size".to_owned(), blob_size.into());
+        shown.insert("blob_size".to_owned(), show_size(blob_size).into());
         settings.capacity.map(room_in).transpose()?;
         let storage = if folder.is_some() { Storage::Persistent } else { Storage::Memory };
         Ok(Self {

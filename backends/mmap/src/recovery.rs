@@ -40,11 +40,13 @@ pub(crate) fn recover(path: &Path, config: &Config, room: u64, info: &mut Info) 
         let name = folder.blob_name(number);
         let scan = Scan::of(&folder, number).map_err(|it| folder.locked.unusable(&name, it))?;
         let entry = listed.extract_if(.., |it| it.file == name).last();
-        if let Some(entry) = entry.filter(|it| it.bytes > scan.blob.len) {
-            let lost = entry.pages.saturating_sub(scan.found.len() as u32).max(scan.damaged);
-            report(format!("{name} is cut short; records lost: {lost}"), lost);
-        } else if scan.damaged > 0 {
-            report(format!("{name} is damaged; records lost: {}", scan.damaged), scan.damaged);
+        let (bytes, pages) = entry.map_or((0, 0), |it| (it.bytes, it.pages));
+        let is_short = scan.blob.len < bytes;
+        // Without damage, what the index has over the blob was removed since the last flush.
+        if is_short || scan.damaged > 0 {
+            let lost = pages.saturating_sub(scan.found.len() as u32).max(scan.damaged);
+            let state = if is_short { "cut short" } else { "damaged" };
+            report(format!("{name} is {state}; records lost: {lost}"), lost);
         }
         scans.push(scan);
     }

@@ -2,13 +2,16 @@
 #![cfg(test)]
 
 mod capacity;
+mod churn;
 mod conformance;
 mod crash;
 mod damage;
 mod folders;
 mod format;
+mod kill;
 mod model;
 mod refusals;
 mod resize;
 mod rig;
+mod seccomp;
 mod subject;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kvrack_backend::ErrorKind;
 use serde_json::json;
 
-use crate::rig::{Disk, KIB, MIB, Sample, folder, samples, usage};
+use crate::rig::{Disk, KIB, MIB, Sample, folder, usage};
 
 fn agrees_with_a_map(seed: u64, io: &str, folders: usize) {
     let (folder, mut random) = (folder(), fastrand::Rng::with_seed(seed));
@@ -71,33 +71,4 @@ fn one_folder_with_the_best_engine_agrees_with_a_map() {
 #[test]
 fn three_folders_with_threads_agree_with_a_map() {
     agrees_with_a_map(2, "threads", 3);
-}
-
-#[test]
-fn readers_see_whole_records_while_others_churn_a_full_store() {
-    let (folder, capacity) = (folder(), 4 * MIB);
-    let disk = Disk::open(&folder, capacity);
-    let len_of = |number: u64| [100, 100, 20 * KIB, MIB / 2][number as usize / 400];
-    std::thread::scope(|scope| {
-        for seed in 0..4 {
-            let (disk, mut random) = (&disk, fastrand::Rng::with_seed(seed));
-            scope.spawn(move || {
-                for _ in 0..100 {
-                    let first = random.u64(..80) * 20;
-                    let count = if len_of(first) > 100 { 2 } else { 20 };
-                    let batch = samples(first..first + count, len_of(first));
-                    let mut errors = disk.try_put(&batch).into_iter().filter_map(Result::err);
-                    assert_eq!(errors.find(|error| error.kind() != ErrorKind::Full), None);
-                    let others: Vec<_> = (0..1600).step_by(20).map(|it| (it, len_of(it))).collect();
-                    let others = random.choose_multiple(others, 8);
-                    assert!(disk.get(&others).iter().all(Result::is_ok));
-                    disk.remove(&others);
-                }
-            });
-        }
-    });
-    assert!(usage(&folder) <= capacity);
-    let held = disk.scan();
-    drop(disk);
-    Disk::open(&folder, capacity).assert_holds(&held);
 }

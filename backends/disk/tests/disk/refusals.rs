@@ -3,40 +3,14 @@
 //! The refusals are real. A seccomp filter makes them, on a thread that the test starts for it and
 //! on the threads that this one starts.
 
-use std::{env::consts::ARCH, thread};
-
 use kvrack_backend::ErrorKind;
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
-};
+use seccompiler::SeccompCmpOp;
 use serde_json::json;
 
-use crate::rig::{Disk, KIB, MIB, assert_says, folder, samples, slot_at, usage};
-
-/// Runs `test` where `call` fails with `errno`: always, or when one argument compares so.
-fn refusing(
-    call: i64,
-    when: Option<(u8, SeccompCmpOp, usize)>,
-    errno: i32,
-    test: impl Fn() + Sync,
-) {
-    let rule = when.map(|(argument, comparison, value)| {
-        let condition =
-            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value as u64);
-        SeccompRule::new(vec![condition.unwrap()]).unwrap()
-    });
-    let (rules, refuse) =
-        ([(call, Vec::from_iter(rule))].into(), SeccompAction::Errno(errno as u32));
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, ARCH.try_into().unwrap());
-    let program: BpfProgram = filter.unwrap().try_into().unwrap();
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            seccompiler::apply_filter(&program).unwrap();
-            test();
-        });
-    });
-}
+use crate::{
+    rig::{Disk, KIB, MIB, assert_says, folder, samples, slot_at, usage},
+    seccomp::refusing,
+};
 
 /// With `auto` it works and says so. With `key` set to `demand` it does not start.
 fn assert_falls_back(notice: &str, key: &str, demand: &str) {
