@@ -24,7 +24,7 @@ static const kvrack_host_t *host;
 static char options[256];
 static record_t records[4096];
 static size_t count;
-static uint8_t *last_target, last_byte;
+static uint8_t *last_target, last_byte, *last_loan;
 static bool is_registered, has_told;
 static _Atomic bool must_forget;
 
@@ -172,6 +172,26 @@ static kvrack_status_t resize(kvrack_instance_t *, uint64_t) {
   return STATUS(OK);
 }
 
+static kvrack_status_t borrow(kvrack_instance_t *, const uint8_t (*keys)[32], size_t key_count,
+                              kvrack_loan_t *out) {
+  for (size_t i = 0; i < key_count; i++) {
+    const record_t *record = find(keys[i]);
+    if (!record) continue;
+    last_loan = memcpy(malloc(record->len), record->payload, record->len);
+    out[i] = (kvrack_loan_t){.header = {record->header, record->header_len},
+                             .payload = {BUG("lends_null") ? NULL : last_loan, record->len},
+                             .handle = (uintptr_t)last_loan};
+  }
+  return STATUS(OK);
+}
+
+static void give_back(kvrack_instance_t *, uint64_t handle) { free((void *)(uintptr_t)handle); }
+
+static kvrack_status_t hint(kvrack_instance_t *, const uint8_t (*)[32], size_t, uint32_t advice) {
+  if (advice == KVRACK_HINT_PURGE && BUG("purges_a_loan")) *last_loan ^= 1;
+  return STATUS(OK);
+}
+
 static const kvrack_extension_t *extension(kvrack_instance_t *instance, kvrack_bytes_t name) {
   static const kvrack_segments_t segments = {register_segment, unregister_segment};
   static const kvrack_expiry_t expiry = {lifetime_ms};
@@ -179,6 +199,7 @@ static const kvrack_extension_t *extension(kvrack_instance_t *instance, kvrack_b
   static const kvrack_metrics_t metrics = {read_metrics};
   static const kvrack_drops_t drops = {take_drops};
   static const kvrack_resize_t resizes = {resize};
+  static const kvrack_lending_t lending = {borrow, give_back, hint};
 #define OFFER(id, table)                                                     \
   if (name.len == strlen(id) && memcmp(name.data, id, name.len) == 0) \
   return (const kvrack_extension_t *)&table
@@ -187,6 +208,7 @@ static const kvrack_extension_t *extension(kvrack_instance_t *instance, kvrack_b
   OFFER(KVRACK_EXTENSION_PURGE, purges);
   OFFER(KVRACK_EXTENSION_METRICS, metrics);
   OFFER(KVRACK_EXTENSION_RESIZE, resizes);
+  OFFER(KVRACK_EXTENSION_LENDING, lending);
   /* The host asks without an instance before there are options, so this bug has a variable. */
   if (!instance && getenv("KVRACK_TEST_HIDE_DROPS")) return NULL;
   OFFER(KVRACK_EXTENSION_DROPS, drops);

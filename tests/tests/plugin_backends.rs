@@ -53,10 +53,41 @@ async fn disk_conforms() {
     kvrack_conformance::run(&load("disk"), &settings).await.assert_passed();
 }
 
+#[tokio::test]
+async fn mmap_conforms_and_lends() {
+    let dir = tempdir().unwrap();
+    for options in [json!({}), json!({"path": dir.path()})] {
+        let report = kvrack_conformance::run(&load("mmap"), &settings(options)).await;
+        report.assert_passed();
+        assert!(report.passed.contains(&"borrow"), "{report}");
+    }
+}
+
+#[tokio::test]
+async fn a_loan_crosses_with_no_copy_and_holds_its_space_and_its_instance() {
+    let (backend, key) =
+        (load("mmap").open(&settings(json!({}))).await.unwrap(), Key::new([1; 32]));
+    let footprint = backend.info().footprint;
+    backend.resize(footprint.fixed + footprint.of(5000)).await.unwrap();
+    let borrow = async || backend.borrow(vec![key]).await.remove(0).unwrap().unwrap().payload;
+    assert_eq!(backend.put(record(1, 1)).await, [Ok(())]);
+    let loans = [borrow().await, borrow().await];
+    assert_eq!(loans[0].span(), loans[1].span());
+    assert_eq!(backend.remove(vec![key]).await, [Ok(())]);
+    assert_eq!(backend.put(record(1, 2)).await.remove(0).unwrap_err().kind(), ErrorKind::Full);
+    drop(loans);
+    assert_eq!(backend.put(record(1, 2)).await, [Ok(())]);
+
+    let loan = borrow().await;
+    backend.close().await.unwrap();
+    drop(backend);
+    assert_eq!(loan.bytes().unwrap(), [2; 5000]);
+}
+
 /// With a latency, every call waits on a timer of the plugin's runtime.
 #[tokio::test]
 async fn mock_conforms() {
-    kvrack_conformance::run(&load("mock"), &settings(json!({"latency": "1us"})))
+    kvrack_conformance::run(&load("mock"), &settings(json!({"latency": "1us", "lends": true})))
         .await
         .assert_passed();
 }

@@ -12,6 +12,7 @@
 // - Tables, and the names in them, are valid until the process ends. A plugin is never unloaded.
 // - An argument, and all that it points to, is valid until the function returns.
 // - The bytes of a kvrack_span_t are valid until the plugin completes the call.
+// - The payload of a kvrack_loan_t is valid until the host gives it back.
 // - What a plugin returns, or writes through an `out` pointer, must stay valid until the same
 //   thread next calls the plugin.
 //
@@ -65,6 +66,9 @@ typedef struct kvrack_extension_t kvrack_extension_t;
 
 // The name of kvrack_resize_t.
 #define KVRACK_EXTENSION_RESIZE "kvrack.resize.1"
+
+// The name of kvrack_lending_t.
+#define KVRACK_EXTENSION_LENDING "kvrack.lending.1"
 
 // The name of kvrack_steps_t.
 #define KVRACK_EXTENSION_STEPS "kvrack.steps.1"
@@ -177,6 +181,12 @@ typedef struct kvrack_extension_t kvrack_extension_t;
 
 // Every step.
 #define KVRACK_LOG_TRACE 5
+
+// The records will be read soon, so bring them into RAM.
+#define KVRACK_HINT_PREFETCH 1
+
+// They will not, so their RAM is better used for something else. They stay stored, and lent.
+#define KVRACK_HINT_PURGE 2
 
 // The tier took the chunk, or was found to have it.
 #define KVRACK_CHANGE_STORED 1
@@ -480,6 +490,38 @@ typedef struct {
   // fit. After a failure the old capacity holds. It may block, and requests go on meanwhile.
   kvrack_status_t (*resize)(kvrack_instance_t *instance, uint64_t capacity);
 } kvrack_resize_t;
+
+// One record on loan to the host. It arrives as that of an absent key.
+typedef struct {
+  // Only success makes it a loan.
+  kvrack_status_t status;
+  // As it was stored.
+  kvrack_bytes_t header;
+  // It stays valid and unchanged until it is given back, even if the record is removed or
+  // replaced, or the instance closed.
+  kvrack_bytes_t payload;
+  // Any number, which `give_back` gets.
+  uint64_t handle;
+} kvrack_loan_t;
+
+// For a backend whose records can be read where they lie, in host memory.
+typedef struct {
+  // Fills in one loan for each of `count` keys. A failure is that of every key, and lends
+  // nothing. It may block.
+  kvrack_status_t (*borrow)(kvrack_instance_t *instance,
+                            const uint8_t (*keys)[32],
+                            size_t count,
+                            kvrack_loan_t *out);
+  // Ends a loan. It comes once for each, perhaps after a close, and before the instance is
+  // released. It must not block.
+  void (*give_back)(kvrack_instance_t *instance, uint64_t handle);
+  // Advice, one of KVRACK_HINT_*, which changes no byte. An unknown one or an absent key is no error.
+  // It may block, and may be null.
+  kvrack_status_t (*hint)(kvrack_instance_t *instance,
+                          const uint8_t (*keys)[32],
+                          size_t count,
+                          uint32_t hint);
+} kvrack_lending_t;
 
 // The host's side of kvrack_steps_t.
 typedef struct {

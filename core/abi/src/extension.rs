@@ -20,8 +20,15 @@ pub const EXTENSION_METRICS: &str = "kvrack.metrics.1";
 pub const EXTENSION_DROPS: &str = "kvrack.drops.1";
 /// The name of [`Resize`].
 pub const EXTENSION_RESIZE: &str = "kvrack.resize.1";
+/// The name of [`Lending`].
+pub const EXTENSION_LENDING: &str = "kvrack.lending.1";
 /// The name of [`Steps`].
 pub const EXTENSION_STEPS: &str = "kvrack.steps.1";
+
+/// The records will be read soon, so bring them into RAM.
+pub const HINT_PREFETCH: u32 = 1;
+/// They will not, so their RAM is better used for something else. They stay stored, and lent.
+pub const HINT_PURGE: u32 = 2;
 
 /// For a backend that registers memory, as RDMA does. Both functions may block.
 #[repr(C)]
@@ -120,6 +127,50 @@ pub struct Resize {
     /// Takes a new capacity, and keeps every record. Before a shrink the host removes what does not
     /// fit. After a failure the old capacity holds. It may block, and requests go on meanwhile.
     pub resize: Option<unsafe extern "C" fn(instance: *mut Instance, capacity: u64) -> Status>,
+}
+
+/// For a backend whose records can be read where they lie, in host memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Lending {
+    /// Fills in one loan for each of `count` keys. A failure is that of every key, and lends
+    /// nothing. It may block.
+    pub borrow: Option<
+        unsafe extern "C" fn(
+            instance: *mut Instance,
+            keys: *const [u8; 32],
+            count: usize,
+            out: *mut Loan,
+        ) -> Status,
+    >,
+    /// Ends a loan. It comes once for each, perhaps after a close, and before the instance is
+    /// released. It must not block.
+    pub give_back: Option<unsafe extern "C" fn(instance: *mut Instance, handle: u64)>,
+    /// Advice, one of `HINT_*`, which changes no byte. An unknown one or an absent key is no error.
+    /// It may block, and may be null.
+    pub hint: Option<
+        unsafe extern "C" fn(
+            instance: *mut Instance,
+            keys: *const [u8; 32],
+            count: usize,
+            hint: u32,
+        ) -> Status,
+    >,
+}
+
+/// One record on loan to the host. It arrives as that of an absent key.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Loan {
+    /// Only success makes it a loan.
+    pub status: Status,
+    /// As it was stored.
+    pub header: Bytes,
+    /// It stays valid and unchanged until it is given back, even if the record is removed or
+    /// replaced, or the instance closed.
+    pub payload: Bytes,
+    /// Any number, which `give_back` gets.
+    pub handle: u64,
 }
 
 /// For a backend whose calls are coroutines, which can then run on the host's threads. The Rust SDK

@@ -7,7 +7,9 @@ use std::{ffi::c_void, ptr};
 
 use abi_stable::{StableAbi, abi_stability::check_layout_compatibility, type_layout::TypeLayout};
 
-use crate::{Devices, Drops, Expiry, Listener, Metrics, Plugin, Purge, Resize, Segments, Steps};
+use crate::{
+    Devices, Drops, Expiry, Lending, Listener, Metrics, Plugin, Purge, Resize, Segments, Steps,
+};
 
 /// Every table of version 1.0, since [`Plugin`] reaches no extension by its type. This is frozen
 /// too: a later table needs a struct and a symbol of its own.
@@ -22,6 +24,7 @@ struct Tables {
     metrics: Metrics,
     drops: Drops,
     resize: Resize,
+    lending: Lending,
     steps: Steps,
     listener: Listener,
 }

@@ -12,6 +12,7 @@
 //! - Tables, and the names in them, are valid until the process ends. A plugin is never unloaded.
 //! - An argument, and all that it points to, is valid until the function returns.
 //! - The bytes of a [`Span`] are valid until the plugin completes the call.
+//! - The payload of a [`Loan`] is valid until the host gives it back.
 //! - What a plugin returns, or writes through an `out` pointer, must stay valid until the same
 //!   thread next calls the plugin.
 //!

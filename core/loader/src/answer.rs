@@ -112,8 +112,8 @@ pub(crate) unsafe fn text(raw: Bytes, what: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(unsafe { bytes(raw, MAX_TEXT, what) }?).into_owned())
 }
 
-unsafe fn bytes<'a>(raw: Bytes, limit: usize, what: &str) -> Result<&'a [u8]> {
-    // SAFETY: the module's condition, and each caller copies the bytes at once.
+pub(crate) unsafe fn bytes<'a>(raw: Bytes, limit: usize, what: &str) -> Result<&'a [u8]> {
+    // SAFETY: the module's condition, and no caller keeps the bytes for longer than they are valid.
     unsafe { raw.get(limit) }.ok_or_else(|| match raw.len {
         len if len > limit => wrong(format_args!("gave a {what} of {len} bytes, over {limit}")),
         _ => wrong(format_args!("gave a null pointer for a {what}")),

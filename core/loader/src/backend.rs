@@ -5,8 +5,8 @@ use std::{ptr::NonNull, sync::Arc};
 
 use kvrack_abi::{self as abi, Bytes, Item, Span};
 use kvrack_backend::{
-    Backend, Cursor, Found, Info, Key, KeyFilter, Listing, Location, Page, Placement, Purged, Read,
-    Record, Result, Segment, async_trait,
+    Backend, Cursor, Found, Hint, Info, Key, KeyFilter, Listing, Location, Page, Placement, Purged,
+    Read, Record, Result, Segment, async_trait,
 };
 
 use crate::{
@@ -144,6 +144,17 @@ impl Backend for PluginBackend {
     async fn resize(&self, capacity: u64) -> Result<()> {
         let instance = self.instance.clone();
         threads::elsewhere(move || instance.resize(capacity)).await
+    }
+
+    async fn borrow(&self, keys: Vec<Key>) -> Vec<Result<Option<Record>>> {
+        let (instance, count) = (self.instance.clone(), keys.len());
+        let loans = threads::elsewhere(move || instance.borrow(&keys)).await;
+        loans.unwrap_or_else(|error| vec![Err(error); count])
+    }
+
+    async fn hint(&self, keys: Vec<Key>, hint: Hint) -> Result<()> {
+        let instance = self.instance.clone();
+        threads::elsewhere(move || instance.hint(&keys, hint)).await
     }
 
     fn dropped(&self, at_most: usize) -> Vec<Key> {

@@ -41,6 +41,7 @@ pub(crate) fn capabilities(ask: Option<Find>) -> Vec<Capability> {
         (Capability::Metrics, abi::EXTENSION_METRICS),
         (Capability::Drops, abi::EXTENSION_DROPS),
         (Capability::Resize, abi::EXTENSION_RESIZE),
+        (Capability::Lending, abi::EXTENSION_LENDING),
     ];
     all.into_iter().filter(|(_, name)| offers(name)).map(|(capability, _)| capability).collect()
 }
@@ -53,6 +54,7 @@ pub(crate) struct Extensions {
     metrics: Option<abi::Metrics>,
     drops: Option<abi::Drops>,
     resize: Option<abi::Resize>,
+    pub(crate) lending: Option<abi::Lending>,
     pub(crate) resume: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
     pub(crate) takes_cuda: bool,
     pub(crate) expiry: Option<Duration>,
@@ -78,6 +80,8 @@ impl Extensions {
                 metrics: find(ask, raw, abi::EXTENSION_METRICS),
                 drops: find(ask, raw, abi::EXTENSION_DROPS),
                 resize: find(ask, raw, abi::EXTENSION_RESIZE),
+                lending: find::<abi::Lending>(ask, raw, abi::EXTENSION_LENDING)
+                    .filter(|it| it.borrow.is_some() && it.give_back.is_some()),
                 resume: steps.map(|(_, resume)| resume),
                 takes_cuda: takes.is_some_and(|takes| takes(raw, abi::LOCATION_CUDA) != 0),
                 expiry: lifetime.filter(|ms| *ms > 0).map(Duration::from_millis),
@@ -166,7 +170,7 @@ impl Instance {
     }
 }
 
-fn offered<F>(function: Option<F>, table: &str) -> Result<F> {
+pub(crate) fn offered<F>(function: Option<F>, table: &str) -> Result<F> {
     let message = || format!("the plugin does not offer {table}");
     function.ok_or_else(|| Error::new(ErrorKind::Unsupported, message()))
 }

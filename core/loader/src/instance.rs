@@ -117,6 +117,7 @@ impl Instance {
         info.expiry = self.extensions.expiry;
         info.drops_records = self.extensions.drops_records();
         info.resizable = self.extensions.resizable();
+        info.lends_records = self.extensions.lending.is_some();
         Ok(info)
     }
 

@@ -9,6 +9,7 @@ mod calls;
 mod extension;
 mod host;
 mod instance;
+mod lending;
 mod library;
 mod listener;
 mod plugin;

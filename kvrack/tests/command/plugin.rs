@@ -69,6 +69,8 @@ fn a_bug_in_one_rule_fails_that_check_alone() {
         ("purges_too_much", "purge", "get found nothing where a record"),
         ("tells_of_a_false_drop", "drops", "still stored was told as dropped"),
         ("forgets_on_resize", "resize", "get found nothing where a record"),
+        ("purges_a_loan", "borrow", "different from byte 0 on, after a hint"),
+        ("lends_null", "borrow", "gave a null pointer for a payload"),
         ("misnames_a_metric", "metrics", "\"Records\" is not in snake case"),
     ] {
         assert_eq!(
@@ -183,7 +185,8 @@ fn the_list_has_what_loads_and_why_the_rest_does_not() {
     for plugin in [from("libkvrack_broken.so"), from("other.so")] {
         assert_eq!([&plugin["name"], &plugin["interface"]], ["broken", "1.0"]);
         assert_eq!([&plugin["backend"], &plugin["listener"]], [true, false]);
-        let capabilities = json!(["segments", "expiry", "purge", "metrics", "drops", "resize"]);
+        let capabilities =
+            json!(["segments", "expiry", "purge", "metrics", "drops", "resize", "lending"]);
         assert_eq!(plugin["capabilities"], capabilities);
     }
     assert!(from("libkvrack_text.so")["error"].as_str().unwrap().starts_with("not a shared"));

@@ -37,7 +37,7 @@ pub(crate) enum Outcome {
 }
 
 impl Outcome {
-    fn raw(&self) -> abi::Outcome {
+    pub(crate) fn raw(&self) -> abi::Outcome {
         let done = abi::Outcome { status: Status::OK, key: [0; 32], header: Bytes::EMPTY, len: 0 };
         let found = |header: &Header, len| abi::Outcome {
             header: Bytes::new(header.as_bytes()),

@@ -9,6 +9,7 @@ use kvrack_backend::{Capability, Cursor, Info, KeyFilter, Purged, Segment};
 use crate::{
     export::{exported, report},
     instance::Instance,
+    lending::LENDING,
     request::bytes,
     setup::retain,
     task::{Threads, catch},
@@ -51,6 +52,9 @@ pub(crate) unsafe extern "C" fn find(
             }
             abi::EXTENSION_DROPS => (table(&DROPS), has(Capability::Drops, |it| it.drops_records)),
             abi::EXTENSION_RESIZE => (table(&RESIZE), has(Capability::Resize, |it| it.resizable)),
+            abi::EXTENSION_LENDING => {
+                (table(&LENDING), has(Capability::Lending, |it| it.lends_records))
+            }
             // Only a call shows whether a backend has these.
             abi::EXTENSION_PURGE => (table(&PURGE), has(Capability::Purge, |_| true)),
             abi::EXTENSION_METRICS => (table(&METRICS), has(Capability::Metrics, |_| true)),

@@ -11,6 +11,7 @@ mod answer;
 mod export;
 mod extension;
 mod instance;
+mod lending;
 mod listener;
 mod log;
 mod request;

@@ -96,6 +96,6 @@ pub(crate) unsafe fn bytes(raw: &Bytes) -> Result<&[u8]> {
     unsafe { raw.get(usize::MAX) }.ok_or_else(null)
 }
 
-fn null() -> Error {
+pub(crate) fn null() -> Error {
     Error::input("the host passed a null pointer")
 }
