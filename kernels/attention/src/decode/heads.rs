@@ -66,7 +66,8 @@ impl<S: Simd> Heads<S> {
         Part { max: max[head], total, out: simd.lanes(&self.out[head * self.queries.len()..]) }
     }
 
-    /// Takes in `tile`, and meanwhile prefetches `next`: the CPU cannot guess where a page lies.
+    /// Takes in `tile`. The CPU cannot guess where a page lies, so the values are prefetched while
+    /// the keys are read, and the keys of `next` while the values are.
     pub(super) fn absorb(&mut self, dtype: Dtype, tile: &Rows, next: &Rows) {
         match self.count {
             1 => self.absorb_for::<1>(dtype, tile, next),
@@ -90,35 +91,43 @@ impl<S: Simd> Heads<S> {
 
     #[inline(always)]
     fn absorb_as<const N: usize>(&mut self, dtype: Dtype, tile: &Rows, next: &Rows) {
-        self.score::<N>(dtype, &tile.keys[..tile.len], &next.keys[..next.len]);
-        let fade = self.weigh(tile.len);
         let (values, vectors) = (&tile.values[..tile.len], self.queries.len());
+        self.score::<N>(dtype, &tile.keys[..tile.len], values);
+        let fade = self.weigh(tile.len);
         let pairs = values[0].len() / (2 * S::LANES * dtype.size());
-        let mut ahead = next.values[..next.len].chunks(TILE.div_ceil(pairs.max(1)));
+        let mut ahead = next.keys[..next.len].iter();
+        // One key for each row's worth of values: in a burst, the CPU would drop some requests.
+        let mut wait = 1;
         for pair in 0..pairs {
-            self.prefetch(ahead.next().unwrap_or_default());
-            self.gather::<N, 2>(dtype, values, 2 * pair, fade);
+            let simd = self.simd;
+            self.gather::<N, 2>(
+                dtype,
+                values,
+                2 * pair,
+                fade,
+                #[inline(always)]
+                || {
+                    wait -= 1;
+                    if wait == 0 {
+                        wait = pairs;
+                        prefetch(simd, ahead.next().copied().unwrap_or_default());
+                    }
+                },
+            );
         }
         for vector in 2 * pairs..vectors {
-            self.gather::<N, 1>(dtype, values, vector, fade);
-        }
-    }
-
-    #[inline(always)]
-    fn prefetch(&self, rows: &[&[u8]]) {
-        for row in rows {
-            for line in row.chunks(CACHE_LINE) {
-                self.simd.prefetch(&line[0]);
-            }
+            self.gather::<N, 1>(dtype, values, vector, fade, || ());
         }
     }
 
     /// Two keys at a time, for enough independent sums. An odd last one is taken twice.
     #[inline(always)]
-    fn score<const N: usize>(&mut self, dtype: Dtype, keys: &[&[u8]], ahead: &[&[u8]]) {
-        let (simd, step, mut ahead) = (self.simd, S::LANES * dtype.size(), ahead.chunks(2));
-        for (at, pair) in keys.chunks(2).enumerate() {
-            self.prefetch(ahead.next().unwrap_or_default());
+    fn score<const N: usize>(&mut self, dtype: Dtype, keys: &[&[u8]], values: &[&[u8]]) {
+        let (simd, step) = (self.simd, S::LANES * dtype.size());
+        for (at, (pair, values)) in keys.chunks(2).zip(values.chunks(2)).enumerate() {
+            for value in values {
+                prefetch(simd, value);
+            }
             let [a, b] = [pair[0], pair[pair.len() - 1]].map(|key| key.chunks_exact(step));
             let (rest_a, rest_b) = (a.remainder(), b.remainder());
             let mut sums = [[simd.splat(0.0); HEADS]; 2];
@@ -167,10 +176,12 @@ impl<S: Simd> Heads<S> {
         values: &[&[u8]],
         first: usize,
         fade: [f32; HEADS],
+        mut at_each_token: impl FnMut(),
     ) {
         let (simd, step, zero) = (self.simd, S::LANES * dtype.size(), self.simd.splat(0.0));
         let mut sums = [[zero; HEADS]; W];
         for (value, weights) in values.iter().zip(simd.lanes(&self.scores).as_chunks::<HEADS>().0) {
+            at_each_token();
             let (mut loaded, mut spread) = ([zero; W], [zero; HEADS]);
             if W == 1 {
                 loaded[0] = simd.load_padded(dtype, &value[first * step..]);
@@ -205,5 +216,14 @@ fn add_products<S: Simd, const N: usize, const W: usize>(
         for i in 0..W {
             sums[i][head] = simd.mul_add(loaded[i], heads[head], sums[i][head]);
         }
+    }
+}
+
+#[inline(always)]
+fn prefetch<S: Simd>(simd: S, row: &[u8]) {
+    let mut at = 0;
+    while let Some(byte) = row.get(at) {
+        simd.prefetch(byte);
+        at += CACHE_LINE;
     }
 }

@@ -3,6 +3,8 @@
 
 mod heads;
 
+use std::mem;
+
 use rayon::prelude::*;
 
 use self::heads::{HEADS, Heads, Rows, TILE};
@@ -47,7 +49,7 @@ impl Task<'_> {
         let (mut tile, mut next) = (&mut Rows::default(), &mut Rows::default());
         let mut tiles = self.span.chunks(TILE);
         loop {
-            std::mem::swap(&mut tile, &mut next);
+            mem::swap(&mut tile, &mut next);
             let addresses = tiles.next().unwrap_or_default();
             next.fill(addresses.iter().map(|&address| call.row(address, self.kv_head)));
             if !tile.is_empty() {
