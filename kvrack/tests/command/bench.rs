@@ -24,6 +24,26 @@ fn each_figure_stands_beside_its_baseline_and_nothing_is_left_behind() {
 }
 
 #[test]
+fn the_attention_case_measures_only_the_work_that_is_named() {
+    let sandbox = Sandbox::new();
+    for (only, baselines) in [
+        ("decode 8192, Llama-3-8B, bf16, 1 of", &["pages in order", "reading the memory"][..]),
+        ("prefill 2048, SmolLM2, f32, 1 of", &["pages in order"]),
+    ] {
+        let mut command = sandbox.command("bench attention --rounds 1 --data 32MiB --json --only");
+        let rows = Run::of(command.arg(only)).ok().json();
+        assert_eq!(rows.as_array().unwrap().len(), baselines.len());
+        for (row, baseline) in rows.as_array().unwrap().iter().zip(baselines) {
+            assert!(
+                row["work"].as_str().unwrap().starts_with(only) && row["baseline"] == *baseline
+            );
+        }
+    }
+    sandbox.run("bench attention --only f8").ends(2, &["no work has", "try --only"]);
+    sandbox.run("bench disk --only f16").ends(2, &["only for `bench attention`"]);
+}
+
+#[test]
 fn the_gpu_case_checks_its_bytes_on_the_stand_in_and_names_a_threshold() {
     let sandbox = Sandbox::new();
     let mut command = sandbox.command("bench gpu --rounds 1 --data 32MiB --json");

@@ -1,5 +1,6 @@
 //! `kvrack bench`: each figure beside a baseline that is measured in the same run.
 
+mod attention;
 mod audit;
 #[cfg(any(feature = "nixl", all(feature = "s3", feature = "valkey")))]
 mod chunks;
@@ -41,6 +42,8 @@ enum Case {
     Eviction,
     /// Store from and load into paged memory, against memcpy and through a server
     Paged,
+    /// Attend over shuffled pages, against pages in order and against reading the memory
+    Attention,
     /// Store from and load into a GPU, against one pinned copy, and find kernel_threshold
     Gpu,
     /// Write with flush and read cold, against raw O_DIRECT
@@ -60,6 +63,9 @@ pub(super) struct Args {
     /// For `remote`: a config with the tiers to measure
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// For `attention`: only the work with this in its name, such as "decode" or "SmolLM2, bf16"
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
     /// A folder on the disk to measure. The files are removed afterwards
     #[arg(long, value_name = "DIR", default_value = ".")]
     dir: PathBuf,
@@ -140,6 +146,7 @@ impl Case {
             Self::Memory => (0, ""),
             Self::Lookup => (u64::from(args.entries) * 5000, "--entries"),
             Self::Eviction => (u64::from(args.entries) * 200, "--entries"),
+            Self::Attention => ((args.data as u64).saturating_mul(2), "--data"),
             _ => ((args.data as u64).saturating_mul(5), "--data"),
         };
         if let Some(limit) = memory_limit().filter(|limit| needed > *limit) {
@@ -147,6 +154,9 @@ impl Case {
             return Err(Error::input(format!(
                 "this needs {needed} of RAM, and there is {limit}; lower {flag}"
             )));
+        }
+        if args.only.is_some() && args.case != Some(Self::Attention) {
+            return Err(Error::input("--only is only for `bench attention`; leave it out"));
         }
         if args.config.is_some() && args.case.is_some_and(|case| case != Self::Remote) {
             return Err(Error::input("--config is only for `bench remote`; leave it out"));
@@ -184,6 +194,7 @@ impl Case {
             Self::Lookup => lookup::run(args, scratch.path()).await,
             Self::Eviction => eviction::run(args).await,
             Self::Paged => paged::run(args, scratch.path()).await,
+            Self::Attention => attention::run(args).await,
             Self::Gpu => gpu::run(args, scratch.path()).await,
             Self::Disk => disk::against_raw(args, scratch.path()).await,
             Self::Plugin => {
