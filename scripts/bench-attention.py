@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,7 +80,7 @@ def measure(command: str, work: Work, rounds: int) -> list[dict[str, Any]]:
     baselines = torch_timers(work)
     for warm_up in baselines.values():
         warm_up()
-    sides = [("kvrack", lambda: time_kvrack(command, work)), *baselines.items()]
+    sides = list((baselines | {"kvrack": partial(time_kvrack, command, work)}).items())
     times: dict[str, list[float]] = {name: [] for name, _ in sides}
     for _ in range(rounds):
         for name, timer in sides:
