@@ -67,9 +67,13 @@ pub(crate) struct Marks {
 
 impl Marks {
     pub(crate) fn voids(&self, owner: Owner, stamp: Stamp) -> bool {
-        let marks =
-            [Some(&self.all), self.models.get(&owner.model), self.tenants.get(&owner.tenant)];
-        marks.into_iter().flatten().any(|mark| stamp < *mark)
+        stamp < self.of(owner)
+    }
+
+    /// The latest mark that took `owner`'s chunks, or 0.
+    pub(crate) fn of(&self, owner: Owner) -> Stamp {
+        let marks = [self.models.get(&owner.model), self.tenants.get(&owner.tenant)];
+        marks.into_iter().flatten().fold(self.all, |a, b| a.max(*b))
     }
 
     pub(crate) fn latest(&self) -> Stamp {

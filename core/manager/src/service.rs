@@ -38,6 +38,9 @@ pub trait Service: Send + Sync + 'static {
     async fn status(&self) -> Result<Status>;
     async fn close(&self) -> Result<()>;
 
+    /// That of `chain`'s namespace, or `None` if there is no one to ask.
+    async fn generation(&self, chain: &Chain) -> Option<Generation>;
+
     async fn hint(&self, _keys: &[Key], _hint: Hint) {}
 
     /// The first `bytes` of each record of `namespace` that this process can see in place.
@@ -59,6 +62,15 @@ pub trait Service: Send + Sync + 'static {
     fn wants_staging(&self) -> bool {
         false
     }
+}
+
+/// While a namespace's stays the same, no clear has taken it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Generation {
+    /// The manager's pool's. One that has started since may know nothing of a clear.
+    pub epoch: u64,
+    /// The stamp of the latest clear, or 0.
+    pub cleared: u64,
 }
 
 /// How a record begins.
@@ -90,11 +102,6 @@ pub trait Leased: Send + Sync {
     /// It may give pool buffers, which the caller copies.
     fn borrow(&self, range: Range<usize>) -> Box<dyn Loading> {
         self.load(range)
-    }
-
-    /// Whether this process knows of a clear since, which took its namespace.
-    fn is_cleared(&self) -> bool {
-        false
     }
 }
 
@@ -142,10 +149,6 @@ pub fn of(manager: &Manager) -> &dyn Service {
 /// What stands before the first key of a chain.
 pub fn root(namespace: &Namespace) -> Key {
     namespace.root
-}
-
-pub fn leased(lease: &Lease) -> &dyn Leased {
-    &*lease.held
 }
 
 pub fn wants_staging(manager: &Manager) -> bool {

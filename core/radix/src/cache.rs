@@ -83,6 +83,8 @@ impl PrefixCache {
         let Shared { manager, geometry, model, .. } = &*self.0;
         let (namespace, size) = (model.clone().salt(salt).build()?, geometry.page_tokens);
         let chain = self.chain(&namespace, tokens)?;
+        // Taken first, so that no page is older than it.
+        let generation = service::of(manager).generation(&chain).await;
         self.list(&namespace).await;
 
         // Records that match from end to end are found by their keys, in any tier.
@@ -97,7 +99,7 @@ impl PrefixCache {
             pages.push(page);
             reused += rows;
         }
-        Sequence::new(self.clone(), namespace, leases, pages, &tokens[..reused])
+        Sequence::new(self.clone(), namespace, generation, leases, pages, &tokens[..reused])
     }
 
     /// The keys of the pages of `tokens`, a short last one included.

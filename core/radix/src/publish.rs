@@ -10,7 +10,8 @@ impl Sequence {
     /// them are now cached. A [flush](kvrack_manager::Manager::flush) makes them durable.
     ///
     /// It waits for room, and passes over pages that are cached. After a clear of its model or its
-    /// salt it stores nothing, since that would bring back what it had reused.
+    /// salt it stores nothing, since that would bring back what it had reused. Nor does it if
+    /// a clear cannot be ruled out: its server has restarted, or was away when it began.
     pub async fn publish(&self, tokens: usize) -> Result<usize> {
         let (manager, geometry) = (&self.cache.0.manager, self.cache.geometry());
         (0..geometry.layers).try_for_each(|layer| self.check_written(layer, tokens))?;
@@ -24,14 +25,17 @@ impl Sequence {
             }
             let mut store =
                 manager.store(&chain, pages.clone(), geometry.page_bytes(rows), Wait::ForRoom)?;
-            // Asked only now, as the store itself heeds any later clear.
-            if self.leases.iter().any(|lease| service::leased(lease).is_cleared()) {
+            // Asked only now, as the store heeds any later clear. A client's begins at this call.
+            let mut next = store.next().await;
+            let generation = service::of(manager).generation(&chain).await;
+            if generation.is_none() || generation != self.generation {
                 return Ok(0);
             }
-            while let Some(mut slot) = store.next().await {
+            while let Some(mut slot) = next {
                 let start = slot.index * size;
                 self.gather(start..start + rows, slot.buffer.bytes_mut()?)?;
                 store.commit(slot);
+                next = store.next().await;
             }
             store.finish().await?;
             cached = manager.claim(&chain, 0..pages.end).await.chunks();

@@ -4,7 +4,7 @@ use std::{fmt, ops::Range};
 
 use kvrack_attention::{Address, Page, Shape};
 use kvrack_backend::{Buffer, BufferMut, Error, Result};
-use kvrack_manager::{Lease, Namespace};
+use kvrack_manager::{Lease, Namespace, service::Generation};
 
 use crate::{Geometry, PrefixCache};
 
@@ -16,7 +16,9 @@ use crate::{Geometry, PrefixCache};
 pub struct Sequence {
     pub(crate) cache: PrefixCache,
     pub(crate) namespace: Namespace,
-    pub(crate) leases: Vec<Lease>,
+    /// Its namespace's when it began, if that could be learnt.
+    pub(crate) generation: Option<Generation>,
+    _leases: Vec<Lease>,
     geometry: Geometry,
     tokens: Vec<u32>,
     reused: usize,
@@ -35,6 +37,7 @@ impl Sequence {
     pub(crate) fn new(
         cache: PrefixCache,
         namespace: Namespace,
+        generation: Option<Generation>,
         leases: Vec<Lease>,
         lent: Vec<Buffer>,
         tokens: &[u32],
@@ -42,7 +45,19 @@ impl Sequence {
         let (geometry, reused) = (cache.geometry(), tokens.len());
         let table = addresses(0..reused, 0, geometry.page_tokens)?;
         let (tokens, own, written) = (tokens.into(), Vec::new(), vec![reused; geometry.layers]);
-        Ok(Self { cache, namespace, leases, geometry, tokens, reused, lent, own, table, written })
+        Ok(Self {
+            cache,
+            namespace,
+            generation,
+            _leases: leases,
+            geometry,
+            tokens,
+            reused,
+            lent,
+            own,
+            table,
+            written,
+        })
     }
 
     /// How many tokens it has.

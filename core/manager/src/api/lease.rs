@@ -15,7 +15,7 @@ use crate::{
 pub struct Lease {
     chain: Chain,
     chunks: usize,
-    pub(crate) held: Box<dyn Leased>,
+    held: Box<dyn Leased>,
 }
 
 impl Lease {

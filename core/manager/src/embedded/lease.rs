@@ -78,11 +78,6 @@ impl Leased for Lease {
     fn borrow(&self, range: Range<usize>) -> Box<dyn Loading> {
         self.begin(range, self.request.hub.tiers_where(|tier| tier.info.lends_records))
     }
-
-    fn is_cleared(&self) -> bool {
-        let Request { hub, chain, stamp } = &self.request;
-        hub.state.lock().marks.voids(chain.namespace.owner, *stamp)
-    }
 }
 
 impl Drop for Lease {

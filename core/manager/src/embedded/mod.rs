@@ -21,7 +21,7 @@ use self::{lease::Lease, store::Store, survey::Survey};
 use crate::{
     Chain, Namespace, Resized, Scope, Status, Verified, Wait,
     hub::{Hub, closed},
-    service::{Glimpse, Leased, Service, Storing},
+    service::{Generation, Glimpse, Leased, Service, Storing},
     state::State,
     tier::Tier,
 };
@@ -95,6 +95,11 @@ impl Service for Embedded {
             self.hub.runtime.spawn(close(self.hub.clone())).await.map_err(|_| closed())?
         };
         self.closed.get_or_init(close).await.clone()
+    }
+
+    async fn generation(&self, chain: &Chain) -> Option<Generation> {
+        let cleared = self.hub.state.lock().marks.of(chain.namespace.owner);
+        Some(Generation { epoch: self.hub.pool.epoch(), cleared })
     }
 
     async fn hint(&self, keys: &[Key], hint: Hint) {

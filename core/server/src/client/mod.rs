@@ -14,7 +14,7 @@ use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 use kvrack_backend::{Error, Result, async_trait, show_size};
 use kvrack_manager::{
     Chain, Manager, Resized, Scope, Status, Verified, Wait,
-    service::{self, Leased, Service, Storing},
+    service::{self, Generation, Leased, Service, Storing},
 };
 
 use self::{
@@ -155,6 +155,16 @@ impl Service for Client {
 
     async fn status(&self) -> Result<Status> {
         Ok(self.report().await?.status)
+    }
+
+    async fn generation(&self, chain: &Chain) -> Option<Generation> {
+        let connection = self.0.connection().await.ok()?;
+        let (epoch, request) = (connection.welcome.epoch, Request::Generation {});
+        let mut exchange = Exchange::open(connection, &request, Some(&chain.prefix(0))).ok()?;
+        match exchange.answer(PROMPT).await.ok()? {
+            Answer::Reply(Reply::Generation { cleared }) => Some(Generation { epoch, cleared }),
+            _ => None,
+        }
     }
 
     async fn close(&self) -> Result<()> {

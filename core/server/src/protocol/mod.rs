@@ -77,6 +77,8 @@ pub(crate) enum Request {
     },
     Verify {},
     Status {},
+    /// A chain follows, for its namespace.
+    Generation {},
     /// Ends a grant by publishing what it holds. Neither this nor any below has a reply.
     Commit {
         grant: u64,
@@ -120,6 +122,9 @@ pub(crate) enum Reply {
     },
     Verified {
         tiers: Vec<Verified>,
+    },
+    Generation {
+        cleared: u64,
     },
     Resized(Resized),
     Status(Box<Report>),

@@ -115,6 +115,14 @@ impl Exchanges {
             Request::Status {} => self.answer(id, async move {
                 Ok(Reply::Status(client.host.report(client.number).await?.into()))
             }),
+            Request::Generation {} => {
+                let chain = decode(tail)?;
+                self.answer(id, async move {
+                    let generation = service::of(&manager).generation(&chain).await;
+                    Ok(generation
+                        .map_or(Reply::Done {}, |it| Reply::Generation { cleared: it.cleared }))
+                });
+            }
             Request::End {} => self.end(id),
             Request::Describe { fields } => client.account.describe(&fields),
             Request::Unmapped { segment } => client.account.forget_segment(segment),
