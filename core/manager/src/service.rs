@@ -3,7 +3,7 @@
 //! Each method does what the one of the same name on the public type does.
 #![allow(missing_docs)]
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Backend, Buffer, BufferMut, Hint, Key, Result, async_trait};
 use kvrack_memory::Pool;
@@ -43,9 +43,16 @@ pub trait Service: Send + Sync + 'static {
 
     async fn hint(&self, _keys: &[Key], _hint: Hint) {}
 
-    /// The first `bytes` of each record of `namespace` that this process can see in place.
-    async fn glimpse(&self, _namespace: &Namespace, _bytes: usize) -> Result<Vec<Glimpse>> {
-        Ok(Vec::new())
+    /// Gives `found` the first `bytes` of each record of `namespace` that this process can see in
+    /// place, and adds it to those `seen`, which it passes over. It says whether none is left.
+    async fn glimpse(
+        &self,
+        _namespace: &Namespace,
+        _bytes: usize,
+        _seen: &mut HashSet<Key>,
+        _found: &mut (dyn FnMut(Glimpse) + Send),
+    ) -> bool {
+        true
     }
 
     /// Whether this process knows of a tier that has the chunk. It counts as no use.

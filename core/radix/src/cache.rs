@@ -1,6 +1,6 @@
 //! From a prompt to the cached pages of its longest prefix.
 
-use std::{collections::HashMap, fmt, ops::Range, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 use kvrack_backend::{Buffer, Key, Result};
 use kvrack_lock::Mutex;
@@ -8,12 +8,9 @@ use kvrack_manager::{
     Chain, Lease, Manager, Namespace, NamespaceBuilder, Wait,
     service::{self, Glimpse, key_after, with_tail},
 };
-use tokio::sync::OnceCell;
 
-use crate::{Geometry, Sequence, forest::Forest, tree::shared};
+use crate::{Geometry, Sequence, forest::Forest, listed::Listed, tree::shared};
 
-/// How many namespaces are remembered as listed. Listing one again only takes time.
-const MAX_LISTED: usize = 4096;
 /// How many records that cannot be had, as in a bypassed tier, one match tries.
 const MAX_PASSED: usize = 8;
 
@@ -43,8 +40,8 @@ pub(crate) struct Shared {
     model: NamespaceBuilder,
     /// It is taken before the manager's lock.
     forest: Mutex<Forest>,
-    /// By their roots, the namespaces whose stored records are in the forest or on their way.
-    listed: Mutex<HashMap<Key, Arc<OnceCell<()>>>>,
+    /// It is taken before the forest's lock.
+    listed: Mutex<Listed>,
 }
 
 impl PrefixCache {
@@ -61,7 +58,7 @@ impl PrefixCache {
         let nothing = model.clone().build()?.chain(&[])?;
         let page_bytes = geometry.page_bytes(geometry.page_tokens);
         manager.store(&nothing, 0..0, page_bytes, Wait::Never)?.finish().await?;
-        let (forest, listed) = (Mutex::new(Forest::default()), Mutex::new(HashMap::new()));
+        let (forest, listed) = (Mutex::new(Forest::default()), Mutex::new(Listed::default()));
         Ok(Self(Arc::new(Shared { manager: manager.clone(), geometry, model, forest, listed })))
     }
 
@@ -154,28 +151,24 @@ impl PrefixCache {
         None
     }
 
-    /// Enters what a namespace had stored before its first use. After a failure the next one does.
+    /// Enters what a namespace had stored before its first use. The next use tries what failed.
     async fn list(&self, namespace: &Namespace) {
         let Shared { manager, geometry, forest, listed, .. } = &*self.0;
-        let once = {
-            let mut listed = listed.lock();
-            if listed.len() > MAX_LISTED {
-                listed.clear();
+        let has_pages = |root: &Key| forest.lock().has_records_after(root);
+        let progress = listed.lock().progress(service::root(namespace), has_pages);
+        let mut progress = progress.lock().await;
+        let Some(seen) = &mut *progress else { return };
+        let mut enter = |Glimpse { key, parent, len, start }| {
+            // The key vouches for the tokens, so the rest of the record is left unread.
+            let tokens = geometry.read_tokens(&start, len);
+            if let Some(tokens) = tokens.filter(|tokens| key_after(parent, tokens) == key) {
+                forest.lock().insert(parent, &tokens, key);
             }
-            listed.entry(service::root(namespace)).or_default().clone()
         };
-        let list = || async {
-            let glimpses = service::of(manager).glimpse(namespace, geometry.tokens_bytes()).await?;
-            for Glimpse { key, parent, len, start } in glimpses {
-                // The key vouches for the tokens, so the rest of the record is left unread.
-                let tokens = geometry.read_tokens(&start, len);
-                if let Some(tokens) = tokens.filter(|tokens| key_after(parent, tokens) == key) {
-                    forest.lock().insert(parent, &tokens, key);
-                }
-            }
-            Ok(())
-        };
-        let _: Result<_> = once.get_or_try_init(list).await;
+        if service::of(manager).glimpse(namespace, geometry.tokens_bytes(), seen, &mut enter).await
+        {
+            *progress = None;
+        }
     }
 }
 

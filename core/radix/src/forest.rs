@@ -26,6 +26,10 @@ impl Forest {
         self.records
     }
 
+    pub(crate) fn has_records_after(&self, parent: &Key) -> bool {
+        self.trees.contains_key(parent)
+    }
+
     pub(crate) fn insert(&mut self, parent: Key, tokens: &[u32], key: Key) {
         self.records += usize::from(self.trees.entry(parent).or_default().insert(tokens, key));
     }

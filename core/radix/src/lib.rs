@@ -8,6 +8,7 @@
 mod cache;
 mod forest;
 mod geometry;
+mod listed;
 mod publish;
 mod sequence;
 mod tree;

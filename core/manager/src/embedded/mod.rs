@@ -4,6 +4,7 @@ mod clear;
 mod hand_down;
 mod lease;
 mod lenders;
+mod listing;
 mod load;
 mod resize;
 mod room;
@@ -11,13 +12,13 @@ mod store;
 mod survey;
 mod verify;
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Hint, Key, Result, Storage, async_trait};
 use kvrack_memory::Pool;
 use tokio::sync::OnceCell;
 
-use self::{lease::Lease, store::Store, survey::Survey};
+use self::{lease::Lease, listing::Listing, store::Store, survey::Survey};
 use crate::{
     Chain, Namespace, Resized, Scope, Status, Verified, Wait,
     hub::{Hub, closed},
@@ -106,8 +107,14 @@ impl Service for Embedded {
         lenders::hint(&self.hub, keys, hint).await;
     }
 
-    async fn glimpse(&self, namespace: &Namespace, bytes: usize) -> Result<Vec<Glimpse>> {
-        lenders::glimpse(&self.hub, namespace, bytes).await
+    async fn glimpse(
+        &self,
+        namespace: &Namespace,
+        bytes: usize,
+        seen: &mut HashSet<Key>,
+        found: &mut (dyn FnMut(Glimpse) + Send),
+    ) -> bool {
+        Listing { hub: &self.hub, namespace, bytes, seen, found }.run().await
     }
 
     fn holds(&self, key: &Key) -> bool {

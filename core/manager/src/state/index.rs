@@ -1,6 +1,10 @@
 //! Which tiers hold which chunks, how full they are, and what each would give up next.
 
-use std::{collections::BTreeMap, num::NonZeroU32, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroU32,
+    time::Duration,
+};
 
 use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Footprint, Key, Parent, Reason};
 use kvrack_collections::KeyMap;
@@ -46,6 +50,8 @@ pub(crate) struct Shelf {
     pub(super) limit: u64,
     shares: Option<Shares>,
     deadlines: Option<Deadlines>,
+    /// The model, the tenant and the id of each chunk, if the tier can be listed.
+    by_owner: Option<BTreeSet<(u32, u32, u32)>>,
     /// Whether a chunk may come before its parent, which a faster tier still holds.
     writes_late: bool,
     pub(crate) used: u64,
@@ -67,6 +73,7 @@ impl Shelf {
             limit,
             shares,
             deadlines,
+            by_owner: tier.can_be_listed().then(BTreeSet::new),
             writes_late,
             used: footprint.fixed,
             chunks: 0,
@@ -143,13 +150,18 @@ impl Index {
         held.map(|(key, _)| key).collect()
     }
 
-    /// The chunks of a tier that may be `owner`'s.
-    pub(crate) fn keys_of(&self, owner: Owner, tier: usize) -> impl Iterator<Item = Key> {
-        let chosen = self.entries.iter_from(0).filter(move |(.., entry)| {
-            (entry.model, entry.tenant) == (owner.model as u32, owner.tenant as u32)
-                && entry.holders.contains(tier)
-        });
-        chosen.map(|(_, key, _)| Key::new(*key))
+    /// The chunks of a tier that may be `owner`'s, in the order of their ids from `first` on. There
+    /// are none unless the tier can be listed.
+    pub(crate) fn keys_of(
+        &self,
+        owner: Owner,
+        tier: usize,
+        first: u32,
+    ) -> impl Iterator<Item = (u32, Key)> {
+        let at = move |id| (owner.model as u32, owner.tenant as u32, id);
+        let all = self.shelves[tier].by_owner.iter();
+        let owned = all.flat_map(move |all| all.range(at(first)..=at(u32::MAX)));
+        owned.filter_map(|(.., id)| Some((*id, Key::new(*self.entries.at(*id)?.0))))
     }
 
     /// Adds a chunk to a tier, which may overfill it. `restored` says that the tier had it at start.
@@ -178,6 +190,9 @@ impl Index {
         let candidate = Candidate::new(ChunkId(id), meta.key, parent, shelf.footprint.of(meta.len));
         shelf.used += candidate.bytes;
         shelf.chunks += 1;
+        if let Some(by_owner) = &mut shelf.by_owner {
+            by_owner.insert((model, tenant, id));
+        }
         shelf
             .shares
             .iter_mut()
@@ -211,6 +226,9 @@ impl Index {
         let (len, shelf) = (entry.len.get() as usize, &mut self.shelves[tier]);
         shelf.used -= shelf.footprint.of(len);
         shelf.chunks -= 1;
+        if let Some(by_owner) = &mut shelf.by_owner {
+            by_owner.remove(&(entry.model, entry.tenant, id.0));
+        }
         let (tenant, bytes) = (entry.tenant, shelf.footprint.of(len));
         shelf.shares.iter_mut().for_each(|it| it.remove(tenant, bytes));
         shelf.deadlines.iter_mut().for_each(|deadlines| deadlines.remove(id));

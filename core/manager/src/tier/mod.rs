@@ -26,6 +26,7 @@ use tokio::task::{self, JoinError, JoinHandle};
 pub(crate) use self::{
     drops::follow_drops,
     loans::borrow,
+    reader::is_lost,
     reader::{Flight, fly},
     recovery::{most_useful_first, recover},
     renewal::renew,
@@ -74,6 +75,11 @@ impl Tier {
 
     pub(crate) fn is_shared(&self) -> bool {
         self.info.storage == Storage::Shared
+    }
+
+    /// Whether the index knows all its records, and their first bytes can be read in place.
+    pub(crate) fn can_be_listed(&self) -> bool {
+        self.info.lends_records && !self.is_shared()
     }
 
     pub(crate) fn max_batch(&self) -> usize {

@@ -163,7 +163,7 @@ fn settle(state: &mut State, tier: usize, key: Key, result: &mut Result<Option<A
 /// An outage must not cost a tier its chunks, and a bad sector must not keep a chunk from being
 /// stored again. So a chunk is given up once it has failed more often than it takes to bypass a
 /// tier, and the tier has not been.
-fn is_lost(state: &mut State, tier: usize, key: Key, error: &Error) -> bool {
+pub(crate) fn is_lost(state: &mut State, tier: usize, key: Key, error: &Error) -> bool {
     if error.kind() == ErrorKind::Damaged {
         return true;
     }
