@@ -13,6 +13,8 @@ use crate::{Geometry, Sequence, forest::Forest, listed::Listed, tree::shared};
 
 /// How many records that cannot be had, as in a bypassed tier, one match tries.
 const MAX_PASSED: usize = 8;
+/// How many records it tries in all. Each may cost a call to a server or a shared tier.
+const MAX_TRIED: usize = 32;
 
 /// One model's cached prefixes, for every salt. A clone is another handle to the same cache.
 ///
@@ -135,7 +137,7 @@ impl PrefixCache {
     ) -> Option<(Lease, Buffer, usize)> {
         let Shared { manager, forest, .. } = &*self.0;
         let (parent, mut passed) = (parent(chain, at), Vec::new());
-        while passed.len() < MAX_PASSED {
+        for _ in 0..MAX_TRIED {
             let (key, carried) = forest.lock().best(parent, tokens, &passed)?;
             let lease = manager.claim(&with_tail(chain, at, &carried), at..at + 1).await;
             if let Some(page) = self.borrow(&lease, at..at + 1, &carried).await.pop() {
@@ -146,6 +148,9 @@ impl PrefixCache {
             match service::of(manager).holds(&key) {
                 true => passed.push(key),
                 false => forest.remove(parent, &carried),
+            }
+            if passed.len() == MAX_PASSED {
+                break;
             }
         }
         None
