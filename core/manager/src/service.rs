@@ -23,7 +23,7 @@ pub use crate::{
 #[async_trait]
 pub trait Service: Send + Sync + 'static {
     async fn lookup(&self, chain: &Chain) -> Box<dyn Leased>;
-    async fn claim(&self, part: &Chain, range: Range<usize>) -> Box<dyn Leased>;
+    async fn claim(&self, part: &Chain, range: Range<usize>, is_use: bool) -> Box<dyn Leased>;
     fn store(
         &self,
         part: &Chain,
@@ -156,6 +156,11 @@ pub fn of(manager: &Manager) -> &dyn Service {
 /// What stands before the first key of a chain.
 pub fn root(namespace: &Namespace) -> Key {
     namespace.root
+}
+
+/// A [`Manager::claim`] that eviction counts as a use, of chunks that a lookup could not name.
+pub async fn claim_as_use(manager: &Manager, part: &Chain, range: Range<usize>) -> Lease {
+    manager.claim_with(part, range, true).await
 }
 
 pub fn wants_staging(manager: &Manager) -> bool {

@@ -139,7 +139,8 @@ impl PrefixCache {
         let (parent, mut passed) = (parent(chain, at), Vec::new());
         for _ in 0..MAX_TRIED {
             let (key, carried) = forest.lock().best(parent, tokens, &passed)?;
-            let lease = manager.claim(&with_tail(chain, at, &carried), at..at + 1).await;
+            let theirs = with_tail(chain, at, &carried);
+            let lease = service::claim_as_use(manager, &theirs, at..at + 1).await;
             if let Some(page) = self.borrow(&lease, at..at + 1, &carried).await.pop() {
                 return Some((lease, page, shared(&carried, tokens)));
             }

@@ -44,8 +44,17 @@ impl Manager {
     /// Leases the leading chunks of `range` that are cached, for a worker to load its part of what
     /// a lookup elsewhere has found. It counts as no hit and no use.
     pub async fn claim(&self, part: &Chain, range: Range<usize>) -> Lease {
+        self.claim_with(part, range, false).await
+    }
+
+    pub(crate) async fn claim_with(
+        &self,
+        part: &Chain,
+        range: Range<usize>,
+        is_use: bool,
+    ) -> Lease {
         let end = range.end.min(part.len());
-        Lease::new(part, self.0.claim(part, range.start.min(end)..end).await)
+        Lease::new(part, self.0.claim(part, range.start.min(end)..end, is_use).await)
     }
 
     /// Tells the tiers that [lend](Lease::borrow) the chunks of `range` whether they will be read

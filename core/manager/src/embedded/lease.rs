@@ -38,10 +38,14 @@ impl Lease {
         })
     }
 
-    pub(super) fn claim(hub: &Arc<Hub>, part: &Chain, range: Range<usize>) -> Self {
+    pub(super) fn claim(hub: &Arc<Hub>, part: &Chain, range: Range<usize>, is_use: bool) -> Self {
         Self::take(hub, part, |state| {
             let keys = part.keys().get(range.clone()).unwrap_or_default();
             let (id, count) = state.index.claim(keys, state.ready);
+            if let Some(id) = id.filter(|_| is_use) {
+                state.index.touch(part, range.start..range.start + count);
+                renew(hub, state, id);
+            }
             (id, range.start.min(part.len()) + count)
         })
     }

@@ -53,11 +53,11 @@ impl Service for Embedded {
         Box::new(Lease::look_up(&self.hub, chain))
     }
 
-    async fn claim(&self, part: &Chain, range: Range<usize>) -> Box<dyn Leased> {
+    async fn claim(&self, part: &Chain, range: Range<usize>, is_use: bool) -> Box<dyn Leased> {
         if let Some(survey) = Survey::begin(&self.hub, part) {
             survey.of_part(range.clone()).await;
         }
-        Box::new(Lease::claim(&self.hub, part, range))
+        Box::new(Lease::claim(&self.hub, part, range, is_use))
     }
 
     fn store(

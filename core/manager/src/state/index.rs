@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     num::NonZeroU32,
+    ops::Range,
     time::Duration,
 };
 
@@ -312,6 +313,16 @@ impl Index {
         let ids: Vec<_> = keys.iter().map_while(|key| self.leasable(key, usable)).collect();
         let count = ids.len();
         (self.lease(ids), count)
+    }
+
+    /// Counts the chunks of `range` as used, after a lookup has counted those before them.
+    pub(crate) fn touch(&mut self, part: &Chain, range: Range<usize>) {
+        let keys = part.keys()[range.clone()].iter();
+        let ids: Vec<_> =
+            keys.filter_map(|key| self.entries.id(key.as_bytes())).map(ChunkId).collect();
+        self.tell_policies(&ids, |policy, chain, now| policy.touch(chain, now));
+        // The whole chain follows as no hit, so that no chunk outlasts those before it.
+        self.extend(part, range.end);
     }
 
     fn leasable(&self, key: &Key, usable: TierSet) -> Option<ChunkId> {

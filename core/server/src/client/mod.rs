@@ -95,8 +95,8 @@ impl Service for Client {
         self.lease(Request::Lookup {}, chain).await
     }
 
-    async fn claim(&self, part: &Chain, chunks: Range<usize>) -> Box<dyn Leased> {
-        self.lease(Request::Claim { chunks }, part).await
+    async fn claim(&self, part: &Chain, chunks: Range<usize>, is_use: bool) -> Box<dyn Leased> {
+        self.lease(Request::Claim { chunks, is_use }, part).await
     }
 
     fn store(

@@ -47,6 +47,8 @@ pub(crate) enum Request {
     Lookup {},
     Claim {
         chunks: Range<usize>,
+        #[serde(default)]
+        is_use: bool,
     },
     /// Has no reply. A refusal is the reply to `Finish`.
     Store {

@@ -73,9 +73,14 @@ impl Exchanges {
                 client.host.recorder.iter().for_each(|recorder| recorder.note(&chain));
                 self.lease(id, async move { manager.lookup(&chain).await });
             }
-            Request::Claim { chunks } => {
+            Request::Claim { chunks, is_use } => {
                 let part = decode(tail)?;
-                self.lease(id, async move { manager.claim(&part, chunks).await });
+                self.lease(id, async move {
+                    match is_use {
+                        true => service::claim_as_use(&manager, &part, chunks).await,
+                        false => manager.claim(&part, chunks).await,
+                    }
+                });
             }
             Request::Load { lease, chunks } => self.open(id, self.load(lease, chunks)),
             Request::Store { chunks, chunk_bytes, wait } => {
