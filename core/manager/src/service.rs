@@ -20,6 +20,9 @@ pub use crate::{
     policy::simulation::{Simulation, chain_after, policies},
 };
 
+/// How long a lease protects its chunks.
+pub const LEASE_TIME: Duration = Duration::from_secs(60);
+
 #[async_trait]
 pub trait Service: Send + Sync + 'static {
     async fn lookup(&self, chain: &Chain) -> Box<dyn Leased>;

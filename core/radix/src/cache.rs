@@ -9,7 +9,7 @@ use kvrack_manager::{
     service::{self, Glimpse, key_after, with_tail},
 };
 
-use crate::{Geometry, Sequence, forest::Forest, listed::Listed, tree::shared};
+use crate::{Geometry, Sequence, forest::Forest, hold::Hold, listed::Listed, tree::shared};
 
 /// How many records that cannot be had, as in a bypassed tier, one match tries.
 const MAX_PASSED: usize = 8;
@@ -92,13 +92,17 @@ impl PrefixCache {
         let mut reused = tokens.len().min(pages.len() * size);
         self.enter(&chain, &tokens[..reused]);
 
-        let (mut leases, rest) = (vec![lease], &tokens[reused..]);
-        if let Some((lease, page, rows)) = self.closest(&chain, pages.len(), rest).await {
+        let (mut leases, mut held) = (vec![lease], chain.prefix(pages.len()));
+        if let Some((lease, page, carried)) =
+            self.closest(&chain, pages.len(), &tokens[reused..]).await
+        {
+            held = with_tail(&chain, pages.len(), &carried);
+            reused += shared(&carried, &tokens[reused..]);
             leases.push(lease);
             pages.push(page);
-            reused += rows;
         }
-        Sequence::new(self.clone(), namespace, generation, leases, pages, &tokens[..reused])
+        let hold = (!held.is_empty()).then(|| Hold::new(manager.clone(), held, leases));
+        Sequence::new(self.clone(), namespace, generation, hold, pages, &tokens[..reused])
     }
 
     /// The keys of the pages of `tokens`, a short last one included.
@@ -128,13 +132,14 @@ impl PrefixCache {
         pages
     }
 
-    /// The record at position `at` of `chain`'s prompt that shares the most rows with `tokens`.
+    /// The record at position `at` of `chain`'s prompt that shares the most rows with `tokens`,
+    /// and the tokens that it carries.
     async fn closest(
         &self,
         chain: &Chain,
         at: usize,
         tokens: &[u32],
-    ) -> Option<(Lease, Buffer, usize)> {
+    ) -> Option<(Lease, Buffer, Vec<u32>)> {
         let Shared { manager, forest, .. } = &*self.0;
         let (parent, mut passed) = (parent(chain, at), Vec::new());
         for _ in 0..MAX_TRIED {
@@ -142,7 +147,7 @@ impl PrefixCache {
             let theirs = with_tail(chain, at, &carried);
             let lease = service::claim_as_use(manager, &theirs, at..at + 1).await;
             if let Some(page) = self.borrow(&lease, at..at + 1, &carried).await.pop() {
-                return Some((lease, page, shared(&carried, tokens)));
+                return Some((lease, page, carried));
             }
             // Under the lock, so that a record that is stored again just now is not lost.
             let mut forest = forest.lock();

@@ -8,6 +8,7 @@
 mod cache;
 mod forest;
 mod geometry;
+mod hold;
 mod listed;
 mod publish;
 mod sequence;

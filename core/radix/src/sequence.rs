@@ -4,21 +4,22 @@ use std::{fmt, ops::Range};
 
 use kvrack_attention::{Address, Page, Shape};
 use kvrack_backend::{Buffer, BufferMut, Error, Result};
-use kvrack_manager::{Lease, Namespace, service::Generation};
+use kvrack_manager::{Namespace, service::Generation};
 
-use crate::{Geometry, PrefixCache};
+use crate::{Geometry, PrefixCache, hold::Hold};
 
 /// The tokens of one request, and their keys and values in every layer.
 ///
 /// For each step of a model, [`extend`](Self::extend) it, and then [`write`](Self::write) and
-/// [`attend`](Self::attend) layer by layer. Those calls need no runtime. It keeps working after its
-/// lease has ended and its pages are evicted, since it holds their memory.
+/// [`attend`](Self::attend) layer by layer. Those calls need no runtime. A task on the runtime
+/// that made it renews its lease until it drops. It keeps working if its pages leave the cache all
+/// the same, since it holds their memory.
 pub struct Sequence {
     pub(crate) cache: PrefixCache,
     pub(crate) namespace: Namespace,
     /// Its namespace's when it began, if that could be learnt.
     pub(crate) generation: Option<Generation>,
-    _leases: Vec<Lease>,
+    _hold: Option<Hold>,
     geometry: Geometry,
     tokens: Vec<u32>,
     reused: usize,
@@ -38,7 +39,7 @@ impl Sequence {
         cache: PrefixCache,
         namespace: Namespace,
         generation: Option<Generation>,
-        leases: Vec<Lease>,
+        hold: Option<Hold>,
         lent: Vec<Buffer>,
         tokens: &[u32],
     ) -> Result<Self> {
@@ -49,7 +50,7 @@ impl Sequence {
             cache,
             namespace,
             generation,
-            _leases: leases,
+            _hold: hold,
             geometry,
             tokens,
             reused,

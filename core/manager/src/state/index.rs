@@ -18,11 +18,9 @@ use crate::{
     config::WriteMode,
     identity::{Owner, chain::Shard},
     marks::Target,
+    service::LEASE_TIME,
     tier::Tier,
 };
-
-/// How long a lease protects its chunks.
-const LEASE_TIME: Duration = Duration::from_secs(60);
 
 /// It lives for as long as a tier holds the chunk or a lease names it, so a lease's ids stay true.
 #[derive(Clone, Copy)]

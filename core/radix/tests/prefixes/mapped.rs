@@ -1,8 +1,9 @@
 //! Pages in the files of an `mmap` tier, across restarts.
 
-use std::{fs, ops::Range, os::unix::fs::FileExt, path::Path, time::Duration};
+use std::{fs, ops::Range, os::unix::fs::FileExt, path::Path};
 
 use kvrack_backend::Hint;
+use kvrack_manager::Scope;
 use serde_json::json;
 
 use crate::rig::*;
@@ -76,13 +77,11 @@ async fn a_flipped_bit_on_disk_ends_the_match_at_its_page_until_that_is_stored_a
 }
 
 #[tokio::test]
-async fn pages_that_a_sequence_holds_are_not_written_over_once_they_are_evicted() {
+async fn pages_that_a_sequence_holds_are_not_written_over_once_they_are_cleared() {
     let rig = filled().await;
     let (manager, cache) = rig.open().await;
     let held = find(&cache, SALT, &prompt(1999)).await;
-    tokio::time::pause();
-    tokio::time::advance(Duration::from_secs(61)).await;
-    tokio::time::resume();
+    manager.clear(Scope::All).await.unwrap();
     for first in 0..12 {
         serve(&cache, &[vec![first], prompt(1999)].concat()).await;
         manager.flush().await.unwrap();

@@ -1,7 +1,5 @@
 //! What a live sequence can and cannot do.
 
-use std::time::Duration;
-
 use kvrack_backend::{ErrorKind, Result};
 use kvrack_manager::Scope;
 use kvrack_radix::{Dtype, Sequence};
@@ -52,15 +50,15 @@ async fn each_query_head_attends_to_the_values_of_its_own_kv_head_and_layer() {
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_sequence_outlives_its_lease_and_its_records_and_can_publish_them_again() {
+#[tokio::test]
+async fn a_sequence_outlives_its_records_and_can_publish_them_again() {
     let rig = Rig::new(4, 4);
     let (manager, cache) = rig.open().await;
     serve(&cache, &prompt(11)).await;
     manager.flush().await.unwrap();
     let mut sequence = find(&cache, SALT, &prompt(10)).await;
-    tokio::time::advance(Duration::from_secs(61)).await;
-    serve(&cache, &[5; 16]).await;
+    assert!(rig.mock.keys().into_iter().all(|key| rig.mock.damage(key)));
+    manager.verify(|_, _| {}).await.unwrap();
     assert_eq!(matched(&cache, &prompt(10)).await, 0);
 
     compute(rig.geometry, &mut sequence, SALT, &prompt(14));
