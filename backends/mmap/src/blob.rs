@@ -3,7 +3,13 @@
 //! The mapping is only read, and only where space has been reserved and written. Writes are system
 //! calls, which report a full disk where a store through the mapping would raise SIGBUS.
 
-use std::{fs::File, io, ops::Range, os::unix::fs::FileExt};
+use std::{
+    fs::File,
+    io,
+    ops::Range,
+    os::unix::fs::FileExt,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
 
 use kvrack_backend::ALIGNMENT;
 use rustix::{
@@ -30,25 +36,41 @@ pub(crate) struct Blob {
     pub(crate) len: u64,
     pub(crate) file: File,
     pub(crate) mapping: Mapping,
+    was_cut: AtomicBool,
 }
 
 impl Blob {
     pub(crate) fn map(id: BlobId, file: File, len: u64) -> io::Result<Self> {
-        Ok(Self { id, len, mapping: Mapping::of(&file, len)?, file })
+        Ok(Self {
+            id,
+            len,
+            mapping: Mapping::of(&file, len)?,
+            file,
+            was_cut: AtomicBool::new(false),
+        })
     }
 
     /// Makes a blob of an empty file, with space for its `first` bytes.
     pub(crate) fn create(id: BlobId, file: File, len: u64, first: u64) -> io::Result<Self> {
         check_limit(len)?;
         file.set_len(len)?;
-        allocate(&file, FallocateFlags::empty(), &(0..first))?;
+        allocate(&file, FallocateFlags::KEEP_SIZE, &(0..first))?;
         Self::map(id, file, len)
+    }
+
+    /// Whether another program has cut the file short. That is for good, and for all of it: what
+    /// made the file longer again, if only a write already under way, left zeros in its pages.
+    pub(crate) fn is_cut(&self) -> io::Result<bool> {
+        if !self.was_cut.load(SeqCst) && self.file.metadata()?.len() < self.len {
+            self.was_cut.store(true, SeqCst);
+        }
+        Ok(self.was_cut.load(SeqCst))
     }
 
     /// Has the file system back `bytes`.
     pub(crate) fn reserve(&self, bytes: &Range<u64>) -> io::Result<()> {
-        check_limit(bytes.end)?;
-        allocate(&self.file, FallocateFlags::empty(), bytes)
+        self.check_writable(bytes.end)?;
+        allocate(&self.file, FallocateFlags::KEEP_SIZE, bytes)
     }
 
     /// Gives `bytes` back to the file system.
@@ -57,8 +79,15 @@ impl Blob {
     }
 
     pub(crate) fn write(&self, bytes: &[u8], at: u64) -> io::Result<()> {
-        check_limit(at + bytes.len() as u64)?;
+        self.check_writable(at + bytes.len() as u64)?;
         self.file.write_all_at(bytes, at)
+    }
+
+    fn check_writable(&self, end: u64) -> io::Result<()> {
+        if self.is_cut()? {
+            return Err(io::Error::other("another program has cut the blob short"));
+        }
+        check_limit(end)
     }
 }
 

@@ -62,7 +62,7 @@ impl Page {
 
     /// Undoes [`commit`](Self::commit), and leaves the payload to its readers.
     pub(crate) fn erase(&self) -> io::Result<()> {
-        // A full copy-on-write file system refuses the write.
+        // A full copy-on-write file system refuses the write, and so does a blob that is cut.
         let punch = |_| self.blob.punch(&(self.start..self.payload().start));
         self.write_head(&Head::without_record(self.len)).or_else(punch)
     }
@@ -75,20 +75,19 @@ impl Page {
     pub(crate) fn read(&self, mut read: Read) -> Result<Found> {
         read.check_fits(self.len)?;
         let into = &mut read.into.bytes_mut()?[..self.len];
-        self.blob.file.read_exact_at(into, self.payload().start).map_err(|error| {
-            match error.kind() {
-                io::ErrorKind::UnexpectedEof => cut_off(&read.key),
-                _ => Error::from(error).context(format!("reading record {}", read.key)),
-            }
-        })?;
+        let copied = self.blob.file.read_exact_at(into, self.payload().start);
+        self.check_whole(&read.key)?;
+        copied.map_err(|it| Error::from(it).context(format!("reading record {}", read.key)))?;
         Ok(Found { header: self.header.clone(), buffer: read.into, len: self.len })
     }
 
     pub(crate) fn lend(self: Arc<Self>, key: &Key) -> Result<Buffer> {
-        if self.blob.file.metadata()?.len() < self.bytes().end {
-            return Err(cut_off(key));
-        }
+        self.check_whole(key)?;
         Ok(Buffer::new(Loan(self)))
+    }
+
+    fn check_whole(&self, key: &Key) -> Result<()> {
+        if self.blob.is_cut()? { Err(cut_off(key)) } else { Ok(()) }
     }
 
     pub(crate) fn hint(&self, hint: Hint) -> io::Result<()> {
@@ -113,7 +112,7 @@ impl Page {
 }
 
 fn cut_off(key: &Key) -> Error {
-    Error::new(ErrorKind::Damaged, format!("record {key} is past the end of its blob"))
+    Error::new(ErrorKind::Damaged, format!("record {key} is in a blob that was cut short"))
 }
 
 struct Loan(Arc<Page>);

@@ -43,6 +43,10 @@ pub(crate) struct Space {
 struct Tally {
     blob: Arc<Blob>,
     records: u32,
+    /// With those being written and those removed but in use.
+    pages: u32,
+    /// Free addresses that no page may have, as the blob is cut.
+    withheld: Vec<Range<u64>>,
     is_dirty: bool,
 }
 
@@ -56,24 +60,22 @@ impl Space {
         if blob.len > 0 {
             self.free.free(addresses(&blob, &(0..blob.len)));
         }
-        self.blobs.insert(blob.id.number, Tally { blob, records: 0, is_dirty: true });
+        let tally = Tally { blob, records: 0, pages: 0, withheld: Vec::new(), is_dirty: true };
+        self.blobs.insert(tally.blob.id.number, tally);
     }
 
     /// Counts a page whose bytes are free.
     pub(crate) fn take(&mut self, page: &Page) {
         self.free.take(addresses(&page.blob, &page.bytes()));
         self.used += FOOTPRINT.of(page.len);
+        self.blobs.entry(page.blob.id.number).and_modify(|tally| tally.pages += 1);
     }
 
     /// A page for a payload of `len` bytes, with its space reserved.
     pub(crate) fn place(&mut self, len: usize, header: Header) -> Result<Arc<Page>> {
         self.check_room(FOOTPRINT.of(len), self.room)?;
         let bytes = page_len(len);
-        let found = self.free.allocate(bytes).and_then(|address| {
-            let blob = self.blobs.get(&((address >> 48) as u16))?.blob.clone();
-            Some((blob, address & ((1 << 48) - 1)))
-        });
-        let (blob, start) = match found {
+        let (blob, start) = match self.find_free(bytes) {
             Some(found) => found,
             None => (self.new_blob(bytes).map_err(|it| self.failed("making a blob", it))?, 0),
         };
@@ -84,6 +86,18 @@ impl Space {
             return Err(self.failed("reserving a page", error));
         }
         Ok(page)
+    }
+
+    fn find_free(&mut self, bytes: u64) -> Option<(Arc<Blob>, u64)> {
+        loop {
+            let address = self.free.allocate(bytes)?;
+            let tally = self.blobs.get_mut(&((address >> 48) as u16))?;
+            // Where that cannot be told, reserving the page fails.
+            if !tally.blob.is_cut().unwrap_or(false) {
+                return Some((tally.blob.clone(), address & ((1 << 48) - 1)));
+            }
+            tally.withheld.push(address..address + bytes);
+        }
     }
 
     /// Notes that a page has begun or ceased to hold a record.
@@ -102,13 +116,18 @@ impl Space {
             }
             self.free.free(addresses(&page.blob, &page.bytes()));
             self.used -= FOOTPRINT.of(page.len);
+            self.blobs.entry(page.blob.id.number).and_modify(|tally| tally.pages -= 1);
             self.delete_if_empty(&page.blob);
         }
     }
 
     pub(crate) fn delete_if_empty(&mut self, blob: &Blob) {
-        if blob.len > 0 && !self.free.take(addresses(blob, &(0..blob.len))) {
+        let Some(tally) = self.blobs.get_mut(&blob.id.number).filter(|it| it.pages == 0) else {
             return;
+        };
+        tally.withheld.drain(..).for_each(|range| self.free.free(range));
+        if blob.len > 0 {
+            self.free.take(addresses(blob, &(0..blob.len)));
         }
         self.blobs.remove(&blob.id.number);
         // The index goes first, or a crash would make the blob look lost.

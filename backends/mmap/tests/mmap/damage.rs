@@ -2,11 +2,10 @@
 
 use std::{fs, ops::Range};
 
-use kvrack_backend::ErrorKind;
 use tempfile::TempDir;
 
 use crate::{
-    rig::{Disk, KIB, MIB, Sample, file, folder, overwrite, record, samples, truncate, usage},
+    rig::{Disk, KIB, MIB, Sample, file, folder, overwrite, samples, truncate, usage},
     subject::blob,
 };
 
@@ -110,14 +109,4 @@ fn of_two_pages_with_one_key_the_later_stays_and_the_earlier_never_returns() {
     disk.remove(&[(1, 200)]);
     drop(disk);
     Disk::open(&folder, MIB).assert_holds(&[(2, 5000)]);
-}
-
-#[test]
-fn a_blob_that_is_cut_while_open_gives_errors_and_no_signal() {
-    let folder = three_blobs();
-    let (disk, sample) = (Disk::open(&folder, 2 * MIB), records()[3]);
-    truncate(&blob(&folder, 0), 3 * PAGE);
-    let lent = disk.runtime.block_on(disk.backend.borrow(vec![record(sample).key])).remove(0);
-    assert_eq!(lent.unwrap_err().kind(), ErrorKind::Damaged);
-    assert_eq!(disk.get(&[sample]).remove(0).unwrap_err().kind(), ErrorKind::Damaged);
 }

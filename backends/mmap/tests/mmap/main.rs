@@ -5,6 +5,7 @@
 #[path = "../../../disk/tests/disk/churn.rs"]
 mod churn;
 mod conformance;
+mod cuts;
 mod damage;
 mod folders;
 mod format;

@@ -25,7 +25,8 @@ fn assert_full(disk: &Disk, len: usize) {
 fn a_full_disk_refuses_puts_and_still_opens_lends_and_removes() {
     let (folder, records) = (folder(), samples(0..2, 5000));
     Disk::open(&folder, 8 * MIB).put(&records);
-    refusing(libc::SYS_fallocate, Some((1, SeccompCmpOp::Eq, 0)), libc::ENOSPC, || {
+    let reserving = (1, SeccompCmpOp::Eq, libc::FALLOC_FL_KEEP_SIZE as usize);
+    refusing(libc::SYS_fallocate, Some(reserving), libc::ENOSPC, || {
         let disk = Disk::open(&folder, 8 * MIB);
         // In the blob that there is, and in a new one.
         assert_full(&disk, 10);

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use kvrack_backend::{Buffer, Factory, Hint};
+use kvrack_backend::{Buffer, Factory, Hint, Result};
 use serde_json::{Value, json};
 
 use crate::rig::{Disk, Sample, file, record};
@@ -36,9 +36,13 @@ pub(crate) fn assert_is(loan: &Buffer, sample: Sample) {
 }
 
 impl Disk {
-    pub(crate) fn borrow(&self, sample: Sample) -> Buffer {
+    pub(crate) fn try_borrow(&self, sample: Sample) -> Result<Buffer> {
         let mut loans = self.runtime.block_on(self.backend.borrow(vec![record(sample).key]));
-        loans.remove(0).unwrap().unwrap().payload
+        Ok(loans.remove(0)?.unwrap().payload)
+    }
+
+    pub(crate) fn borrow(&self, sample: Sample) -> Buffer {
+        self.try_borrow(sample).unwrap()
     }
 
     pub(crate) fn hint(&self, sample: Sample, hint: Hint) {
