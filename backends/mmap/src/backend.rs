@@ -17,6 +17,9 @@ use crate::{
     store::Store,
 };
 
+/// A loan may read its whole page from the disk, and a batch of them has one deadline.
+const FILE_BATCH: usize = 64;
+
 pub(crate) struct MmapBackend {
     info: Info,
     /// Each call holds a read lock until its work has ended, so `close` waits for them all.
@@ -28,6 +31,9 @@ impl MmapBackend {
         let room = room_in(config.capacity.ok_or_else(no_capacity)?)?;
         let mut info = Info::new(config.description.storage);
         (info.footprint, info.resizable, info.lends_records) = (FOOTPRINT, true, true);
+        if config.folder.is_some() {
+            info.max_batch = FILE_BATCH;
+        }
         blocking(move || {
             let store = match &config.folder {
                 Some(path) => recover(path, &config, room, &mut info)?,

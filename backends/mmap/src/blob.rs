@@ -14,7 +14,7 @@ use std::{
 use kvrack_backend::ALIGNMENT;
 use rustix::{
     fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create},
-    io::retry_on_intr,
+    io::{Errno, retry_on_intr},
     process::{Resource, getrlimit},
 };
 
@@ -22,6 +22,9 @@ use crate::mapping::Mapping;
 
 /// The unit of a blob.
 pub(crate) const BLOCK: u64 = ALIGNMENT as u64;
+
+/// The bytes of each read that stands in for page faults.
+const READ_STEP: u64 = 256 << 10;
 
 /// Names a blob among those of all stores.
 #[derive(Clone, Copy)]
@@ -71,6 +74,22 @@ impl Blob {
     pub(crate) fn reserve(&self, bytes: &Range<u64>) -> io::Result<()> {
         self.check_writable(bytes.end)?;
         allocate(&self.file, FallocateFlags::KEEP_SIZE, bytes)
+    }
+
+    /// Brings `bytes` into RAM, so that a bad sector fails here and not in whoever reads the mapping.
+    pub(crate) fn load(&self, bytes: &Range<u64>) -> io::Result<()> {
+        match self.mapping.populate(bytes) {
+            Ok(()) => Ok(()),
+            Err(Errno::FAULT | Errno::HWPOISON) => Err(Errno::IO.into()),
+            // An old kernel or a sandbox. Reads fill the same page cache.
+            Err(_) => {
+                let mut scratch = vec![0; READ_STEP.min(bytes.end - bytes.start) as usize];
+                bytes.clone().step_by(READ_STEP as usize).try_for_each(|at| {
+                    let len = READ_STEP.min(bytes.end - at) as usize;
+                    self.file.read_exact_at(&mut scratch[..len], at)
+                })
+            }
+        }
     }
 
     /// Gives `bytes` back to the file system.

@@ -12,6 +12,7 @@ use std::{
 };
 
 use rustix::{
+    io::retry_on_intr,
     mm::{
         Advice, MapFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mremap_fixed,
         munmap,
@@ -56,6 +57,14 @@ impl Mapping {
         let (start, pages) = self.pages_around(bytes);
         // SAFETY: the range is mapped, and this advice changes no byte.
         Ok(unsafe { madvise(start, pages.len(), Advice::WillNeed) }?)
+    }
+
+    /// Faults `bytes` in. Fails with `FAULT` or `HWPOISON` where reading them would raise SIGBUS,
+    /// and with `INVAL` before Linux 5.14.
+    pub(crate) fn populate(&self, bytes: &Range<u64>) -> rustix::io::Result<()> {
+        let (start, pages) = self.pages_around(bytes);
+        // SAFETY: the range is mapped, and this advice changes no byte.
+        retry_on_intr(|| unsafe { madvise(start, pages.len(), Advice::LinuxPopulateRead) })
     }
 
     /// Takes `bytes` out of the resident set.

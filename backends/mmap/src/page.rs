@@ -81,8 +81,14 @@ impl Page {
         Ok(Found { header: self.header.clone(), buffer: read.into, len: self.len })
     }
 
+    /// Every loan loads the page, as it may have left RAM since the last.
     pub(crate) fn lend(self: Arc<Self>, key: &Key) -> Result<Buffer> {
+        let loaded = self.blob.load(&self.payload());
         self.check_whole(key)?;
+        loaded.map_err(|error| match error.kind() {
+            io::ErrorKind::OutOfMemory => Error::from(error).context(format!("lending {key}")),
+            _ => Error::new(ErrorKind::Damaged, format!("record {key} cannot be read: {error}")),
+        })?;
         Ok(Buffer::new(Loan(self)))
     }
 

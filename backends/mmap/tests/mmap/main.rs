@@ -19,4 +19,5 @@ mod refusals;
 mod rig;
 #[path = "../../../disk/tests/disk/seccomp.rs"]
 mod seccomp;
+mod sectors;
 mod subject;
