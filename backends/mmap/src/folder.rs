@@ -9,6 +9,7 @@ use std::{
     io::{self, Read, Write},
     path::Path,
     process,
+    sync::Arc,
 };
 
 use kvrack_backend::{Error, Result};
@@ -17,6 +18,7 @@ use rustix::fs::{AtFlags, OFlags, renameat, unlinkat};
 
 use crate::{
     blob::{self, BLOCK},
+    claims::{self, Lent},
     index::{self, Geometry, Index, Listed, VERSION},
 };
 
@@ -26,7 +28,7 @@ const DRAFT: &str = ".index.draft";
 const LONGEST_INDEX: u64 = 16 << 20;
 
 pub(crate) struct Folder {
-    pub(crate) locked: LockedFolder,
+    pub(crate) locked: Arc<LockedFolder>,
     pub(crate) store: u64,
     owner: String,
 }
@@ -36,13 +38,17 @@ pub(crate) struct Folder {
 pub(crate) struct Contents {
     pub(crate) blobs: BTreeSet<u16>,
     pub(crate) index: Option<Vec<u8>>,
+    pub(crate) lent: Vec<Lent>,
 }
 
 impl Folder {
     /// Locks the folder, and refuses one that is not for this backend. Nothing in it is written.
     pub(crate) fn lock(path: &Path, tier: &str) -> Result<(Self, Contents)> {
-        let locked = LockedFolder::lock(path, owner_of)?;
-        let (mut stores, mut contents) = (BTreeSet::new(), Contents::default());
+        let (locked, lent) = match claims::inherit(path) {
+            Some(inherited) => inherited,
+            None => (Arc::new(LockedFolder::lock(path, owner_of)?), Vec::new()),
+        };
+        let (mut stores, mut contents) = (BTreeSet::new(), Contents { lent, ..Default::default() });
         for name in locked.names().map_err(|error| locked.unusable("", error))? {
             if is_disk_file(&name) {
                 return Err(locked.error(

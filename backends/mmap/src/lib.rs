@@ -6,6 +6,7 @@
 
 mod backend;
 mod blob;
+mod claims;
 mod config;
 mod folder;
 mod head;

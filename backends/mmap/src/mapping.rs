@@ -6,17 +6,12 @@ use std::{
     fs::File,
     io,
     ops::Range,
-    os::unix::fs::FileExt,
     ptr::{self, NonNull},
-    slice,
 };
 
 use rustix::{
     io::retry_on_intr,
-    mm::{
-        Advice, MapFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mremap_fixed,
-        munmap,
-    },
+    mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap},
     param::page_size,
 };
 
@@ -37,11 +32,7 @@ impl Mapping {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start =
             unsafe { mmap(ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, file, 0) };
-        Self::at(start?, len)
-    }
-
-    fn at(start: *mut c_void, len: usize) -> io::Result<Self> {
-        Ok(Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
+        Ok(Self { start: NonNull::new(start?.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
     }
 
     /// The address of `bytes`, which must lie within the mapping.
@@ -68,31 +59,10 @@ impl Mapping {
     }
 
     /// Takes `bytes` out of the resident set.
-    ///
-    /// # Safety
-    ///
-    /// No part of the mapping is [detached](Self::detach), as that part would become zeros.
-    pub(crate) unsafe fn release(&self, bytes: &Range<u64>) -> io::Result<()> {
+    pub(crate) fn release(&self, bytes: &Range<u64>) -> io::Result<()> {
         let (start, pages) = self.pages_around(bytes);
         // SAFETY: the range is mapped and shared, so the next read finds its bytes in the file.
         Ok(unsafe { madvise(start, pages.len(), Advice::LinuxDontNeed) }?)
-    }
-
-    /// Puts a private copy in place of `bytes`, which then outlast any change to `file`, the file
-    /// that is mapped. Readers notice nothing.
-    pub(crate) fn detach(&self, file: &File, bytes: &Range<u64>) -> io::Result<()> {
-        let (start, pages) = self.pages_around(bytes);
-        let (len, access) = (pages.len(), ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let copy = unsafe { mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }?;
-        let owner = Self::at(copy, len)?;
-        // SAFETY: the copy is `len` writable zeros that nothing else knows of.
-        let into = unsafe { slice::from_raw_parts_mut(copy.cast(), len) };
-        file.read_exact_at(into, pages.start as u64)?;
-        // SAFETY: it replaces, in one step, pages of this mapping with pages of the same bytes.
-        unsafe { mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, start) }?;
-        std::mem::forget(owner);
-        Ok(())
     }
 
     /// The system's pages may be larger than a block.

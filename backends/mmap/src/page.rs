@@ -18,19 +18,21 @@ use rustix::fs::{Advice, fadvise};
 
 use crate::{
     blob::{BLOCK, Blob},
+    claims::{Claim, Lent},
     head::{Head, page_len},
 };
 
 /// A head of one block, and the payload in the blocks after it.
 ///
 /// The store holds one handle to it, and each read and loan another. Its space is given back only
-/// when the store's is the last.
+/// when the store's is the last, and no loan of a closed store shares its claim.
 pub(crate) struct Page {
     pub(crate) blob: Arc<Blob>,
     pub(crate) start: u64,
     /// The payload's.
     pub(crate) len: usize,
     pub(crate) header: Header,
+    pub(crate) claim: Arc<Claim>,
 }
 
 impl Page {
@@ -44,7 +46,7 @@ impl Page {
     }
 
     pub(crate) fn is_in_use(self: &Arc<Self>) -> bool {
-        let is_in_use = Arc::strong_count(self) > 1;
+        let is_in_use = Arc::strong_count(self) > 1 || Arc::strong_count(&self.claim) > 1;
         // The last reader's reads come before whatever the caller now does to the page.
         fence(Acquire);
         is_in_use
@@ -101,8 +103,7 @@ impl Page {
         match hint {
             Hint::Prefetch => mapping.prefetch(&payload),
             Hint::Purge => {
-                // SAFETY: pages are detached only as the store ends, when no call can reach them.
-                unsafe { mapping.release(&payload) }?;
+                mapping.release(&payload)?;
                 // This drops only what the disk has too, and so nothing of an anonymous blob.
                 let len = NonZeroU64::new(page_len(self.len));
                 Ok(fadvise(file, self.start, len, Advice::DontNeed)?)
@@ -111,9 +112,9 @@ impl Page {
         }
     }
 
-    /// Keeps a loan's bytes from whoever owns the folder next. Only as the store ends.
-    pub(crate) fn detach(&self) -> io::Result<()> {
-        self.blob.mapping.detach(&self.blob.file, &self.payload())
+    pub(crate) fn as_lent(&self) -> Lent {
+        let (blob, claim) = (self.blob.id.number, Arc::downgrade(&self.claim));
+        Lent { blob, start: self.start, len: self.len, claim }
     }
 }
 
@@ -124,8 +125,8 @@ fn cut_off(key: &Key) -> Error {
 struct Loan(Arc<Page>);
 
 // SAFETY: the handle keeps the blob mapped. A page is lent only once its payload is written, and
-// while it is in use the store neither punches nor reuses it, and detaches it before it lets go of
-// the folder.
+// while it is in use no store punches or reuses it: its claim keeps the folder from other processes,
+// and binds the later owners in this one.
 unsafe impl Memory for Loan {
     fn span(&self) -> NonNull<[u8]> {
         self.0.blob.mapping.span(&self.0.payload())

@@ -1,9 +1,15 @@
 //! Opening a folder: finds the pages in its blobs, the same way after a crash as after a clean
 //! shutdown. It reads one block of each page.
 
-use std::{collections::HashMap, io, os::unix::fs::FileExt, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+    os::unix::fs::FileExt,
+    path::Path,
+    sync::Arc,
+};
 
-use kvrack_backend::{Info, Key, Result};
+use kvrack_backend::{Header, Info, Key, Result};
 use kvrack_collections::KeyMap;
 use rustix::{
     fs::{Advice, OFlags, SeekFrom, fadvise, seek},
@@ -12,6 +18,7 @@ use rustix::{
 
 use crate::{
     blob::{BLOCK, Blob, BlobId},
+    claims::Lent,
     config::Config,
     folder::{Contents, Folder},
     head::{Head, page_len},
@@ -53,7 +60,7 @@ pub(crate) fn recover(path: &Path, config: &Config, room: u64, info: &mut Info) 
     for Listed { file, pages, .. } in listed {
         report(format!("{} is missing; records lost: {pages}", file.escape_debug()), pages);
     }
-    assemble(scans, Space::new(Some(Arc::new(folder)), room, config.blob_size))
+    assemble(scans, &contents.lent, Space::new(Some(Arc::new(folder)), room, config.blob_size))
 }
 
 fn listed_blobs(contents: &Contents) -> Result<Vec<Listed>, String> {
@@ -66,8 +73,8 @@ fn listed_blobs(contents: &Contents) -> Result<Vec<Listed>, String> {
     }
 }
 
-/// Keeps the latest page of each key, and gives back all else.
-fn assemble(scans: Vec<Scan>, mut space: Space) -> Result<Store> {
+/// Keeps the latest page of each key and those that are still lent, and gives back all else.
+fn assemble(scans: Vec<Scan>, lent: &[Lent], mut space: Space) -> Result<Store> {
     let mut latest = HashMap::<Key, u64>::new();
     for (_, head) in scans.iter().flat_map(|scan| &scan.found) {
         let sequence = latest.entry(head.key).or_default();
@@ -75,19 +82,36 @@ fn assemble(scans: Vec<Scan>, mut space: Space) -> Result<Store> {
     }
     let last_sequence = latest.values().copied().max().unwrap_or(0);
 
+    let lent: BTreeMap<_, _> = lent.iter().map(|it| ((it.blob, it.start), it)).collect();
+
     let (mut pages, mut blobs) = (KeyMap::default(), Vec::new());
     for Scan { blob, found, .. } in scans {
         space.add(blob.clone());
-        let (mut gaps, mut end) = (Vec::new(), 0);
+        let lent = lent.range((blob.id.number, 0)..=(blob.id.number, u64::MAX));
+        let mut kept = still_lent(&blob, lent.map(|(_, lent)| *lent));
         for (start, Head { sequence, len, key, header }) in found {
-            if latest.get(&key) == Some(&sequence) {
-                latest.remove(&key);
-                let page = Arc::new(Page { blob: blob.clone(), start, len, header });
-                gaps.push(end..start);
-                end = page.bytes().end;
-                space.take(&page);
+            if latest.get(&key) != Some(&sequence) {
+                continue;
+            }
+            let claim = match kept.range(..start + page_len(len)).next_back() {
+                Some((_, (_, it))) if (it.start, it.len) == (start, len) => it.claim.clone(),
+                // Only another program could have put a head across a loan.
+                Some((_, (_, it))) if it.bytes().end > start => continue,
+                _ => Arc::default(),
+            };
+            latest.remove(&key);
+            kept.insert(start, (Some(key), Page { blob: blob.clone(), start, len, header, claim }));
+        }
+        let (mut gaps, mut end) = (Vec::new(), 0);
+        for (key, page) in kept.into_values() {
+            gaps.push(end..page.start);
+            end = page.bytes().end;
+            space.take(&page);
+            if let Some(key) = key {
                 space.count(&page, 1);
-                pages.insert(*key.as_bytes(), page);
+                pages.insert(*key.as_bytes(), Arc::new(page));
+            } else {
+                space.retired.push(Arc::new(page));
             }
         }
         gaps.push(end..blob.len);
@@ -99,6 +123,19 @@ fn assemble(scans: Vec<Scan>, mut space: Space) -> Result<Store> {
     blobs.iter().for_each(|blob| space.delete_if_empty(blob));
     space.update_index();
     Ok(Store::new(space, pages, last_sequence))
+}
+
+/// By their starts, and with no key until a record is found in them.
+fn still_lent<'a>(
+    blob: &Arc<Blob>,
+    lent: impl Iterator<Item = &'a Lent>,
+) -> BTreeMap<u64, (Option<Key>, Page)> {
+    let page = |&Lent { start, len, ref claim, .. }: &Lent| {
+        let (header, claim) = (Header::default(), claim.upgrade()?);
+        Some(Page { blob: blob.clone(), start, len, header, claim })
+    };
+    let whole = lent.filter_map(page).filter(|page| page.bytes().end <= blob.len);
+    whole.map(|page| (page.start, (None, page))).collect()
 }
 
 /// What is in one blob.

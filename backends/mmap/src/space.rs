@@ -79,7 +79,7 @@ impl Space {
             Some(found) => found,
             None => (self.new_blob(bytes).map_err(|it| self.failed("making a blob", it))?, 0),
         };
-        let page = Arc::new(Page { blob, start, len, header });
+        let page = Arc::new(Page { blob, start, len, header, claim: Arc::default() });
         self.take(&page);
         if let Err(error) = page.blob.reserve(&page.bytes()) {
             self.retired.push(page);

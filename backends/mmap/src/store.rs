@@ -1,12 +1,12 @@
 //! Records as pages. All but the look-ups block.
 
-use std::{io, mem, sync::Arc};
+use std::{io, sync::Arc};
 
 use kvrack_backend::{Cursor, Error, Key, Listing, MAX_PAYLOAD, Record, Result};
 use kvrack_collections::KeyMap;
 use kvrack_lock::{Mutex, RwLock};
 
-use crate::{page::Page, space::Space};
+use crate::{claims, page::Page, space::Space};
 
 const LISTINGS: usize = 4096;
 
@@ -125,10 +125,7 @@ impl Drop for Store {
         let Some(folder) = &space.folder else { return };
         let pages = self.pages.read();
         let pages = pages.iter_from(0).map(|(.., page)| page).chain(&space.retired);
-        if let Err(error) = pages.filter(|page| page.is_in_use()).try_for_each(|it| it.detach()) {
-            // Another owner could change what is lent.
-            tracing::warn!("{}; it stays locked", folder.failed("copying lent pages", error));
-            mem::forget(folder.clone());
-        }
+        let lent = pages.filter(|page| page.is_in_use()).map(|page| page.as_lent());
+        claims::hold(&folder.locked, lent.collect());
     }
 }

@@ -4,6 +4,7 @@
 
 #[path = "../../../disk/tests/disk/churn.rs"]
 mod churn;
+mod closing;
 mod conformance;
 mod cuts;
 mod damage;

@@ -77,22 +77,30 @@ fn agrees_with_a_map(seed: u64, is_anonymous: bool) {
         assert_eq!(disk.notices(), "");
         disk.assert_holds(&model.samples());
         while disk.charge(model.lens()) > capacity {
-            disk.remove(&[(model.records.pop_first().unwrap().0, 1)]);
+            if let Some((sample, loan)) = model.removed.pop() {
+                assert_is(&loan, sample);
+                continue;
+            }
+            let number = *model.records.keys().next().unwrap();
+            disk.remove(&[(number, 1)]);
+            model.remove(number);
         }
+        disk.flush();
         for _ in 0..300 {
             model.step(&disk, capacity, &mut random);
             assert!(usage(&folder) <= capacity);
         }
         disk.assert_holds(&model.samples());
-        old_loans.extend(model.take_loans());
         if random.bool() {
             disk.close();
         }
         if is_anonymous {
+            old_loans.extend(model.take_loans());
             model.records.clear();
         }
     }
-    assert!(old_loans.len() > 10);
+    old_loans.extend(model.take_loans());
+    assert!(!old_loans.is_empty());
     old_loans.iter().for_each(|(sample, loan)| assert_is(loan, *sample));
 }
 
