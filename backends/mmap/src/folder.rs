@@ -37,7 +37,7 @@ pub(crate) struct Folder {
 #[derive(Default)]
 pub(crate) struct Contents {
     pub(crate) blobs: BTreeSet<u16>,
-    pub(crate) index: Option<Vec<u8>>,
+    pub(crate) index: Option<io::Result<Vec<u8>>>,
     pub(crate) lent: Vec<Lent>,
 }
 
@@ -57,17 +57,15 @@ impl Folder {
                 ));
             }
             let Some((store, rest)) = split_file_name(&name) else { continue };
-            let version = if rest == INDEX {
-                // What cannot be read may be of a newer version, which a repair would destroy.
-                let text = read(&locked, &name).map_err(|error| locked.unusable(&name, error))?;
-                index::version_of(contents.index.insert(text)).unwrap_or(VERSION)
+            if rest == INDEX {
+                contents.index = Some(read(&locked, &name));
             } else if let Some((version, number)) = blob_in_name(rest) {
+                // Not the index's version, which one flipped bit would change.
+                locked.check_version(version, VERSION)?;
                 contents.blobs.extend(number);
-                version
             } else {
                 continue;
-            };
-            locked.check_version(version, VERSION)?;
+            }
             stores.insert(store);
         }
         let store = locked.only_store(&stores)?.map_or_else(new_store_id, Ok)?;
@@ -145,5 +143,5 @@ fn read(folder: &LockedFolder, name: &str) -> io::Result<Vec<u8>> {
 fn owner_of(folder: &LockedFolder) -> Option<String> {
     let is_index = |name: &String| split_file_name(name).is_some_and(|(_, rest)| rest == INDEX);
     let text = read(folder, &folder.names().ok()?.into_iter().find(is_index)?).ok()?;
-    index::parse::<Index>(&text).ok().map(|index| index.owner)
+    index::parse(&text).ok().map(|index| index.owner)
 }

@@ -27,17 +27,7 @@ pub(crate) struct Listed {
     pub(crate) pages: u32,
 }
 
-/// The one field that all versions have.
-#[derive(Deserialize)]
-struct Versioned {
-    version: u64,
-}
-
-pub(crate) fn version_of(text: &[u8]) -> Option<u64> {
-    parse::<Versioned>(text).ok().map(|it| it.version)
-}
-
-pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a [u8]) -> serde_json::Result<T> {
+pub(crate) fn parse(text: &[u8]) -> serde_json::Result<Index> {
     // An editor may have added a byte-order mark.
     serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text))
 }

@@ -22,7 +22,7 @@ use crate::{
     config::Config,
     folder::{Contents, Folder},
     head::{Head, page_len},
-    index::{self, Index, Listed},
+    index::{self, Index, Listed, VERSION},
     page::Page,
     space::{LARGEST_BLOB, Space},
     store::Store,
@@ -65,9 +65,12 @@ pub(crate) fn recover(path: &Path, config: &Config, room: u64, info: &mut Info) 
 
 fn listed_blobs(contents: &Contents) -> Result<Vec<Listed>, String> {
     match &contents.index {
-        Some(text) => {
-            index::parse::<Index>(text).map(|it| it.blobs).map_err(|it| format!("damaged ({it})"))
-        }
+        Some(Ok(text)) => match index::parse(text) {
+            Ok(Index { version: VERSION, blobs, .. }) => Ok(blobs),
+            Ok(Index { version, .. }) => Err(format!("damaged (it names version {version})")),
+            Err(error) => Err(format!("damaged ({error})")),
+        },
+        Some(Err(error)) => Err(format!("unreadable ({error})")),
         None if contents.blobs.is_empty() => Ok(Vec::new()),
         None => Err("missing".to_owned()),
     }

@@ -85,14 +85,15 @@ fn the_folder_of_a_disk_tier_is_refused() {
 }
 
 #[test]
-fn a_newer_index_or_blob_is_refused() {
+fn a_newer_blob_is_refused_whatever_the_index_says() {
     let folder = folder();
     Disk::open(&folder, MIB).put(&[(1, 10)]);
     let (index, blob) = (file(&folder, "json"), blob(&folder, 0));
-    fs::write(&index, r#"{"version": 2, "all else": "differs"}"#).unwrap();
-    assert_refused_untouched(folder.path(), ErrorKind::Incompatible, "format version 2");
-    fs::remove_file(index).unwrap();
     fs::rename(&blob, blob.to_str().unwrap().replace(".v1.0.", ".v3.any.")).unwrap();
+    assert_refused_untouched(folder.path(), ErrorKind::Incompatible, "format version 3");
+    fs::write(&index, r#"{"version": 3, "all else": "differs"}"#).unwrap();
+    assert_refused_untouched(folder.path(), ErrorKind::Incompatible, "format version 3");
+    fs::remove_file(index).unwrap();
     assert_refused_untouched(folder.path(), ErrorKind::Incompatible, "format version 3");
 }
 

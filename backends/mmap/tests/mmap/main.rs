@@ -10,6 +10,7 @@ mod cuts;
 mod damage;
 mod folders;
 mod format;
+mod indexes;
 #[path = "../../../disk/tests/disk/kill.rs"]
 mod kill;
 mod lending;
