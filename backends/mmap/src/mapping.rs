@@ -15,6 +15,9 @@ use rustix::{
     param::page_size,
 };
 
+/// Linux reads no more than a device's read-ahead for one piece of advice. This is its default.
+const PREFETCH_STEP: u64 = 128 << 10;
+
 /// It hands out addresses and never reads through them itself.
 pub(crate) struct Mapping {
     start: NonNull<u8>,
@@ -45,9 +48,12 @@ impl Mapping {
 
     /// Starts to read `bytes` into RAM.
     pub(crate) fn prefetch(&self, bytes: &Range<u64>) -> io::Result<()> {
-        let (start, pages) = self.pages_around(bytes);
-        // SAFETY: the range is mapped, and this advice changes no byte.
-        Ok(unsafe { madvise(start, pages.len(), Advice::WillNeed) }?)
+        for at in bytes.clone().step_by(PREFETCH_STEP as usize) {
+            let (start, pages) = self.pages_around(&(at..bytes.end.min(at + PREFETCH_STEP)));
+            // SAFETY: the range is mapped, and this advice changes no byte.
+            unsafe { madvise(start, pages.len(), Advice::WillNeed) }?;
+        }
+        Ok(())
     }
 
     /// Faults `bytes` in. Fails with `FAULT` or `HWPOISON` where reading them would raise SIGBUS,
