@@ -31,11 +31,15 @@ class Chat:
 
 
 @contextlib.contextmanager
-def running(binary: str | Path, model: str | Path, cache: Path, *flags: str) -> Iterator[Chat]:
+def running(
+    binary: str | Path, model: str | Path, cache: Path, *flags: str, errors: int | None = None
+) -> Iterator[Chat]:
     """A service that ends by `kill -9`."""
     command = [binary, "--json", "--model", model, "--cache", cache, *flags]
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, encoding="utf-8") as process:
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=errors, encoding="utf-8"
+    ) as process:
         try:
             yield Chat(process)
         finally:

@@ -17,6 +17,11 @@ pub(crate) struct Generation<'a> {
     pub(crate) interruption: &'a dyn Fn() -> Option<Response>,
 }
 
+enum Ending {
+    Finished(Finish),
+    Interrupted(Response),
+}
+
 impl Generation<'_> {
     /// Gives the final response.
     pub(crate) fn run(mut self, manager: &Manager, tokio: &Handle) -> Result<Response> {
@@ -42,28 +47,37 @@ impl Generation<'_> {
             Ok(sequence) => sequence,
             Err(error) => return Ok(Failure::BadRequest.because(error)),
         };
-        let last = self.answer(&mut sequence, &prompt)?;
+        let (prompt_tokens, reused_tokens) = (prompt.len(), sequence.len());
+        let ending = self.answer(&mut sequence, &prompt)?;
 
         // What a cancelled request computed is kept too. A failing cache costs no answer.
         let kept = tokio.block_on(async {
-            sequence.publish(text.worth_keeping(sequence.tokens())).await?;
-            manager.flush().await
+            let published = sequence.publish(text.worth_keeping(sequence.tokens())).await?;
+            manager.flush().await?;
+            // Counted again, as a write that failed may have been reported to another worker's flush.
+            let found = cache.sequence(&self.request.salt, &sequence.tokens()[..published]).await?;
+            anyhow::Ok(found.len())
         });
-        if let Err(error) = kept {
-            eprintln!("warning: the prompt was not cached: {error}");
-        }
-        Ok(last)
+        let (cached_tokens, cache_error) = match kept {
+            Ok(tokens) => (tokens, None),
+            Err(error) => (0, Some(error.to_string())),
+        };
+        Ok(match ending {
+            Ending::Finished(finish) => {
+                Response::Done { finish, prompt_tokens, reused_tokens, cached_tokens, cache_error }
+            }
+            Ending::Interrupted(last) => last,
+        })
     }
 
-    fn answer(&mut self, sequence: &mut Sequence, prompt: &[u32]) -> Result<Response> {
+    fn answer(&mut self, sequence: &mut Sequence, prompt: &[u32]) -> Result<Ending> {
         let Model { network, text, .. } = self.model;
         let (prompt_tokens, reused_tokens) = (prompt.len(), sequence.len());
-        let done = |finish| Ok(Response::Done { finish, prompt_tokens, reused_tokens });
         let mut logits = Vec::new();
         for step in prompt[reused_tokens..].chunks(PREFILL_STEP) {
             (self.respond)(Response::Prefill { ready_tokens: sequence.len(), prompt_tokens });
             if let Some(last) = (self.interruption)() {
-                return Ok(last);
+                return Ok(Ending::Interrupted(last));
             }
             logits = forward(self.model, sequence, step)?;
         }
@@ -79,16 +93,16 @@ impl Generation<'_> {
             let shown = self.request.logits.then(|| logits.clone());
             (self.respond)(Response::Token { token, text: piece, logits: shown });
             if text.stops.contains(&token) {
-                return done(Finish::Stop);
+                return Ok(Ending::Finished(Finish::Stop));
             }
             if let Some(last) = (self.interruption)() {
-                return Ok(last);
+                return Ok(Ending::Interrupted(last));
             }
             if left > 0 {
                 logits = forward(self.model, sequence, &[token])?;
             }
         }
-        done(Finish::Length)
+        Ok(Ending::Finished(Finish::Length))
     }
 }
 

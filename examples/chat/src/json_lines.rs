@@ -1,52 +1,53 @@
 //! Serves a program: a request on each line of standard input, a response on each line of output.
 
-use std::{
-    collections::HashMap,
-    io::{Write, stdout},
-};
+use std::{collections::HashMap, io::stdout, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use kvrack_chat::{Failure, Request, Response, Service, Ticket};
 use serde::Serialize;
 use serde_json::{Map, Value};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::mpsc,
+
+use crate::{
+    console::{Signals, input_lines},
+    outbox::Outbox,
 };
+
+/// The requests whose final response is yet to be written. A malformed one has no ticket.
+type Open = HashMap<Arc<Value>, Option<Ticket>>;
+
+#[derive(Serialize)]
+struct Line<'a> {
+    id: &'a Value,
+    #[serde(flatten)]
+    response: &'a Response,
+}
 
 /// At the end of input it finishes what it has. SIGINT and SIGTERM end that at once.
 pub(crate) async fn serve(service: &Service) -> Result<()> {
-    let mut interrupts = signal(SignalKind::interrupt())?;
-    let mut terminations = signal(SignalKind::terminate())?;
-    let (mut lines, mut reading) = (crate::input_lines(), true);
-    let (sender, mut responses) = mpsc::unbounded_channel();
-    let mut open = HashMap::new();
+    let (mut signals, mut lines, mut outbox) = (Signals::new()?, input_lines(), Outbox::new());
+    let (mut open, mut reading, mut stopped) = (Open::new(), true, false);
     while reading || !open.is_empty() {
-        let signalled = async {
-            tokio::select! {
-                _ = interrupts.recv() => {}
-                _ = terminations.recv() => {}
-            }
-        };
-        tokio::select! {
-            () = signalled => {
+        let room = outbox.has_room();
+        let (id, response) = tokio::select! {
+            biased;
+            () = signals.wait(), if !stopped => {
                 service.stop();
-                reading = false;
+                (reading, stopped) = (false, true);
+                continue;
             }
-            Some((id, response)) = responses.recv() => {
-                write(&id, &response)?;
-                if response.is_final() {
-                    open.remove(&id);
+            line = lines.recv(), if reading && room => {
+                reading = line.is_some();
+                match line.map(|line| accept(&line?, service, &mut open, &outbox)) {
+                    Some(Err(error)) => (Arc::new(Value::Null), Failure::BadRequest.because(error)),
+                    _ => continue,
                 }
             }
-            line = lines.recv(), if reading => match line {
-                None => reading = false,
-                Some(line) => {
-                    if let Err(error) = accept(&line, service, &mut open, &sender) {
-                        write(&Value::Null, &Failure::BadRequest.because(error))?;
-                    }
-                }
-            },
+            Some(next) = outbox.next() => next,
+        };
+        let line = serde_json::to_string(&Line { id: &id, response: &response })?;
+        signals.write(stdout(), line + "\n").await?;
+        if response.is_final() {
+            open.remove(&id);
         }
     }
     Ok(())
@@ -56,36 +57,32 @@ pub(crate) async fn serve(service: &Service) -> Result<()> {
 fn accept(
     line: &[u8],
     service: &Service,
-    open: &mut HashMap<Value, Ticket>,
-    sender: &mpsc::UnboundedSender<(Value, Response)>,
+    open: &mut Open,
+    outbox: &Outbox<Arc<Value>>,
 ) -> Result<()> {
     let mut fields: Map<_, _> = serde_json::from_slice(line).context("send a JSON object")?;
-    if let Some(id) = fields.get("cancel") {
+    let cancel = fields.remove("cancel");
+    if let Some(id) = cancel.as_ref().filter(|_| fields.is_empty()) {
         // The request may have ended in the meantime.
-        open.get(id).into_iter().for_each(Ticket::cancel);
+        open.get(id).into_iter().flatten().for_each(Ticket::cancel);
         return Ok(());
     }
-    let id = fields.remove("id").filter(|it| !it.is_null()).context("give the request an id")?;
+    let alone = "cancel must be the only field of its line";
+    let missing = if cancel.is_some() { alone } else { "give the request an id" };
+    let id = Arc::new(fields.remove("id").filter(|it| !it.is_null()).context(missing)?);
     ensure!(!open.contains_key(&id), "the id {id} is in use; give each request its own");
-    match serde_json::from_value::<Request>(fields.into()) {
-        Ok(request) => {
-            let (sender, tag) = (sender.clone(), id.clone());
-            open.insert(
-                id,
-                service.submit(request, move |it| drop(sender.send((tag.clone(), it)))),
-            );
-            Ok(())
+    let request = match cancel {
+        Some(_) => Err(alone.to_owned()),
+        None => serde_json::from_value::<Request>(fields.into()).map_err(|it| it.to_string()),
+    };
+    let mut respond = outbox.responder(id.clone());
+    let ticket = match request {
+        Ok(request) => Some(service.submit(request, respond)),
+        Err(why) => {
+            respond(Failure::BadRequest.because(why));
+            None
         }
-        Err(error) => write(&id, &Failure::BadRequest.because(error)),
-    }
-}
-
-fn write(id: &Value, response: &Response) -> Result<()> {
-    #[derive(Serialize)]
-    struct Line<'a> {
-        id: &'a Value,
-        #[serde(flatten)]
-        response: &'a Response,
-    }
-    Ok(writeln!(stdout(), "{}", serde_json::to_string(&Line { id, response })?)?)
+    };
+    open.insert(id, ticket);
+    Ok(())
 }

@@ -5,6 +5,7 @@
 mod config;
 mod generate;
 mod hub;
+mod interrupt;
 mod model;
 mod network;
 mod pool;

@@ -1,14 +1,21 @@
 //! The command: opens the cache, and serves a terminal or a program.
 
+mod console;
 mod json_lines;
+mod outbox;
 mod terminal;
 
-use std::{env, num::NonZeroUsize, path::PathBuf, process::ExitCode};
+use std::{
+    env, io::stdout, num::NonZeroUsize, path::PathBuf, process::ExitCode, sync::mpsc, thread,
+};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use kvrack::{Config, radix::Dtype};
 use kvrack_chat::{Options, Service};
+use tokio::{runtime::Runtime, sync::oneshot, task};
+
+use crate::console::{GRACE, Signals};
 
 /// Chats with a model on the CPU. What it has read stays cached, across restarts too.
 #[derive(Parser)]
@@ -50,18 +57,28 @@ enum Kv {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(Arguments::parse()) else { return ExitCode::SUCCESS };
-    eprintln!("error: {error:#}");
+    let arguments = Arguments::parse();
+    let result = Runtime::new().map_err(Into::into).and_then(|tokio| {
+        let result = run(arguments, &tokio);
+        // A write that was given up still has its thread.
+        tokio.shutdown_background();
+        result
+    });
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // Standard error may be the stream that nobody reads.
+    let (printed, wait) = mpsc::channel();
+    thread::spawn(move || {
+        eprintln!("error: {error:#}");
+        printed.send(())
+    });
+    let _ = wait.recv_timeout(GRACE);
     ExitCode::FAILURE
 }
 
-fn run(arguments: Arguments) -> Result<()> {
+fn run(arguments: Arguments, tokio: &Runtime) -> Result<()> {
     let Arguments { model: models, workers, queue, loaded_models, .. } = arguments;
     if arguments.fetch {
-        for model in models {
-            println!("{}", kvrack_chat::locate(&model)?.display());
-        }
-        return Ok(());
+        return tokio.block_on(fetch(models));
     }
     let caches = env::var_os("XDG_CACHE_HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
     let caches = caches.or_else(|| Some(env::home_dir()?.join(".cache")));
@@ -73,7 +90,6 @@ fn run(arguments: Arguments) -> Result<()> {
         "state_dir": state,
         "tiers": [{"type": "mmap", "capacity": arguments.capacity, "options": {"path": pages}}],
     }))?;
-    let tokio = tokio::runtime::Runtime::new()?;
     let manager = tokio.block_on(kvrack::builder(config).open())?;
 
     let dtype = match arguments.kv {
@@ -92,14 +108,21 @@ fn run(arguments: Arguments) -> Result<()> {
     served
 }
 
-/// The lines of standard input. A thread reads them, since such a read cannot be cancelled.
-fn input_lines() -> tokio::sync::mpsc::Receiver<Vec<u8>> {
-    use std::io::BufRead;
-    let (sender, lines) = tokio::sync::mpsc::channel(1);
-    std::thread::spawn(move || {
-        let lines = std::io::stdin().lock().split(b'\n').map_while(Result::ok);
-        let mut lines = lines.filter(|line| !line.trim_ascii().is_empty());
-        lines.try_for_each(|line| sender.blocking_send(line))
-    });
-    lines
+/// A signal lets the download remove its unfinished file.
+async fn fetch(models: Vec<String>) -> Result<()> {
+    let mut signals = Signals::new()?;
+    for model in models {
+        let (wanted, interest) = oneshot::channel::<()>();
+        let locate = move || kvrack_chat::locate(&model, &|| wanted.is_closed());
+        let mut located = task::spawn_blocking(locate);
+        let folder = tokio::select! {
+            folder = &mut located => folder,
+            () = signals.wait() => {
+                drop(interest);
+                located.await
+            }
+        };
+        signals.write(stdout(), format!("{}\n", folder??.display())).await?;
+    }
+    Ok(())
 }

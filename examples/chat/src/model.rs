@@ -11,7 +11,7 @@ use kvrack::{
 use sha2::{Digest, Sha256};
 use tokio::runtime::Handle;
 
-use crate::{config::Config, hub, network::Network, text::Text};
+use crate::{config::Config, hub, interrupt::Interrupt, network::Network, text::Text};
 
 const PAGE_TOKENS: usize = 32;
 
@@ -27,8 +27,9 @@ impl Model {
         manager: &Manager,
         dtype: Dtype,
         tokio: &Handle,
+        interrupt: Interrupt,
     ) -> Result<Self> {
-        let folder = hub::locate(name)?;
+        let folder = hub::locate(name, interrupt.0)?;
         let config = Config::read(&folder)?;
         let text = Text::load(&folder, &config.json)?;
 
@@ -36,6 +37,7 @@ impl Model {
         let mut identity = Sha256::new_with_prefix(config.json.to_string());
         let mut weights = HashMap::new();
         for file in hub::weight_files(&folder)? {
+            interrupt.check()?;
             let path = folder.join(file);
             let mut read = || {
                 let bytes = fs::read(&path)?;

@@ -1,11 +1,11 @@
 //! Keeps a bounded number of models loaded.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use parking_lot::{Condvar, Mutex};
 
-use crate::model::Model;
+use crate::{interrupt::Interrupt, model::Model};
 
 /// Locked while its model loads, so that one load serves all who wait for it.
 type Slot = Arc<Mutex<Option<Arc<Model>>>>;
@@ -26,19 +26,21 @@ impl Pool {
     pub(crate) fn with<T>(
         &self,
         name: &str,
+        interrupt: Interrupt,
         load: impl FnOnce() -> Result<Model>,
         work: impl FnOnce(&Model) -> T,
     ) -> Result<T> {
         let _wake = WakeOnDrop(self);
-        let slot = self.claim(name);
-        let model = match &mut *slot.lock() {
+        let slot = interrupt.wait(|time| self.claim(name, time))?;
+        let model = match &mut *interrupt.wait(|time| slot.try_lock_for(time))? {
             Some(model) => model.clone(),
             empty => empty.insert(Arc::new(load()?)).clone(),
         };
         Ok(work(&model))
     }
 
-    fn claim(&self, name: &str) -> Slot {
+    /// Gives nothing after waiting for a slot to be released, or for `time`.
+    fn claim(&self, name: &str, time: Duration) -> Option<Slot> {
         let mut slots = self.slots.lock();
         let slot = loop {
             if let Some(found) = slots.iter().position(|it| it.0 == name) {
@@ -49,11 +51,14 @@ impl Pool {
             }
             match slots.iter().position(|it| Arc::strong_count(&it.1) == 1) {
                 Some(idle) => drop(slots.remove(idle)),
-                None => self.released.wait(&mut slots),
+                None => {
+                    self.released.wait_for(&mut slots, time);
+                    return None;
+                }
             }
         };
         slots.push((name.into(), slot.clone()));
-        slot
+        Some(slot)
     }
 }
 

@@ -79,7 +79,7 @@ pub enum Response {
         #[serde(skip_serializing_if = "Option::is_none")]
         logits: Option<Vec<f32>>,
     },
-    /// The answer has ended, and what was cached of it is durable.
+    /// The answer has ended, whether or not it could be cached.
     Done {
         /// Why it ended.
         finish: Finish,
@@ -87,6 +87,11 @@ pub enum Response {
         prompt_tokens: usize,
         /// How many of them came from the cache.
         reused_tokens: usize,
+        /// How many leading tokens of the prompt and the answer are now cached and flushed.
+        cached_tokens: usize,
+        /// Why storing or flushing failed. `cached_tokens` is then 0.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        cache_error: Option<String>,
     },
     /// The request has failed.
     Error {

@@ -16,7 +16,10 @@ use kvrack::{Manager, radix::Dtype};
 use parking_lot::{Condvar, Mutex};
 use tokio::runtime::Handle;
 
-use crate::{Failure, Request, Response, generate::Generation, model::Model, pool::Pool};
+use crate::{
+    Failure, Request, Response, generate::Generation, interrupt::Interrupt, model::Model,
+    pool::Pool,
+};
 
 /// What a service offers, and its bounds.
 #[derive(Clone, Debug)]
@@ -162,14 +165,17 @@ impl Shared {
             true => Some(cancelled()),
             false => self.stopping.load(Relaxed).then(shutdown),
         };
-        let load = || Model::load(&job.model, &self.manager, self.options.dtype, &self.tokio);
+        let interrupt = Interrupt(&|| interruption().is_some());
+        let load =
+            || Model::load(&job.model, &self.manager, self.options.dtype, &self.tokio, interrupt);
         let (request, respond) = (&job.request, &mut *job.respond);
         let answer = |model: &Model| {
             Generation { model, request, respond, interruption }.run(&self.manager, &self.tokio)
         };
-        match self.pool.with(&job.model, load, answer) {
+        match self.pool.with(&job.model, interrupt, load, answer) {
             Ok(answered) => answered.unwrap_or_else(|error| Failure::Internal.because(error)),
-            Err(error) => Failure::BadModel.because(error.context(job.model.clone())),
+            Err(error) => interruption()
+                .unwrap_or_else(|| Failure::BadModel.because(error.context(job.model.clone()))),
         }
     }
 }

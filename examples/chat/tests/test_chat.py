@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 
 import pytest
@@ -87,6 +88,9 @@ def test_each_line_gets_one_final_response(tmp_path):
         {"id": "good", "prompt": [5, 6], "max_tokens": 2},
         {"id": "model", "prompt": [5], "model": "other"},
         {"id": "typo", "promt": [5]},
+        {"id": "both", "prompt": [5], "cancel": False},
+        {"prompt": [5], "cancel": "good"},
+        {"id": "long", "prompt": [5], "salt": "x" * 2**24},
         {"id": "endless", "prompt": [7], "max_tokens": 30_000},
         {"cancel": "endless"},
     ]
@@ -95,7 +99,8 @@ def test_each_line_gets_one_final_response(tmp_path):
     responses = map(json.loads, subprocess.check_output(command, input=lines).splitlines())
     finals = [it for it in responses if it["type"] in ("done", "error")]
     assert sorted((str(it["id"]), it.get("kind", "done")) for it in finals) == [
-        ("None", "bad_request"),
+        *[("None", "bad_request")] * 3,
+        ("both", "bad_request"),
         ("endless", "cancelled"),
         ("good", "done"),
         ("model", "unknown_model"),
@@ -111,6 +116,41 @@ def test_sigterm_ends_a_running_request(tmp_path):
         chat.process.terminate()
         assert list(responses)[-1]["kind"] == "shutdown"
         assert chat.process.wait() == 0
+
+
+def test_an_answer_does_not_run_ahead_of_its_reader(tmp_path):
+    tiny(tmp_path / "model", "qwen3")
+    # With this id a token takes far longer to read than to compute.
+    name = "x" * 2**20
+    with running(BINARY, tmp_path / "model", tmp_path / "cache") as chat:
+        responses = chat.ask(id=name, prompt=[7], max_tokens=200)
+        for _ in range(100):
+            next(responses)
+        chat.send(json.dumps({"cancel": name}))
+        assert [it.get("kind") for it in responses][-1] == "cancelled"
+
+
+@pytest.mark.parametrize("errors", [None, subprocess.STDOUT])
+def test_sigterm_ends_a_service_whose_output_is_not_read(tmp_path, errors):
+    tiny(tmp_path / "model", "qwen3")
+    # No pipe holds a line with this id, so the write blocks after its first byte is seen.
+    request = {"id": "x" * 2**22, "prompt": [7], "max_tokens": 30_000}
+    with running(BINARY, tmp_path / "model", tmp_path / "cache", errors=errors) as chat:
+        chat.send(json.dumps(request))
+        assert chat.process.stdout.read(1) == "{"
+        chat.process.terminate()
+        assert chat.process.wait(timeout=60) == 1
+
+
+def test_done_says_when_nothing_could_be_cached(tmp_path):
+    tiny(tmp_path / "model", "qwen3")
+    with running(BINARY, tmp_path / "model", tmp_path / "cache") as chat:
+        assert next(chat.ask(prompt=[]))["kind"] == "bad_request"
+        shutil.rmtree(tmp_path / "cache/pages")
+        (tmp_path / "cache/pages").touch()
+        *_, token, done = chat.ask(prompt=[7] * 50, max_tokens=1)
+        assert (token["type"], done["type"], done["cached_tokens"]) == ("token", "done", 0)
+        assert done["cache_error"]
 
 
 def test_smollm2_matches_transformers_through_its_chat_template(tmp_path, smollm2):

@@ -54,6 +54,29 @@ fn nothing_is_kept_from_the_first_think_span_on_even_if_it_is_open() {
 }
 
 #[test]
+fn done_counts_the_tokens_that_were_cached() {
+    let rig = Rig::new(1);
+    let cached = |request| match rig.ask(request).pop() {
+        Some(Response::Done { cached_tokens, cache_error: None, .. }) => cached_tokens,
+        other => panic!("{other:?}"),
+    };
+    assert_eq!(cached(request(0..100)), 103, "the last token of an answer has no KV");
+    assert_eq!(cached(request((0..40).chain([THINK, 5]))), 40);
+}
+
+#[test]
+fn a_request_that_waits_for_a_full_pool_can_be_cancelled() {
+    let rig = Rig::new(2);
+    let (_first, _gate) = rig.hold(request(0..9), is_token);
+    let waiting = rig.send(Request { model: Some(rig.model("b")), ..request(0..9) });
+    // The queue holds two, so it takes a second request only once a worker has `waiting`.
+    let _queued = rig.send(request(0..9));
+    while rig.send(request(0..9)).has_ended() {}
+    waiting.ticket.cancel();
+    assert_eq!(failure(&waiting.responses()).0, Failure::Cancelled);
+}
+
+#[test]
 fn changed_weights_in_the_same_folder_miss_once_the_pool_loads_them() {
     let rig = Rig::new(1);
     let ask = |name| reused(&rig.ask(Request { model: Some(rig.model(name)), ..request(0..50) }));

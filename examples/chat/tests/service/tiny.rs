@@ -105,7 +105,7 @@ impl Rig {
         let (sender, responses) = mpsc::channel();
         let ticket = self.service.submit(request, move |response| {
             watch(&response);
-            sender.send(response).unwrap();
+            drop(sender.send(response));
         });
         Call { ticket, responses }
     }
@@ -129,6 +129,10 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    pub(crate) fn has_ended(self) -> bool {
+        self.responses.try_iter().any(|it| it.is_final())
+    }
+
     /// All of them. The last must be final, and no other.
     pub(crate) fn responses(self) -> Vec<Response> {
         let all: Vec<_> = self.responses.iter().collect();
