@@ -12,6 +12,7 @@ use kvrack_memory::Pool;
 use tokio::{
     runtime::Handle,
     sync::{Notify, SetOnce, oneshot},
+    time::Instant,
 };
 
 use crate::{
@@ -23,6 +24,7 @@ pub(crate) struct Hub {
     pub(crate) pool: Pool,
     /// Runs all I/O, so that none depends on the runtime of whoever asked for it.
     pub(crate) runtime: Handle,
+    pub(crate) opened: Instant,
     /// The fastest first.
     pub(crate) tiers: Arc<[Tier]>,
     /// It is never held across an `await`, and is taken before the pool's own lock.
@@ -83,6 +85,7 @@ impl Hub {
         Self {
             pool,
             runtime: Handle::current(),
+            opened: Instant::now(),
             staging,
             resizing: tiers.iter().map(Resizing::of).collect(),
             resizing_pool: tokio::sync::Mutex::new(()),

@@ -26,4 +26,6 @@ pub use builder::{Builder, Checked, CheckedListener, CheckedTier};
 pub use clock::{Clock, ManualClock};
 pub use config::Config;
 pub use identity::{Chain, Namespace, NamespaceBuilder};
-pub use status::{AuditStatus, PoolStatus, Resized, Status, TierState, TierStatus, Verified};
+pub use status::{
+    AuditStatus, Latency, PoolStatus, RecentError, Resized, Status, TierState, TierStatus, Verified,
+};

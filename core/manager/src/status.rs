@@ -15,6 +15,10 @@ pub struct Status {
     pub looked_up_chunks: u64,
     /// Chunks that lookups found.
     pub hit_chunks: u64,
+    /// The tokens of the chunks that lookups asked for.
+    pub looked_up_tokens: u64,
+    /// The tokens of the chunks that lookups found.
+    pub hit_tokens: u64,
     /// Chunks that were committed.
     pub stored_chunks: u64,
     /// Chunks that stores gave up, for lack of room or because of a clear.
@@ -23,10 +27,42 @@ pub struct Status {
     pub leases: u64,
     /// Events that listeners were too slow for.
     pub lost_events: u64,
+    /// How long it has been open.
+    pub uptime_seconds: f64,
+    /// The last 16 errors that differ, the newest first.
+    pub recent_errors: Vec<RecentError>,
     /// The pool.
     pub pool: PoolStatus,
     /// The tiers, the fastest first.
     pub tiers: Vec<TierStatus>,
+}
+
+/// Something that went wrong in a tier, once or more.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RecentError {
+    /// When it last did, in seconds since 1970.
+    pub time: u64,
+    /// The tier's name.
+    pub tier: String,
+    /// What went wrong, cut to 1 KiB.
+    pub message: String,
+    /// In how many calls.
+    pub count: u64,
+}
+
+/// How long a tier's calls have taken. A call moves one chunk or a batch of them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Latency {
+    /// The calls. One that missed its deadline counts as having ended then.
+    pub count: u64,
+    /// Their time together.
+    pub sum_seconds: f64,
+    /// Rising bounds in seconds, each with the number of calls that took no longer.
+    pub buckets: Vec<(f64, u64)>,
 }
 
 /// The pool's size.
@@ -100,6 +136,9 @@ pub struct TierStatus {
     pub direct_chunks: u64,
     /// Chunks that it gave up to make room.
     pub evicted_chunks: u64,
+    /// Chunks that it has let go of, by reason: `evicted`, `expired`, `cleared`, `damaged`,
+    /// `missing` and `write_failed`.
+    pub removed: BTreeMap<String, u64>,
     /// Stored chunks that it never got, because it was behind, bypassed or too small for them.
     pub dropped_writes: u64,
     /// Chunks whose write failed or missed its deadline.
@@ -108,8 +147,14 @@ pub struct TierStatus {
     pub failed_reads: u64,
     /// Records that failed the check, at start or on a read, and were dropped.
     pub damaged_chunks: u64,
-    /// The length of the chunks that wait to be written, or are being written.
+    /// The chunks that wait to be written, or are being written.
+    pub queued_chunks: u64,
+    /// Their length, and that of late writes which have not ended.
     pub queued_bytes: u64,
+    /// Its reads and loans, with the check of their records.
+    pub read_latency: Latency,
+    /// Its writes, with the making of their checksums.
+    pub write_latency: Latency,
     /// What its backend wants the operator to know, such as a fallback that it took.
     pub notices: Vec<String>,
     /// Its backend's own figures.
@@ -203,7 +248,11 @@ impl Status {
                     read_only: tier.read_only,
                     used_bytes: shelf.used,
                     chunks: shelf.chunks,
+                    removed: lane.removals.status(),
+                    queued_chunks: lane.queue.chunks(),
                     queued_bytes: lane.queue.bytes(),
+                    read_latency: lane.reads.status(),
+                    write_latency: lane.writes.status(),
                     direct,
                     notices,
                     metrics: mem::take(&mut metrics[number]),
@@ -221,6 +270,8 @@ impl Status {
         Self {
             leases,
             lost_events: state.events.lost,
+            uptime_seconds: hub.opened.elapsed().as_secs_f64(),
+            recent_errors: state.errors.status(),
             pool,
             tiers: tiers.collect(),
             ..state.totals

@@ -1,6 +1,6 @@
 //! What a server tells of itself and of its clients.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use kvrack_backend::Secret;
 use kvrack_manager::{Config, Status, config::Source};
@@ -40,6 +40,8 @@ pub struct About {
     pub pid: u32,
     /// Where it listens, as it sees the path.
     pub socket: String,
+    /// Where it answers HTTP, if anywhere.
+    pub http: Option<SocketAddr>,
     /// Its config's file, and the variables that changed it.
     pub config: String,
     /// The same for configs that make the same cache.

@@ -30,6 +30,7 @@ struct Report {
     state_dir: String,
     socket: String,
     socket_group: Option<String>,
+    http: Option<String>,
     #[serde(flatten)]
     checked: Checked,
     probed: bool,
@@ -47,6 +48,7 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
         state_dir: text(&config.state_dir),
         socket: text(&config.server.socket),
         socket_group: config.server.socket_group,
+        http: config.server.http.map(|address| address.to_string()),
         checked: builder.check()?,
         probed: args.probe,
         notices: if args.probe { builder.probe().await? } else { Vec::new() },
@@ -67,6 +69,7 @@ impl fmt::Display for Report {
         about.row(["state_dir", &self.state_dir]);
         about.row(["socket", &self.socket]);
         self.socket_group.iter().for_each(|group| about.row(["socket_group", group]));
+        self.http.iter().for_each(|address| about.row(["http", address]));
         for listener in &self.checked.listeners {
             about.row([
                 "listener",

@@ -3,7 +3,7 @@
 use std::{fmt, path::PathBuf, time::Duration};
 
 use kvrack_backend::Result;
-use kvrack_manager::Config;
+use kvrack_manager::{Config, config::http_address};
 use kvrack_server::{About, Server, Socket};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
@@ -14,6 +14,9 @@ use super::{interrupt::Interrupt, output};
 pub(super) struct Args {
     #[command(flatten)]
     place: Place,
+    /// Answer HTTP at this IP address and port, or `off` [default: the config's server.http]
+    #[arg(long, value_name = "ADDRESS")]
+    http: Option<String>,
     /// Exit once there has been no client for this long
     #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "5s")]
     exit_when_idle: Option<humantime::Duration>,
@@ -53,7 +56,10 @@ impl Place {
 struct Ready<'a>(&'a About);
 
 pub(super) async fn run(args: Args, json: bool) -> Result<()> {
-    let config = args.place.config()?;
+    let mut config = args.place.config()?;
+    if let Some(address) = &args.http {
+        config.server.http = http_address(address).map_err(|error| error.context("--http"))?;
+    }
     let mut interrupt = Interrupt::listen()?;
     // Each client takes two descriptors, and each segment one.
     let most = getrlimit(Resource::Nofile).maximum;
@@ -73,6 +79,7 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
 
 impl fmt::Display for Ready<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "kvrack is ready, and listening on {}", output::plain(&self.0.socket))
+        writeln!(f, "kvrack is ready, and listening on {}", output::plain(&self.0.socket))?;
+        self.0.http.map_or(Ok(()), |http| writeln!(f, "Its status page is at http://{http}/"))
     }
 }

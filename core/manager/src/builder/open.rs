@@ -162,7 +162,10 @@ async fn bring_up(hub: Arc<Hub>, tier: usize) -> Result<()> {
         let mut state = hub.state.lock();
         match &scan {
             Ok(()) => state.ready.insert(tier),
-            Err(error) => state.bypass(tier, error),
+            Err(error) => {
+                state.note_error(tier, error);
+                state.bypass(tier, error);
+            }
         }
         !state.lanes[tier].queue.is_idle()
     };

@@ -5,6 +5,7 @@
 
 mod audit;
 mod file;
+mod http;
 mod limits;
 mod machine;
 mod quotas;
@@ -15,11 +16,14 @@ use std::{
     env,
     ffi::OsString,
     fmt,
+    net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 pub use audit::AuditConfig;
+#[doc(hidden)]
+pub use http::http_address;
 use kvrack_backend::{Error, Result};
 use kvrack_memory::Numa;
 pub(crate) use machine::check_memory;
@@ -63,6 +67,8 @@ pub struct ServerConfig {
     pub socket_group: Option<String>,
     /// The file to which it adds each lookup, as a trace.
     pub record: Option<PathBuf>,
+    /// Where it answers probes, scrapes and browsers, if anywhere.
+    pub http: Option<SocketAddr>,
 }
 
 /// The `pool` section.

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::{
     Config, ListenerConfig, PoolConfig, Quotas, ServerConfig, Source, TierConfig, WriteMode, audit,
+    http_address,
     limits::{self, MAX_TIERS},
     machine,
 };
@@ -89,8 +90,10 @@ fn read_server(value: &Value, base_dir: &Path) -> Result<ServerConfig> {
     let mut keys = Options::new("server", value, base_dir)?;
     let socket = keys.path("socket")?.unwrap_or_else(machine::default_socket);
     let (socket_group, record) = (keys.text("socket_group")?, keys.path("record")?);
+    let http = keys.text("http")?.map_or(Ok(None), |text| http_address(&text));
+    let http = http.map_err(|error| keys.error("http", error))?;
     keys.finish()?;
-    Ok(ServerConfig { socket, socket_group, record })
+    Ok(ServerConfig { socket, socket_group, record, http })
 }
 
 fn read_pool(value: &Value, base_dir: &Path) -> Result<PoolConfig> {

@@ -8,10 +8,12 @@ impl State {
     /// Judges a tier by one call, which was `overdue` or gave these results. A call fails only if
     /// all its items do, and for a cause that lies with the tier and not with one record.
     pub(crate) fn judge<T>(&mut self, tier: usize, results: &[Result<T>], overdue: bool) {
-        let lane = &mut self.lanes[tier];
         let mut errors = results.iter().filter_map(|result| result.as_ref().err());
-        let Some(first) = errors.clone().next() else { return lane.breaker.succeeded() };
-        lane.totals.last_error = Some(first.to_string());
+        let Some(first) = errors.clone().next() else {
+            return self.lanes[tier].breaker.succeeded();
+        };
+        self.note_error(tier, first);
+        let lane = &mut self.lanes[tier];
         if results.iter().any(Result::is_ok) {
             lane.breaker.succeeded();
         } else if errors.any(|error| !matches!(error.kind(), ErrorKind::Full | ErrorKind::Damaged))
@@ -22,7 +24,14 @@ impl State {
         }
     }
 
+    pub(crate) fn note_error(&mut self, tier: usize, error: &Error) {
+        let (lane, message) = (&mut self.lanes[tier], error.to_string());
+        self.errors.add(&lane.name, &message);
+        lane.totals.last_error = Some(message);
+    }
+
     /// Stops using a tier, and gives up the writes that wait for it, so that they hold no memory.
+    /// The `cause` has been [noted](Self::note_error).
     pub(crate) fn bypass(&mut self, tier: usize, cause: &Error) {
         tracing::warn!("tier {:?} is bypassed until it heals: {cause}", self.lanes[tier].name);
         self.ready.remove(tier);
@@ -30,7 +39,6 @@ impl State {
             self.discard(tier, key, Reason::WriteFailed);
         }
         let lane = &mut self.lanes[tier];
-        lane.totals.last_error = Some(cause.to_string());
         lane.read_failures.clear();
         lane.queue.wake.notify_one();
         for reply in lane.queue.take_flushes() {

@@ -15,6 +15,7 @@ mod queue;
 mod seen;
 mod shares;
 mod sizes;
+mod tally;
 mod tier_set;
 mod ttl;
 
@@ -27,7 +28,13 @@ use kvrack_backend::{Change, Key, Reason, Result};
 use kvrack_collections::KeyMap;
 use tokio::time::Instant;
 
-use self::{breaker::Breaker, known::Known, queue::Queue, seen::Seen};
+use self::{
+    breaker::Breaker,
+    known::Known,
+    queue::Queue,
+    seen::Seen,
+    tally::{Errors, Histogram, Removals},
+};
 pub(crate) use self::{
     breaker::STRIKES,
     events::Events,
@@ -57,6 +64,7 @@ pub(crate) struct State {
     pub(crate) stamps: Stamps,
     pub(crate) events: Events,
     pub(crate) totals: Status,
+    pub(crate) errors: Errors,
     pub(crate) closed: bool,
 }
 
@@ -77,6 +85,9 @@ pub(crate) struct Lane {
     seen: Option<Seen>,
     pub(crate) breaker: Breaker,
     pub(crate) totals: TierStatus,
+    pub(crate) removals: Removals,
+    pub(crate) reads: Histogram,
+    pub(crate) writes: Histogram,
     /// Whether the index has the records that the backend had at start.
     pub(crate) recovered: bool,
     /// The reads under way, for others to join. One whose chunk has left the tier is not listed.
@@ -107,6 +118,16 @@ impl Lane {
             ..Self::default()
         }
     }
+
+    pub(crate) fn count_removal(&mut self, key: Key, reason: Reason) {
+        self.removals.add(reason);
+        match reason {
+            Reason::Evicted => self.totals.evicted_chunks += 1,
+            Reason::Damaged => self.found_damaged(key),
+            Reason::WriteFailed => self.totals.failed_writes += 1,
+            _ => {}
+        }
+    }
 }
 
 impl State {
@@ -121,6 +142,7 @@ impl State {
             marks,
             events,
             totals: Status::default(),
+            errors: Errors::default(),
             closed: false,
         }
     }
@@ -140,7 +162,7 @@ impl State {
             if is_turned_away {
                 self.hand_down(tier, chunk, open);
                 self.index.remove(tier, &key, Reason::Evicted);
-                self.lanes[tier].totals.evicted_chunks += 1;
+                self.lanes[tier].count_removal(key, Reason::Evicted);
                 self.evict_ranks(tier, chunk.meta.shard.siblings(key), open);
                 return false;
             }
@@ -165,12 +187,7 @@ impl State {
         lane.flights.remove(&key);
         lane.checked.remove(&key);
         lane.read_failures.remove(&key);
-        match reason {
-            Reason::Evicted => lane.totals.evicted_chunks += 1,
-            Reason::Damaged => lane.found_damaged(key),
-            Reason::WriteFailed => lane.totals.failed_writes += 1,
-            _ => {}
-        }
+        lane.count_removal(key, reason);
         self.emit(Change::Removed(reason), tier, key, len);
         Some(len)
     }

@@ -71,6 +71,10 @@ impl Queue {
         self.bytes
     }
 
+    pub(crate) fn chunks(&self) -> u64 {
+        self.unwritten.len() as u64
+    }
+
     pub(crate) fn unwritten(&self, key: &Key) -> Option<&Arc<Chunk>> {
         self.unwritten.get(key).map(|put| &put.chunk)
     }

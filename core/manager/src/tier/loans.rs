@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kvrack_backend::{Hint, Key, Record, Result};
 
-use super::{Flight, Outcome, blocking, reader::land};
+use super::{Flight, Outcome, blocking, reader::land, timed};
 use crate::{chunk::Chunk, hub::Hub};
 
 /// Borrows a batch, and wakes those who wait for it.
@@ -35,6 +35,8 @@ pub(crate) async fn borrow(hub: Arc<Hub>, tier: usize, loans: Vec<(Key, Arc<Flig
         // However short the pass is, a page fault in it may wait for the disk.
         if reads_payload { blocking(check).await } else { Ok(check()) }
     });
-    let Outcome { result: mut results, overdue } = call.await;
-    land(&mut hub.state.lock(), tier, loans, &mut results, overdue.is_some());
+    let (Outcome { result: mut results, overdue }, time) = timed(call).await;
+    let mut state = hub.state.lock();
+    state.lanes[tier].reads.add(time);
+    land(&mut state, tier, loans, &mut results, overdue.is_some());
 }

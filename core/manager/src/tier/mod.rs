@@ -21,7 +21,10 @@ use std::{
 };
 
 use kvrack_backend::{Backend, Error, ErrorKind, Info, Key, Result, Storage, show_size};
-use tokio::task::{self, JoinError, JoinHandle};
+use tokio::{
+    task::{self, JoinError, JoinHandle},
+    time::Instant,
+};
 
 pub(crate) use self::{
     drops::follow_drops,
@@ -180,6 +183,11 @@ pub(crate) async fn within<T: Send + 'static>(
             overdue: Some(tokio::spawn(async { drop(task.await) })),
         },
     }
+}
+
+async fn timed<T>(call: impl Future<Output = T>) -> (T, Duration) {
+    let start = Instant::now();
+    (call.await, start.elapsed())
 }
 
 /// Runs blocking work off the runtime's own threads.

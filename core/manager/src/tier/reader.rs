@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kvrack_backend::{Error, ErrorKind, Key, Read, Reason, Result};
 use tokio::sync::SetOnce;
 
-use super::{Outcome, pass_over};
+use super::{Outcome, pass_over, timed};
 use crate::{
     chunk::{Chunk, Stamp},
     hub::Hub,
@@ -101,9 +101,10 @@ pub(crate) async fn fly(
         };
         pass_over(bytes, on_device, check).await
     });
-    let Outcome { result: mut results, overdue } = read.await;
+    let (Outcome { result: mut results, overdue }, time) = timed(read).await;
 
     let mut state = hub.state.lock();
+    state.lanes[tier].reads.add(time);
     land(&mut state, tier, keys.into_iter().zip(flights), &mut results, overdue.is_some());
     match overdue {
         None => state.lanes[tier].reading -= bytes,

@@ -84,7 +84,7 @@ fn restore(state: &mut State, tier: usize, meta: &Meta) {
     }
     if state.index.shelves[tier].is_overfull() {
         state.index.remove(tier, &meta.key, Reason::Evicted);
-        state.lanes[tier].totals.evicted_chunks += 1;
+        state.lanes[tier].count_removal(meta.key, Reason::Evicted);
         return state.sweep(tier, meta.key);
     }
     state.emit(Change::Stored, tier, meta.key, meta.len);

@@ -9,7 +9,7 @@ use std::{
 use kvrack_backend::{ErrorKind, Key, Reason, Result};
 
 use super::{
-    Outcome, pass_over, recover,
+    Outcome, pass_over, recover, timed,
     upload::{Put, Upload},
 };
 use crate::{
@@ -92,9 +92,10 @@ async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
                 .collect(),
         })
     });
-    let Outcome { result: results, overdue } = write.await;
+    let (Outcome { result: results, overdue }, time) = timed(write).await;
     {
         let mut state = hub.state.lock();
+        state.lanes[tier].writes.add(time);
         let mut written = keys.iter().filter_map(|key| state.lanes[tier].queue.unwritten(key));
         if bare && written.any(|chunk| hub.pool.is_leaving(&chunk.payload)) {
             hub.stragglers.fetch_add(1, Release);
@@ -213,6 +214,6 @@ async fn heal(hub: &Hub, tier: usize, pause: Duration) {
             state.ready.insert(tier);
             state.retry_leftovers(tier, usize::MAX);
         }
-        Err(error) => state.lanes[tier].totals.last_error = Some(error.to_string()),
+        Err(error) => state.note_error(tier, &error),
     }
 }

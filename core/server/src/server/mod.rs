@@ -62,6 +62,7 @@ impl Server {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: process::id(),
             socket: socket.path().display().to_string(),
+            http: config.server.http,
             config: if config.file.is_some() {
                 config.origin()
             } else {

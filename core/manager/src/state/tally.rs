@@ -1,0 +1,126 @@
+//! Counts that are kept under the lock in a fixed size, and shaped only when a status is asked for.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::{Duration, SystemTime},
+};
+
+use kvrack_backend::Reason;
+
+use crate::{Latency, RecentError};
+
+const BOUNDS_IN_MICROS: [u64; 18] = [
+    25, 50, 100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
+    1_000_000, 2_500_000, 5_000_000, 10_000_000,
+];
+const REASONS: [(Reason, &str); 6] = [
+    (Reason::Evicted, "evicted"),
+    (Reason::Expired, "expired"),
+    (Reason::Cleared, "cleared"),
+    (Reason::Damaged, "damaged"),
+    (Reason::Missing, "missing"),
+    (Reason::WriteFailed, "write_failed"),
+];
+const MAX_ERRORS: usize = 16;
+const MAX_MESSAGE_BYTES: usize = 1024;
+
+/// How long calls have taken.
+#[derive(Default)]
+pub(crate) struct Histogram {
+    /// The last is for those beyond every bound.
+    counts: [u64; BOUNDS_IN_MICROS.len() + 1],
+    sum: Duration,
+}
+
+impl Histogram {
+    pub(crate) fn add(&mut self, time: Duration) {
+        let bucket = BOUNDS_IN_MICROS.partition_point(|bound| Duration::from_micros(*bound) < time);
+        self.counts[bucket] += 1;
+        self.sum = self.sum.saturating_add(time);
+    }
+
+    pub(crate) fn status(&self) -> Latency {
+        let mut so_far = 0;
+        let buckets = BOUNDS_IN_MICROS.iter().zip(self.counts).map(|(bound, count)| {
+            so_far += count;
+            (*bound as f64 / 1e6, so_far)
+        });
+        Latency {
+            count: self.counts.iter().sum(),
+            sum_seconds: self.sum.as_secs_f64(),
+            buckets: buckets.collect(),
+        }
+    }
+}
+
+/// How many chunks have left a tier, for each reason.
+#[derive(Default)]
+pub(crate) struct Removals([u64; REASONS.len()]);
+
+impl Removals {
+    pub(crate) fn add(&mut self, reason: Reason) {
+        if let Some(at) = REASONS.iter().position(|(known, _)| *known == reason) {
+            self.0[at] += 1;
+        }
+    }
+
+    pub(crate) fn status(&self) -> BTreeMap<String, u64> {
+        REASONS.iter().map(|(_, name)| (*name).to_owned()).zip(self.0).collect()
+    }
+}
+
+/// The latest errors that differ, the newest first.
+#[derive(Default)]
+pub(crate) struct Errors(VecDeque<RecentError>);
+
+impl Errors {
+    pub(crate) fn add(&mut self, tier: &str, message: &str) {
+        let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
+        let earlier =
+            self.0.iter().position(|error| error.tier == tier && error.message == message);
+        let mut error = earlier.and_then(|at| self.0.remove(at)).unwrap_or_else(|| RecentError {
+            tier: tier.into(),
+            message: message.into(),
+            ..RecentError::default()
+        });
+        error.time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        error.count += 1;
+        self.0.truncate(MAX_ERRORS - 1);
+        self.0.push_front(error);
+    }
+
+    pub(crate) fn status(&self) -> Vec<RecentError> {
+        self.0.iter().cloned().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bucket_counts_the_calls_up_to_and_at_its_bound() {
+        let mut histogram = Histogram::default();
+        let times = [0, 25_000, 25_001, 10_000_000_000, 60_000_000_000].map(Duration::from_nanos);
+        times.into_iter().for_each(|time| histogram.add(time));
+        let Latency { count, sum_seconds, buckets } = histogram.status();
+        assert_eq!(buckets[..2], [(0.000_025, 2), (0.000_05, 3)]);
+        assert_eq!((buckets.last(), count), (Some(&(10.0, 4)), 5));
+        assert_eq!(sum_seconds, times.iter().sum::<Duration>().as_secs_f64());
+    }
+
+    #[test]
+    fn errors_are_bounded_and_one_that_repeats_is_counted() {
+        let mut errors = Errors::default();
+        for number in 0..100 {
+            errors.add("disk", &format!("{number:03}{}", "é".repeat(5000)));
+            errors.add("disk", "again");
+        }
+        errors.add("s3", "again");
+        let kept = errors.status();
+        let newest: Vec<_> =
+            kept.iter().map(|it| (&*it.tier, &it.message[..3], it.count)).collect();
+        assert_eq!(newest[..3], [("s3", "aga", 1), ("disk", "aga", 100), ("disk", "099", 1)]);
+        assert_eq!((kept.len(), kept[2].message.len()), (MAX_ERRORS, MAX_MESSAGE_BYTES - 1));
+    }
+}
