@@ -4,7 +4,7 @@
 
 use std::{
     fs::File,
-    io::Read,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
@@ -18,16 +18,8 @@ use super::limits::{MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE};
 
 /// The file's values, and the folder that its relative paths start at.
 pub(super) fn read(path: &Path) -> Result<(Value, PathBuf)> {
-    let unreadable = |error| {
-        Error::config(format!("cannot be read: {error}; give the path of a YAML or TOML file"))
-    };
-    let mut bytes = Vec::new();
-    let file = File::open(path).map_err(unreadable)?;
-    (&file).take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-    if bytes.len() > MAX_BYTES {
-        return Err(Error::config(TOO_LARGE));
-    }
-    let text = decode(&bytes)?;
+    let text = read_text(path)?;
+    super::lmcache::refuse(&text)?;
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     let value = match extension.to_str() {
         Some("toml") => parse::<Toml>(&text),
@@ -37,12 +29,27 @@ pub(super) fn read(path: &Path) -> Result<(Value, PathBuf)> {
     let value = value.map_err(|error| with_invisible_cause(error, &text))?;
 
     // A pipe has no folder to speak of.
-    let is_file = file.metadata().map_err(unreadable)?.is_file() && !path.starts_with("/dev");
+    let is_file = path.is_file() && !path.starts_with("/dev");
     let absolute = std::path::absolute(path).map_err(unreadable)?;
     match absolute.parent() {
         Some(folder) if is_file => Ok((value, folder.to_owned())),
         _ => Ok((value, super::working_dir()?)),
     }
+}
+
+/// The text of a file that is within the limit for a config.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let file = File::open(path).map_err(unreadable)?;
+    file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes.len() > MAX_BYTES {
+        return Err(Error::config(TOO_LARGE));
+    }
+    decode(&bytes)
+}
+
+fn unreadable(error: io::Error) -> Error {
+    Error::config(format!("cannot be read: {error}; give the path of a config file"))
 }
 
 /// UTF-8, or the UTF-16 that Windows tools write, without its byte-order mark.
@@ -114,7 +121,7 @@ impl Format for Yaml {
 }
 
 /// Any YAML value.
-pub(super) fn yaml(text: &str) -> Result<Value> {
+pub fn yaml(text: &str) -> Result<Value> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,

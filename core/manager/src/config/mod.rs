@@ -7,6 +7,7 @@ mod audit;
 mod file;
 mod http;
 mod limits;
+mod lmcache;
 mod machine;
 mod quotas;
 mod schema;
@@ -22,6 +23,8 @@ use std::{
 };
 
 pub use audit::AuditConfig;
+#[doc(hidden)]
+pub use file::{read_text, yaml as parse_yaml};
 #[doc(hidden)]
 pub use http::http_address;
 use kvrack_backend::{Error, Result};
