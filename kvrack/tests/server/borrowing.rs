@@ -80,7 +80,7 @@ async fn a_server_that_knows_nothing_of_a_clear_gets_nothing_from_before_it_star
 
 #[tokio::test]
 async fn a_page_that_a_client_matches_in_part_counts_as_used() {
-    let tier = serde_json::json!({"type": "small", "capacity": "288 B"});
+    let tier = serde_json::json!({"type": "small", "capacity": "288 B", "eviction": "lru"});
     let rig = Rig::with(serde_json::json!({"tiers": [tier]}));
     rig.embed(&Mock::new("small")).await;
     let (cache, operator) = (small_cache(&rig).await, rig.connect().await);
@@ -92,6 +92,7 @@ async fn a_page_that_a_client_matches_in_part_counts_as_used() {
         sequence.extend(&[2 + other; 4]).unwrap();
         sequence.write(0, &[0.5; 4], &[0.5; 4]).unwrap();
         assert_eq!(sequence.publish(4).await, Ok(4));
+        operator.flush().await.unwrap();
     }
     assert_eq!(operator.status().await.unwrap().tiers[0].evicted_chunks, 4);
 }

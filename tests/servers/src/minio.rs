@@ -62,17 +62,8 @@ impl Minio {
     pub fn options_allowing(&self, actions: &[&str]) -> Value {
         let statement = json!({"Effect": "Allow", "Action": actions, "Resource": "arn:aws:s3:::*"});
         let policy = json!({"Version": "2012-10-17", "Statement": [statement]});
-        let role = block_on(async {
-            let config = aws_sdk_sts::Config::builder()
-                .behavior_version(BehaviorVersion::latest())
-                .http_client(self.http())
-                .credentials_provider(root())
-                .region(Region::new(REGION))
-                .endpoint_url(self.endpoint(self.port));
-            let sts = aws_sdk_sts::Client::from_conf(config.build());
-            sts.assume_role().policy(policy.to_string()).send().await.unwrap()
-        });
-        let (keys, mut options) = (role.credentials.unwrap(), self.options());
+        let keys = self.assume_role(Some(policy.to_string())).unwrap();
+        let mut options = self.options();
         options["access_key_id"] = keys.access_key_id.into();
         options["secret_access_key"] = keys.secret_access_key.into();
         options["session_token"] = keys.session_token.into();
@@ -172,6 +163,21 @@ impl Minio {
         Process::start(&mut command, &path("log"), || {
             TcpStream::connect(("127.0.0.1", self.port)).is_ok()
                 && block_on(async { self.client().list_buckets().send().await.is_ok() })
+                // Its accounts are ready later than its buckets.
+                && self.assume_role(None).is_some()
+        })
+    }
+
+    fn assume_role(&self, policy: Option<String>) -> Option<aws_sdk_sts::types::Credentials> {
+        block_on(async {
+            let config = aws_sdk_sts::Config::builder()
+                .behavior_version(BehaviorVersion::latest())
+                .http_client(self.http())
+                .credentials_provider(root())
+                .region(Region::new(REGION))
+                .endpoint_url(self.endpoint(self.port));
+            let sts = aws_sdk_sts::Client::from_conf(config.build());
+            sts.assume_role().set_policy(policy).send().await.ok()?.credentials
         })
     }
 
