@@ -1,0 +1,255 @@
+// Asks the server for its status every second, and shows it.
+//
+// Names and messages come from clients and backends. They enter the page only as text nodes.
+
+const POLL_MS = 1000;
+const PATIENCE_MS = 5000;
+/** In seconds: what a large figure covers, and the least and the most that a chart does. */
+const [RECENT, SHORTEST_CHART, LONGEST_CHART] = [10, 60, 600];
+const NONE = "–";
+
+// Words and numbers
+
+const count = (number) => number.toLocaleString("en-US");
+const some = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+const short = (number) => `${Number(number.toFixed(1))}`;
+const percent = (share) => (Number.isFinite(share) ? `${(share * 100).toFixed(1)}%` : NONE);
+const rate = (bytes) => (Number.isFinite(bytes) ? `${size(bytes)}/s` : NONE);
+const sum = (items, key) => items.reduce((total, item) => total + item[key], 0);
+
+function size(bytes) {
+  const power = Math.floor(Math.log2(Math.max(bytes, 1)) / 10);
+  return `${short(bytes / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power]}`;
+}
+
+function duration(seconds) {
+  const units = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1], ["ms", 1e-3], ["µs", 1e-6]];
+  const [unit, length] = units.find(([, length]) => seconds >= length) ?? units.at(-1);
+  return `${short(seconds / length)} ${unit}`;
+}
+
+function moment(date) {
+  const isToday = date.toDateString() === new Date().toDateString();
+  return isToday ? date.toLocaleTimeString() : date.toLocaleString();
+}
+
+/** Spells out the characters that would hide or reorder text, as `kvrack status` does. */
+function plain(text) {
+  const unruly = /[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu;
+  return text.replace(unruly, (char) => `\\u{${char.codePointAt(0).toString(16)}}`);
+}
+
+// Elements
+
+/** `name` is a tag and its classes, as in "p.quiet". A child is an element, a text, or false. */
+function html(name, ...children) {
+  const [tag, ...classes] = name.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes);
+  element.append(...children.filter(Boolean).map((it) => (it instanceof Node ? it : plain(it))));
+  return element;
+}
+
+function svg(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  Object.entries(attributes).forEach(([name, value]) => element.setAttribute(name, value));
+  element.append(...children);
+  return element;
+}
+
+/** Fills the element with this id. What has not changed stays, so that it can be selected. */
+function fill(id, ...children) {
+  const update = (old, wanted) => {
+    const [olds, news] = [[...old.childNodes], [...wanted]];
+    if (olds.length !== news.length) return old.replaceChildren(...news);
+    olds.forEach((node, at) => {
+      const isAlike = node.cloneNode().isEqualNode(news[at].cloneNode());
+      if (!isAlike) node.replaceWith(news[at]);
+      else if (node.nodeType === Node.ELEMENT_NODE) update(node, news[at].childNodes);
+    });
+  };
+  update(document.getElementById(id), html("div", ...children).childNodes);
+}
+
+function pill(state) {
+  return html(`span.pill.${{ ready: "good", recovering: "warn" }[state] ?? "bad"}`, state);
+}
+
+function table(headings, rows, whenEmpty) {
+  if (!rows.length) return html("p.quiet", whenEmpty);
+  const row = (tag, cells) => html("tr", ...cells.map((cell) => html(tag, cell)));
+  return html("table", row("th", headings), ...rows.map((cells) => row("td", cells)));
+}
+
+// Traffic over time
+
+/** The server's counters at each answer, the oldest first. `follows` is false after a gap. */
+const samples = [];
+
+function record(report, follows) {
+  const at = performance.now() / 1000;
+  const [loaded, written] = ["hit_bytes", "written_bytes"].map((key) => sum(report.tiers, key));
+  samples.push({ at, follows, asked: report.looked_up_tokens, hit: report.hit_tokens, loaded, written });
+  while (samples[0].at < at - LONGEST_CHART) samples.shift();
+}
+
+/** The traffic in the `seconds` up to a sample. What cannot be known is NaN. */
+function traffic(last, seconds) {
+  let first = last;
+  while (first > 0 && samples[first].follows && samples[last].at - samples[first].at < seconds) first--;
+  const gain = (key) => samples[last][key] - samples[first][key];
+  return { ratio: gain("hit") / gain("asked"), loaded: gain("loaded") / gain("at"), written: gain("written") / gain("at") };
+}
+
+/** Draws a line for each of `keys`, on a scale from 0 to `top`, and leaves gaps open. */
+function chart(id, points, keys, top, label) {
+  const now = samples.at(-1).at;
+  const span = SHORTEST_CHART * Math.max(1, Math.ceil((now - samples[0].at) / SHORTEST_CHART));
+  const lines = keys.map((key, number) => {
+    const runs = [[]];
+    for (const point of points) {
+      if (Number.isFinite(point[key])) runs.at(-1).push([100 - (100 * (now - point.at)) / span, 100 - (100 * point[key]) / top]);
+      else runs.push([]);
+    }
+    const path = (draw) => runs.filter((run) => run.length).map(draw).join("");
+    return svg("g", { class: ["first", "second"][number] },
+      svg("path", { class: "area", d: path((run) => `M${run[0][0]},100 L${run.join(" ")} V100`) }),
+      svg("path", { class: "line", d: path((run) => `M${run[0]} L${run.join(" ")}`) }));
+  });
+  const rules = svg("path", { class: "rule", d: "M0,0 H100 M0,50 H100 M0,100 H100" });
+  const labels = (name, texts) => html(name, ...texts.map((text) => html("small", text)));
+  fill(id,
+    svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, rules, ...lines),
+    labels("div.scale", [label(top), label(top / 2), "0"]),
+    labels("div.times", [`${duration(span)} ago`, "now"]));
+}
+
+function showTraffic({ hit_tokens: hit, looked_up_tokens: asked }) {
+  const figure = (name, value, caption) => html("p", html(name, value), html("small", caption));
+  const { ratio, loaded, written } = traffic(samples.length - 1, RECENT);
+  fill("ratio",
+    figure("b.first", percent(ratio), `last ${RECENT} s`),
+    figure("b", percent(hit / asked), `of ${some(asked, "token")} since the start`));
+  fill("throughput", figure("b.first", rate(loaded), "loaded"), figure("b.second", rate(written), "written, to all tiers"));
+
+  const points = samples.map(({ at }, index) => ({ at, ...traffic(index, RECENT / 4) }));
+  const peak = Math.max(2 ** 20, ...points.flatMap((it) => [it.loaded || 0, it.written || 0]));
+  chart("ratio-chart", points, ["ratio"], 1, (share) => `${share * 100}%`);
+  chart("throughput-chart", points, ["loaded", "written"], 2 ** Math.ceil(Math.log2(peak)), rate);
+}
+
+// How things stand now
+
+function tierRow(tier) {
+  const kind = [tier.type, tier.shared && "shared", tier.read_only && "read-only"].filter(Boolean);
+  const title = html("p.title", html("b", tier.name), html("small", kind.join(" · ")), pill(tier.state));
+
+  const [used, capacity] = [tier.used_bytes, tier.capacity_bytes];
+  const bar = capacity && svg("svg", { class: "bar" }, svg("rect", { width: `${(100 * used) / capacity}%`, height: "100%" }));
+  const room = capacity ? `${size(used)} of ${size(capacity)} · ${percent(used / capacity)} full` : `${size(used)} seen lately`;
+
+  const mean = (latency) => (latency.count ? duration(latency.sum_seconds / latency.count) : NONE);
+  const lost = tier.dropped_writes + tier.failed_writes + tier.damaged_chunks;
+  const facts = [
+    ["Chunks", count(tier.chunks)],
+    ["Hits", count(tier.hit_chunks)],
+    ["Evicted", count(tier.evicted_chunks)],
+    ["Queued", size(tier.queued_bytes)],
+    ["Mean read", mean(tier.read_latency)],
+    ["Mean write", mean(tier.write_latency)],
+    ["Lost", html(lost ? "b.bad" : "span", count(lost))],
+  ];
+  return html("div.tier",
+    html("div", title, bar, html("small", room)),
+    html("dl", ...facts.map(([name, value]) => html("div", html("dt", name), html("dd", value)))),
+    ...tier.notices.map((notice) => html("p.quiet", notice)),
+    tier.state === "bypassed" && html("p.bad", tier.last_error));
+}
+
+/** Each model, with a line for each of its namespaces. */
+function modelRows(clients) {
+  const models = new Map();
+  for (const client of clients) {
+    for (const { model, ...fields } of client.namespaces) {
+      if (!models.has(model)) models.set(model, { users: new Set(), namespaces: new Set() });
+      models.get(model).users.add(client);
+      models.get(model).namespaces.add(Object.entries(fields).map((field) => field.join(" ")).join(" · "));
+    }
+  }
+  return [...models.keys()].sort().map((model) => {
+    const { users, namespaces } = models.get(model);
+    const lines = [...namespaces].sort().map((fields) => html("p.quiet", fields));
+    return [html("div", html("b", model), ...lines), count(users.size)];
+  });
+}
+
+function clientRow({ pid, connected, user, leases, granted_bytes }) {
+  const name = pid === null ? "in another container" : `pid ${pid}`;
+  return [connected ? name : html("span.warn", `${name}, disconnected`), user, count(leases), size(granted_bytes)];
+}
+
+function show(report) {
+  const { server, pool, tiers, clients } = report;
+  const up = duration(Math.max(1, Math.round(report.uptime_seconds)));
+  fill("about", [`version ${server.version}`, `pid ${server.pid}`, `up ${up}`].join(" · "));
+  showTraffic(report);
+  fill("tiers", ...tiers.map(tierRow));
+  fill("pool",
+    `Pool: ${size(pool.used_bytes)} of ${size(pool.capacity_bytes)} in use. `,
+    `${some(report.stored_chunks, "chunk")} stored, ${count(report.dropped_chunks)} dropped.`);
+  fill("models", table(["Name", "Clients"], modelRows(clients), "No client is using a model."));
+  fill("clients", table(["Process", "User", "Leases", "Granted"], clients.map(clientRow), `There are none at ${server.socket}.`));
+  const errors = report.recent_errors.map((it) => [moment(new Date(it.time * 1000)), it.tier, it.message, count(it.count)]);
+  fill("errors", table(["Last", "Tier", "Error", "Times"], errors, "None since the start."));
+}
+
+function health(tiers) {
+  const has = (state) => tiers.some((tier) => tier.state === state);
+  return has("bypassed") ? "degraded" : has("recovering") ? "recovering" : "ready";
+}
+
+function showState(word, notice) {
+  document.title = `kvrack · ${word} · ${location.host}`;
+  fill("state", pill(word));
+  fill("notice", notice && html("p.notice", notice));
+}
+
+// Polling
+
+/** The server's report, or null if it is away. */
+async function ask() {
+  try {
+    const response = await fetch("status", { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+    return response.ok ? await response.json() : null;
+  } catch {
+    return null;
+  }
+}
+
+/** A server in a container may have its forerunner's pid, but is younger than the last answer. */
+function hasRestarted(report, askedAt, last) {
+  const leastUptime = Math.max(last.report.uptime_seconds, askedAt - samples.at(-1).at);
+  return report.server.pid !== last.report.server.pid || report.uptime_seconds < leastUptime;
+}
+
+const main = document.querySelector("main");
+let [last, restart, wasAway] = [null, null, false];
+for (;;) {
+  const askedAt = performance.now() / 1000;
+  const report = await ask();
+  if (report) {
+    const isNew = last && hasRestarted(report, askedAt, last);
+    if (isNew) restart = new Date(Date.now() - report.uptime_seconds * 1000);
+    record(report, !isNew && !wasAway);
+    show(report);
+    showState(health(report.tiers), restart && `The server restarted at ${moment(restart)}. Its counts begin there.`);
+    last = { report, date: new Date() };
+  } else {
+    const figures = last ? `These figures are from ${moment(last.date)}. ` : "";
+    showState("away", `The server does not answer. ${figures}This page keeps asking.`);
+  }
+  wasAway = !report;
+  main.hidden = !last;
+  main.classList.toggle("stale", wasAway);
+  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+}
