@@ -68,7 +68,7 @@ pub(super) struct Model(Arc<Local<Owned<Arc<elastic::Model>>>>);
 impl Model {
     #[new]
     #[pyo3(signature = (
-        budget, *, layers, blocks, block_size, weights_size=0, min_pages=1, map_ahead=2, max_idle=8
+        budget, *, layers, blocks, block_size, weights_size=0, min_pages=1, map_ahead=4, max_idle=8
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords")]
     fn new(

@@ -20,7 +20,7 @@ pub struct KvOptions {
     pub block_size: usize,
     /// The pages that stay mapped while it is awake, so that it can always run. 1 by default.
     pub min_pages: usize,
-    /// The idle pages that a thread maps ahead of need. 2 by default.
+    /// The idle pages that a thread maps ahead of need. 4 by default.
     pub map_ahead: usize,
     /// The most idle pages that stay mapped, at least `map_ahead`. 8 by default.
     pub max_idle: usize,
@@ -29,7 +29,7 @@ pub struct KvOptions {
 impl KvOptions {
     /// This shape, with the defaults.
     pub fn new(layers: usize, blocks: usize, block_size: usize) -> Self {
-        Self { layers, blocks, block_size, min_pages: 1, map_ahead: 2, max_idle: 8 }
+        Self { layers, blocks, block_size, min_pages: 1, map_ahead: 4, max_idle: 8 }
     }
 }
 

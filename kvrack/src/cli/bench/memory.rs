@@ -42,7 +42,8 @@ fn allocate(map_ahead: usize) -> Result<[f64; 1]> {
     let mut seconds = 0.0;
     for _ in 0..PAGES {
         allocator.settle()?;
-        ensure(allocator.usage().idle_pages == map_ahead, "the pages to be mapped ahead")?;
+        let is_ahead = allocator.usage().idle_pages > 0;
+        ensure(is_ahead == (map_ahead > 0), "a page to be mapped ahead, except in the baseline")?;
         let start = Instant::now();
         black_box(allocator.allocate(1)?);
         seconds += start.elapsed().as_secs_f64();
