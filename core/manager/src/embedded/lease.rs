@@ -33,8 +33,8 @@ impl Lease {
             let (id, chunks) = state.index.lookup(chain, state.ready);
             state.totals.looked_up_chunks += chain.len() as u64;
             state.totals.hit_chunks += chunks as u64;
-            state.totals.looked_up_tokens += (chain.len() * chain.namespace.chunk_tokens) as u64;
-            state.totals.hit_tokens += (chunks * chain.namespace.chunk_tokens) as u64;
+            state.totals.looked_up_tokens += (chain.len() * chain.namespace.chunk_tokens()) as u64;
+            state.totals.hit_tokens += (chunks * chain.namespace.chunk_tokens()) as u64;
             id.into_iter().for_each(|id| renew(hub, state, id));
             (id, chunks)
         })
