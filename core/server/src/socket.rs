@@ -21,15 +21,20 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use crate::http::Http;
+
 const MAX_PATH: usize = 107;
 /// Long enough for an earlier server to flush and end.
 const HANDOVER: Duration = Duration::from_secs(60);
 pub(crate) const POLL: Duration = Duration::from_millis(10);
 
-/// The sole right to listen at a path. A server takes it before it opens its tiers.
+/// The sole right to listen at a path, and the HTTP port if the config has one. A server takes it
+/// before it opens its tiers.
 pub struct Socket {
     path: PathBuf,
     group: Option<u32>,
+    /// It drops before the lock, so the next server finds the port free.
+    pub(crate) http: Option<Http>,
     _lock: File,
 }
 
@@ -45,7 +50,11 @@ impl Socket {
             let is_ours = try_lock(&lock).map_err(|error| unusable(path, error))?;
             check_vacant(path).await?;
             if is_ours {
-                return Ok(Self { path: path.clone(), group, _lock: lock });
+                let http = match config.http {
+                    Some(address) => Some(Http::start(address).await?),
+                    None => None,
+                };
+                return Ok(Self { path: path.clone(), group, http, _lock: lock });
             } else if Instant::now() > deadline {
                 return Err(unusable(path, "another server is still starting or closing there"));
             }

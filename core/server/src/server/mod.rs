@@ -25,7 +25,7 @@ use self::{account::Account, budget::Limits, recorder::Recorder};
 use crate::{About, Report, Socket, report::digest};
 
 /// How long to stop accepting when the process has no descriptor left.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A manager that listens on a socket.
 pub struct Server {
@@ -37,7 +37,7 @@ pub struct Server {
 }
 
 /// What all sessions share.
-struct Host {
+pub(crate) struct Host {
     manager: Manager,
     pool: Pool,
     about: About,
@@ -62,7 +62,7 @@ impl Server {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: process::id(),
             socket: socket.path().display().to_string(),
-            http: config.server.http,
+            http: socket.http.as_ref().map(|http| http.address),
             config: if config.file.is_some() {
                 config.origin()
             } else {
@@ -84,6 +84,7 @@ impl Server {
             flushing: ().into(),
         });
         let listener = socket.listen()?;
+        socket.http.iter().for_each(|http| http.source.started(host.clone()));
         Ok(Self { host, socket, listener, idle_limit: None, flush_limit: Duration::MAX })
     }
 
@@ -126,6 +127,7 @@ impl Server {
                 },
             }
         }
+        socket.http.iter().for_each(|http| http.source.stopping());
         socket.remove();
         drop(listener);
         sessions.shutdown().await;
@@ -165,12 +167,12 @@ impl Host {
         flushed.and(asker.take_loss().map_or(Ok(()), Err))
     }
 
-    async fn report(&self, asker: u64) -> Result<Report> {
+    pub(crate) async fn report(&self, asker: Option<u64>) -> Result<Report> {
         let mut status = self.manager.status().await?;
         // A client's device memory is out of this process's reach.
         status.tiers.iter_mut().for_each(|tier| tier.direct = tier.direct.and(Some(false)));
         let accounts = self.accounts.lock();
-        let others = accounts.iter().filter(|(number, _)| **number != asker);
+        let others = accounts.iter().filter(|(number, _)| Some(**number) != asker);
         let clients = others.map(|(_, account)| account.status()).collect();
         Ok(Report { server: self.about(), status, clients })
     }

@@ -17,6 +17,7 @@ mod raw;
 mod remote;
 mod report;
 mod rounds;
+mod scrape;
 mod served;
 
 use std::path::{Path, PathBuf};
@@ -40,7 +41,7 @@ enum Case {
     Lookup,
     /// Time and weigh the `learned` policy, on a short trace and on one ten times as long
     Eviction,
-    /// Store from and load into paged memory, against memcpy and through a server
+    /// Store from and load into paged memory, against memcpy, through a server and while it is scraped
     Paged,
     /// Attend over shuffled pages, against pages in order and against reading the memory
     Attention,

@@ -1,6 +1,6 @@
 //! Paged memory to the `cpu` tier and back, with the geometry of Llama-3-8B.
 
-use std::{hint::black_box, path::Path, thread};
+use std::{hint::black_box, net::Ipv4Addr, path::Path, thread};
 
 use kvrack_backend::Result;
 use kvrack_connector::{Connector, Layout, PagedMemory};
@@ -12,6 +12,7 @@ use super::{
     Args, MIB, config, ensure, fill_randomly,
     report::{Row, Unit},
     rounds::{paired, timed},
+    scrape,
     served::serve,
 };
 
@@ -35,13 +36,14 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
         fastrand::Rng::with_seed(seed).shuffle(&mut ids);
         ids
     });
-    let config = config(scratch, json!({"type": "cpu"}), args.data)?;
+    let mut config = config(scratch, json!({"type": "cpu"}), args.data)?;
+    config.server.http = Some((Ipv4Addr::LOCALHOST, 0).into());
     let manager = crate::builder(config.clone()).open().await?;
     let served = serve(manager.clone(), config).await?;
     let namespace = Namespace::builder("bench").layout(layout.name()).build()?;
     let chain = namespace.chain(&vec![0; chunks * namespace.chunk_tokens()])?;
 
-    let mut rows = Vec::new();
+    let (mut rows, mut scraped) = (Vec::new(), Vec::new());
     let mut thread_counts = vec![1, thread::available_parallelism()?.get().min(4)];
     thread_counts.dedup();
     for threads in thread_counts {
@@ -70,6 +72,10 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
         let [remote_store, remote_load] =
             paired(args.rounds, async || round(&remote).await, async || round(&embedded).await)
                 .await?;
+        if let Some(http) = served.http.filter(|_| threads == 1) {
+            let work = async || round(&remote).await.map(drop);
+            scraped.extend(scrape::run(args.rounds, http, work).await?);
+        }
         shared.into_inner().check(&remote).await?;
         for (way, baseline, costs) in [
             ("store", "memcpy on 1", store),
@@ -81,6 +87,7 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
             rows.push(Row::new("paged", work, Unit::Throughput(args.data), baseline, &costs));
         }
     }
+    rows.append(&mut scraped);
     manager.close().await.map(|()| rows)
 }
 

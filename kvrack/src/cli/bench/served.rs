@@ -1,6 +1,6 @@
 //! A manager behind a real socket, with threads of its own as a separate process would have.
 
-use std::thread;
+use std::{net::SocketAddr, thread};
 
 use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_manager::{Config, Manager};
@@ -11,6 +11,7 @@ use tokio::{runtime::Runtime, sync::oneshot};
 /// The server stops when this drops, and closes its manager.
 pub(super) struct Served {
     pub(super) client: Manager,
+    pub(super) http: Option<SocketAddr>,
     _stop: oneshot::Sender<()>,
     /// Not in the scratch folder, whose path may be too long for a socket.
     _folder: TempDir,
@@ -25,10 +26,11 @@ pub(super) async fn serve(manager: Manager, mut config: Config) -> Result<Served
     thread::Builder::new().spawn(move || -> Result<()> {
         Runtime::new()?.block_on(async {
             let server = Server::new(socket, manager, &config)?;
-            let _ = ready.send(());
+            let _ = ready.send(server.about().http);
             server.run(async { stopped.await.unwrap_or_default() }).await
         })
     })?;
-    readiness.await.map_err(|_| Error::new(ErrorKind::Io, "the server did not start"))?;
-    Ok(Served { client: crate::connect(path).await?, _stop: stop, _folder: folder })
+    let http =
+        readiness.await.map_err(|_| Error::new(ErrorKind::Io, "the server did not start"))?;
+    Ok(Served { client: crate::connect(path).await?, http, _stop: stop, _folder: folder })
 }

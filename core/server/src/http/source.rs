@@ -1,0 +1,68 @@
+//! What HTTP may know of the server: how far it is in its life, and its report.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_manager::TierState;
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep_until},
+};
+
+use crate::{Report, server::Host};
+
+/// A report takes the manager's lock for a moment. With this between two of them, no number of
+/// requests can keep it from the engines.
+const PAUSE: Duration = Duration::from_millis(5);
+
+pub(crate) struct Source {
+    host: OnceLock<Arc<Host>>,
+    is_stopping: AtomicBool,
+    next_report: Mutex<Instant>,
+}
+
+impl Source {
+    pub(super) fn new() -> Self {
+        let next_report = Instant::now().into();
+        Self { host: OnceLock::new(), is_stopping: false.into(), next_report }
+    }
+
+    pub(crate) fn started(&self, host: Arc<Host>) {
+        let _ = self.host.set(host);
+    }
+
+    pub(crate) fn stopping(&self) {
+        self.is_stopping.store(true, SeqCst);
+    }
+
+    pub(super) async fn report(&self) -> Result<Report> {
+        let host = self.host.get().ok_or_else(|| not_ready("the server is starting"))?;
+        let mut next = self.next_report.lock().await;
+        sleep_until(*next).await;
+        let report = host.report(None).await;
+        *next = Instant::now() + PAUSE;
+        report
+    }
+
+    /// A bypassed tier does not count: the cache serves without it, and a restart would not help.
+    pub(super) async fn readiness(&self) -> Result<()> {
+        if self.is_stopping.load(SeqCst) {
+            return Err(not_ready("the server is stopping"));
+        }
+        let tiers = self.report().await?.status.tiers;
+        match tiers.iter().find(|tier| tier.state == TierState::Recovering) {
+            Some(tier) => Err(not_ready(format!("tier {:?} is recovering", tier.name))),
+            None => Ok(()),
+        }
+    }
+}
+
+fn not_ready(why: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Closed, why.into())
+}
