@@ -13,6 +13,7 @@ use crate::{
     audit::Audit, config::TierConfig,
 };
 pub use crate::{
+    embedded::feed::{Feed, Notice, Placement},
     identity::{
         chain::{decode, encode, with_tail},
         key_after,
@@ -61,6 +62,11 @@ pub trait Service: Send + Sync + 'static {
     /// Whether this process knows of a tier that has the chunk. It counts as no use.
     fn holds(&self, _key: &Key) -> bool {
         false
+    }
+
+    /// The stores and removals from now on, if the cache is this process's own.
+    fn follow(&self, _snapshots: bool) -> Option<Feed> {
+        None
     }
 
     /// The pool, if it is this process's own.

@@ -101,6 +101,8 @@ impl Launch<'_> {
             .ok_or_else(|| Error::input("the command that starts a server is empty"))?;
         let mut command = Command::new(program);
         command.args(args).args(["serve", "--exit-when-idle", "--socket"]).arg(self.socket);
+        // That is for the engine's own unit, which is not ready just because its cache is.
+        command.env_remove("NOTIFY_SOCKET");
         if let Some(file) = self.file {
             command.arg("--config").arg(file);
         }

@@ -5,13 +5,14 @@
 
 mod client;
 mod detached;
+mod http;
 mod launch;
 mod protocol;
 mod report;
 mod server;
 mod socket;
 
-pub use client::{connect, inspect};
+pub use client::{Follower, connect, inspect};
 pub use launch::ensure_server;
 pub use report::{About, ClientStatus, Report};
 pub use server::Server;

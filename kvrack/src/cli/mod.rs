@@ -3,7 +3,11 @@
 mod bench;
 mod check;
 mod clear;
+mod completions;
+mod events;
+mod import;
 mod interrupt;
+mod logs;
 mod output;
 mod plan;
 mod plugin;
@@ -12,6 +16,7 @@ mod replay;
 mod resize;
 mod serve;
 mod status;
+mod systemd;
 mod table;
 mod trace;
 mod verify;
@@ -45,6 +50,8 @@ enum Command {
     Serve(serve::Args),
     /// Show a running server's tiers, pool and clients
     Status(serve::Place),
+    /// Print what a running server holds, and then each store and removal
+    Events(events::Args),
     /// Drop a running server's chunks: all, one model's or one tenant's
     Clear(clear::Args),
     /// Change the capacity of a running server's tier
@@ -55,6 +62,8 @@ enum Command {
     Plan(plan::Args),
     /// Validate a config and show it resolved
     Check(check::Args),
+    /// Print the config that matches an LMCache one
+    ImportLmcache(import::Args),
     /// Read every stored chunk, and drop those that are damaged
     Verify(verify::Args),
     /// List the backends and plugins, or hold them to their contract
@@ -62,6 +71,8 @@ enum Command {
     Plugin(plugin::Command),
     /// Measure speed beside a baseline
     Bench(bench::Args),
+    /// Print a shell's completions for this command
+    Completions(completions::Args),
 }
 
 /// Runs the command with these arguments, of which the first is its own name, and gives its exit
@@ -79,20 +90,23 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
 }
 
 fn run(Cli { command, json }: Cli) -> Result<()> {
-    output::start_logging()?;
+    logs::start(matches!(command, Command::Serve(_)))?;
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
         match command {
             Command::Serve(args) => serve::run(args, json).await,
             Command::Status(place) => status::run(place, json).await,
+            Command::Events(args) => events::run(args, json).await,
             Command::Clear(args) => clear::run(args, json).await,
             Command::Resize(args) => resize::run(args, json).await,
             Command::Replay(args) => replay::run(args, json).await,
             Command::Plan(args) => plan::run(&args, json),
             Command::Check(args) => check::run(args, json).await,
+            Command::ImportLmcache(args) => import::run(&args, json),
             Command::Verify(args) => verify::run(args, json).await,
             Command::Plugin(command) => plugin::run(command, json).await,
             Command::Bench(args) => bench::run(args, json).await,
+            Command::Completions(args) => completions::run(&args),
         }
     });
     // A backend that hangs must not keep the command from ending.

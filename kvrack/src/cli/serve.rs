@@ -8,7 +8,7 @@ use kvrack_server::{About, Server, Socket};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 
-use super::{interrupt::Interrupt, output};
+use super::{interrupt::Interrupt, output, systemd};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -71,6 +71,9 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     };
     let server = interrupt.unless(open).await?;
     output::report(&Ready(server.about()), json)?;
+    let About { version, pid, config, socket, .. } = server.about();
+    tracing::info!(version, pid, config, socket, "the server is ready");
+    systemd::notify_ready();
     let server = server
         .exit_when_idle(args.exit_when_idle.map(Duration::from))
         .flush_within(args.flush_timeout.into());

@@ -3,9 +3,12 @@
 
 mod bench;
 mod check;
+mod completions;
 mod examples;
 mod examples_rust;
 mod gds;
+mod import;
+mod import_files;
 mod plan;
 mod plugin;
 mod plugin_c;

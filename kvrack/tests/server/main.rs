@@ -2,10 +2,16 @@
 #![cfg(test)]
 
 mod borrowing;
+mod browser;
 mod crash;
 mod deaths;
+mod deploy;
+mod events;
 mod flushing;
+mod http;
 mod lifetime;
+mod logs;
+mod page;
 mod pressure;
 mod protocol;
 mod puppet;
@@ -15,3 +21,4 @@ mod resizing;
 mod rig;
 mod sharing;
 mod socket;
+mod status;

@@ -9,7 +9,7 @@ use super::{file, limits::MAX_TIERS, schema, working_dir};
 
 const PREFIX: &str = "KVRACK_";
 const SECTIONS: &[&str] =
-    &["config", "log", "plugin_dirs", "state_dir", "server", "pool", "tiers", "listeners"];
+    &["config", "log", "log_format", "plugin_dirs", "state_dir", "server", "pool", "tiers", "listeners"];
 const TIER_KEYS: &[&str] = &[
     "type",
     "library",
@@ -65,7 +65,7 @@ impl Variables {
         let text = value.into_string().map_err(|_| Error::config("is not UTF-8; retype it"))?;
         match key.as_str() {
             // The command's own, and those of a test harness.
-            "log" => {}
+            "log" | "log_format" => {}
             _ if key.starts_with("test_") || is_from_kubernetes(&key, &text) => {}
             "config" => self.config = Some(resolve_path(&text, &working_dir()?)?),
             "plugin_dirs" => {

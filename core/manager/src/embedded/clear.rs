@@ -18,6 +18,11 @@ pub(super) async fn clear(hub: &Arc<Hub>, scope: &Scope, shared: bool) -> Result
         Scope::Model(model) => Target::Model(Owner::model_id(model.as_bytes())),
         Scope::Tenant(salt) => Target::Tenant(Owner::tenant_id(salt)),
     };
+    match scope {
+        Scope::All => tracing::info!(shared, "clearing all chunks"),
+        Scope::Model(model) => tracing::info!(shared, model, "clearing a model's chunks"),
+        Scope::Tenant(_) => tracing::info!(shared, "clearing a tenant's chunks"),
+    }
     let mut outcome = clear_here(hub, target).await;
     if shared && !hub.state.lock().closed {
         // Loads may fetch records while they are being removed, and copy them to faster tiers. So the

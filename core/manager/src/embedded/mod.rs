@@ -1,6 +1,7 @@
 //! The manager in this process.
 
 mod clear;
+pub(crate) mod feed;
 mod hand_down;
 mod lease;
 mod lenders;
@@ -8,6 +9,7 @@ mod listing;
 mod load;
 mod resize;
 mod room;
+mod snapshot;
 mod store;
 mod survey;
 mod verify;
@@ -18,7 +20,7 @@ use kvrack_backend::{Error, ErrorKind, Hint, Key, Result, Storage, async_trait};
 use kvrack_memory::Pool;
 use tokio::sync::OnceCell;
 
-use self::{lease::Lease, listing::Listing, store::Store, survey::Survey};
+use self::{feed::Feed, lease::Lease, listing::Listing, store::Store, survey::Survey};
 use crate::{
     Chain, Namespace, Resized, Scope, Status, Verified, Wait,
     hub::{Hub, closed},
@@ -119,6 +121,10 @@ impl Service for Embedded {
 
     fn holds(&self, key: &Key) -> bool {
         self.hub.state.lock().index.find(key).is_some()
+    }
+
+    fn follow(&self, snapshots: bool) -> Option<Feed> {
+        Some(Feed::new(self.hub.clone(), snapshots))
     }
 
     fn pool(&self) -> Option<&Pool> {

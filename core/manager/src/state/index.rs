@@ -144,6 +144,13 @@ impl Index {
         chosen.map(|(_, key, entry)| (Key::new(*key), entry.holders))
     }
 
+    /// Each chunk's id, key, holders and length, in the order of the ids from `first` on. A chunk
+    /// keeps its id for as long as any tier holds it.
+    pub(crate) fn chunks_from(&self, first: u32) -> impl Iterator<Item = (u32, Key, TierSet, u32)> {
+        let entries = self.entries.iter_from(first);
+        entries.map(|(id, key, entry)| (id, Key::new(*key), entry.holders, entry.len.get()))
+    }
+
     pub(crate) fn keys_in(&self, tier: usize) -> Vec<Key> {
         let held = self.select(Target::All).filter(|(_, holders)| holders.contains(tier));
         held.map(|(key, _)| key).collect()

@@ -8,6 +8,7 @@ mod breaker;
 mod events;
 mod health;
 mod index;
+mod journal;
 mod known;
 mod modes;
 mod prefix;
@@ -30,6 +31,7 @@ use tokio::time::Instant;
 
 use self::{
     breaker::Breaker,
+    journal::Journal,
     known::Known,
     queue::Queue,
     seen::Seen,
@@ -39,8 +41,10 @@ pub(crate) use self::{
     breaker::STRIKES,
     events::Events,
     index::{Index, LeaseId, Shelf},
+    journal::{Entry, Holding},
     queue::{Call, Reply},
     shares::Shares,
+    tally::name_of,
     tier_set::TierSet,
 };
 use crate::{
@@ -63,6 +67,7 @@ pub(crate) struct State {
     pub(crate) marks: Marks,
     pub(crate) stamps: Stamps,
     pub(crate) events: Events,
+    pub(crate) journal: Journal,
     pub(crate) totals: Status,
     pub(crate) errors: Errors,
     pub(crate) closed: bool,
@@ -141,6 +146,7 @@ impl State {
             stamps: Stamps::after(marks.latest()),
             marks,
             events,
+            journal: Journal::default(),
             totals: Status::default(),
             errors: Errors::default(),
             closed: false,
@@ -281,6 +287,12 @@ impl State {
 
     pub(crate) fn emit(&mut self, change: Change, tier: usize, key: Key, len: usize) {
         self.events.emit(change, &self.lanes[tier].name, key, len);
+        let holding = Holding { tier: tier as u8, key, len: len as u32 };
+        match change {
+            Change::Stored => self.journal.record((holding, None)),
+            Change::Removed(reason) => self.journal.record((holding, Some(reason))),
+            _ => {}
+        }
     }
 
     /// Takes no more chunks, and lets each tier's writer stop once its queue is empty.

@@ -53,6 +53,11 @@ impl Histogram {
     }
 }
 
+/// What reports and events call a reason.
+pub(crate) fn name_of(reason: Reason) -> &'static str {
+    REASONS.iter().find(|(known, _)| *known == reason).map_or("other", |(_, name)| name)
+}
+
 /// How many chunks have left a tier, for each reason.
 #[derive(Default)]
 pub(crate) struct Removals([u64; REASONS.len()]);

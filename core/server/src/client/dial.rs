@@ -14,20 +14,33 @@ use tokio::{net::UnixStream, time::timeout};
 
 use super::connection::Connection;
 use crate::{
-    protocol::{NO_EXCHANGE, Outbox, Reply, Request, VERSIONS, mismatch},
+    protocol::{Inbox, NO_EXCHANGE, Outbox, Reply, Request, VERSIONS, Welcome, mismatch},
     socket::{check_path, is_absent},
 };
 
 const GREETING_TIME: Duration = Duration::from_secs(3);
 
+/// A socket on which a server has welcomed this process.
+pub(super) struct Greeted {
+    pub(super) outbox: Arc<Outbox>,
+    pub(super) inbox: Inbox,
+    welcome: Welcome,
+    lifeline: Option<OwnedFd>,
+}
+
 /// The error's kind is [`ErrorKind::Io`] if there is no server, so that starting one may help.
 pub(super) async fn dial(socket: PathBuf) -> Result<Arc<Connection>> {
-    check_path(&socket)?;
-    let greeted = timeout(GREETING_TIME, greet(&socket)).await;
+    let Greeted { outbox, inbox, welcome, lifeline } = reach(&socket).await?;
+    Ok(Connection::start(outbox, inbox, welcome, lifeline))
+}
+
+pub(super) async fn reach(socket: &Path) -> Result<Greeted> {
+    check_path(socket)?;
+    let greeted = timeout(GREETING_TIME, greet(socket)).await;
     greeted.unwrap_or_else(|_| Err(silent())).map_err(|error| error.context(socket.display()))
 }
 
-async fn greet(socket: &Path) -> Result<Arc<Connection>> {
+async fn greet(socket: &Path) -> Result<Greeted> {
     let (outbox, mut inbox) = Outbox::open(UnixStream::connect(socket).await.map_err(explain)?);
     let (lifeline, kept) = lifeline()?;
     let hello = Request::Hello { min_version: *VERSIONS.start(), max_version: *VERSIONS.end() };
@@ -35,7 +48,7 @@ async fn greet(socket: &Path) -> Result<Arc<Connection>> {
     let hung_up = || Error::new(ErrorKind::Io, "the server hung up; it may be closing");
     match inbox.next().await?.ok_or_else(hung_up)?.body? {
         Reply::Welcome(welcome) if VERSIONS.contains(&welcome.version) => {
-            Ok(Connection::start(outbox, inbox, welcome, kept))
+            Ok(Greeted { outbox, inbox, welcome, lifeline: kept })
         }
         Reply::Welcome(welcome) => Err(mismatch(&VERSIONS, &(welcome.version..=welcome.version))),
         Reply::Error(failure) => Err(failure.into()),

@@ -4,6 +4,7 @@
 mod connection;
 mod dial;
 mod exchange;
+mod follower;
 mod grant;
 mod link;
 mod transfer;
@@ -17,6 +18,7 @@ use kvrack_manager::{
     service::{self, Generation, Leased, Service, Storing},
 };
 
+pub use self::follower::Follower;
 use self::{
     exchange::{Answer, Exchange, PROMPT},
     link::Link,

@@ -14,7 +14,7 @@ use std::{
 
 pub(crate) use inbox::Inbox;
 use kvrack_backend::{Error, ErrorKind};
-use kvrack_manager::{Resized, Scope, Verified, Wait};
+use kvrack_manager::{Resized, Scope, Verified, Wait, service::Notice};
 pub(crate) use outbox::Outbox;
 use serde::{Deserialize, Serialize};
 
@@ -79,6 +79,10 @@ pub(crate) enum Request {
     },
     Verify {},
     Status {},
+    /// Opens a feed, or asks the open one for its next batch.
+    Events {
+        snapshot: bool,
+    },
     /// A chain follows, for its namespace.
     Generation {},
     /// Ends a grant by publishing what it holds. Neither this nor any below has a reply.
@@ -127,6 +131,9 @@ pub(crate) enum Reply {
     },
     Generation {
         cleared: u64,
+    },
+    Events {
+        events: Vec<Notice>,
     },
     Resized(Resized),
     Status(Box<Report>),

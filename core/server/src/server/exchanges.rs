@@ -11,7 +11,7 @@ use std::{
 use kvrack_backend::{Error, Result};
 use kvrack_manager::{
     Lease,
-    service::{self, decode},
+    service::{self, Feed, decode},
 };
 use tokio::{
     sync::Mutex,
@@ -41,13 +41,15 @@ pub(super) struct Exchanges {
     leases: HashMap<u64, Arc<OnceLock<Arc<Lease>>>>,
     /// The lock is fair, so the requests to one transfer take effect in the order that they came.
     transfers: HashMap<u64, Arc<Mutex<Transfer>>>,
+    feeds: HashMap<u64, Arc<Mutex<Feed>>>,
     /// The work that had to wait, for an exchange's end to cancel.
     tasks: HashMap<u64, Vec<AbortHandle>>,
 }
 
 impl Exchanges {
     pub(super) fn new(client: Arc<Client>) -> Self {
-        Self { client, leases: HashMap::new(), transfers: HashMap::new(), tasks: HashMap::new() }
+        let (leases, transfers, feeds, tasks) = Default::default();
+        Self { client, leases, transfers, feeds, tasks }
     }
 
     /// Never waits, so no request is held up by an earlier one.
@@ -118,8 +120,16 @@ impl Exchanges {
             }),
             Request::Verify {} => self.answer(id, verify(client, id)),
             Request::Status {} => self.answer(id, async move {
-                Ok(Reply::Status(client.host.report(client.number).await?.into()))
+                Ok(Reply::Status(client.host.report(Some(client.number)).await?.into()))
             }),
+            Request::Events { snapshot } => {
+                let feed = self.feed(id, snapshot)?;
+                self.answer(id, async move {
+                    let mut feed = feed.lock().await;
+                    client.outbox.room().await;
+                    Ok(Reply::Events { events: feed.next().await? })
+                });
+            }
             Request::Generation {} => {
                 let chain = decode(tail)?;
                 self.answer(id, async move {
@@ -171,6 +181,15 @@ impl Exchanges {
         transfer.ok_or_else(|| Error::input(format!("there is no load or store {id}")))
     }
 
+    fn feed(&mut self, id: u64, snapshot: bool) -> Result<Arc<Mutex<Feed>>> {
+        if let Some(feed) = self.feeds.get(&id) {
+            return Ok(feed.clone());
+        }
+        let feed = service::of(&self.client.host.manager).follow(snapshot);
+        let feed = feed.ok_or_else(|| Error::input("this server has no events"))?;
+        Ok(self.feeds.entry(id).or_insert(Arc::new(feed.into())).clone())
+    }
+
     fn commit(&self, id: u64, grant: u64) {
         if let (Some(Memory::Slot(slot)), Ok(transfer)) =
             (self.client.account.take_back(grant), self.transfer(id))
@@ -182,6 +201,7 @@ impl Exchanges {
     fn end(&mut self, id: u64) {
         self.tasks.remove(&id).iter().flatten().for_each(AbortHandle::abort);
         self.transfers.remove(&id);
+        self.feeds.remove(&id);
         if self.leases.remove(&id).is_some() {
             self.count_leases();
         }

@@ -18,8 +18,9 @@ use super::{
     exchanges::{Client, Exchanges},
     peer::{Lifeline, identify},
 };
-use crate::protocol::{
-    Inbox, NO_EXCHANGE, Outbox, Reply, Request, VERSIONS, Welcome, millis, mismatch,
+use crate::{
+    ClientStatus,
+    protocol::{Inbox, NO_EXCHANGE, Outbox, Reply, Request, VERSIONS, Welcome, millis, mismatch},
 };
 
 const GREETING_TIME: Duration = Duration::from_secs(10);
@@ -31,7 +32,10 @@ pub(super) async fn run(host: Arc<Host>, number: u64, stream: UnixStream) {
     let Some((client, inbox, lifeline)) = admit(&host, number, stream).await else { return };
     let account = client.account.clone();
     host.accounts.lock().insert(number, account.clone());
+    let ClientStatus { pid, uid, .. } = account.status();
+    tracing::info!(client = number, pid, uid, "a client has connected");
     let said_goodbye = attend(client, inbox, &lifeline).await;
+    tracing::info!(client = number, pid, uid, "a client has left");
     account.update(|status| (status.connected, status.leases) = (false, 0));
     drop(presence);
     if !said_goodbye && account.status().grants > 0 {
