@@ -9,7 +9,7 @@ use std::{path::PathBuf, thread, time::Instant};
 
 use engine::Engine;
 use kvrack_backend::{Error, MAX_PAYLOAD, Result, parse_size};
-use kvrack_manager::{Config, ManualClock, Namespace};
+use kvrack_manager::{Config, Manager, ManualClock, Namespace, Status};
 use report::Report;
 use tokio::sync::mpsc;
 
@@ -31,6 +31,9 @@ pub(super) struct Args {
     /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Replay as a client of the server at this socket, instead of opening the tiers
+    #[arg(long, short, value_name = "PATH", conflicts_with = "config")]
+    socket: Option<PathBuf>,
     /// The size of a chunk, in bytes or with a unit
     #[arg(long, value_name = "SIZE", default_value = CHUNK_BYTES, value_parser = chunk_bytes)]
     chunk_bytes: usize,
@@ -48,10 +51,9 @@ pub(super) fn default_namespace() -> Result<Namespace> {
 }
 
 pub(super) async fn run(args: Args, json: bool) -> Result<()> {
-    let config = Config::load(args.config.as_deref())?;
     let (limit, requests) = (args.source.limit(), read_ahead(args.source.open("replay")?)?);
     let clock = ManualClock::default();
-    let manager = super::open(crate::builder(config).clock(clock.clone())).await?;
+    let (manager, before) = open(&args, &clock).await?;
     let mut engine = Engine::new(manager.clone(), clock, args.chunk_bytes)?;
     let mut interrupt = Interrupt::listen()?;
 
@@ -60,7 +62,8 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     // However the replay ended, what it stored is kept.
     let flushing = Progress::new("flushing");
     let flushed = manager.flush().await;
-    let (status, seconds) = (manager.status().await?, started.elapsed().as_secs_f64());
+    let status = report::since(&before, manager.status().await?);
+    let seconds = started.elapsed().as_secs_f64();
     let closed = manager.close().await;
     drop(flushing);
 
@@ -86,6 +89,17 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
         ))),
     };
     gravest([checked, replayed, flushed.and(closed)])
+}
+
+/// The cache, and what it had counted before this replay.
+async fn open(args: &Args, clock: &ManualClock) -> Result<(Manager, Status)> {
+    if let Some(socket) = &args.socket {
+        let manager = crate::connect(socket).await?;
+        let before = manager.status().await?;
+        return Ok((manager, before));
+    }
+    let builder = crate::builder(Config::load(args.config.as_deref())?);
+    Ok((super::open(builder.clock(clock.clone())).await?, Status::default()))
 }
 
 async fn replay(
