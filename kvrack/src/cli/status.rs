@@ -1,11 +1,13 @@
-//! `kvrack status`: a running server's tiers, pool and clients.
+//! `kvrack status`: a running server's hits, tiers, clients and errors.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
+    time::SystemTime,
 };
 
 use kvrack_backend::{Result, show_size};
+use kvrack_manager::{Latency, RecentError, Status};
 use kvrack_server::Report;
 use serde::Serialize;
 
@@ -27,6 +29,7 @@ pub(super) async fn run(place: Place, json: bool) -> Result<()> {
 impl fmt::Display for Shown {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(report) = self;
+        let errors = &report.status.recent_errors;
         write!(f, "{}\n{}", summary(report), tiers(report))?;
         for tier in &report.status.tiers {
             if tier.direct == Some(false) {
@@ -44,9 +47,15 @@ impl fmt::Display for Shown {
                 writeln!(f, "metric: tier {:?}: {} = {value}", tier.name, plain(name))?;
             }
             let notices = tier.notices.iter().map(|notice| ("note", notice));
-            for (kind, text) in notices.chain(tier.last_error.iter().map(|it| ("last error", it))) {
+            // Another tier's errors may have pushed this one's off the list.
+            let is_listed = errors.iter().any(|error| error.tier == tier.name);
+            let last_error = tier.last_error.iter().filter(|_| !is_listed);
+            for (kind, text) in notices.chain(last_error.map(|error| ("last error", error))) {
                 writeln!(f, "{kind}: tier {:?}: {}", tier.name, plain(text))?;
             }
+        }
+        if !errors.is_empty() {
+            write!(f, "\n{}", recent(errors))?;
         }
         if report.clients.is_empty() {
             return writeln!(f, "\nThere are no clients.");
@@ -57,10 +66,27 @@ impl fmt::Display for Shown {
     }
 }
 
-fn summary(Report { server, status, .. }: &Report) -> Table {
+fn summary(Report { server, status, clients, .. }: &Report) -> Table {
     let about = format!("kvrack {}, pid {}, at {}", server.version, server.pid, server.socket);
     let mut table = Table::new(&["server", &about], &[]);
+    // An older server counts neither its time nor tokens.
+    if status.uptime_seconds > 0.0 {
+        table.row(["up", &roughly(status.uptime_seconds)]);
+    }
     table.row(["config", &server.config]);
+    if let Some(address) = server.http {
+        table.row(["page", &format!("http://{address}/")]);
+    }
+    let namespaces = clients.iter().flat_map(|client| &client.namespaces);
+    let models: BTreeSet<_> = namespaces.filter_map(|it| Some(it.get("model")?.as_str())).collect();
+    if !models.is_empty() {
+        table.row(["models", &Vec::from_iter(models).join(", ")]);
+    }
+    if status.looked_up_tokens > 0 {
+        let (hit, asked) = (status.hit_tokens, status.looked_up_tokens);
+        table.row(["hit ratio", &format!("{} of {} tokens", percent(hit, asked), count(asked))]);
+    }
+    table.row(["traffic", &traffic(status)]);
     let pool = &status.pool;
     let [used, mapped, most] =
         [pool.used_bytes, pool.mapped_bytes, pool.capacity_bytes].map(show_size);
@@ -76,8 +102,20 @@ fn summary(Report { server, status, .. }: &Report) -> Table {
     table
 }
 
+fn traffic(Status { tiers, .. }: &Status) -> String {
+    let loaded = show_size(tiers.iter().map(|tier| tier.hit_bytes).sum());
+    let written = show_size(tiers.iter().map(|tier| tier.written_bytes).sum());
+    format!("{loaded} loaded, {written} written")
+}
+
 fn tiers(report: &Report) -> Table {
-    let figures = ["chunks", "used", "capacity", "hits", "evicted", "queued", "lost"];
+    let mean = |latency: &Latency| match latency.count {
+        0 => "-".into(),
+        calls => roughly(latency.sum_seconds / calls as f64),
+    };
+    let figures = [
+        "chunks", "used", "capacity", "full", "hits", "evicted", "queued", "read", "write", "lost",
+    ];
     let mut table = Table::new(&["tier", "type", "state"], &figures);
     for tier in &report.status.tiers {
         table.row([
@@ -87,11 +125,24 @@ fn tiers(report: &Report) -> Table {
             count(tier.chunks),
             show_size(tier.used_bytes),
             output::capacity(tier.capacity_bytes, tier.shared, tier.read_only),
+            tier.capacity_bytes.map_or("-".into(), |capacity| percent(tier.used_bytes, capacity)),
             count(tier.hit_chunks),
             count(tier.evicted_chunks),
             show_size(tier.queued_bytes),
+            mean(&tier.read_latency),
+            mean(&tier.write_latency),
             count(tier.dropped_writes + tier.failed_writes + tier.damaged_chunks),
         ]);
+    }
+    table
+}
+
+fn recent(errors: &[RecentError]) -> Table {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let mut table = Table::new(&["last", "tier", "times", "error"], &[]);
+    for error in errors {
+        let ago = format!("{} ago", roughly(now.saturating_sub(error.time).max(1) as f64));
+        table.row([&ago, &error.tier, &count(error.count), &error.message]);
     }
     table
 }
@@ -138,4 +189,15 @@ fn namespaces(known: &[&Fields]) -> Table {
         }
     }
     table
+}
+
+fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", part as f64 / whole.max(1) as f64 * 100.0)
+}
+
+/// `2.5 h` or `140 µs`, as the status page has it.
+fn roughly(seconds: f64) -> String {
+    let units = [("d", 86_400.0), ("h", 3600.0), ("min", 60.0), ("s", 1.0), ("ms", 1e-3)];
+    let (unit, length) = units.into_iter().find(|unit| seconds >= unit.1).unwrap_or(("µs", 1e-6));
+    format!("{} {unit}", (seconds / length * 10.0).round() / 10.0)
 }
