@@ -1,0 +1,92 @@
+//! `kvrack import-lmcache`: prints the kvrack config that matches an LMCache one.
+//!
+//! Each translation takes the settings that it uses, and whatever is left gets a note. No note or
+//! error quotes a value, since any of them may be a secret.
+
+mod left_out;
+mod local;
+mod remote;
+mod setting;
+mod sources;
+mod url;
+mod variables;
+mod yaml;
+
+use std::{fmt::Display, path::PathBuf};
+
+use kvrack_backend::{Error, Result};
+use kvrack_manager::Config;
+use serde_json::{Value, json};
+
+use super::output;
+use setting::{Setting, Settings};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// LMCache's YAML, a .env file, or - for standard input. Later files override earlier ones, and
+    /// LMCACHE_* variables override all [default: $LMCACHE_CONFIG_FILE]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// How many LMCache workers this host runs, usually one for each GPU. Its sizes are for each
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1024))]
+    ranks: u32,
+}
+
+pub(super) fn run(args: &Args, json: bool) -> Result<()> {
+    let mut settings = sources::read(&args.files)?;
+    let mut tiers = local::tiers(&mut settings, args.ranks)?;
+    tiers.extend(remote::tiers(&mut settings)?);
+    share_keys(&mut settings, &mut tiers)?;
+    let hugepages = settings.flag("local_cpu_use_hugepages")?;
+    left_out::report(settings);
+    if tiers.is_empty() {
+        return Err(Error::config(
+            "no storage in this config becomes a tier; write one by hand, or use the default config",
+        ));
+    }
+
+    let mut config = json!({"tiers": tiers});
+    if hugepages == Some(true) {
+        config["pool"] = json!({"hugepages": true});
+    }
+    check(config.clone()).map_err(|error| error.context("the imported config"))?;
+    note("kvrack cannot read LMCache's chunks, so the cache starts empty");
+    output::report(&yaml::Document(config), json)
+}
+
+/// Carries over the settings that LMCache has once and kvrack has for each tier.
+fn share_keys(settings: &mut Settings, tiers: &mut [Value]) -> Result<()> {
+    let policy = settings.take("cache_policy").as_ref().map(policy).transpose()?;
+    let is_audited = settings.flag("extra_config.audit_backend_enabled")? == Some(true);
+    for tier in tiers {
+        if let (Some(policy), Some(_)) = (&policy, tier.get("capacity")) {
+            tier["eviction"] = json!(policy);
+        }
+        if is_audited && tier["type"] != "cpu" {
+            tier["audit"] = json!("audit.jsonl");
+        }
+    }
+    Ok(())
+}
+
+fn policy(setting: &Setting) -> Result<String> {
+    match setting.text()?.to_lowercase() {
+        name if ["lru", "lfu", "fifo", "mru"].contains(&name.as_str()) => Ok(name),
+        _ => Err(setting.mistake("is no policy; write LRU, LFU, FIFO or MRU")),
+    }
+}
+
+/// As `kvrack check` does, which creates and connects to nothing.
+fn check(mut config: Value) -> Result<()> {
+    // The default needs a home folder, which a container may lack.
+    config["state_dir"] = json!(".");
+    for warning in crate::builder(Config::from_value(config)?).check()?.warnings {
+        output::note(format_args!("warning: {warning}"));
+    }
+    Ok(())
+}
+
+fn note(text: impl Display) {
+    output::note(format_args!("note: {text}"));
+}

@@ -1,0 +1,51 @@
+//! A remote's URL in parts, with its secrets set apart however badly they are escaped.
+
+use kvrack_backend::Result;
+
+use super::setting::Setting;
+
+pub(super) struct Url<'a> {
+    pub(super) setting: &'a Setting,
+    pub(super) scheme: String,
+    /// `user:password`.
+    pub(super) login: Option<&'a str>,
+    /// One or more, with commas between them, each perhaps with a port.
+    pub(super) hosts: &'a str,
+    /// Empty, or from its first slash on.
+    pub(super) path: &'a str,
+    query: &'a str,
+}
+
+impl<'a> Url<'a> {
+    /// Splits `text`, which is the value of `setting`.
+    pub(super) fn parse(setting: &'a Setting, text: &'a str) -> Result<Self> {
+        let is_scheme = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+        let (scheme, rest) = (text.split_once("://").filter(|(scheme, _)| is_scheme(scheme)))
+            .ok_or_else(|| setting.mistake("is not a URL; write one such as redis://host:6379"))?;
+        let (login, rest) = match rest.rsplit_once('@') {
+            Some((login, _)) if login.contains(['?', '#']) => {
+                return Err(
+                    setting.mistake("has a ? or # before an @; percent-encode the password")
+                );
+            }
+            Some((login, rest)) => (Some(login), rest),
+            None => (None, rest),
+        };
+        let (place, query) = rest.split_once(['?', '#']).unwrap_or((rest, ""));
+        let place = setting.literal(place)?;
+        let (hosts, path) = place.split_at(place.find('/').unwrap_or(place.len()));
+        Ok(Self { setting, scheme: scheme.to_lowercase(), login, hosts, path, query })
+    }
+
+    pub(super) fn parameter(&self, name: &str) -> Option<&'a str> {
+        self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// Notes it if the query has more than these parameters.
+    pub(super) fn uses_only(&self, names: &[&str]) {
+        let is_used = |pair: &str| pair.split_once('=').is_some_and(|it| names.contains(&it.0));
+        if !self.query.split_terminator('&').all(is_used) {
+            self.setting.note("not all that follows its ? is carried over; see the tier's options");
+        }
+    }
+}

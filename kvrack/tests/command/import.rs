@@ -1,0 +1,193 @@
+//! `kvrack import-lmcache`: what each of LMCache's settings becomes.
+
+use serde_json::{Value, json};
+
+use crate::sandbox::{Run, Sandbox};
+
+/// Imports `text`, and holds the printed YAML to `kvrack check` and to the printed JSON.
+#[track_caller]
+pub(crate) fn import(text: impl AsRef<[u8]>, flags: &str, notes: &[&str]) -> Value {
+    let sandbox = Sandbox::new();
+    sandbox.write("lmcache", text);
+    let run = sandbox.run(&format!("import-lmcache lmcache {flags}")).ends(0, notes);
+    assert!(!format!("{run:?}").contains("s3cr3t"), "{run:#?}");
+    sandbox.write("kv.yaml", &run.stdout);
+    sandbox.run("check kv.yaml").ok();
+    assert_eq!(sandbox.list(".").len(), 2);
+
+    let config = sandbox.run(&format!("import-lmcache lmcache {flags} --json")).ok().json();
+    assert_eq!(kvrack::config::parse_yaml(&run.stdout).unwrap(), config);
+    config
+}
+
+#[track_caller]
+pub(crate) fn refused(text: &str, parts: &[&str]) {
+    let sandbox = Sandbox::new();
+    sandbox.write("lmcache", text);
+    let Run { stdout, stderr, .. } = sandbox.run("import-lmcache lmcache").ends(2, parts);
+    assert!(stdout.is_empty() && !stderr.contains("s3cr3t"), "{stdout}{stderr}");
+}
+
+/// The only tier of a config that has no `cpu` tier.
+#[track_caller]
+fn tier(text: &str, notes: &[&str]) -> Value {
+    let tiers = &import(format!("local_cpu: false\n{text}"), "", notes)["tiers"];
+    assert_eq!(tiers.as_array().unwrap().len(), 1, "{tiers}");
+    tiers[0].clone()
+}
+
+#[test]
+fn sizes_are_for_each_rank() {
+    let text = "max_local_cpu_size: 1.5\nlocal_disk: /kv\nmax_local_disk_size: 70";
+    for (flags, sizes) in [("", ["1536MiB", "70GiB"]), ("--ranks 4", ["6GiB", "280GiB"])] {
+        let tiers = &import(text, flags, &["for each rank"])["tiers"];
+        assert_eq!([&tiers[0]["capacity"], &tiers[1]["capacity"]], sizes);
+    }
+    let default = import("chunk_size: 512", "", &["LMCache's default", "chunk_tokens"]);
+    assert_eq!(default, json!({"tiers": [{"type": "cpu", "capacity": "5GiB"}]}));
+}
+
+#[test]
+fn the_policy_and_the_audit_go_to_the_tiers_that_take_them() {
+    let text = "
+max_local_cpu_size: 2
+local_cpu_use_hugepages: true
+cache_policy: LFU
+local_disk: 'file:///mnt/a, file:/mnt/b: #c'
+max_local_disk_size: 10
+remote_url: redis://db.invalid:6379
+blocking_timeout_secs: 3
+extra_config: {use_odirect: True, audit_backend_enabled: True}";
+    let expected = json!({"pool": {"hugepages": true}, "tiers": [
+        {"type": "cpu", "capacity": "2GiB", "eviction": "lfu"},
+        {"type": "disk", "capacity": "10GiB", "eviction": "lfu", "audit": "audit.jsonl",
+         "options": {"path": ["/mnt/a", "/mnt/b: #c"], "direct": true}},
+        {"type": "valkey", "timeout": "3s", "audit": "audit.jsonl",
+         "options": {"url": "redis://db.invalid:6379"}},
+    ]});
+    assert_eq!(import(text, "", &[]), expected);
+}
+
+#[test]
+fn folders_with_no_capacity_get_one() {
+    let nixl = "extra_config: {enable_nixl_storage: true, nixl_backend: GDS_MT, nixl_path: /kv}";
+    for (text, backend) in [
+        ("gds_path: /kv", "gds"),
+        ("gds_path: /kv\nuse_gds: false", "disk"),
+        ("gds_path: /kv\ngds_backend: hipfile", "disk"),
+        ("remote_url: fs://localhost:0/kv", "disk"),
+        (
+            "remote_storage_plugins: [fs.a]\nextra_config: {remote_storage_plugin.fs.a.base_path: /kv}",
+            "disk",
+        ),
+        (nixl, "nixl"),
+    ] {
+        let tier = tier(text, &["had no capacity"]);
+        let found = [&tier["type"], &tier["capacity"], &tier["options"]["path"]];
+        assert_eq!(found, [backend, "100GiB", "/kv"]);
+    }
+    assert_eq!(tier(nixl, &[])["options"]["plugin"], "GDS_MT");
+}
+
+#[test]
+fn a_bucket_is_taken_out_of_its_host_and_its_keys_are_not_printed() {
+    let keys = "aws_access_key_id: s3cr3t, aws_secret_access_key: s3cr3t";
+    for (url, extra, options) in [
+        ("kv.store.invalid", "", json!({"bucket": "kv", "endpoint": "https://store.invalid"})),
+        (
+            "kv.store.invalid:81/a/b",
+            "disable_tls: true",
+            json!({"bucket": "kv", "prefix": "a/b/", "endpoint": "http://store.invalid:81"}),
+        ),
+        (
+            "my.kv.s3.eu-west-1.amazonaws.com",
+            "s3_region: eu-west-1",
+            json!({"bucket": "my.kv", "region": "eu-west-1"}),
+        ),
+        ("kv--x-s3.s3express-az1.eu-west-1.amazonaws.com", "", json!({"bucket": "kv--x-s3"})),
+        ("id:s3cr3t@kv", "", json!({"bucket": "kv"})),
+    ] {
+        let text = format!("remote_url: s3://{url}\nextra_config: {{{keys}, {extra}}}");
+        let tier = tier(&text, &["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]);
+        assert_eq!(tier, json!({"type": "s3", "options": options}));
+    }
+}
+
+#[test]
+fn a_password_becomes_a_file_to_fill() {
+    for (rest, mut options) in [
+        ("redis://:s3cr3t@db.invalid:1/2", json!({"url": "redis://db.invalid:1/2"})),
+        ("rediss://me:s3cr3t/@s3cr3t@db.invalid", json!({"url": "rediss://me@db.invalid"})),
+        ("redis://s3cr3t@db.invalid", json!({"url": "redis://db.invalid"})),
+        ("unix:///run/db?password=s3cr3t&db=3", json!({"url": "unix:///run/db?db=3"})),
+        (
+            "redis-cluster://:s3cr3t@a.invalid:1,b.invalid:2",
+            json!({"url": ["redis://a.invalid:1", "redis://b.invalid:2"], "cluster": true}),
+        ),
+        (
+            "valkey://db.invalid:1\nextra_config: {valkey_username: '007', valkey_password: s3cr3t, \
+             tls_enable: true, valkey_database: 4, valkey_enable_ttl: true, valkey_ttl_sec: 60}",
+            json!({"url": "rediss://db.invalid:1/4", "username": "007", "expiry": "60s"}),
+        ),
+    ] {
+        options["password_file"] = json!("valkey-password");
+        let tier = tier(&format!("remote_url: {rest}"), &["valkey-password"]);
+        assert_eq!(tier, json!({"type": "valkey", "options": options}));
+    }
+}
+
+#[test]
+fn the_redis_plugin_and_its_url_are_one_tier() {
+    let tier = tier("remote_storage_plugins: redis\nremote_url: redis://db.invalid", &[]);
+    assert_eq!(tier["options"]["url"], "redis://db.invalid");
+}
+
+#[test]
+fn a_mock_keeps_its_speeds() {
+    let tier = tier("remote_url: mock://3/?peeking_latency=0.5&read_throughput=0.25", &[]);
+    let options =
+        json!({"latency": "0.5ms", "read_throughput": "256MiB", "write_throughput": "2GiB"});
+    assert_eq!(tier, json!({"type": "mock", "capacity": "3GiB", "options": options}));
+}
+
+#[test]
+fn what_is_left_out_is_named_with_its_reason_and_never_its_value() {
+    let text = r#"
+remote_url: lm://s3cr3t@peer.invalid:1
+remote_serde: cachegen
+local_disk: /kv
+enable_pd: true
+pd_role: sender
+max_local_cpu_sise: 9
+"\e[2J": s3cr3t
+extra_config: {vendor_token: s3cr3t}"#;
+    let notes = [
+        "remote_url: not carried over: kvrack has no backend for lm://",
+        "remote_serde: not carried over: cachegen is lossy",
+        "local_disk: not carried over: LMCache does not use it without a max_local_disk_size",
+        "enable_pd, pd_role: not carried over: it is for prefill-to-decode transfer",
+        "max_local_cpu_sise: not carried over: it is unknown; did you mean \"max_local_cpu_size\"",
+        r"\u{1b}[2J: not carried over",
+        "extra_config.vendor_token: not carried over",
+    ];
+    assert_eq!(import(text, "", &notes)["tiers"], json!([{"type": "cpu", "capacity": "5GiB"}]));
+}
+
+#[test]
+fn a_bad_value_is_status_2_with_its_key_and_the_fix() {
+    for (text, parts) in [
+        ("max_local_cpu_size: 5GB", ["lmcache: max_local_cpu_size", "no unit"]),
+        ("max_local_cpu_size: -1", ["max_local_cpu_size", "from 0"]),
+        ("max_local_cpu_size: .nan", ["max_local_cpu_size", "a number"]),
+        ("local_cpu: maybe", ["local_cpu", "true or false"]),
+        ("cache_policy: ARC", ["cache_policy", "LRU"]),
+        ("gds_path: $HOME/kv", ["gds_path", "only a shell expands"]),
+        ("remote_url: me:s3cr3t@db.invalid", ["remote_url", "not a URL"]),
+        ("remote_url: redis://:s3cr3t?x@db.invalid", ["remote_url", "percent-encode"]),
+        ("remote_url: s3://127.0.0.1:9000", ["remote_url", "names no bucket"]),
+        ("extra_config: {token:s3cr3t}", ["line 1", "`token: value`"]),
+        ("local_cpu: false\nenable_pd: true", ["prefill-to-decode", "no storage"]),
+    ] {
+        refused(text, &parts);
+    }
+}
