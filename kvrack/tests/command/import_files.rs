@@ -45,7 +45,8 @@ fn every_form_and_encoding_gives_the_same_tiers() {
     for text in [YAML, ENV, SCRIPT] {
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [text.into(), windows.into_bytes(), utf16] {
+        let pasted = text.replace(' ', "\u{a0}");
+        for bytes in [text.into(), windows.into_bytes(), utf16, pasted.into_bytes()] {
             assert_eq!(import(bytes, "", &[])["tiers"], tiers(), "{text}");
         }
     }

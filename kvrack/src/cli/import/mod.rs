@@ -1,14 +1,16 @@
 //! `kvrack import-lmcache`: prints the kvrack config that matches an LMCache one.
 //!
-//! Each translation takes the settings that it uses, and whatever is left gets a note. No note or
-//! error quotes a value, since any of them may be a secret.
+//! Each translation takes the settings that it uses, and whatever is left gets a note. A note names a
+//! setting and does not quote its value, which may be a secret.
 
 mod left_out;
 mod local;
 mod remote;
+mod s3;
 mod setting;
 mod sources;
 mod url;
+mod valkey;
 mod variables;
 mod yaml;
 

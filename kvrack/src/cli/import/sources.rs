@@ -72,7 +72,8 @@ fn read_named_file(variables: &[Setting]) -> Result<Vec<Setting>> {
 
 fn read_file(file: &Path) -> Result<Vec<Setting>> {
     let origin = file.display().to_string();
-    let text = read_text(file).map_err(|error| error.context(&origin))?;
+    // Text pasted from a web page has no-break spaces.
+    let text = read_text(file).map_err(|error| error.context(&origin))?.replace('\u{a0}', " ");
     let mut found = variables::find(&text, &origin)?;
     if found.is_empty() {
         let in_yaml = yaml::parse(&text).and_then(|value| entries(value, "", &origin));

@@ -1,0 +1,66 @@
+//! The `valkey` tier for a Redis or Valkey URL. Its password is left for a file to hold.
+
+use kvrack_backend::Result;
+use serde_json::{Value, json};
+
+use super::{
+    note,
+    setting::{Settings, amount, items},
+    url::Url,
+    yaml,
+};
+
+const PASSWORD_FILE: &str = "valkey-password";
+const DEFAULT_TTL_SECONDS: f64 = 86_400.0;
+
+pub(super) fn tier(settings: &mut Settings, url: &Url) -> Result<Value> {
+    url.uses_only(&["db", "password"]);
+    let is_cluster = settings.text("extra_config.valkey_mode")?.is_some_and(|it| it == "cluster")
+        || url.scheme == "redis-cluster";
+    let is_tls = settings.flag("extra_config.tls_enable")? == Some(true)
+        || matches!(url.scheme.as_str(), "rediss" | "valkeys");
+    let in_path =
+        url.path.strip_prefix('/').filter(|path| !path.is_empty() && url.scheme != "unix");
+    let database = match url.parameter("db").or(in_path) {
+        Some(text) => Some(amount(text).ok_or_else(|| {
+            url.setting.mistake("its database is not a number; write redis://host:6379/0")
+        })?),
+        None => settings.number("extra_config.valkey_database")?.filter(|_| !is_cluster),
+    };
+    // With no colon, what stands before the @ may be the password.
+    let user = url.login.and_then(|login| login.split_once(':')).map_or("", |(user, _)| user);
+    let user =
+        if user.is_empty() { String::new() } else { format!("{}@", url.setting.literal(user)?) };
+    let urls = if url.scheme == "unix" {
+        let query = database.map(|number| format!("?db={number}")).unwrap_or_default();
+        vec![format!("unix://{}{query}", url.path)]
+    } else {
+        let scheme = if is_tls { "rediss" } else { "redis" };
+        let path = database.map(|number| format!("/{number}")).unwrap_or_default();
+        items(url.hosts).map(|host| format!("{scheme}://{user}{host}{path}")).collect()
+    };
+
+    let mut options = json!({"url": yaml::one_or_list(&urls)});
+    if is_cluster {
+        options["cluster"] = json!(true);
+    }
+    let mut take =
+        |keys: [&str; 3]| keys.map(|key| settings.take(key)).into_iter().flatten().next();
+    let username = take(["extra_config.valkey_username", "extra_config.username", "resp_username"]);
+    let password = take(["extra_config.valkey_password", "extra_config.password", "resp_password"]);
+    if let Some(username) = username.filter(|_| user.is_empty()) {
+        options["username"] = json!(username.literal(&username.text()?)?);
+    }
+    let has_password = url.login.or(url.parameter("password")).is_some() || password.is_some();
+    if has_password || options.get("username").is_some() {
+        options["password_file"] = json!(PASSWORD_FILE);
+        note(format_args!(
+            "the password is not printed; save it beside the config, in the file {PASSWORD_FILE}"
+        ));
+    }
+    if settings.flag("extra_config.valkey_enable_ttl")? == Some(true) {
+        let seconds = settings.number("extra_config.valkey_ttl_sec")?;
+        options["expiry"] = json!(format!("{}s", seconds.unwrap_or(DEFAULT_TTL_SECONDS)));
+    }
+    Ok(json!({"type": "valkey", "options": options}))
+}
