@@ -18,22 +18,30 @@ use crate::rig::{CHUNK, Rig, eventually, get, prompt, put};
 
 #[derive(Debug)]
 pub(crate) struct Answer {
-    pub(crate) status: u16,
-    pub(crate) head: String,
+    status: u16,
+    head: String,
     pub(crate) body: String,
 }
 
 async fn send(address: SocketAddr, request: impl AsRef<[u8]>) -> Answer {
-    let (mut stream, mut text) = (TcpStream::connect(address).await.unwrap(), String::new());
+    let mut stream = TcpStream::connect(address).await.unwrap();
     stream.write_all(request.as_ref()).await.unwrap();
     stream.shutdown().await.unwrap();
+    read(stream).await
+}
+
+async fn read(mut stream: TcpStream) -> Answer {
+    let mut text = String::new();
     stream.read_to_string(&mut text).await.unwrap();
     let (head, body) = text.split_once("\r\n\r\n").unwrap();
     Answer { status: head[9..12].parse().unwrap(), head: head.into(), body: body.into() }
 }
 
 pub(crate) async fn fetch(address: SocketAddr, path: &str) -> Answer {
-    send(address, format!("GET {path} HTTP/1.1\r\nHost: {address}\r\n\r\n")).await
+    let mut stream = TcpStream::connect(address).await.unwrap();
+    let request = format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n");
+    stream.write_all(request.as_bytes()).await.unwrap();
+    read(stream).await
 }
 
 fn rig(http: &str, tiers: Value) -> Rig {
@@ -108,7 +116,7 @@ async fn the_status_is_that_of_the_command_and_has_no_salt() {
     put(&client, &namespace.build().unwrap().chain(&[1, 2]).unwrap(), CHUNK).await;
     client.flush().await.unwrap();
 
-    // The pool still grows in the background, and the command's own connection takes a moment to go.
+    // The command's own connection takes a moment to go.
     let steady = |text: &str| {
         let mut report: Value = serde_json::from_str(text).unwrap();
         report["uptime_seconds"].take().as_f64().unwrap();

@@ -11,6 +11,7 @@ mod flushing;
 mod http;
 mod lifetime;
 mod logs;
+mod metrics;
 mod page;
 mod pressure;
 mod protocol;

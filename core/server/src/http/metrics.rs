@@ -170,3 +170,19 @@ impl<'a> Writer<'a, '_> {
         series.try_for_each(|(labels, value)| value.encode(family.encode_family(&labels)?))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backend_adds_a_bounded_number_of_series() {
+        let (mut report, mut tier) = (Report::default(), TierStatus::default());
+        tier.name = "acme".into();
+        tier.metrics = (0..1000).map(|number| (format!("n{number:03}"), 0.5)).collect();
+        report.status.tiers.push(tier);
+        let text = encode(report).unwrap();
+        assert!(text.contains("kvrack_tier_backend_figure{tier=\"acme\",name=\"n000\"} 0.5\n"));
+        assert_eq!(text.matches("kvrack_tier_backend_figure{").count(), MAX_BACKEND_FIGURES);
+    }
+}
