@@ -1,0 +1,58 @@
+//! What `kvrack status` shows after a known workload, and `kvrack replay` as a client.
+
+use std::fs;
+
+use kvrack::mock::{Fault, Mock, Op};
+use serde_json::{Value, json};
+
+use crate::rig::{CHUNK, Rig, prompt, put};
+
+/// Its lines, with one space between columns.
+fn status(rig: &Rig) -> String {
+    let text = rig.run("kvrack status --config kv.yaml", 0);
+    text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n").collect()
+}
+
+#[test]
+fn a_replay_reports_its_own_counts_and_the_status_all_of_them() {
+    let rig = Rig::new();
+    let request = json!({"timestamp": 0, "input_length": 2048, "hash_ids": [0, 1, 2, 3]});
+    fs::write(rig.path("trace"), format!("{request}\n{request}\n")).unwrap();
+    let replay = "kvrack replay trace --socket run/kv.sock --json";
+    assert!(rig.run(replay, 1).contains("no server is running"));
+    assert!(rig.run(&format!("{replay} --config kv.yaml"), 2).contains("cannot be used with"));
+
+    let _server = rig.serve();
+    for (hits, stored) in [(4, 4), (8, 0)] {
+        let report: Value = serde_json::from_str(&rig.run(replay, 0)).unwrap();
+        let tier = &report["tiers"][0];
+        assert_eq!([&report["hit_chunks"], &tier["hit_chunks"]], [hits; 2]);
+        assert_eq!([&report["stored_chunks"], &tier["written_chunks"]], [stored; 2]);
+    }
+    let text = status(&rig);
+    for line in [
+        "hit ratio 75.0% of 8,192 tokens\n",
+        "traffic 768 KiB loaded, 256 KiB written\n",
+        "cpu cpu ready 4 256 KiB 8 MiB 3.1% 12 0 0 B ",
+    ] {
+        assert!(text.contains(line), "{line}: {text}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn it_lists_errors_and_models_with_nothing_for_a_terminal_to_obey() {
+    let mock = Mock::new("flaky");
+    let rig = Rig::with(json!({"tiers": [{"type": "flaky", "capacity": "8MiB"}]}));
+    rig.embed(&mock).await;
+    rig.until(|it| it.status.tiers[0].state == kvrack::TierState::Ready).await;
+    mock.fail(Op::Put, Fault::Error);
+    let client = rig.connect().await;
+    put(&client, &prompt("a\u{1b}[2J\nb\u{202e}", 1), CHUNK).await;
+    let report = rig.until(|it| !it.status.recent_errors.is_empty()).await;
+
+    let text = status(&rig);
+    assert!(text.contains("models a\\u{1b}[2J\\nb\\u{202e}\n"), "{text}");
+    assert!(!text.contains(['\u{1b}', '\u{202e}']));
+    let error = format!(" ago flaky 1 {}\n", report.status.recent_errors[0].message);
+    assert!(text.contains(&error) && !text.contains("last error"), "{text}");
+}
