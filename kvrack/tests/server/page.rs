@@ -45,7 +45,7 @@ async fn its_figures_follow_a_replay() {
     });
     page.until("#throughput", |text| {
         ask();
-        text.ends_with("iB/s loaded 0 B/s written, to all tiers")
+        text.ends_with("iB/s loaded, last 10 s 0 B/s written to all tiers")
     });
     // A chart is 100 high, and the ratio's line has risen to its top.
     let line =
@@ -81,7 +81,7 @@ async fn names_stay_text_and_a_failing_tier_shows_even_on_a_phone() {
     assert_eq!(page.evaluate("document.images.length"), 0);
 
     let error = client.status().await.unwrap().recent_errors.pop().unwrap();
-    page.until("#errors", |text| text.contains(&format!("flaky {}", error.message)));
+    page.until("#errors", |text| text.contains(&format!("{} flaky · last at", error.message)));
     page.until("#tiers", |text| text.contains("flaky flaky bypassed"));
     assert_eq!(page.evaluate("document.documentElement.scrollWidth <= innerWidth"), true);
     assert!(page.complaints.is_empty(), "{:?}", page.complaints);

@@ -86,11 +86,25 @@ function table(headings, rows, whenEmpty) {
 /** The server's counters at each answer, the oldest first. `follows` is false after a gap. */
 const samples = [];
 
-function record(report, follows) {
-  const at = performance.now() / 1000;
-  const [loaded, written] = ["hit_bytes", "written_bytes"].map((key) => sum(report.tiers, key));
-  samples.push({ at, follows, asked: report.looked_up_tokens, hit: report.hit_tokens, loaded, written });
-  while (samples[0].at < at - LONGEST_CHART) samples.shift();
+const now = () => performance.now() / 1000;
+
+function record(report, askedAt, follows) {
+  const [last, uptime] = [samples.at(-1), report.uptime_seconds];
+  // In a container a new server has the old one's pid. Its age tells: it began after the last answer.
+  const isNew = last && (report.server.pid !== last.pid || uptime < Math.max(last.uptime, askedAt - last.at));
+  samples.push({
+    at: now(),
+    date: new Date(),
+    pid: report.server.pid,
+    uptime,
+    follows: follows && !isNew,
+    restart: isNew && new Date(Date.now() - uptime * 1000),
+    asked: report.looked_up_tokens,
+    hit: report.hit_tokens,
+    loaded: sum(report.tiers, "hit_bytes"),
+    written: sum(report.tiers, "written_bytes"),
+  });
+  while (samples[0].at < samples.at(-1).at - LONGEST_CHART) samples.shift();
 }
 
 /** The traffic in the `seconds` up to a sample. What cannot be known is NaN. */
@@ -98,17 +112,19 @@ function traffic(last, seconds) {
   let first = last;
   while (first > 0 && samples[first].follows && samples[last].at - samples[first].at < seconds) first--;
   const gain = (key) => samples[last][key] - samples[first][key];
-  return { ratio: gain("hit") / gain("asked"), loaded: gain("loaded") / gain("at"), written: gain("written") / gain("at") };
+  const [loaded, written] = ["loaded", "written"].map((key) => gain(key) / gain("at"));
+  return { ratio: gain("hit") / gain("asked"), loaded, written };
 }
 
 /** Draws a line for each of `keys`, on a scale from 0 to `top`, and leaves gaps open. */
 function chart(id, points, keys, top, label) {
-  const now = samples.at(-1).at;
-  const span = SHORTEST_CHART * Math.max(1, Math.ceil((now - samples[0].at) / SHORTEST_CHART));
+  const end = points.at(-1).at;
+  const span = SHORTEST_CHART * Math.max(1, Math.ceil((end - points[0].at) / SHORTEST_CHART));
   const lines = keys.map((key, number) => {
     const runs = [[]];
     for (const point of points) {
-      if (Number.isFinite(point[key])) runs.at(-1).push([100 - (100 * (now - point.at)) / span, 100 - (100 * point[key]) / top]);
+      const [x, y] = [(end - point.at) / span, point[key] / top].map((share) => 100 - 100 * share);
+      if (Number.isFinite(y)) runs.at(-1).push([x, y]);
       else runs.push([]);
     }
     const path = (draw) => runs.filter((run) => run.length).map(draw).join("");
@@ -130,7 +146,9 @@ function showTraffic({ hit_tokens: hit, looked_up_tokens: asked }) {
   fill("ratio",
     figure("b.first", percent(ratio), `last ${RECENT} s`),
     figure("b", percent(hit / asked), `of ${some(asked, "token")} since the start`));
-  fill("throughput", figure("b.first", rate(loaded), "loaded"), figure("b.second", rate(written), "written, to all tiers"));
+  fill("throughput",
+    figure("b.first", rate(loaded), `loaded, last ${RECENT} s`),
+    figure("b.second", rate(written), "written to all tiers"));
 
   const points = samples.map(({ at }, index) => ({ at, ...traffic(index, RECENT / 4) }));
   const peak = Math.max(2 ** 20, ...points.flatMap((it) => [it.loaded || 0, it.written || 0]));
@@ -145,8 +163,9 @@ function tierRow(tier) {
   const title = html("p.title", html("b", tier.name), html("small", kind.join(" · ")), pill(tier.state));
 
   const [used, capacity] = [tier.used_bytes, tier.capacity_bytes];
-  const bar = capacity && svg("svg", { class: "bar" }, svg("rect", { width: `${(100 * used) / capacity}%`, height: "100%" }));
-  const room = capacity ? `${size(used)} of ${size(capacity)} · ${percent(used / capacity)} full` : `${size(used)} seen lately`;
+  const full = percent(used / capacity);
+  const bar = capacity && svg("svg", { class: "bar" }, svg("rect", { width: full, height: "100%" }));
+  const room = capacity ? `${size(used)} of ${size(capacity)} · ${full} full` : `${size(used)} seen lately`;
 
   const mean = (latency) => (latency.count ? duration(latency.sum_seconds / latency.count) : NONE);
   const lost = tier.dropped_writes + tier.failed_writes + tier.damaged_chunks;
@@ -188,6 +207,11 @@ function clientRow({ pid, connected, user, leases, granted_bytes }) {
   return [connected ? name : html("span.warn", `${name}, disconnected`), user, count(leases), size(granted_bytes)];
 }
 
+function errorRow(error) {
+  const origin = html("p.quiet", `${error.tier} · last at ${moment(new Date(error.time * 1000))}`);
+  return [html("div", error.message, origin), count(error.count)];
+}
+
 function show(report) {
   const { server, pool, tiers, clients } = report;
   const up = duration(Math.max(1, Math.round(report.uptime_seconds)));
@@ -198,9 +222,8 @@ function show(report) {
     `Pool: ${size(pool.used_bytes)} of ${size(pool.capacity_bytes)} in use. `,
     `${some(report.stored_chunks, "chunk")} stored, ${count(report.dropped_chunks)} dropped.`);
   fill("models", table(["Name", "Clients"], modelRows(clients), "No client is using a model."));
-  fill("clients", table(["Process", "User", "Leases", "Granted"], clients.map(clientRow), `There are none at ${server.socket}.`));
-  const errors = report.recent_errors.map((it) => [moment(new Date(it.time * 1000)), it.tier, it.message, count(it.count)]);
-  fill("errors", table(["Last", "Tier", "Error", "Times"], errors, "None since the start."));
+  fill("clients", table(["Process", "User", "Leases", "Granted"], clients.map(clientRow), "There are none."));
+  fill("errors", table(["Error", "Times"], report.recent_errors.map(errorRow), "None since the start."));
 }
 
 function health(tiers) {
@@ -226,30 +249,20 @@ async function ask() {
   }
 }
 
-/** A server in a container may have its forerunner's pid, but is younger than the last answer. */
-function hasRestarted(report, askedAt, last) {
-  const leastUptime = Math.max(last.report.uptime_seconds, askedAt - samples.at(-1).at);
-  return report.server.pid !== last.report.server.pid || report.uptime_seconds < leastUptime;
-}
-
 const main = document.querySelector("main");
-let [last, restart, wasAway] = [null, null, false];
-for (;;) {
-  const askedAt = performance.now() / 1000;
+for (let follows = false; ; await new Promise((resolve) => setTimeout(resolve, POLL_MS))) {
+  const askedAt = now();
   const report = await ask();
   if (report) {
-    const isNew = last && hasRestarted(report, askedAt, last);
-    if (isNew) restart = new Date(Date.now() - report.uptime_seconds * 1000);
-    record(report, !isNew && !wasAway);
+    record(report, askedAt, follows);
     show(report);
+    const restart = samples.findLast((sample) => sample.restart)?.restart;
     showState(health(report.tiers), restart && `The server restarted at ${moment(restart)}. Its counts begin there.`);
-    last = { report, date: new Date() };
   } else {
-    const figures = last ? `These figures are from ${moment(last.date)}. ` : "";
+    const figures = samples.length ? `These figures are from ${moment(samples.at(-1).date)}. ` : "";
     showState("away", `The server does not answer. ${figures}This page keeps asking.`);
   }
-  wasAway = !report;
-  main.hidden = !last;
-  main.classList.toggle("stale", wasAway);
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  follows = Boolean(report);
+  main.hidden = !samples.length;
+  main.classList.toggle("stale", !report);
 }
