@@ -72,6 +72,11 @@ fn escape(text: &str, spell: impl Fn(char) -> String) -> String {
     shown
 }
 
+/// `77.7%`.
+pub(super) fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", part as f64 / whole.max(1) as f64 * 100.0)
+}
+
 /// `276,491`.
 pub(super) fn count(number: u64) -> String {
     indicatif::HumanCount(number).to_string()

@@ -12,7 +12,7 @@ use kvrack_server::Report;
 use serde::Serialize;
 
 use super::{
-    output::{self, count, plain},
+    output::{self, count, percent, plain},
     serve::Place,
     table::Table,
 };
@@ -189,10 +189,6 @@ fn namespaces(known: &[&Fields]) -> Table {
         }
     }
     table
-}
-
-fn percent(part: u64, whole: u64) -> String {
-    format!("{:.1}%", part as f64 / whole.max(1) as f64 * 100.0)
 }
 
 /// `2.5 h` or `140 µs`, as the status page has it.

@@ -68,11 +68,15 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     drop(flushing);
 
     let tally = engine.tally();
+    if replayed.is_ok() && status.looked_up_chunks > tally.chunks {
+        output::note("note: what was stored, and the tiers' counts, include other clients' work");
+    }
     if replayed.is_ok() || tally.requests > 0 {
         let report = Report {
             tally,
             complete: replayed.is_ok(),
-            hit_ratio: tally.share(tally.hit_chunks),
+            hit_ratio: tally.hit_ratio(),
+            looked_up_chunks: status.looked_up_chunks,
             stored_chunks: status.stored_chunks,
             dropped_chunks: status.dropped_chunks,
             chunk_bytes: args.chunk_bytes as u64,

@@ -7,7 +7,7 @@ use kvrack_manager::{Status, TierStatus};
 use serde::Serialize;
 
 use crate::cli::{
-    output::{capacity, count, plain},
+    output::{capacity, count, percent, plain},
     table::Table,
 };
 
@@ -26,6 +26,9 @@ pub(super) struct Report {
     pub(super) tally: Tally,
     pub(super) complete: bool,
     pub(super) hit_ratio: f64,
+    /// With those of a server's other clients, as the tiers' hits are.
+    #[serde(skip)]
+    pub(super) looked_up_chunks: u64,
     pub(super) stored_chunks: u64,
     pub(super) dropped_chunks: u64,
     pub(super) chunk_bytes: u64,
@@ -36,6 +39,7 @@ pub(super) struct Report {
 /// Takes what a server had counted `before` off the counts that a replay reports.
 pub(super) fn since(before: &Status, mut now: Status) -> Status {
     let less = |(now, before): (&mut u64, u64)| *now = now.saturating_sub(before);
+    less((&mut now.looked_up_chunks, before.looked_up_chunks));
     less((&mut now.stored_chunks, before.stored_chunks));
     less((&mut now.dropped_chunks, before.dropped_chunks));
     for (now, before) in now.tiers.iter_mut().zip(&before.tiers) {
@@ -56,18 +60,19 @@ pub(super) fn since(before: &Status, mut now: Status) -> Status {
 }
 
 impl Tally {
-    pub(super) fn share(&self, chunks: u64) -> f64 {
-        chunks as f64 / self.chunks.max(1) as f64
-    }
-
-    fn percent(&self, chunks: u64) -> String {
-        format!("{:.1}%", self.share(chunks) * 100.0)
+    pub(super) fn hit_ratio(&self) -> f64 {
+        self.hit_chunks as f64 / self.chunks.max(1) as f64
     }
 }
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} requests, {} hits", count(self.requests), self.percent(self.hit_chunks))
+        write!(
+            f,
+            "{} requests, {} hits",
+            count(self.requests),
+            percent(self.hit_chunks, self.chunks)
+        )
     }
 }
 
@@ -76,7 +81,8 @@ impl Report {
         let Self { tally, chunk_bytes, seconds, .. } = *self;
         let moved = (tally.hit_chunks + self.stored_chunks).saturating_mul(chunk_bytes);
         let rate = show_size((moved as f64 / seconds) as u64);
-        let hits = format!("{} ({})", count(tally.hit_chunks), tally.percent(tally.hit_chunks));
+        let hits =
+            format!("{} ({})", count(tally.hit_chunks), percent(tally.hit_chunks, tally.chunks));
 
         let mut table = Table::new(&["requests", &count(tally.requests)], &[]);
         table.row(["chunks", &format!("{} of {}", count(tally.chunks), show_size(chunk_bytes))]);
@@ -98,7 +104,7 @@ impl Report {
                 tier.name.clone(),
                 tier.backend.clone(),
                 count(tier.hit_chunks),
-                self.tally.percent(tier.hit_chunks),
+                percent(tier.hit_chunks, self.looked_up_chunks),
                 show_size(tier.hit_bytes),
                 show_size(tier.written_bytes),
                 count(tier.evicted_chunks),
