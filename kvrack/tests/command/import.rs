@@ -184,6 +184,7 @@ fn a_bad_value_is_status_2_with_its_key_and_the_fix() {
         ("gds_path: $HOME/kv", ["gds_path", "only a shell expands"]),
         ("remote_url: me:s3cr3t@db.invalid", ["remote_url", "not a URL"]),
         ("remote_url: redis://:s3cr3t?x@db.invalid", ["remote_url", "percent-encode"]),
+        (&format!("remote_url: redis://{}", "a,".repeat(2048)), ["remote_url", "4 KiB"]),
         ("remote_url: s3://127.0.0.1:9000", ["remote_url", "names no bucket"]),
         ("extra_config: {token:s3cr3t}", ["line 1", "`token: value`"]),
         ("local_cpu: false\nenable_pd: true", ["prefill-to-decode", "no storage"]),

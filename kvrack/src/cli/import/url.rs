@@ -4,6 +4,9 @@ use kvrack_backend::Result;
 
 use super::setting::Setting;
 
+/// A cluster's user is repeated for each of its hosts, so a config grows as the square of this.
+const MAX_BYTES: usize = 4 << 10;
+
 pub(super) struct Url<'a> {
     pub(super) setting: &'a Setting,
     pub(super) scheme: String,
@@ -19,6 +22,9 @@ pub(super) struct Url<'a> {
 impl<'a> Url<'a> {
     /// Splits `text`, which is the value of `setting`.
     pub(super) fn parse(setting: &'a Setting, text: &'a str) -> Result<Self> {
+        if text.len() > MAX_BYTES {
+            return Err(setting.mistake("is over the limit of 4 KiB for a URL; shorten it"));
+        }
         let is_scheme = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
         let (scheme, rest) = (text.split_once("://").filter(|(scheme, _)| is_scheme(scheme)))
             .ok_or_else(|| setting.mistake("is not a URL; write one such as redis://host:6379"))?;
