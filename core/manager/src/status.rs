@@ -151,7 +151,7 @@ pub struct TierStatus {
     pub queued_chunks: u64,
     /// Their length, and that of late writes which have not ended.
     pub queued_bytes: u64,
-    /// Its reads and loans, with the check of their records.
+    /// Its reads and loans, with the check of their records. A hit in the pool needs neither.
     pub read_latency: Latency,
     /// Its writes, with the making of their checksums.
     pub write_latency: Latency,

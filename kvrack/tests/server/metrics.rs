@@ -81,7 +81,7 @@ async fn they_equal_what_a_known_workload_did() {
     client.clear(Scope::All).await.unwrap();
     mock.fail(Op::Put, Fault::Error);
     mock.fail(Op::Contains, Fault::Error);
-    // Three failures bypass the tier, so it never gets the fourth chunk.
+    // Three failures bypass the tier, so the fourth chunk has nowhere to go.
     for token in 3..7 {
         put(&client, &prompt(token, 1), CHUNK).await;
         client.flush().await.unwrap_err();
@@ -90,7 +90,7 @@ async fn they_equal_what_a_known_workload_did() {
         ("tier_removed_chunks_total{reason=\"cleared\"}", 8),
         ("tier_removed_chunks_total{reason=\"write_failed\"}", 3),
         ("tier_failed_writes_total", 3),
-        ("tier_dropped_writes_total", 1),
+        ("dropped_chunks_total", 1),
         ("tier_state{state=\"ready\"}", 0),
         ("tier_state{state=\"bypassed\"}", 1),
     ];
@@ -125,6 +125,13 @@ async fn serve_odd_tiers() -> (Rig, SocketAddr) {
         (Mock::new("far"), json!({"type": "cpu", "capacity": "8MiB", "name": ODD_NAME}));
     mock.fail(Op::Scan, Fault::Error);
     serve(json!([cpu, {"type": "far", "audit": "audit.jsonl"}]), &mock).await
+}
+
+#[tokio::test]
+async fn a_bypassed_tier_counts_the_writes_that_it_misses() {
+    let (rig, address) = serve_odd_tiers().await;
+    put(&rig.connect().await, &prompt(1, 3), CHUNK).await;
+    expect(address, &[("tier_dropped_writes_total", 3), ("dropped_chunks_total", 0)]).await;
 }
 
 fn example(name: &str) -> String {
