@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from vllm import envs
 
 from kvrack import Error, _native
-from kvrack.vllm._identity import local_copy
+from kvrack._engines import local_copy
 
 _log = logging.getLogger("vllm.kvrack")
 

@@ -5,6 +5,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
 from kvrack import connect
+from kvrack._engines import find_server
 from kvrack.vllm import _compat
 from kvrack.vllm._scheduler import SchedulerHooks
 from kvrack.vllm._settings import Settings, geometry
@@ -19,7 +20,7 @@ class KvrackConnector(SchedulerHooks, WorkerHooks, KVConnectorBase_V1, SupportsH
         self._settings = Settings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._groups = _compat.groups(kv_cache_config)
         self._geometry = geometry(vllm_config, self._groups, self._settings)
-        self._socket = self._settings.find_server()
+        self._socket = find_server(self._settings.socket, self._settings.config)
         self._store = connect(self._socket)
 
     @property

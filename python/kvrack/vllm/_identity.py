@@ -1,10 +1,7 @@
 """All that changes the KV of every request of an engine. No path or time is part of it."""
 
-import hashlib
 import json
-import os
 import platform
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +9,9 @@ import vllm
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 
 from kvrack import ConfigError, _native
+from kvrack._engines import chosen, digest, local_copy, portable
 from kvrack.vllm import _compat
 
-_PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
 # Their frequencies depend on the longest sequence that the engine is set up for.
 _SCALED_ROPES = ('"longrope"', '"su"', '"dynamic"')
 _MULTIMODAL = (
@@ -42,16 +39,16 @@ def engine_fields(vllm_config: Any, revision: str) -> dict[str, str]:
         **_model_fields(model, vllm_config.load_config, revision),
     }
     if model.multimodal_config is not None:
-        fields["multimodal"] = _digest(_chosen(model.multimodal_config, *_MULTIMODAL))
+        fields["multimodal"] = digest(chosen(model.multimodal_config, *_MULTIMODAL))
     if lora is not None:
         names = ("lora_dtype", "target_modules", "enable_tower_connector_lora")
-        fields["lora"] = _digest(_chosen(lora, *names))
+        fields["lora"] = digest(chosen(lora, *names))
     # A draft model's KV lies in the same blocks.
     if (speculative := vllm_config.speculative_config) is not None:
         draft = speculative.draft_model_config
         if draft is not None and draft is not model:
             described = _model_fields(draft, vllm_config.load_config, revision)
-            fields["draft"] = f"{speculative.method} {_digest(described)}"
+            fields["draft"] = f"{speculative.method} {digest(described)}"
     return fields
 
 
@@ -63,7 +60,7 @@ def rank_fields(
     return {
         "layout": " + ".join(layouts),
         "attention": f"{' '.join(backends)} on {_processor(vllm_config)}",
-        "layers": _digest([(group.layers, group.specs) for group in groups]),
+        "layers": digest([(group.layers, group.specs) for group in groups]),
     }
 
 
@@ -84,27 +81,12 @@ def merged(ranks: list[dict[str, str]]) -> dict[str, str]:
     }
 
 
-def local_copy(name: str, revision: str | None = None, cache: str | None = None) -> Path | None:
-    """Where vLLM has found or downloaded a model or an adapter. It asks no server."""
-    if (path := Path(os.path.expanduser(name))).exists():
-        return path
-    from huggingface_hub import snapshot_download
-
-    try:
-        found = snapshot_download(
-            name, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=[]
-        )
-    except (OSError, ValueError):
-        return None
-    return Path(str(found))
-
-
 def _model_fields(model: Any, load: Any, revision: str) -> dict[str, str]:
-    config = json.dumps(_portable(model.hf_config.to_dict()), sort_keys=True, default=repr)
+    config = json.dumps(portable(model.hf_config.to_dict()), sort_keys=True, default=repr)
     names = ("model_impl", "disable_sliding_window", "quantization_config")
     fields = {
         "weights": _weights(model, load, revision),
-        "config": _digest([config, _chosen(model, *names)]),
+        "config": digest([config, chosen(model, *names)]),
         "quantization": model.quantization or "",
     }
     if any(rope in config for rope in _SCALED_ROPES):
@@ -124,17 +106,3 @@ def _weights(model: Any, load: Any, revision: str) -> str:
             'from others; name their version as "revision" in kv_connector_extra_config'
         )
     return found or ""
-
-
-def _portable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _portable(item) for key, item in value.items() if key not in _PROVENANCE}
-    return value
-
-
-def _chosen(config: Any, *names: str) -> dict[str, Any]:
-    return {name: getattr(config, name, None) for name in names}
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:32]

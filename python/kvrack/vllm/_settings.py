@@ -1,13 +1,13 @@
 """The connector's settings, and the engines that it refuses."""
 
 import os
-import sys
 from dataclasses import dataclass
 from typing import Any, Self
 
 from vllm.platforms import current_platform
 
 from kvrack import ConfigError, Store, _native
+from kvrack._engines import lack_of_room
 from kvrack.vllm import _compat
 
 _TYPES = {
@@ -45,14 +45,6 @@ class Settings:
         if "socket" in extra and "config" in extra:
             raise _mistake("give socket to join a running server, or config to start one, not both")
         return cls(**extra)
-
-    def find_server(self) -> str:
-        """The socket of the server, which is started if that is the connector's job."""
-        if self.socket is not None:
-            return os.path.abspath(os.path.expanduser(self.socket))
-        config = self.config and os.path.abspath(os.path.expanduser(self.config))
-        # With -P, nothing is imported from the working folder.
-        return os.fspath(_native.ensure_server([sys.executable, "-P", "-m", "kvrack"], config))
 
 
 def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) -> _native.Geometry:
@@ -125,14 +117,10 @@ def _check_group(vllm_config: Any, group: _compat.Group) -> None:
 
 
 def check_room(store: Store, chunk_bytes: int, chunk_tokens: int) -> None:
-    status = store.status()
-    pool = status["pool"]["capacity_bytes"]
-    # A shared tier has no capacity.
-    tier = max(tier["capacity_bytes"] or pool for tier in status["tiers"])
-    if chunk_bytes > min(tier, pool):
+    if room := lack_of_room(store, chunk_bytes):
         raise _refusal(
-            f"a chunk of {chunk_tokens} tokens is {chunk_bytes} bytes, but the server's pool holds "
-            f"{pool} and its largest tier {tier}; raise those, or lower chunk_tokens"
+            f"a chunk of {chunk_tokens} tokens is {chunk_bytes} bytes, but {room}; "
+            "raise those, or lower chunk_tokens"
         )
 
 

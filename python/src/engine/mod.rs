@@ -1,10 +1,13 @@
 //! What adapters for inference engines are made of. It is not public.
 
+mod named;
+mod runs;
 mod scheduler;
 mod worker;
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{collections::BTreeMap, ffi::OsString, path::PathBuf};
 
+use kvrack::{Namespace, NamespaceBuilder};
 use kvrack_connector::engine::{self, Group, Kind, Ranks};
 use kvrack_lock::Mutex;
 use pyo3::prelude::*;
@@ -19,6 +22,8 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(ensure_server, module)?)?;
     module.add_function(wrap_pyfunction!(fingerprint, module)?)?;
     module.add_class::<Geometry>()?;
+    module.add_class::<named::Found>()?;
+    module.add_class::<named::Named>()?;
     module.add_class::<scheduler::Scheduler>()?;
     module.add_class::<worker::Worker>()
 }
@@ -37,6 +42,17 @@ fn ensure_server(
 #[pyfunction]
 fn fingerprint(py: Python<'_>, path: PathBuf) -> PyResult<Option<String>> {
     py.detach(|| engine::fingerprint(&path)).or_raise()
+}
+
+type Fields = BTreeMap<String, String>;
+
+fn namespace(model: &str, fields: &Fields) -> NamespaceBuilder {
+    fields.iter().fold(Namespace::builder(model), |namespace, (name, value)| match name.as_str() {
+        "revision" => namespace.revision(value),
+        "dtype" => namespace.dtype(value),
+        "layout" => namespace.layout(value),
+        _ => namespace.field(name, value),
+    })
 }
 
 /// The layer groups and ranks of an engine.

@@ -1,12 +1,9 @@
 //! The scheduler's side of an engine. The methods are documented where they are implemented.
 
-use std::collections::BTreeMap;
-
-use kvrack::Namespace;
 use kvrack_connector::engine::{self, Boundary, Input, Prompt, Report};
 use pyo3::prelude::*;
 
-use super::{Bond, Geometry};
+use super::{Bond, Fields, Geometry, namespace};
 use crate::{error::OrRaise, integers::Integers, store::Store};
 
 /// Decides what each request loads and saves.
@@ -42,21 +39,8 @@ fn tokens(object: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
 #[pymethods]
 impl Scheduler {
     #[new]
-    fn new(
-        store: &Store,
-        geometry: &Geometry,
-        model: &str,
-        fields: BTreeMap<String, String>,
-    ) -> PyResult<Self> {
-        let namespace =
-            fields.iter().fold(Namespace::builder(model), |namespace, (name, value)| {
-                match name.as_str() {
-                    "revision" => namespace.revision(value),
-                    "dtype" => namespace.dtype(value),
-                    "layout" => namespace.layout(value),
-                    _ => namespace.field(name, value),
-                }
-            });
+    fn new(store: &Store, geometry: &Geometry, model: &str, fields: Fields) -> PyResult<Self> {
+        let namespace = namespace(model, &fields);
         let (manager, runtime) = (store.manager()?, store.process().runtime.handle().clone());
         let scheduler = engine::Scheduler::new(manager, runtime, namespace, geometry.0.clone());
         Ok(Self(Bond::new(store, scheduler.or_raise()?)))

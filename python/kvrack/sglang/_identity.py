@@ -1,0 +1,64 @@
+"""All that changes the KV of every request of an engine. No path or time is part of it."""
+
+from pathlib import Path
+from typing import Any
+
+from sglang.srt import runtime_context
+from sglang.version import __version__
+
+from kvrack import ConfigError, _native
+from kvrack._engines import chosen, digest, local_copy, portable
+
+
+def engine_fields(revision: str) -> dict[str, str]:
+    """A backend's own config has only the model's name, so this reads the process's."""
+    model, options = runtime_context.process_model_config(), runtime_context.get_model()
+    scales = options.quantization_param_path
+    config = [
+        portable(model.hf_config.to_dict()),
+        chosen(options, "model_impl", "context_length", "modelopt_quant", "qsa_indexer_dtype"),
+        Path(scales).read_bytes() if scales else None,
+    ]
+    fields = {
+        "revision": revision,
+        "engine": f"sglang {__version__}",
+        # A pool shows every 8-bit type as uint8.
+        "dtype": f"{model.dtype} with {options.kv_cache_dtype} KV".removeprefix("torch."),
+        "weights": _weights(model.model_path, model.revision, options, revision),
+        "config": digest(config),
+        "quantization": model.quantization or "",
+        "attention": " ".join(map(str, runtime_context.attention_backends())),
+    }
+    # A draft model's KV lies in the same pages.
+    drafts = runtime_context.get_spec()
+    if drafts.speculative_algorithm:
+        path, version = drafts.speculative_draft_model_path, drafts.speculative_draft_model_revision
+        weights = _weights(path, version, options, revision) if path else ""
+        names = ("speculative_draft_kv_cache_dtype", "speculative_draft_model_quantization")
+        described = digest([weights, chosen(drafts, *names)])
+        fields["draft"] = f"{drafts.speculative_algorithm} {described}"
+    return fields
+
+
+def rank_field(config: Any, is_replicated: bool) -> str:
+    """Which share of the KV a pool holds. Data-parallel ranks hold the same."""
+    shares = {
+        "tensor": (0, 1) if is_replicated else (config.tp_rank, config.tp_size),
+        "pipeline": (config.pp_rank, config.pp_size),
+        "context": (config.attn_cp_rank, config.attn_cp_size),
+        "decode context": (config.dcp_rank, config.dcp_size),
+    }
+    return ", ".join(f"{kind} {at} of {size}" for kind, (at, size) in shares.items() if size > 1)
+
+
+def _weights(source: str, version: str | None, options: Any, revision: str) -> str:
+    if options.load_format == "dummy":
+        return "dummy"
+    path = local_copy(source, version, options.download_dir)
+    found = _native.fingerprint(path) if path is not None else None
+    if found is None and not revision:
+        raise ConfigError(
+            f"kvrack finds no weight files of {source} on this host, so it could not tell them "
+            'from others; name their version as "revision" in the backend\'s extra config'
+        )
+    return found or ""

@@ -1,0 +1,156 @@
+"""The calls of `HiCacheStorage`."""
+
+import itertools
+from typing import Any
+
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    PoolHitPolicy,
+    PoolName,
+    PoolTransferResult,
+)
+
+import kvrack
+from kvrack._engines import find_server
+from kvrack.sglang._identity import engine_fields
+from kvrack.sglang._pool import Pool
+
+_KEYS = ("socket", "config", "revision")
+_SGLANG_KEYS = {
+    *("backend_name", "module_path", "class_name", "interface_v1", "allocator"),
+    *("prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"),
+    *("file_storage_path", "hicache_storage_pass_prefix_keys"),
+}
+
+
+class KvrackStorage(HiCacheStorage):
+    """Keeps the pages of one rank in the host's kvrack server."""
+
+    def __init__(self, storage_config: Any, _options: object = None) -> None:
+        settings = _settings(storage_config.extra_config or {})
+        if storage_config.tp_lcm_size:
+            raise _mistake("engines of different tensor sizes share no page; leave out tp_lcm_size")
+        self._config = storage_config
+        self._fields = engine_fields(settings.get("revision", ""))
+        self._pools: dict[str, Pool] = {}
+        self._store = kvrack.connect(find_server(settings.get("socket"), settings.get("config")))
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        super().register_mem_pool_host(mem_pool_host)
+        self.register_mem_host_pool_v2(mem_pool_host, PoolName.KV)
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        super().register_mem_host_pool_v2(host_pool, host_pool_name)
+        name = str(host_pool_name)
+        self._pools[name] = Pool(self._store, self._config, self._fields, name, host_pool)
+
+    def clear(self) -> None:
+        self._store.clear(model=self._config.model_name)
+
+    def close(self) -> None:
+        self._store.close()
+
+    # The KV pool, in place.
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def batch_exists(self, keys: list[str], extra_info: object = None) -> int:
+        return self._pool().named.leading(keys)
+
+    def batch_get_v1(
+        self, keys: list[str], host_indices: Any, extra_info: object = None
+    ) -> list[bool]:
+        return self._pool().get(keys, host_indices)
+
+    def batch_set_v1(
+        self, keys: list[str], host_indices: Any, extra_info: object = None
+    ) -> list[bool]:
+        return self._pool().set(keys, host_indices)
+
+    # The further pools of a hybrid model, in place.
+
+    def batch_exists_v2(
+        self, keys: list[str], pool_transfers: list[Any] | None = None, extra_info: object = None
+    ) -> Any:
+        """Gives every length of prefix that all the pools can serve."""
+        keys = keys[: self.batch_exists(keys)]
+        longest, lengths = {PoolName.KV: len(keys)}, set(range(1, len(keys) + 1))
+        for transfer in pool_transfers or ():
+            servable = self._servable(keys, transfer)
+            longest[transfer.name] = max(servable, default=0)
+            lengths.intersection_update(servable)
+        return PoolTransferResult(max(lengths, default=0), longest, sorted(lengths))
+
+    def batch_get_v2(
+        self, transfers: list[Any], extra_info: object = None
+    ) -> dict[str, list[bool]]:
+        return {
+            it.name: self._pool(it.name).get(it.keys or [], it.host_indices) for it in transfers
+        }
+
+    def batch_set_v2(
+        self, transfers: list[Any], extra_info: object = None
+    ) -> dict[str, list[bool]]:
+        return {
+            it.name: self._pool(it.name).set(it.keys or [], it.host_indices) for it in transfers
+        }
+
+    # The KV pool, through flat copies of its pages.
+
+    def get(self, key: str, target_location: Any = None, target_sizes: object = None) -> Any:
+        return self.batch_get([key], None if target_location is None else [target_location])[0]
+
+    def batch_get(
+        self, keys: list[str], target_locations: Any = None, target_sizes: object = None
+    ) -> list[Any]:
+        pool = self._pool()
+        if target_locations is None:
+            target_locations = [pool.host.get_dummy_flat_data_page() for _ in keys]
+        loaded = pool.get(keys, list(target_locations))
+        return [target_locations[at] if is_loaded else None for at, is_loaded in enumerate(loaded)]
+
+    def set(
+        self, key: str, value: Any = None, target_location: Any = None, target_sizes: object = None
+    ) -> bool:
+        return self.batch_set([key], [value])
+
+    def batch_set(
+        self,
+        keys: list[str],
+        values: Any = None,
+        target_locations: Any = None,
+        target_sizes: object = None,
+    ) -> bool:
+        return all(self._pool().set(keys, [value.contiguous() for value in values]))
+
+    def _pool(self, name: str = PoolName.KV) -> Pool:
+        if (pool := self._pools.get(str(name))) is None:
+            raise kvrack.InputError(f"no host pool is registered as {name}")
+        return pool
+
+    def _servable(self, keys: list[str], transfer: Any) -> list[int]:
+        named = self._pool(transfer.name).named
+        if transfer.hit_policy != PoolHitPolicy.TRAILING_PAGES:
+            return list(range(1, named.leading(keys) + 1))
+        window = len(transfer.keys or ()) or 1
+        streaks = itertools.accumulate(
+            named.find(keys).present, lambda streak, has: streak + 1 if has else 0, initial=0
+        )
+        return [end for end, streak in enumerate(streaks) if end and streak >= min(window, end)]
+
+
+def _settings(extra: dict[str, Any]) -> dict[str, str]:
+    settings = {key: value for key, value in extra.items() if key not in _SGLANG_KEYS}
+    for key, value in settings.items():
+        if key not in _KEYS:
+            raise _mistake(f"there is no key {key!r}; the keys are {', '.join(_KEYS)}")
+        if not isinstance(value, str) or not value:
+            raise _mistake(f"{key} is {value!r}; give a string that is not empty")
+    if "socket" in settings and "config" in settings:
+        raise _mistake("give socket to join a running server, or config to start one, not both")
+    return settings
+
+
+def _mistake(problem: str) -> kvrack.ConfigError:
+    return kvrack.ConfigError(f"the extra config of KvrackStorage: {problem}")
