@@ -34,7 +34,7 @@ pub(super) fn print(text: &str) -> Result<()> {
     offer(text).map(drop)
 }
 
-/// As [`print`], and says whether the reader is still there.
+/// As [`print()`], and says whether the reader is still there.
 pub(super) fn offer(text: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {

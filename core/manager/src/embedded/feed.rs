@@ -1,6 +1,6 @@
 //! The cache's contents and then its changes, for one follower, at that follower's pace.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, sync::Arc, thread, time::Duration};
 
 use kvrack_backend::Result;
 use serde::{Deserialize, Serialize};
@@ -57,7 +57,7 @@ pub struct Placement {
 
 /// A follower's place in the journal.
 pub struct Feed {
-    hub: Arc<Hub>,
+    pub(super) hub: Arc<Hub>,
     /// Whether it begins with a snapshot, and has a new one after each loss.
     wants_snapshots: bool,
     /// The number of the last change that is accounted for, unless the first snapshot is yet to come.
@@ -112,7 +112,9 @@ impl Feed {
     async fn take_snapshot(&mut self) -> Result<u64> {
         loop {
             let hub = self.hub.clone();
-            if let Some(snapshot) = blocking(move || Snapshot::take(&hub)).await? {
+            if let Some(snapshot) =
+                blocking(move || Snapshot::take(&hub, thread::yield_now)).await?
+            {
                 self.unsent = snapshot.holdings;
                 return Ok(snapshot.sequence);
             }
@@ -121,7 +123,7 @@ impl Feed {
 
     fn next_of_snapshot(&mut self) -> Vec<Notice> {
         let batch = match self.unsent.len().saturating_sub(BATCH) {
-            0 => std::mem::take(&mut self.unsent),
+            0 => mem::take(&mut self.unsent),
             rest => self.unsent.split_off(rest),
         };
         batch.into_iter().map(|holding| Notice::Held(self.place(holding))).collect()

@@ -17,9 +17,9 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    /// It blocks, and fails if the journal was overrun between two strides, as a clear may do. The
-    /// caller must have joined the journal.
-    pub(super) fn take(hub: &Hub) -> Option<Self> {
+    /// It blocks, and calls `pause` outside the lock after each stride. It fails if the journal is
+    /// overrun between two, as a clear may do. The caller must have joined the journal.
+    pub(super) fn take(hub: &Hub, mut pause: impl FnMut()) -> Option<Self> {
         let mut sequence = hub.state.lock().journal.sequence();
         let (mut holdings, mut changed, mut next) = (Vec::new(), HashMap::new(), Some(0));
         while let Some(first) = next {
@@ -36,9 +36,63 @@ impl Snapshot {
             for (holding, removal) in changes {
                 changed.insert((holding.tier, holding.key), removal.is_none().then_some(holding));
             }
+            pause();
         }
         holdings.retain(|holding| !changed.contains_key(&(holding.tier, holding.key)));
         holdings.extend(changed.into_values().flatten());
         Some(Self { sequence, holdings })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kvrack_backend::{Change, Key, Reason};
+    use kvrack_mock::Mock;
+    use serde_json::json;
+
+    use super::*;
+    use crate::{Config, Manager, Namespace, chunk::Meta, service};
+
+    #[tokio::test]
+    async fn it_is_exact_whatever_changes_between_strides_and_fails_if_it_misses_a_change() {
+        let folder = tempfile::tempdir().unwrap();
+        let config = json!({"state_dir": folder.path(), "tiers": [{"type": "a"}, {"type": "a"}]});
+        let builder = Manager::builder(Config::from_value(config).unwrap());
+        let manager = builder.backend(Mock::new("a")).open().await.unwrap();
+        let feed = service::of(&manager).follow(true).unwrap();
+        let hub = &feed.hub;
+
+        let namespace = Namespace::builder("m").chunk_tokens(1).build().unwrap();
+        let chain = namespace.chain(&[0; 6 * STRIDE]).unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut churn = || {
+            let mut state = hub.state.lock();
+            for _ in 0..chain.len() {
+                let (tier, at) = (random.usize(..2), random.usize(..chain.len()));
+                if state.discard(tier, chain.keys()[at], Reason::Missing).is_none() {
+                    state.learn(tier, &Meta::of(&chain, at, 0, 1));
+                }
+            }
+        };
+        churn();
+        let mut moments = HashMap::new();
+        let snapshot = Snapshot::take(hub, || {
+            let state = hub.state.lock();
+            moments.insert(state.journal.sequence(), [0, 1].map(|tier| state.index.keys_in(tier)));
+            drop(state);
+            churn();
+        });
+        let Snapshot { sequence, holdings } = snapshot.unwrap();
+        assert!(moments.len() > 3);
+        for (tier, mut expected) in (0..).zip(moments.remove(&sequence).unwrap()) {
+            let held = holdings.iter().filter(|holding| holding.tier == tier);
+            let mut held: Vec<_> = held.map(|holding| holding.key).collect();
+            held.sort();
+            expected.sort();
+            assert!(held == expected);
+        }
+
+        let store = |_| hub.state.lock().emit(Change::Stored, 0, Key::new([0; 32]), 1);
+        assert!(Snapshot::take(hub, || (0..70_000).for_each(store)).is_none());
     }
 }
