@@ -41,7 +41,6 @@ async fn in_json_every_line_is_an_object_and_names_come_back_whole() {
     assert_eq!(line("the server is ready")["version"], env!("CARGO_PKG_VERSION"));
     assert_eq!(line("a client has connected")["pid"], std::process::id());
     assert_eq!(line("clearing a model's chunks")["model"], MODEL);
-    assert_eq!(line("closing; interrupt again to quit without a flush")["level"], "INFO");
 }
 
 #[tokio::test]
@@ -58,7 +57,8 @@ fn a_failure_is_json_too_and_an_unknown_format_is_a_mistake() {
     let rig = Rig::new();
     let said = rig.run("env KVRACK_LOG_FORMAT=json kvrack status --bogus", 2);
     let error = json!({"level": "ERROR", "message": "unexpected argument '--bogus' found"});
-    assert_eq!(parse(&said)[0], error);
+    let lines = parse(&said);
+    assert_eq!((&lines[0], &lines.last().unwrap()["level"]), (&error, &json!("INFO")));
     let said = rig.run("env KVRACK_LOG_FORMAT=xml kvrack check kv.yaml", 2);
     assert_eq!(said, "error: KVRACK_LOG_FORMAT: unknown format \"xml\"; use text or json\n");
 }

@@ -8,8 +8,17 @@ use serde_json::{Map, Value, json};
 use super::{file, limits::MAX_TIERS, schema, working_dir};
 
 const PREFIX: &str = "KVRACK_";
-const SECTIONS: &[&str] =
-    &["config", "log", "log_format", "plugin_dirs", "state_dir", "server", "pool", "tiers", "listeners"];
+const SECTIONS: &[&str] = &[
+    "config",
+    "log",
+    "log_format",
+    "plugin_dirs",
+    "state_dir",
+    "server",
+    "pool",
+    "tiers",
+    "listeners",
+];
 const TIER_KEYS: &[&str] = &[
     "type",
     "library",
