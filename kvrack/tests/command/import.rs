@@ -143,6 +143,54 @@ fn the_redis_plugin_and_its_url_are_one_tier() {
 }
 
 #[test]
+fn keys_that_lmcache_ignores_for_a_url_do_not_change_its_tier() {
+    let extra = "tls_enable: true, valkey_database: 4, valkey_mode: cluster, password: s3cr3t";
+    let text = format!("remote_url: redis://[::1]:1\nextra_config: {{{extra}}}");
+    let notes = ["password", "tls_enable", "valkey_database", "valkey_mode: not carried over"];
+    assert_eq!(tier(&text, &notes)["options"], json!({"url": "redis://[::1]:1"}));
+
+    let text = format!("remote_url: valkey://db.invalid\nextra_config: {{{extra}}}");
+    let options = json!({"url": "rediss://db.invalid", "cluster": true});
+    assert_eq!(tier(&text, &["valkey_database: not carried over"])["options"], options);
+
+    let text = "remote_url: resp://db.invalid\nextra_config: {username: me, password: s3cr3t}";
+    assert_eq!(tier(text, &["valkey-password"])["options"]["username"], "me");
+}
+
+#[test]
+fn an_at_sign_stays_in_its_path() {
+    assert_eq!(tier("remote_url: fs://localhost:0/a@b/c", &[])["options"]["path"], "/a@b/c");
+    assert_eq!(tier("remote_url: unix:///a@b/c", &[])["options"], json!({"url": "unix:///a@b/c"}));
+}
+
+#[test]
+fn what_lmcache_takes_for_false_is_false() {
+    for text in ["LMCACHE_LOCAL_CPU=yes", "LMCACHE_LOCAL_CPU=On", "LMCACHE_LOCAL_CPU="] {
+        let config = import(format!("{text}\nLMCACHE_GDS_PATH=/kv"), "", &["CPU: counts as false"]);
+        assert_eq!(config["tiers"][0]["type"], "gds");
+    }
+    assert_eq!(tier("gds_path: /kv\nuse_gds:", &["use_gds: counts as false"])["type"], "disk");
+    assert_eq!(import("local_cpu: yes", "", &[])["tiers"][0]["type"], "cpu");
+}
+
+#[test]
+fn a_change_of_meaning_gets_a_note() {
+    for (text, note) in [
+        ("local_cpu: true", "eviction is learned and not LMCache's LRU"),
+        ("local_cpu: 'yes'", "local_cpu: counts as true, but in quotes"),
+        ("extra_config: {audit_backend_enabled: 'false'}", "LMCache may take it for true"),
+        ("local_disk: false", "local_disk: counts as off"),
+        ("LOCAL_CPU: true", "LMCache ignores this spelling"),
+        ("gds_path: ~/kv", "~ is now the home"),
+        ("gds_path: /a,/kv/\nremote_url: fs://localhost:0/kv", "/kv is named twice"),
+        ("store_location: LocalCPUBackend", "writes and reads every tier"),
+        ("extra_config: {save_only_first_rank: true}", "check the capacities"),
+    ] {
+        import(text, "", &[note]);
+    }
+}
+
+#[test]
 fn a_mock_keeps_its_speeds() {
     let tier = tier("remote_url: mock://3/?peeking_latency=0.5&read_throughput=0.25", &[]);
     let options =
@@ -186,7 +234,11 @@ fn a_bad_value_is_status_2_with_its_key_and_the_fix() {
         ("remote_url: redis://:s3cr3t?x@db.invalid", ["remote_url", "percent-encode"]),
         (&format!("remote_url: redis://{}", "a,".repeat(2048)), ["remote_url", "4 KiB"]),
         ("remote_url: s3://127.0.0.1:9000", ["remote_url", "names no bucket"]),
-        ("extra_config: {token:s3cr3t}", ["line 1", "`token: value`"]),
+        ("extra_config: {token:s3cr3t}", ["line 1", "`key: value`"]),
+        ("extra_config: {token: a,s3cr3t b}", ["line 1", "a value with a comma"]),
+        ("remote_url: redis://me:s3cr3t", ["remote_url", "bad host"]),
+        ("remote_url: redis://db.invalid:1,password=s3cr3t", ["remote_url", "bad host"]),
+        ("remote_url: redis://a.invalid,redis://:s3cr3t@b.invalid", ["remote_url", "second ://"]),
         ("local_cpu: false\nenable_pd: true", ["prefill-to-decode", "no storage"]),
     ] {
         refused(text, &parts);

@@ -53,6 +53,12 @@ fn every_form_and_encoding_gives_the_same_tiers() {
 }
 
 #[test]
+fn a_value_that_looks_like_a_variable_leaves_yaml_as_yaml() {
+    let text = format!("{YAML}  launch: LMCACHE_LOG_LEVEL=DEBUG");
+    assert_eq!(import(text, "", &["extra_config.launch"])["tiers"], tiers());
+}
+
+#[test]
 fn what_helm_charts_write_is_understood() {
     let text = r#"LMCACHE_LOCAL_CPU="False"
 LMCACHE_LOCAL_DISK="True"
@@ -84,6 +90,7 @@ fn variables_override_files_and_may_name_one() {
     assert_eq!(cpu(run("", &[named, size]).ends(0, &["overrides max_local_cpu_size"])), "7GiB");
     assert_eq!(cpu(run("a.yaml b.env", &[])), "4GiB");
     assert_eq!(cpu(run("a.yaml b.env", &[size])), "7GiB");
+    assert_eq!(cpu(run("a.yaml", &[("LMCACHE_MAX_LOCAL_CPU_SIZE", "")])), "3GiB");
     run("b.env", &[]).ends(2, &["b.env: line 1", "/absent.yaml", "first argument"]);
     run("", &[]).ends(2, &["no LMCACHE_* variable"]);
     run("absent.yaml", &[]).ends(2, &["absent.yaml", "cannot be read"]);

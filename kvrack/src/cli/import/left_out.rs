@@ -37,6 +37,11 @@ const REASONS: &[(&str, &str)] = &[
         "it is for prefill-to-decode transfer, which is not storage",
         "enable_pd pd_ xpyd nixl_ enable_nixl transfer_channel",
     ),
+    ("with it LMCache's sizes may be for one rank in all, so check the capacities", "first_rank"),
+    (
+        "kvrack writes and reads every tier; remove any that you do not want",
+        "store_location retrieve_locations",
+    ),
     ("kvrack reuses prefixes only, and does not blend", "blend"),
     (
         "kvrack has no peers or controller; hosts can share a valkey or an s3 tier",
@@ -57,7 +62,7 @@ const REASONS: &[(&str, &str)] = &[
     (
         "it tunes LMCache's own code",
         "use_experimental layerwise save_decode async_loading py_enable_gc gpu_connector lookup \
-         pin_ _threads http2 s3express hidden_state retrieve store_location priority_limit script_",
+         pin_ _threads http2 s3express hidden_state retrieve priority_limit script_",
     ),
 ];
 
@@ -71,9 +76,13 @@ pub(super) fn report(settings: Settings) {
     }
 }
 
+pub(super) fn is_storage(key: &str) -> bool {
+    STORAGE.contains(&key)
+}
+
 /// Whether a file with this key can be taken for LMCache's.
 pub(super) fn is_lmcaches(key: &str) -> bool {
-    key == "config_file" || STORAGE.contains(&key) || known_reason(key).is_some()
+    key == "config_file" || is_storage(key) || known_reason(key).is_some()
 }
 
 fn reason(key: &str, setting: &Setting) -> String {
@@ -81,7 +90,7 @@ fn reason(key: &str, setting: &Setting) -> String {
         return "cachegen is lossy, and kvrack gives back the exact bytes, which take more room"
             .into();
     }
-    if STORAGE.contains(&key) {
+    if is_storage(key) {
         return "the tier that it is for is not turned on".into();
     }
     known_reason(key).map(str::to_owned).unwrap_or_else(|| match did_you_mean(key, STORAGE) {

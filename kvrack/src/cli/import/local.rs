@@ -42,8 +42,9 @@ fn cpu(settings: &mut Settings, ranks: u32) -> Result<Option<Value>> {
 fn disk(settings: &mut Settings, ranks: u32) -> Result<Option<Value>> {
     let Some(place) = settings.take("local_disk") else { return Ok(None) };
     // Helm charts write a boolean where the path belongs.
-    let switch = place.flag().ok();
+    let switch = place.switch();
     if switch == Some(false) {
+        place.note("counts as off, though LMCache takes it for a folder's name");
         return Ok(None);
     }
     let Some(gib) = settings.number("max_local_disk_size")?.filter(|gib| *gib > 0.0) else {
@@ -121,6 +122,9 @@ fn folders(place: &Setting, paths: &[String]) -> Result<Value> {
     }
     if folders.iter().any(|folder| !folder.starts_with(['/', '~'])) {
         place.note("a relative path now starts at the config's folder, and not the engine's");
+    }
+    if folders.iter().any(|folder| folder.starts_with('~')) {
+        place.note("~ is now the home of the user who runs kvrack");
     }
     Ok(yaml::one_or_list(&folders))
 }

@@ -14,7 +14,12 @@ mod valkey;
 mod variables;
 mod yaml;
 
-use std::{fmt::Display, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    fmt::Display,
+    path::{Path, PathBuf},
+    slice,
+};
 
 use kvrack_backend::{Error, Result};
 use kvrack_manager::Config;
@@ -40,6 +45,7 @@ pub(super) fn run(args: &Args, json: bool) -> Result<()> {
     let mut tiers = local::tiers(&mut settings, args.ranks)?;
     tiers.extend(remote::tiers(&mut settings)?);
     share_keys(&mut settings, &mut tiers)?;
+    note_shared_folders(&tiers);
     let hugepages = settings.flag("local_cpu_use_hugepages")?;
     left_out::report(settings);
     if tiers.is_empty() {
@@ -61,6 +67,9 @@ pub(super) fn run(args: &Args, json: bool) -> Result<()> {
 fn share_keys(settings: &mut Settings, tiers: &mut [Value]) -> Result<()> {
     let policy = settings.take("cache_policy").as_ref().map(policy).transpose()?;
     let is_audited = settings.flag("extra_config.audit_backend_enabled")? == Some(true);
+    if policy.is_none() && tiers.iter().any(|tier| tier.get("capacity").is_some()) {
+        note("with no cache_policy, eviction is learned and not LMCache's LRU; set LRU to keep it");
+    }
     for tier in tiers {
         if let (Some(policy), Some(_)) = (&policy, tier.get("capacity")) {
             tier["eviction"] = json!(policy);
@@ -70,6 +79,16 @@ fn share_keys(settings: &mut Settings, tiers: &mut [Value]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// LMCache's backends can share a folder, and only opening kvrack's tiers would show the clash.
+fn note_shared_folders(tiers: &[Value]) {
+    let paths = tiers.iter().map(|tier| &tier["options"]["path"]);
+    let folders = paths.flat_map(|it| it.as_array().map_or(slice::from_ref(it), Vec::as_slice));
+    let mut seen = BTreeSet::new();
+    for folder in folders.filter_map(Value::as_str).filter(|it| !seen.insert(Path::new(*it))) {
+        note(format_args!("{folder} is named twice, and will not open; give each tier its own"));
+    }
 }
 
 fn policy(setting: &Setting) -> Result<String> {

@@ -5,6 +5,8 @@ use std::{collections::BTreeMap, fmt::Display};
 use kvrack_backend::{Error, Result};
 use serde_json::Value;
 
+use super::variables::PREFIX;
+
 /// The settings that nothing has used yet, by their keys in YAML: `local_cpu`, `extra_config.x`.
 pub(super) struct Settings(pub(super) BTreeMap<String, Setting>);
 
@@ -40,6 +42,10 @@ impl Setting {
         name.strip_prefix("lmcache_").unwrap_or(&name).to_owned()
     }
 
+    pub(super) fn is_variable(&self) -> bool {
+        self.name.starts_with(PREFIX)
+    }
+
     pub(super) fn note(&self, text: impl Display) {
         super::note(format_args!("{}: {text}", self.name));
     }
@@ -72,12 +78,32 @@ impl Setting {
         Ok(items(&joined).map(str::to_owned).collect())
     }
 
-    pub(super) fn flag(&self) -> Result<bool> {
-        match self.text()?.to_lowercase().as_str() {
-            "true" | "yes" | "on" | "1" => Ok(true),
-            "false" | "no" | "off" | "0" => Ok(false),
-            _ => Err(self.mistake("is not a boolean; write true or false")),
+    /// What it means as a boolean to a person, if anything.
+    pub(super) fn switch(&self) -> Option<bool> {
+        match self.text().ok()?.to_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => Some(true),
+            "false" | "no" | "off" | "0" => Some(false),
+            _ => None,
         }
+    }
+
+    /// What it means as a boolean to LMCache, with a note where a person may have meant otherwise.
+    pub(super) fn flag(&self) -> Result<bool> {
+        let is_word = matches!(&*self.text()?.to_lowercase(), "yes" | "on");
+        if self.is_unset() || (is_word && self.is_variable()) {
+            self.note("counts as false, as it does in LMCache; write true to turn it on");
+            return Ok(false);
+        }
+        let flag =
+            self.switch().ok_or_else(|| self.mistake("is not a boolean; write true or false"))?;
+        // LMCache takes a quoted "yes" for false and, for some keys, a quoted "false" for true.
+        if self.value.is_string() && !self.is_variable() {
+            self.note(format_args!(
+                "counts as {flag}, but in quotes LMCache may take it for {}",
+                !flag
+            ));
+        }
+        Ok(flag)
     }
 
     pub(super) fn number(&self) -> Result<f64> {

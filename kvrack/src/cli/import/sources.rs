@@ -17,13 +17,18 @@ use super::{
     yaml,
 };
 
+/// These are true by default, and LMCache takes one with no value for false.
+const TRUE_BY_DEFAULT: [&str; 2] = ["local_cpu", "use_gds"];
+/// LMCache passes over a variable for one of these that has no value, and keeps the file's.
+const NUMBERS: [&str; 3] = ["max_local_cpu_size", "max_local_disk_size", "blocking_timeout_secs"];
+
 pub(super) fn read(files: &[PathBuf]) -> Result<Settings> {
     let mut written = Vec::new();
     for file in files {
         written.extend(read_file(if file == "-" { Path::new("/dev/stdin") } else { file })?);
     }
     written.extend(environment());
-    if written.iter().all(|setting| setting.name.starts_with(PREFIX)) {
+    if written.iter().all(Setting::is_variable) {
         written.splice(0..0, read_named_file(&written)?);
     }
     if written.is_empty() {
@@ -35,6 +40,13 @@ pub(super) fn read(files: &[PathBuf]) -> Result<Settings> {
     let mut settings = Settings(BTreeMap::new());
     for setting in written {
         let key = setting.key();
+        if setting.is_variable() && setting.is_unset() && NUMBERS.contains(&key.as_str()) {
+            continue;
+        }
+        let spellings = [key.clone(), PREFIX.to_owned() + &key.to_uppercase()];
+        if left_out::is_storage(&key) && !spellings.contains(&setting.name) {
+            setting.note(format_args!("counts as {key}, though LMCache ignores this spelling"));
+        }
         if let Some(earlier) = settings.take(&key).filter(|it| it.value != setting.value) {
             let Setting { name, origin, .. } = earlier;
             setting.note(format_args!("overrides {name} ({origin})"));
@@ -44,7 +56,7 @@ pub(super) fn read(files: &[PathBuf]) -> Result<Settings> {
     if let Some(extra) = settings.take("extra_config").filter(|extra| !extra.is_unset()) {
         settings.0.extend(read_extra(&extra)?.into_iter().map(|it| (it.key(), it)));
     }
-    settings.0.retain(|_, setting| !setting.is_unset());
+    settings.0.retain(|key, it| !it.is_unset() || TRUE_BY_DEFAULT.contains(&key.as_str()));
     settings.take("config_file");
     Ok(settings)
 }
@@ -74,9 +86,11 @@ fn read_file(file: &Path) -> Result<Vec<Setting>> {
     let origin = file.display().to_string();
     // Text pasted from a web page has no-break spaces.
     let text = read_text(file).map_err(|error| error.context(&origin))?.replace('\u{a0}', " ");
-    let mut found = variables::find(&text, &origin)?;
+    let in_yaml = yaml::parse(&text).and_then(|value| entries(value, "", &origin));
+    // A value in LMCache's own YAML may look like an assignment.
+    let is_yaml = in_yaml.iter().flatten().any(|setting| left_out::is_storage(&setting.name));
+    let mut found = if is_yaml { Vec::new() } else { variables::find(&text, &origin)? };
     if found.is_empty() {
-        let in_yaml = yaml::parse(&text).and_then(|value| entries(value, "", &origin));
         found = in_yaml.map_err(|error| error.context(&origin))?;
     }
     if !found.iter().any(|setting| left_out::is_lmcaches(&setting.key())) {

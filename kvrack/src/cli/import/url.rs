@@ -28,7 +28,13 @@ impl<'a> Url<'a> {
         let is_scheme = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
         let (scheme, rest) = (text.split_once("://").filter(|(scheme, _)| is_scheme(scheme)))
             .ok_or_else(|| setting.mistake("is not a URL; write one such as redis://host:6379"))?;
-        let (login, rest) = match rest.rsplit_once('@') {
+        if rest.contains("://") {
+            let fix = "write the scheme and the login once, as in redis-cluster://a:6379,b:6379";
+            return Err(setting.mistake(format_args!("has a second ://; {fix}")));
+        }
+        // An @ in a file's path ends no login.
+        let is_path = rest.starts_with('/') && scheme == "unix" || scheme == "fs";
+        let (login, rest) = match rest.rsplit_once('@').filter(|_| !is_path) {
             Some((login, _)) if login.contains(['?', '#']) => {
                 return Err(
                     setting.mistake("has a ? or # before an @; percent-encode the password")

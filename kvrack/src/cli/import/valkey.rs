@@ -1,5 +1,7 @@
 //! The `valkey` tier for a Redis or Valkey URL. Its password is left for a file to hold.
 
+use std::net::Ipv6Addr;
+
 use kvrack_backend::Result;
 use serde_json::{Value, json};
 
@@ -15,9 +17,16 @@ const DEFAULT_TTL_SECONDS: f64 = 86_400.0;
 
 pub(super) fn tier(settings: &mut Settings, url: &Url) -> Result<Value> {
     url.uses_only(&["db", "password"]);
-    let is_cluster = settings.text("extra_config.valkey_mode")?.is_some_and(|it| it == "cluster")
-        || url.scheme == "redis-cluster";
-    let is_tls = settings.flag("extra_config.tls_enable")? == Some(true)
+    if !items(url.hosts).all(is_host) {
+        // What is no host may be a password, so it is not shown.
+        return Err(url.setting.mistake("has a bad host; write redis://user:password@host:6379"));
+    }
+    // LMCache reads the valkey_* keys and tls_enable for this scheme alone.
+    let is_valkey = url.scheme.starts_with("valkey");
+    let is_cluster = url.scheme == "redis-cluster"
+        || is_valkey
+            && settings.text("extra_config.valkey_mode")?.is_some_and(|it| it == "cluster");
+    let is_tls = is_valkey && settings.flag("extra_config.tls_enable")? == Some(true)
         || matches!(url.scheme.as_str(), "rediss" | "valkeys");
     let in_path =
         url.path.strip_prefix('/').filter(|path| !path.is_empty() && url.scheme != "unix");
@@ -25,7 +34,8 @@ pub(super) fn tier(settings: &mut Settings, url: &Url) -> Result<Value> {
         Some(text) => Some(amount(text).ok_or_else(|| {
             url.setting.mistake("its database is not a number; write redis://host:6379/0")
         })?),
-        None => settings.number("extra_config.valkey_database")?.filter(|_| !is_cluster),
+        None if is_valkey && !is_cluster => settings.number("extra_config.valkey_database")?,
+        None => None,
     };
     // With no colon, what stands before the @ may be the password.
     let user = url.login.and_then(|login| login.split_once(':')).map_or("", |(user, _)| user);
@@ -44,11 +54,14 @@ pub(super) fn tier(settings: &mut Settings, url: &Url) -> Result<Value> {
     if is_cluster {
         options["cluster"] = json!(true);
     }
-    let mut take =
-        |keys: [&str; 3]| keys.map(|key| settings.take(key)).into_iter().flatten().next();
-    let username = take(["extra_config.valkey_username", "extra_config.username", "resp_username"]);
-    let password = take(["extra_config.valkey_password", "extra_config.password", "resp_password"]);
-    if let Some(username) = username.filter(|_| user.is_empty()) {
+    let mut take = |part: &str| match url.scheme.as_str() {
+        "resp" => (settings.take(&format!("extra_config.{part}")))
+            .or_else(|| settings.take(&format!("resp_{part}"))),
+        _ if is_valkey => settings.take(&format!("extra_config.valkey_{part}")),
+        _ => None,
+    };
+    let password = take("password");
+    if let Some(username) = user.is_empty().then(|| take("username")).flatten() {
         options["username"] = json!(username.literal(&username.text()?)?);
     }
     let has_password = url.login.or(url.parameter("password")).is_some() || password.is_some();
@@ -58,9 +71,21 @@ pub(super) fn tier(settings: &mut Settings, url: &Url) -> Result<Value> {
             "the password is not printed; save it beside the config, in the file {PASSWORD_FILE}"
         ));
     }
-    if settings.flag("extra_config.valkey_enable_ttl")? == Some(true) {
+    if is_valkey && settings.flag("extra_config.valkey_enable_ttl")? == Some(true) {
         let seconds = settings.number("extra_config.valkey_ttl_sec")?;
         options["expiry"] = json!(format!("{}s", seconds.unwrap_or(DEFAULT_TTL_SECONDS)));
     }
     Ok(json!({"type": "valkey", "options": options}))
+}
+
+/// A name or an address, perhaps with a port.
+fn is_host(text: &str) -> bool {
+    let name = match text.rsplit_once(':') {
+        Some((name, port)) if port.parse::<u16>().is_ok() => name,
+        _ => text,
+    };
+    match name.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
+        Some(address) => address.parse::<Ipv6Addr>().is_ok(),
+        None => name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c)),
+    }
 }

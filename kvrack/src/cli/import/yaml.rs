@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 const SEPARATORS: [char; 3] = [':', '=', ' '];
 
-/// Refuses the slips that YAML takes for odd keys. A note about `{token:abc}` would print it.
+/// Refuses the slips that YAML takes for odd keys. These are never shown: `{token:abc}` holds a
+/// secret, and so does what follows the comma of `{token: a,b c}`.
 pub(super) fn parse(text: &str) -> Result<Value> {
     let value = parse_yaml(text)?;
     let Some(key) = odd_key(&value) else { return Ok(value) };
@@ -20,7 +21,7 @@ pub(super) fn parse(text: &str) -> Result<Value> {
     } else {
         let start = key.split(SEPARATORS).next().unwrap_or(key);
         let line = line_with(&|line| line.contains(start));
-        format!("line {line}: write `{start}: value`, with colon and space")
+        format!("line {line}: write `key: value`, with colon and space; quote a value with a comma")
     }))
 }
 
