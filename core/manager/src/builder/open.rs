@@ -18,8 +18,8 @@ use crate::{
     service,
     state::{Events, Index, Shares, Shelf, State},
     tier::{
-        Segments, Tier, blocking, follow_drops, follow_retirements, follow_ttl, recover,
-        run_writer, within,
+        Segments, Tier, blocking, follow_drops, follow_retirements, follow_ttl, log_bypass,
+        recover, run_writer, within,
     },
 };
 
@@ -169,6 +169,7 @@ async fn bring_up(hub: Arc<Hub>, tier: usize) -> Result<()> {
         }
         !state.lanes[tier].queue.is_idle()
     };
+    log_bypass(&hub, tier);
     tokio::spawn(run_writer(hub.clone(), tier));
     // What is known of a shared tier expires anyway.
     if hub.tiers[tier].info.drops_records && !hub.tiers[tier].is_shared() {

@@ -33,12 +33,12 @@ impl State {
     /// Stops using a tier, and gives up the writes that wait for it, so that they hold no memory.
     /// The `cause` has been [noted](Self::note_error).
     pub(crate) fn bypass(&mut self, tier: usize, cause: &Error) {
-        tracing::warn!("tier {:?} is bypassed until it heals: {cause}", self.lanes[tier].name);
         self.ready.remove(tier);
         for key in self.lanes[tier].queue.unstarted_keys() {
             self.discard(tier, key, Reason::WriteFailed);
         }
         let lane = &mut self.lanes[tier];
+        lane.unlogged_bypass = Some(cause.to_string());
         lane.read_failures.clear();
         lane.queue.wake.notify_one();
         for reply in lane.queue.take_flushes() {

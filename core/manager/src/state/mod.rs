@@ -1,4 +1,4 @@
-//! All that changes, under one lock. Nothing here waits or does I/O.
+//! All that changes, under one lock. Nothing here waits, logs or does I/O.
 //!
 //! The index says what each tier *should* hold. A chunk enters and leaves it at once, and the
 //! tier's queue then makes the backend follow. Until its put has ended, a chunk is served from the
@@ -89,6 +89,8 @@ pub(crate) struct Lane {
     /// The keys that were stored lately, if it writes on reuse.
     seen: Option<Seen>,
     pub(crate) breaker: Breaker,
+    /// Why it was bypassed, until that has been logged outside the lock.
+    pub(crate) unlogged_bypass: Option<String>,
     pub(crate) totals: TierStatus,
     pub(crate) removals: Removals,
     pub(crate) reads: Histogram,

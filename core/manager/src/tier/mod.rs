@@ -35,7 +35,7 @@ pub(crate) use self::{
     renewal::renew,
     segments::{Segments, follow_retirements},
     ttl::follow_ttl,
-    writer::run_writer,
+    writer::{log_bypass, run_writer},
 };
 use crate::{
     audit::Audited,

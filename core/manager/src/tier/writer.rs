@@ -34,12 +34,23 @@ pub(crate) async fn run_writer(hub: Arc<Hub>, tier: usize) {
         match next_step(&hub, tier) {
             Step::Start(call) => drop(tokio::spawn(make(hub.clone(), tier, call))),
             Step::Wait => wake.notified().await,
-            Step::Heal(pause) => tokio::select! {
-                () = heal(&hub, tier, pause) => {}
-                _ = hub.closing.wait() => {}
-            },
-            Step::Stop => return,
+            Step::Heal(pause) => {
+                log_bypass(&hub, tier);
+                tokio::select! {
+                    () = heal(&hub, tier, pause) => {}
+                    _ = hub.closing.wait() => {}
+                }
+            }
+            Step::Stop => return log_bypass(&hub, tier),
         }
+    }
+}
+
+/// Warns once of each bypass, outside the lock, since a subscriber may wait for its output.
+pub(crate) fn log_bypass(hub: &Hub, tier: usize) {
+    let cause = hub.state.lock().lanes[tier].unlogged_bypass.take();
+    if let Some(cause) = cause {
+        tracing::warn!("tier {:?} is bypassed until it heals: {cause}", hub.tiers[tier].name);
     }
 }
 
@@ -207,12 +218,13 @@ async fn heal(hub: &Hub, tier: usize, pause: Duration) {
     let mut state = hub.state.lock();
     match result {
         Ok(()) => {
-            tracing::info!("tier {:?} is back", hub.tiers[tier].name);
             state.lanes[tier].breaker.healed();
             // A shared store may have come back empty.
             state.expire(tier, Duration::ZERO);
             state.ready.insert(tier);
             state.retry_leftovers(tier, usize::MAX);
+            drop(state);
+            tracing::info!("tier {:?} is back", hub.tiers[tier].name);
         }
         Err(error) => state.note_error(tier, &error),
     }
