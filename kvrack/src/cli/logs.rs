@@ -3,6 +3,7 @@
 use std::{
     env,
     io::{self, Write},
+    sync::{Arc, OnceLock},
     time::SystemTime,
 };
 
@@ -11,9 +12,13 @@ use serde_json::json;
 use tracing_subscriber::filter::LevelFilter;
 
 use super::{
+    backlog::Backlog,
     output::{plain, plain_json},
     progress,
 };
+
+/// What a server has yet to write. Any other command waits for standard error.
+static BACKLOG: OnceLock<Arc<Backlog>> = OnceLock::new();
 
 #[derive(Clone, Copy)]
 enum Format {
@@ -21,9 +26,18 @@ enum Format {
     Json,
 }
 
-/// Sends the library's logs to standard error. As text they have the time only if `timed`.
-pub(super) fn start(timed: bool) -> Result<()> {
+/// Sends the library's logs to standard error. As text they have the time only in a server.
+pub(super) fn start(is_server: bool) -> Result<()> {
     let format = Format::chosen()?;
+    if is_server && BACKLOG.get().is_none() {
+        let _ = BACKLOG.set(Backlog::start(move |lines, dropped| {
+            lines.iter().for_each(|line| write_now(line));
+            if dropped > 0 {
+                let loss = format!("warning: {dropped} log lines were dropped for a slow reader");
+                write_now(&format.note(&loss));
+            }
+        })?);
+    }
     let logs = tracing_subscriber::fmt().with_max_level(level()?).with_ansi(false);
     let logs = logs.with_target(false).with_writer(move || format);
     // A host program that already has a subscriber keeps it.
@@ -32,7 +46,7 @@ pub(super) fn start(timed: bool) -> Result<()> {
             let flat = logs.json().flatten_event(true);
             flat.with_current_span(false).with_span_list(false).try_init()
         }
-        Format::Text if timed => logs.try_init(),
+        Format::Text if is_server => logs.try_init(),
         Format::Text => logs.without_time().try_init(),
     };
     Ok(())
@@ -40,15 +54,25 @@ pub(super) fn start(timed: bool) -> Result<()> {
 
 /// Writes a line of the command's own, whatever the level. In JSON it looks like any other log.
 pub(super) fn note(line: &str) {
-    let Ok(Format::Json) = Format::chosen() else { return Format::Text.write_line(line) };
-    let (level, message) = match line.split_once(": ") {
-        Some(("error", message)) => ("ERROR", message),
-        Some(("warning", message)) => ("WARN", message),
-        _ => ("INFO", line),
-    };
-    let timestamp = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-    let log = json!({"timestamp": timestamp, "level": level, "message": message});
-    Format::Json.write_line(&log.to_string());
+    send(&Format::chosen().unwrap_or(Format::Text).note(line));
+}
+
+/// Waits a little for a server's lines to be written.
+pub(super) fn flush() {
+    BACKLOG.get().inspect(|backlog| backlog.flush());
+}
+
+fn send(line: &str) {
+    match BACKLOG.get() {
+        Some(backlog) => backlog.add(line),
+        None => write_now(line),
+    }
+}
+
+/// Above any progress bar.
+fn write_now(line: &str) {
+    // There is nowhere left to report that standard error is closed.
+    let _ = progress::hidden(|| io::stderr().write_all(line.as_bytes()));
 }
 
 fn level() -> Result<LevelFilter> {
@@ -76,21 +100,29 @@ impl Format {
         }
     }
 
-    /// Above any progress bar.
-    fn write_line(self, line: &str) {
-        let line = match self {
-            Self::Text => plain(line),
-            Self::Json => plain_json(line),
-        } + "\n";
-        // There is nowhere left to report that standard error is closed.
-        let _ = progress::hidden(|| io::stderr().write_all(line.as_bytes()));
+    fn line(self, text: &str) -> String {
+        match self {
+            Self::Text => plain(text) + "\n",
+            Self::Json => plain_json(text) + "\n",
+        }
+    }
+
+    fn note(self, text: &str) -> String {
+        let Self::Json = self else { return self.line(text) };
+        let (level, message) = match text.split_once(": ") {
+            Some(("error", message)) => ("ERROR", message),
+            Some(("warning", message)) => ("WARN", message),
+            _ => ("INFO", text),
+        };
+        let timestamp = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
+        self.line(&json!({"timestamp": timestamp, "level": level, "message": message}).to_string())
     }
 }
 
 /// The subscriber writes each event in one call.
 impl Write for Format {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-        self.write_line(String::from_utf8_lossy(event).trim());
+        send(&self.line(String::from_utf8_lossy(event).trim()));
         Ok(event.len())
     }
 

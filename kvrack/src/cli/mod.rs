@@ -1,5 +1,6 @@
 //! The command line: arguments in, an exit status out.
 
+mod backlog;
 mod bench;
 mod check;
 mod clear;
@@ -86,7 +87,9 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         }
         Err(help) => return exit_status(output::print(&help.to_string())),
     };
-    exit_status(run(cli))
+    let status = exit_status(run(cli));
+    logs::flush();
+    status
 }
 
 fn run(Cli { command, json }: Cli) -> Result<()> {

@@ -8,7 +8,7 @@ use kvrack_server::{About, Server, Socket};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 
-use super::{interrupt::Interrupt, output, systemd};
+use super::{interrupt::Interrupt, logs, output, systemd};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -70,6 +70,8 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
         Server::new(socket, crate::builder(config.clone()).open_early().await?, &config)
     };
     let server = interrupt.unless(open).await?;
+    // So that the warnings of the start come before the word that it is over.
+    logs::flush();
     output::report(&Ready(server.about()), json)?;
     let About { version, pid, config, socket, .. } = server.about();
     tracing::info!(version, pid, config, socket, "the server is ready");
