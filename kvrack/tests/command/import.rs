@@ -229,6 +229,7 @@ fn a_bad_value_is_status_2_with_its_key_and_the_fix() {
         ("max_local_cpu_size: .nan", ["max_local_cpu_size", "a number"]),
         ("local_cpu: maybe", ["local_cpu", "true or false"]),
         ("cache_policy: ARC", ["cache_policy", "LRU"]),
+        (r#"gds_path: "/a\uFFFE""#, ["gds_path", "control character"]),
         ("gds_path: $HOME/kv", ["gds_path", "only a shell expands"]),
         ("remote_url: me:s3cr3t@db.invalid", ["remote_url", "not a URL"]),
         ("remote_url: redis://:s3cr3t?x@db.invalid", ["remote_url", "percent-encode"]),

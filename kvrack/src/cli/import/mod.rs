@@ -68,7 +68,7 @@ fn share_keys(settings: &mut Settings, tiers: &mut [Value]) -> Result<()> {
     let policy = settings.take("cache_policy").as_ref().map(policy).transpose()?;
     let is_audited = settings.flag("extra_config.audit_backend_enabled")? == Some(true);
     if policy.is_none() && tiers.iter().any(|tier| tier.get("capacity").is_some()) {
-        note("with no cache_policy, eviction is learned and not LMCache's LRU; set LRU to keep it");
+        note("eviction is learned and not LMCache's LRU; to keep that, give tiers `eviction: lru`");
     }
     for tier in tiers {
         if let (Some(policy), Some(_)) = (&policy, tier.get("capacity")) {

@@ -7,6 +7,9 @@ use serde_json::Value;
 
 use super::variables::PREFIX;
 
+/// The characters, other than control characters, that a YAML file cannot hold.
+const NOT_IN_YAML: [char; 2] = ['\u{fffe}', '\u{ffff}'];
+
 /// The settings that nothing has used yet, by their keys in YAML: `local_cpu`, `extra_config.x`.
 pub(super) struct Settings(pub(super) BTreeMap<String, Setting>);
 
@@ -117,7 +120,7 @@ impl Setting {
         if part.contains('$') {
             let fix = "write it out, or export the variables and give no file";
             Err(self.mistake(format_args!("has a $, which only a shell expands; {fix}")))
-        } else if super::output::plain(part) != part {
+        } else if super::output::plain(part) != part || part.contains(NOT_IN_YAML) {
             Err(self.mistake("has a line break or another control character; check its quotes"))
         } else {
             Ok(part)
