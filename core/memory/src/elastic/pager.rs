@@ -132,9 +132,9 @@ impl Pager {
         state.check_awake()?;
         let idle = state.books.idle.len();
         let blocks = state.books.take(count);
-        // Waking the thread costs more than all the rest, so it is left until half have gone.
+        // Waking the thread costs more than all the rest, so it is left until a quarter remain.
         let left = state.books.idle.len();
-        if left < idle && left <= self.options.map_ahead / 2 && self.options.map_ahead > 0 {
+        if left < idle && left <= self.options.map_ahead.div_ceil(4) && self.options.map_ahead > 0 {
             self.order(&mut state.top_up);
         }
         Ok(blocks)
