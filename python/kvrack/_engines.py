@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kvrack import Store, _native
+from kvrack import ConfigError, Store, _native
 
 _PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
 
@@ -45,6 +45,18 @@ def local_copy(name: str, revision: str | None = None, cache: str | None = None)
     except (OSError, ValueError):
         return None
     return Path(str(found))
+
+
+def weights(source: str, version: str | None, cache: str | None, revision: str, where: str) -> str:
+    """A hash of a model's files. Without them, the `revision` that is set in `where` must do."""
+    path = local_copy(source, version, cache)
+    found = _native.fingerprint(path) if path is not None else None
+    if found is None and not revision:
+        raise ConfigError(
+            f"kvrack finds no weight files of {source} on this host, so it could not tell them "
+            f'from others; name their version as "revision" in {where}'
+        )
+    return found or ""
 
 
 def portable(value: Any) -> Any:

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import os
 import select
+import signal
 
 import pytest
 from rig import DISK, PATIENCE, RAM, hung, until
@@ -152,7 +154,22 @@ def test_a_tenant_can_be_cleared_and_a_lost_server_is_a_miss(serve):
 def test_a_tier_that_hangs_holds_up_no_call(plug):
     plugin = plug(RAM, hung("200ms"))
     assert plugin.set({key(1): chunk(1)})
-    assert plugin.get(key(1)) == [chunk(1)]
+    # Only what RAM lacks is sought below it.
+    assert plugin.exists(key(1), key(2)) == [True, False]
+    assert plugin.get(key(1), key(2)) == [chunk(1), None]
+
+
+def test_a_server_that_hangs_holds_up_no_call(serve):
+    server = serve(RAM)
+    plugin = Caller(socket=server.socket)
+    chunks = {key(number): chunk(number) for number in range(100)}
+    assert plugin.set(chunks)
+    server.process.send_signal(signal.SIGSTOP)
+    os.waitpid(server.process.pid, os.WUNTRACED)
+    assert plugin.get(*chunks) == [None] * 100
+    assert plugin.exists(*chunks) == [False] * 100
+    assert not plugin.set({key(100): chunk(100)})
+    plugin.connector.close()
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,12 @@ class KvrackStorage(HiCacheStorage):
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
         self.register_mem_host_pool_v2(mem_pool_host, PoolName.KV)
+        if not self._config.extra_config.get("interface_v1"):
+            # SGLang would find this out at every store, and only log it.
+            try:
+                mem_pool_host.get_data_page(0)
+            except (NotImplementedError, ValueError) as error:
+                raise _mistake('the KV pool has no flat pages; set "interface_v1" to 1') from error
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)

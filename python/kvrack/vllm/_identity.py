@@ -8,8 +8,7 @@ import torch
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 
-from kvrack import ConfigError, _native
-from kvrack._engines import chosen, digest, local_copy, portable
+from kvrack._engines import chosen, digest, portable, weights
 from kvrack.vllm import _compat
 
 # Their frequencies depend on the longest sequence that the engine is set up for.
@@ -98,11 +97,4 @@ def _weights(model: Any, load: Any, revision: str) -> str:
     if load.load_format == "dummy":
         return f"dummy {model.seed}"
     source = model.model_weights or model.model
-    path = local_copy(source, model.revision, load.download_dir)
-    found = _native.fingerprint(path) if path is not None else None
-    if found is None and not revision:
-        raise ConfigError(
-            f"kvrack finds no weight files of {source} on this host, so it could not tell them "
-            'from others; name their version as "revision" in kv_connector_extra_config'
-        )
-    return found or ""
+    return weights(source, model.revision, load.download_dir, revision, "kv_connector_extra_config")

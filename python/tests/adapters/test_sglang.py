@@ -127,6 +127,34 @@ def test_engines_that_differ_share_no_page(sglang, attach, server, home):
         assert is_new(), options
 
 
+def test_stages_of_pipelines_that_are_cut_differently_share_no_page(sglang, attach, monkeypatch):
+    """A hybrid model's pools number their layers from 0 in every stage, as this one does."""
+    pool = sglang.mha_pool()
+
+    def middle_stage(partition):
+        monkeypatch.setenv("SGLANG_PP_LAYER_PARTITION", partition)
+        return attach(pool, pp_rank=1, pp_size=3)
+
+    assert middle_stage("3,3,3").batch_set_v1(KEYS[:1], sglang.indices(pool, 0)) == [True]
+    assert middle_stage("3,3,3").exists(KEYS[0])
+    assert not middle_stage("4,3,2").exists(KEYS[0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"checkpoint_engine_wait_weights_before_ready": True, "load_format": "dummy"},
+        {"modelopt_checkpoint_restore_path": "quantized.pt"},
+    ],
+    ids=str,
+)
+def test_weights_from_elsewhere_need_a_revision(sglang, attach, server, home, options):
+    sglang.publish(home / "model", **options)
+    with pytest.raises(kvrack.ConfigError, match=r'replaces the weights.*"revision"'):
+        attach(sglang.mha_pool())
+    attach(sglang.mha_pool(), settings={"socket": str(server.socket), "revision": "2"})
+
+
 def test_with_mla_the_ranks_share_kv_and_the_index_but_not_recurrent_state(sglang, attach):
     def rank(number):
         pools = {
@@ -228,7 +256,7 @@ def test_a_config_starts_one_server_for_all_ranks(sglang, attach, home):
     until(lambda: not (home / "own.sock").exists())
 
 
-def test_a_mistake_stops_the_start(sglang, attach, serve, home):
+def test_a_mistake_stops_the_start(sglang, attach, server, serve, home):
     def refused(message):
         return pytest.raises(kvrack.ConfigError, match=message)
 
@@ -242,6 +270,10 @@ def test_a_mistake_stops_the_start(sglang, attach, serve, home):
             attach(pool, settings=settings)
     with refused("leave out tp_lcm_size"):
         attach(pool, tp_lcm_size=2)
+    with refused('has no flat pages; set "interface_v1"'):
+        attach(
+            sglang.mha_pool(v_width=8), settings={"socket": str(server.socket), "interface_v1": 0}
+        )
     with refused("its draft pool is a object"):
         attach(pool, {"draft": object()})
     with refused("its indexer pool cannot say where its pages are: Unsupported layout"):
