@@ -84,7 +84,7 @@ async fn a_log_that_is_not_read_stops_neither_the_cache_nor_its_exit_and_its_los
     let flood = async || {
         for _ in 0..CLEARS {
             let model = || Scope::Model("m".repeat(32 << 10));
-            eventually(async || Some(client.clear(model()).await.unwrap())).await;
+            eventually(async || Some(client.clear(model()).await)).await.unwrap();
         }
     };
     flood().await;
