@@ -15,7 +15,7 @@ enum { BUCKETS = 1 << 16, BUCKETS_PER_PAGE = 1 << 10 };
 
 typedef struct record {
   struct record *next;
-  uint8_t key[32], header[192];
+  uint8_t key[32], header[KVRACK_MAX_HEADER_LEN];
   size_t header_len, len;
   uint8_t payload[];
 } record;

@@ -194,7 +194,8 @@ static void release(kvrack_instance_t *self) {
 }
 
 #ifdef IS_BAD_LAYOUT
-__attribute__((visibility("default"))) const void *kvrack_layout_abi_stable_0_11(void) {
+__attribute__((visibility("default"))) const void *kvrack_layout_abi_stable_0_11(
+    kvrack_bytes_t name) {
   return NULL;
 }
 #endif

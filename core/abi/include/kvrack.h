@@ -19,8 +19,13 @@
 // # Growth
 //
 // Within a major version no struct, parameter name or constant here changes, not even by adding
-// a field. A new feature is a new frozen table that `extension` finds by name. Codes are integers
-// and not enums, so that an unknown one is an error and not undefined behaviour.
+// a field. A new feature or field comes in a new frozen table that `extension` finds by name, and
+// each side works without it. Codes are integers and not enums, and their lists may grow:
+//
+// - The host sends a new KVRACK_OP_* or KVRACK_LOCATION_* only to an instance whose extension asks for it.
+// - A plugin passes over an unknown KVRACK_HINT_* or KVRACK_CHANGE_*, and takes any KVRACK_REASON_*.
+// - The host takes an unknown KVRACK_STATUS_* as a failure, with its flags and its message.
+// - A plugin reports a new KVRACK_STORAGE_* only if kvrack_host_t.interface has it.
 
 // Generated from the crate kvrack-abi. Valid as C99 and as C++11.
 
@@ -40,7 +45,7 @@ extern "C" {
 // The name of the kvrack_entry_t function.
 #define KVRACK_ENTRY_SYMBOL "kvrack_plugin"
 
-// One open backend. Only its plugin knows what is behind the pointer, which may even be null.
+// One open backend or listener. Only its plugin knows what is behind the pointer, even a null one.
 typedef struct kvrack_instance_t kvrack_instance_t;
 
 // A further table, whose name says what is in it.
@@ -79,7 +84,7 @@ typedef struct kvrack_extension_t kvrack_extension_t;
 // Done. For a get or a contains: the key has a record.
 #define KVRACK_STATUS_OK 0
 
-// The key has no record. Only for an item of a get, a contains, a remove or a touch.
+// The key has no record. Only for an item of a get, a contains, a remove, a touch or a borrow.
 #define KVRACK_STATUS_ABSENT 1
 
 // A mistake in the config, or a place that it names cannot be used.
@@ -158,13 +163,16 @@ typedef struct kvrack_extension_t kvrack_extension_t;
 // Memory of a CUDA device.
 #define KVRACK_LOCATION_CUDA 1
 
-// In kvrack_span_t.segment: the memory is not the pool's.
+// The most bytes in a record's header.
+#define KVRACK_MAX_HEADER_LEN 192
+
+// In kvrack_span_t.segment: the memory lies in no segment.
 #define KVRACK_NO_SEGMENT UINT64_MAX
 
 // A host and a plugin work together if they agree on this.
 #define KVRACK_VERSION_MAJOR 1
 
-// Goes up when an extension is published.
+// Goes up when a table or a code is published.
 #define KVRACK_VERSION_MINOR 0
 
 // Something failed.
@@ -357,7 +365,7 @@ typedef struct {
   uint32_t location;
   // The device's ordinal, for memory on a device.
   uint32_t device;
-  // The number of the pool segment that holds it, or KVRACK_NO_SEGMENT.
+  // The number of the segment that holds it, or KVRACK_NO_SEGMENT.
   uint64_t segment;
   // Bytes from that segment's start.
   uint64_t offset;
@@ -367,7 +375,7 @@ typedef struct {
 typedef struct {
   // The record's name.
   uint8_t key[32];
-  // For a put: up to 192 bytes that come back with every get and scan.
+  // For a put: up to KVRACK_MAX_HEADER_LEN bytes that come back with every get and scan.
   kvrack_bytes_t header;
   // For a put or a get.
   kvrack_span_t payload;

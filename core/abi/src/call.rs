@@ -27,7 +27,10 @@ pub const LOCATION_HOST: u32 = 0;
 /// Memory of a CUDA device.
 pub const LOCATION_CUDA: u32 = 1;
 
-/// In [`Span::segment`]: the memory is not the pool's.
+/// The most bytes in a record's header.
+pub const MAX_HEADER_LEN: usize = 192;
+
+/// In [`Span::segment`]: the memory lies in no segment.
 pub const NO_SEGMENT: u64 = u64::MAX;
 
 /// The host's payload memory, on loan until the call is completed. Only a get may write it.
@@ -44,7 +47,7 @@ pub struct Span {
     pub location: u32,
     /// The device's ordinal, for memory on a device.
     pub device: u32,
-    /// The number of the pool segment that holds it, or [`NO_SEGMENT`].
+    /// The number of the segment that holds it, or [`NO_SEGMENT`].
     pub segment: u64,
     /// Bytes from that segment's start.
     pub offset: u64,
@@ -69,7 +72,7 @@ impl Span {
 pub struct Item {
     /// The record's name.
     pub key: [u8; 32],
-    /// For a put: up to 192 bytes that come back with every get and scan.
+    /// For a put: up to [`MAX_HEADER_LEN`] bytes that come back with every get and scan.
     pub header: Bytes,
     /// For a put or a get.
     pub payload: Span,

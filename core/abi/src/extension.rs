@@ -1,6 +1,7 @@
 //! The tables that a plugin may offer through [`Plugin::extension`](crate::Plugin::extension).
 //!
-//! The host asks an instance for each once, right after it has opened it.
+//! The host asks an instance for each once, right after it has opened it. A new one also gets a line
+//! in [`layout`](crate::layout).
 
 use abi_stable::StableAbi;
 

@@ -1,68 +1,64 @@
 //! The check that a Rust plugin and its host were built with the same tables.
 //!
 //! It has a symbol of its own, which a C plugin leaves out. The symbol names the format of the
-//! description, so the checker can be replaced without a change to the tables.
+//! descriptions, so the checker can be replaced without a change to the tables. Each table is
+//! described by itself, so that either side may have some that the other lacks.
 
 use std::{ffi::c_void, ptr};
 
 use abi_stable::{StableAbi, abi_stability::check_layout_compatibility, type_layout::TypeLayout};
 
-use crate::{
-    Devices, Drops, Expiry, Lending, Listener, Metrics, Plugin, Purge, Resize, Segments, Steps,
-};
-
-/// Every table of version 1.0, since [`Plugin`] reaches no extension by its type. This is frozen
-/// too: a later table needs a struct and a symbol of its own.
-#[repr(C)]
-#[derive(StableAbi)]
-struct Tables {
-    plugin: Plugin,
-    segments: Segments,
-    devices: Devices,
-    expiry: Expiry,
-    purge: Purge,
-    metrics: Metrics,
-    drops: Drops,
-    resize: Resize,
-    lending: Lending,
-    steps: Steps,
-    listener: Listener,
-}
+use crate::*;
 
 /// The name of the [`Describe`] function.
 pub const SYMBOL: &str = "kvrack_layout_abi_stable_0_11";
 
-/// Gives what [`current`] gives in the plugin.
-pub type Describe = unsafe extern "C" fn() -> *const c_void;
+/// Gives what [`describe`] gives in the plugin.
+pub type Describe = unsafe extern "C" fn(name: Bytes) -> *const c_void;
 
-/// A description of the tables and of every type that they reach, as they are in this build.
-pub fn current() -> *const c_void {
-    ptr::from_ref(Tables::LAYOUT).cast()
-}
+/// Each table, by the name under which it is found. A new extension adds a line.
+const TABLES: &[(&str, &TypeLayout)] = &[
+    (ENTRY_SYMBOL, Plugin::LAYOUT),
+    (EXTENSION_SEGMENTS, Segments::LAYOUT),
+    (EXTENSION_DEVICES, Devices::LAYOUT),
+    (EXTENSION_EXPIRY, Expiry::LAYOUT),
+    (EXTENSION_PURGE, Purge::LAYOUT),
+    (EXTENSION_METRICS, Metrics::LAYOUT),
+    (EXTENSION_DROPS, Drops::LAYOUT),
+    (EXTENSION_RESIZE, Resize::LAYOUT),
+    (EXTENSION_LENDING, Lending::LAYOUT),
+    (EXTENSION_STEPS, Steps::LAYOUT),
+    (EXTENSION_LISTENER, Listener::LAYOUT),
+];
 
-/// Compares a plugin's description with this build's. The error lists every difference, at length.
+/// A description of the table of this name and of every type that it reaches, as they are in this
+/// build. It is null for a table of a later version.
 ///
 /// # Safety
 ///
-/// `theirs` is null, or came from the [`SYMBOL`] of a library that is never unloaded.
-pub unsafe fn check(theirs: *const c_void) -> Result<(), String> {
-    // SAFETY: the symbol's name fixes the type, and the library's statics live forever.
-    let theirs = unsafe { theirs.cast::<TypeLayout>().as_ref() }.ok_or("the layout is null")?;
-    check_layout_compatibility(Tables::LAYOUT, theirs).into_result().map_err(|e| e.to_string())
+/// As for [`Bytes::get`].
+pub unsafe extern "C" fn describe(name: Bytes) -> *const c_void {
+    // SAFETY: the caller's promise.
+    let name = unsafe { name.get(usize::MAX) };
+    let table = TABLES.iter().find(|(known, _)| name == Some(known.as_bytes()));
+    table.map_or(ptr::null(), |(_, layout)| ptr::from_ref(*layout).cast())
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_published_extension_is_described() {
-        let header = include_str!("../../../tests/c/v1.0/kvrack.h");
-        let names = header
-            .lines()
-            .filter_map(|line| line.strip_prefix("#define KVRACK_EXTENSION_")?.split('.').nth(1));
-        let fields = Tables::LAYOUT.get_fields().unwrap();
-        let described: Vec<_> = fields.iter().skip(1).map(|field| field.name()).collect();
-        assert_eq!(described, Vec::from_iter(names));
-    }
+/// Compares each table that a plugin and this build both know. The error lists the differences in
+/// one of them, at length.
+///
+/// # Safety
+///
+/// `theirs` is the [`SYMBOL`] of a library that is never unloaded.
+pub unsafe fn check(theirs: Describe) -> Result<(), String> {
+    TABLES.iter().try_for_each(|&(name, ours)| {
+        // SAFETY: the symbol's name fixes the type, and the library's statics live forever.
+        match unsafe { theirs(Bytes::new(name.as_bytes())).cast::<TypeLayout>().as_ref() } {
+            Some(theirs) => check_layout_compatibility(ours, theirs)
+                .into_result()
+                .map_err(|error| format!("{name}: {error}")),
+            None if name == ENTRY_SYMBOL => Err(format!("{name} is not described")),
+            None => Ok(()),
+        }
+    })
 }

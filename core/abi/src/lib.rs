@@ -19,8 +19,13 @@
 //! # Growth
 //!
 //! Within a major version no struct, parameter name or constant here changes, not even by adding
-//! a field. A new feature is a new frozen table that `extension` finds by name. Codes are integers
-//! and not enums, so that an unknown one is an error and not undefined behaviour.
+//! a field. A new feature or field comes in a new frozen table that `extension` finds by name, and
+//! each side works without it. Codes are integers and not enums, and their lists may grow:
+//!
+//! - The host sends a new `OP_*` or `LOCATION_*` only to an instance whose extension asks for it.
+//! - A plugin passes over an unknown `HINT_*` or `CHANGE_*`, and takes any `REASON_*`.
+//! - The host takes an unknown `STATUS_*` as a failure, with its flags and its message.
+//! - A plugin reports a new `STORAGE_*` only if [`Host::interface`] has it.
 #![allow(unsafe_code, reason = "the tables hold unsafe functions and raw pointers")]
 
 mod bytes;

@@ -6,7 +6,7 @@ use crate::Bytes;
 
 /// Done. For a get or a contains: the key has a record.
 pub const STATUS_OK: u32 = 0;
-/// The key has no record. Only for an item of a get, a contains, a remove or a touch.
+/// The key has no record. Only for an item of a get, a contains, a remove, a touch or a borrow.
 pub const STATUS_ABSENT: u32 = 1;
 /// A mistake in the config, or a place that it names cannot be used.
 pub const STATUS_CONFIG: u32 = 2;

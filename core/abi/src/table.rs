@@ -12,7 +12,7 @@ pub type Entry = unsafe extern "C" fn() -> *const Plugin;
 
 /// A host and a plugin work together if they agree on this.
 pub const VERSION_MAJOR: u32 = 1;
-/// Goes up when an extension is published.
+/// Goes up when a table or a code is published.
 pub const VERSION_MINOR: u32 = 0;
 
 /// Something failed.
@@ -43,7 +43,7 @@ impl Version {
     pub const CURRENT: Self = Self { major: VERSION_MAJOR, minor: VERSION_MINOR };
 }
 
-/// One open backend. Only its plugin knows what is behind the pointer, which may even be null.
+/// One open backend or listener. Only its plugin knows what is behind the pointer, even a null one.
 #[repr(C)]
 #[derive(Debug, StableAbi)]
 pub struct Instance {

@@ -11,10 +11,12 @@ use kvrack_backend::{Cursor, Error, ErrorKind, Header, Key, Listing, MAX_PAYLOAD
 use serde_json::{Map, Value};
 
 /// The most bytes in a text or a cursor. A wild length is refused before it is followed.
-pub(crate) const MAX_TEXT: usize = 16 << 20;
+const MAX_TEXT: usize = 16 << 20;
 
 /// The most records in one page of a scan.
 const MAX_LISTINGS: usize = 1 << 24;
+
+const _: () = assert!(Header::MAX_LEN == abi::MAX_HEADER_LEN);
 
 /// What a call was completed with.
 pub(crate) struct Answer {
@@ -80,25 +82,32 @@ unsafe fn outcome(raw: &abi::Outcome, op: u32) -> Result<Option<Listing>> {
 pub(crate) unsafe fn status(raw: Status) -> Result<()> {
     let kind = match raw.code {
         abi::STATUS_OK => return Ok(()),
-        abi::STATUS_CONFIG => ErrorKind::Config,
-        abi::STATUS_INPUT => ErrorKind::Input,
-        abi::STATUS_INCOMPATIBLE => ErrorKind::Incompatible,
-        abi::STATUS_UNSUPPORTED => ErrorKind::Unsupported,
-        abi::STATUS_FULL => ErrorKind::Full,
-        abi::STATUS_DAMAGED => ErrorKind::Damaged,
-        abi::STATUS_TIMEOUT => ErrorKind::Timeout,
-        abi::STATUS_IO => ErrorKind::Io,
-        abi::STATUS_CLOSED => ErrorKind::Closed,
-        abi::STATUS_INTERNAL => ErrorKind::Internal,
         abi::STATUS_ABSENT => return Err(wrong("answered \"absent\" where that means nothing")),
-        code => return Err(wrong(format_args!("answered with the unknown status {code}"))),
+        abi::STATUS_CONFIG => Some(ErrorKind::Config),
+        abi::STATUS_INPUT => Some(ErrorKind::Input),
+        abi::STATUS_INCOMPATIBLE => Some(ErrorKind::Incompatible),
+        abi::STATUS_UNSUPPORTED => Some(ErrorKind::Unsupported),
+        abi::STATUS_FULL => Some(ErrorKind::Full),
+        abi::STATUS_DAMAGED => Some(ErrorKind::Damaged),
+        abi::STATUS_TIMEOUT => Some(ErrorKind::Timeout),
+        abi::STATUS_IO => Some(ErrorKind::Io),
+        abi::STATUS_CLOSED => Some(ErrorKind::Closed),
+        abi::STATUS_INTERNAL => Some(ErrorKind::Internal),
+        // It may be of a later version, so its message and its flags still count.
+        _ => None,
     };
     // SAFETY: the module's condition.
-    let mut message = unsafe { text(raw.message, "message") }?;
-    if message.is_empty() {
-        message = format!("the plugin failed with {kind:?}, and gave no reason");
-    }
-    Err(Error::new(kind, message).with_retryable(raw.flags & abi::FLAG_RETRYABLE != 0))
+    let reason = Some(unsafe { text(raw.message, "message") }?).filter(|it| !it.is_empty());
+    let message = match (kind, reason) {
+        (Some(_), Some(reason)) => reason,
+        (Some(kind), None) => format!("the plugin failed with {kind:?}, and gave no reason"),
+        (None, reason) => {
+            let reason = reason.as_deref().unwrap_or("it gave no reason");
+            format!("the plugin failed with the unknown status {}: {reason}", raw.code)
+        }
+    };
+    let error = Error::new(kind.unwrap_or(ErrorKind::Internal), message);
+    Err(error.with_retryable(raw.flags & abi::FLAG_RETRYABLE != 0))
 }
 
 pub(crate) unsafe fn options(raw: Bytes) -> Result<Map<String, Value>> {

@@ -1,19 +1,19 @@
 //! A plugin's instance as a [`Backend`].
 #![allow(unsafe_code)]
 
-use std::{ptr::NonNull, sync::Arc};
+use std::sync::Arc;
 
 use kvrack_abi::{self as abi, Bytes, Item, Span};
 use kvrack_backend::{
-    Backend, Cursor, Found, Hint, Info, Key, KeyFilter, Listing, Location, Page, Placement, Purged,
-    Read, Record, Result, Segment, async_trait,
+    Backend, Cursor, Found, Hint, Info, Key, KeyFilter, Listing, Page, Purged, Read, Record,
+    Result, Segment, async_trait,
 };
 
 use crate::{
     answer::{Answer, wrong},
     calls::{self, Lent, Waiting},
     instance::Instance,
-    threads,
+    span, threads,
 };
 
 pub(crate) struct PluginBackend {
@@ -31,7 +31,7 @@ impl PluginBackend {
         let item = |Record { key, header, payload }: &Record| Item {
             key: *key.as_bytes(),
             header: Bytes::new(header.as_bytes()),
-            payload: span(payload.span(), payload.len(), payload.location(), payload.placement()),
+            payload: span::of_source(payload),
         };
         let items: Vec<_> = records.iter().map(item).collect();
         let sources = records.iter().map(|record| record.payload.clone()).collect();
@@ -41,10 +41,8 @@ impl PluginBackend {
     }
 
     fn submit_get(&self, reads: Vec<Read>) -> Waiting<'_> {
-        let item = |Read { key, into }: &Read| Item {
-            payload: span(into.span(), into.len(), into.location(), into.placement()),
-            ..key_only(key)
-        };
+        let item =
+            |Read { key, into }: &Read| Item { payload: span::of_target(into), ..key_only(key) };
         let items: Vec<_> = reads.iter().map(item).collect();
         let targets = reads.into_iter().map(|read| read.into).collect();
         let lent = Lent { sources: Vec::new(), targets };
@@ -178,21 +176,4 @@ fn each(answer: Result<Answer>, count: usize) -> impl Iterator<Item = Result<Opt
 
 fn key_only(key: &Key) -> Item {
     Item { key: *key.as_bytes(), header: Bytes::EMPTY, payload: Span::NONE }
-}
-
-pub(crate) fn span(
-    memory: NonNull<[u8]>,
-    len: usize,
-    location: Location,
-    place: Option<Placement>,
-) -> Span {
-    let (location, device) = match location {
-        Location::Host => (abi::LOCATION_HOST, 0),
-        Location::Cuda(device) => (abi::LOCATION_CUDA, device),
-        // No plugin knows this code, so each refuses the memory.
-        _ => (u32::MAX, 0),
-    };
-    let (segment, offset) = place.map_or((abi::NO_SEGMENT, 0), |at| (at.segment, at.offset));
-    let (data, padded_len) = (memory.cast().as_ptr(), memory.len());
-    Span { data, len, padded_len, location, device, segment, offset }
 }

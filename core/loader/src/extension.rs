@@ -3,12 +3,12 @@
 
 use std::{ptr, time::Duration};
 
-use kvrack_abi::{self as abi, Bytes, Span};
+use kvrack_abi::{self as abi, Bytes};
 use kvrack_backend::{
     Capability, Cursor, Error, ErrorKind, Key, KeyFilter, Purged, Result, Segment,
 };
 
-use crate::{answer, backend::span, calls, instance::Instance};
+use crate::{answer, calls, instance::Instance, span};
 
 const MAX_METRICS: usize = 256;
 
@@ -151,11 +151,10 @@ impl Instance {
     pub(crate) fn register(&self, segment: Segment) -> Result<()> {
         let table = self.extensions.segments;
         let Some(register) = table.and_then(|it| it.register_segment) else { return Ok(()) };
-        let (id, memory) = (segment.id(), segment.span());
-        let whole = Span { segment: id, ..span(memory, memory.len(), segment.location(), None) };
+        let whole = span::of_segment(&segment);
         // SAFETY: the instance is open, and keeps the segment mapped from here on.
         unsafe { answer::status(register(self.raw, &raw const whole)) }?;
-        self.segments.lock().insert(id, segment);
+        self.segments.lock().insert(segment.id(), segment);
         Ok(())
     }
 

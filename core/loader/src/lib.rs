@@ -14,6 +14,8 @@ mod library;
 mod listener;
 mod plugin;
 mod search;
+mod setup;
+mod span;
 mod table;
 #[cfg(test)]
 mod tests;

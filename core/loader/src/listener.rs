@@ -8,7 +8,7 @@ use kvrack_backend::{Change, Event, Listener, ListenerFactory, Reason, Result, S
 use serde_json::{Map, Value};
 use tokio::runtime::Handle;
 
-use crate::{answer, instance::with_raw, table::required, threads};
+use crate::{answer, setup::with_raw, table::required, threads};
 
 /// The functions of [`abi::Listener`].
 #[derive(Clone, Copy, Debug)]

@@ -9,9 +9,10 @@ use kvrack_backend::{
 
 use crate::{
     backend::PluginBackend,
-    instance::{self, Instance},
+    instance::Instance,
     library::{self, Symbols},
     listener::Factory as Listeners,
+    setup,
     table::{Offer, Table},
     threads,
 };
@@ -74,7 +75,7 @@ impl Factory for Plugin {
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
-        instance::describe(self.table()?, settings)
+        setup::describe(self.table()?, settings)
     }
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {

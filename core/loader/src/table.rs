@@ -43,8 +43,7 @@ impl Offer {
         // SAFETY: the table of every version starts with this.
         check_version(unsafe { raw.cast::<abi::Version>().read() })?;
         // SAFETY: the function is the library's, which is never unloaded.
-        if let Some(Err(details)) = symbols.layout.map(|theirs| unsafe { layout::check(theirs()) })
-        {
+        if let Some(Err(details)) = symbols.layout.map(|theirs| unsafe { layout::check(theirs) }) {
             tracing::debug!("a plugin's layout differs: {details}");
             return Err(incompatible(
                 "built with tables of another layout than its interface version has; rebuild it \
@@ -60,6 +59,11 @@ impl Offer {
         let listener =
             unsafe { extension::find(raw.extension, ptr::null_mut(), abi::EXTENSION_LISTENER) };
         let listener = listener.map(listener::Table::read).transpose()?;
+        if raw.open.is_none() && listener.is_none() && raw.interface.minor > abi::VERSION_MINOR {
+            return Err(incompatible(
+                "is neither a backend nor a listener, but of a later kind; upgrade kvrack",
+            ));
+        }
         let is_backend = raw.open.is_some() || listener.is_none();
         Ok(Self {
             interface: raw.interface,
@@ -86,7 +90,7 @@ impl Table {
     }
 }
 
-/// Any minor version will do, since one only adds extensions.
+/// Any minor version will do, since one only adds tables and codes.
 fn check_version(abi::Version { major, minor }: abi::Version) -> Result<()> {
     let ours = abi::VERSION_MAJOR;
     if major == ours {
@@ -106,6 +110,6 @@ pub(crate) fn required<T>(field: Option<T>, name: &str) -> Result<T> {
     })
 }
 
-fn incompatible(message: impl Into<String>) -> Error {
+pub(crate) fn incompatible(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Incompatible, message)
 }

@@ -37,7 +37,6 @@ pub fn entry(
             open: Some(open),
             info: Some(info),
             submit: Some(submit),
-
             cancel: Some(cancel),
             release: Some(release),
             extension: Some(extension::find),

@@ -17,6 +17,8 @@ mod log;
 mod request;
 mod setup;
 mod task;
+#[cfg(test)]
+mod tests;
 mod ticket;
 
 pub use kvrack_backend::*;
@@ -29,7 +31,7 @@ struct Tutorial;
 /// What [`export!`] expands to. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use kvrack_abi::{Plugin, layout::current as layout};
+    pub use kvrack_abi::{Bytes, Plugin, layout::describe as layout};
 
     pub use crate::{export::entry, listener::entry as listener_entry, task::Threads};
 }
@@ -74,8 +76,11 @@ macro_rules! export {
             }
 
             #[unsafe(no_mangle)]
-            extern "C" fn kvrack_layout_abi_stable_0_11() -> *const ::std::ffi::c_void {
-                $crate::__private::layout()
+            unsafe extern "C" fn kvrack_layout_abi_stable_0_11(
+                name: $crate::__private::Bytes,
+            ) -> *const ::std::ffi::c_void {
+                // SAFETY: the host keeps the name valid until this returns.
+                unsafe { $crate::__private::layout(name) }
             }
         };
     };

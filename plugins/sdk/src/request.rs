@@ -10,7 +10,7 @@ use kvrack_backend::{
 
 use crate::{
     answer::{Answer, Outcome},
-    ticket::{Loan, Ticket},
+    ticket::{HostMemory, Ticket},
 };
 
 /// A request that borrows nothing but its payloads.
@@ -35,13 +35,13 @@ impl Request {
         let items = items.ok_or_else(null)?.iter();
         let key = |item: &Item| Key::new(item.key);
         // SAFETY: the span is of this call, and each item is visited once.
-        let loan = |item: &Item| unsafe { Loan::new(&item.payload, ticket) };
+        let memory = |item: &Item| unsafe { HostMemory::new(&item.payload, ticket) };
         let record = |item: &Item| {
             // SAFETY: the caller's promise.
             let header = Header::new(unsafe { bytes(&item.header) }?)?;
-            Ok(Record { key: key(item), header, payload: Buffer::new(loan(item)?) })
+            Ok(Record { key: key(item), header, payload: Buffer::new(memory(item)?) })
         };
-        let read = |item: &Item| Ok(Read { key: key(item), into: BufferMut::new(loan(item)?) });
+        let read = |item: &Item| Ok(Read { key: key(item), into: BufferMut::new(memory(item)?) });
         Ok(match raw.op {
             abi::OP_PUT => Self::Put(items.map(record).collect::<Result<_>>()?),
             abi::OP_GET => Self::Get(items.map(read).collect::<Result<_>>()?),

@@ -39,24 +39,24 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         let unanswered = || Err(Error::new(ErrorKind::Internal, "the plugin dropped the call"));
         answer::with_raw(self.answer.get_or_init(unanswered), |raw| {
-            // SAFETY: the answer outlives the function, and no loan of this call is left.
+            // SAFETY: the answer outlives the function, and no buffer of this call is left.
             unsafe { (self.host.complete)(self.call, raw) }
         });
     }
 }
 
-/// The host's memory. It has no placement, so that [`keep`](kvrack_backend::Buffer::keep) copies.
-pub(crate) struct Loan {
+/// One span of a call. It has no placement, so that [`keep`](kvrack_backend::Buffer::keep) copies.
+pub(crate) struct HostMemory {
     span: NonNull<[u8]>,
     len: usize,
     location: Location,
     _ticket: Arc<Ticket>,
 }
 
-impl Loan {
+impl HostMemory {
     /// # Safety
     ///
-    /// `span` is one of the ticket's call, and no other loan is made of it.
+    /// `span` is one of the ticket's call, and no other handle is made of it.
     pub(crate) unsafe fn new(span: &abi::Span, ticket: &Arc<Ticket>) -> Result<Self> {
         let (memory, location) = locate(span)?;
         Ok(Self { span: memory, len: span.len, location, _ticket: ticket.clone() })
@@ -80,12 +80,12 @@ pub(crate) fn locate(span: &abi::Span) -> Result<(NonNull<[u8]>, Location)> {
 }
 
 // SAFETY: the host lends the memory to any thread of the plugin.
-unsafe impl Send for Loan {}
+unsafe impl Send for HostMemory {}
 // SAFETY: its own methods never touch the bytes.
-unsafe impl Sync for Loan {}
+unsafe impl Sync for HostMemory {}
 
 // SAFETY: the host leaves the span alone until the call is completed, which the ticket prevents.
-unsafe impl Memory for Loan {
+unsafe impl Memory for HostMemory {
     fn span(&self) -> NonNull<[u8]> {
         self.span
     }

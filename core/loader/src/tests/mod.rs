@@ -3,18 +3,23 @@
 
 mod puppet;
 
-use std::{ffi::c_void, ptr, thread};
+use std::{
+    ffi::c_void,
+    ptr::{self, NonNull},
+    sync::Arc,
+    thread,
+};
 
 use abi_stable::StableAbi;
 use futures_util::FutureExt;
 use kvrack_abi::{self as abi, Bytes, Status};
 use kvrack_backend::{
-    BufferMut, Cursor, Error, ErrorKind, Factory, Found, Header, Info, Key, Read, Record, Result,
-    Settings, Storage,
+    Buffer, BufferMut, Cursor, Error, ErrorKind, Factory, Found, Header, Info, Key, Location,
+    Memory, Read, Record, Result, Segment, Settings, Storage,
 };
 use puppet::{ANSWER, OUTCOME, Puppet};
 
-use crate::library::Symbols;
+use crate::{library::Symbols, span};
 
 const KEY: Key = Key::new([1; 32]);
 const NULL: Bytes = Bytes { data: ptr::null(), len: 1 };
@@ -170,8 +175,7 @@ async fn what_a_plugin_leaves_unsaid_has_a_default() {
 
 #[tokio::test]
 async fn impossible_limits_stop_the_open() {
-    let cases: [(fn(&mut abi::Info), _); 5] = [
-        (|info| info.storage = 9, "unknown kind of storage 9"),
+    let cases: [(fn(&mut abi::Info), _); 4] = [
         (|info| info.alignment = 0, "alignment of 0"),
         (|info| info.alignment = 8192, "alignment of 8192"),
         (|info| info.max_batch = 0, "max_batch"),
@@ -190,17 +194,17 @@ fn a_description_that_is_no_json_object_is_an_error() {
 
 #[test]
 fn a_changed_layout_is_refused_in_one_line() {
-    /// The tables, as someone might have edited them.
+    /// The table, as someone might have edited them.
     #[repr(C)]
     #[derive(StableAbi)]
-    struct Tables {
+    struct Plugin {
         interface: abi::Version,
         added: u64,
         name: Bytes,
     }
 
-    extern "C" fn changed() -> *const c_void {
-        ptr::from_ref(Tables::LAYOUT).cast()
+    extern "C" fn changed(_name: Bytes) -> *const c_void {
+        ptr::from_ref(Plugin::LAYOUT).cast()
     }
 
     let symbols = Symbols { entry: puppet::entry, layout: Some(changed) };
@@ -208,4 +212,61 @@ fn a_changed_layout_is_refused_in_one_line() {
     let message = error.to_string();
     assert_eq!((error.kind(), message.lines().count()), (ErrorKind::Incompatible, 1));
     assert!(message.contains("layout") && message.contains("rebuild it"), "{message}");
+}
+
+#[tokio::test]
+async fn a_status_of_a_later_version_keeps_its_message_and_its_flags() {
+    let status = Status { code: 99, flags: abi::FLAG_RETRYABLE, message: Bytes::new(b"throttled") };
+    let error = get(&answer(&abi::Outcome { status, ..OUTCOME })).await.unwrap_err();
+    assert_wrong(&error, "unknown status 99: throttled");
+    assert!(error.is_retryable());
+}
+
+#[tokio::test]
+async fn a_kind_of_storage_or_of_plugin_from_a_later_version_asks_for_an_upgrade() {
+    extern "C" fn neither() -> *const abi::Plugin {
+        // SAFETY: the puppet's table is static.
+        Box::into_raw(Box::new(abi::Plugin { open: None, ..unsafe { *puppet::entry() } }))
+    }
+
+    for error in [
+        Puppet::open_with(|info| info.storage = 9).await.err().unwrap(),
+        crate::Plugin::new(&Symbols { entry: neither, layout: None }).unwrap_err(),
+    ] {
+        assert_eq!(error.kind(), ErrorKind::Incompatible);
+        assert!(error.to_string().contains("upgrade kvrack"), "{error}");
+    }
+}
+
+#[test]
+fn a_buffer_on_a_device_names_the_segment_that_was_registered() {
+    /// The last 10 bytes of a segment that is no part of the pool.
+    struct Staged(Segment);
+    // SAFETY: nothing reads memory that is on a device.
+    unsafe impl Memory for Staged {
+        fn span(&self) -> NonNull<[u8]> {
+            // SAFETY: the segment has 4096 bytes.
+            NonNull::slice_from_raw_parts(unsafe { self.0.span().cast().add(4086) }, 10)
+        }
+
+        fn payload_len(&self) -> usize {
+            10
+        }
+
+        fn location(&self) -> Location {
+            self.0.location()
+        }
+
+        fn segment(&self) -> Option<Segment> {
+            Some(self.0.clone())
+        }
+    }
+
+    let memory = Arc::new(BufferMut::zeroed(4096));
+    let (whole, in_use) = (memory.span(), Arc::downgrade(&memory));
+    // SAFETY: the span is that of the memory.
+    let segment = unsafe { Segment::new(7, whole, Location::Cuda(3), memory, in_use) };
+    let spans = [span::of_segment(&segment), span::of_source(&Buffer::new(Staged(segment)))];
+    assert_eq!(spans.map(|it| (it.device, it.segment, it.offset)), [(3, 7, 0), (3, 7, 4086)]);
+    assert_eq!(span::of_target(&BufferMut::zeroed(1)).segment, abi::NO_SEGMENT);
 }

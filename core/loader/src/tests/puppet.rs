@@ -123,7 +123,6 @@ pub(super) extern "C" fn entry() -> *const abi::Plugin {
         open: Some(open),
         info: Some(info),
         submit: Some(submit),
-
         cancel: Some(cancel),
         release: Some(release),
         extension: None,
