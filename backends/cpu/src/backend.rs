@@ -1,18 +1,42 @@
 //! A map from keys to buffers.
 
-use std::mem;
+use std::{mem, sync::Arc};
 
 use kvrack_backend::{
-    ALIGNMENT, Backend, Buffer, Cursor, Footprint, Found, Header, Info, Key, Listing, Page, Read,
-    Record, Result, Storage, async_trait,
+    ALIGNMENT, Backend, Buffer, Capability, Cursor, Description, Factory, Footprint, Found, Header,
+    Info, Key, Listing, Page, Read, Record, Result, Settings, Storage, async_trait,
 };
 use kvrack_collections::KeyMap;
 use kvrack_lock::RwLock;
 
 const PAGE: usize = 4096;
 
+/// The backend type `cpu`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CpuFactory;
+
+#[async_trait]
+impl Factory for CpuFactory {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Resize]
+    }
+
+    fn describe(&self, settings: &Settings) -> Result<Description> {
+        Ok(Description::new(Storage::Pool, settings.options()?.finish()?))
+    }
+
+    async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
+        self.describe(settings)?;
+        Ok(Arc::new(CpuBackend::default()))
+    }
+}
+
 #[derive(Default)]
-pub(crate) struct CpuBackend {
+struct CpuBackend {
     /// The manager gives this tier empty headers, which then take only a word.
     records: RwLock<KeyMap<(Option<Box<Header>>, Buffer)>>,
 }
@@ -84,7 +108,7 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn lend(&self, key: &Key) -> Option<Buffer> {
+    fn peek(&self, key: &Key) -> Option<Buffer> {
         self.records.read().get(key.as_bytes()).map(|(_, payload)| payload.clone())
     }
 }

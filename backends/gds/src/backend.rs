@@ -3,12 +3,9 @@
 use std::sync::Arc;
 
 use kvrack_backend::{Backend, Capability, Description, Factory, Result, Settings, async_trait};
+use kvrack_store::blocking;
 
-use crate::{
-    config::Config,
-    cufile::CuFile,
-    engine::{Engine, blocking},
-};
+use crate::{config::Config, cufile::CuFile, engine::Engine};
 
 /// Makes `gds` backends.
 #[derive(Clone, Copy, Debug, Default)]

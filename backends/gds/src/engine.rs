@@ -15,7 +15,7 @@ use kvrack_backend::{
     Buffer, BufferMut, Error, ErrorKind, Info, Location, Result, Segment, async_trait,
 };
 use kvrack_lock::Mutex;
-use kvrack_store::{IoEngine, Transfer};
+use kvrack_store::{IoEngine, Transfer, blocking};
 use tokio::{
     sync::Semaphore,
     task::{JoinHandle, spawn_blocking},
@@ -218,19 +218,9 @@ impl IoEngine for Engine {
 
     async fn unregister(&self, id: u64) -> Result<()> {
         let found = self.segments.lock().extract_if(.., |_, it| it.segment.id() == id).next();
-        blocking(move || {
-            drop(found);
-            Ok(())
-        })
-        .await
+        blocking(move || drop(found)).await;
+        Ok(())
     }
-}
-
-/// Runs `work` on a thread that may block.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    joined(spawn_blocking(work)).await
 }
 
 async fn joined<T>(task: JoinHandle<Result<T>>) -> Result<T> {

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use kvrack_backend::{
-    Backend, Cursor, Error, ErrorKind, Found, Hint, Info, Key, Page, Read, Record, Result,
-    async_trait,
+    Backend, Capability, Cursor, Description, Error, ErrorKind, Factory, Found, Hint, Info, Key,
+    Page, Read, Record, Result, Settings, async_trait,
 };
 use kvrack_collections::KeyMap;
-use kvrack_store::blocking;
+use kvrack_store::{blocking, no_capacity};
 use tokio::sync::RwLock;
 
 use crate::{
-    config::{Config, no_capacity, room_in},
+    config::{Config, room_in},
     recovery::recover,
     space::{FOOTPRINT, Space},
     store::Store,
@@ -20,14 +20,37 @@ use crate::{
 /// A loan may read its whole page from the disk, and a batch of them has one deadline.
 const FILE_BATCH: usize = 64;
 
-pub(crate) struct MmapBackend {
+/// The backend type `mmap`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MmapFactory;
+
+#[async_trait]
+impl Factory for MmapFactory {
+    fn name(&self) -> &str {
+        "mmap"
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Resize, Capability::Lending]
+    }
+
+    fn describe(&self, settings: &Settings) -> Result<Description> {
+        Ok(Config::read(settings)?.description)
+    }
+
+    async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(MmapBackend::open(Config::read(settings)?).await?))
+    }
+}
+
+struct MmapBackend {
     info: Info,
     /// Each call holds a read lock until its work has ended, so `close` waits for them all.
     store: Arc<RwLock<Option<Store>>>,
 }
 
 impl MmapBackend {
-    pub(crate) async fn open(config: Config) -> Result<Self> {
+    async fn open(config: Config) -> Result<Self> {
         let room = room_in(config.capacity.ok_or_else(no_capacity)?)?;
         let mut info = Info::new(config.description.storage);
         (info.footprint, info.resizable, info.lends_records) = (FOOTPRINT, true, true);

@@ -1,42 +1,15 @@
-//! From settings to a backend.
+//! The options of an `mmap` tier.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
 
-use kvrack_backend::{
-    Backend, Capability, Description, Error, Factory, Result, Settings, Storage, async_trait,
-    show_size,
-};
+use kvrack_backend::{Description, Result, Settings, Storage, show_size};
 
 use crate::{
-    backend::MmapBackend,
     blob::BLOCK,
     space::{FOOTPRINT, LARGEST_BLOB},
 };
 
 const DEFAULT_BLOB_SIZE: u64 = 64 << 20;
-
-/// The backend type `mmap`.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct MmapFactory;
-
-#[async_trait]
-impl Factory for MmapFactory {
-    fn name(&self) -> &str {
-        "mmap"
-    }
-
-    fn capabilities(&self) -> &[Capability] {
-        &[Capability::Resize, Capability::Lending]
-    }
-
-    fn describe(&self, settings: &Settings) -> Result<Description> {
-        Ok(Config::read(settings)?.description)
-    }
-
-    async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
-        Ok(Arc::new(MmapBackend::open(Config::read(settings)?).await?))
-    }
-}
 
 pub(crate) struct Config {
     pub(crate) tier: String,
@@ -48,7 +21,7 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    fn read(settings: &Settings) -> Result<Self> {
+    pub(crate) fn read(settings: &Settings) -> Result<Self> {
         let mut options = settings.options()?;
         let folder = options.path("path")?;
         let blob_size = options.size("blob_size")?.unwrap_or(DEFAULT_BLOB_SIZE);
@@ -73,8 +46,4 @@ impl Config {
 /// A capacity without its fixed part, unless that leaves too little.
 pub(crate) fn room_in(capacity: u64) -> Result<u64> {
     kvrack_store::room_for(FOOTPRINT, capacity)
-}
-
-pub(crate) fn no_capacity() -> Error {
-    Error::config("capacity: missing; give the tier one, such as 4GiB")
 }

@@ -17,4 +17,4 @@ mod recovery;
 mod space;
 mod store;
 
-pub use config::MmapFactory;
+pub use backend::MmapFactory;

@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use kvrack_backend::{
-    Backend, BufferMut, Cursor, Error, ErrorKind, Found, Info, Key, Page, Read, Record, Result,
-    Storage, async_trait,
+    Backend, BufferMut, Cursor, Error, ErrorKind, Found, Header, Info, Key, Page, Read, Record,
+    Result, Storage, async_trait,
 };
 use kvrack_lock::Mutex;
 
@@ -123,18 +123,21 @@ impl MockBackend {
         self.device.records.lock().put(record.key, stored, self.config.device.unwrap_or(*capacity))
     }
 
-    fn read(&self, read: Read, faults: Faults) -> Result<Option<Found>> {
-        let Some(Stored { header, payload }) = self.device.records.lock().get(&read.key).cloned()
-        else {
-            return Ok(None);
-        };
-        read.check_fits(payload.len())?;
-        let len = if faults.has(Fault::ShortRead) { payload.len() / 2 } else { payload.len() };
-        let mut found = read.fill(header, &payload[..len])?;
-        if faults.has(Fault::Damage) {
-            flip(&mut found.buffer.bytes_mut()?[..len]);
+    /// A record, as these faults leave it.
+    fn fetch(&self, key: &Key, faults: Faults) -> Option<(Header, Arc<[u8]>)> {
+        let Stored { header, mut payload } = self.device.records.lock().get(key).cloned()?;
+        if faults.has(Fault::ShortRead) {
+            payload = payload[..payload.len() / 2].into();
         }
-        Ok(Some(found))
+        if faults.has(Fault::Damage) {
+            flip(Arc::make_mut(&mut payload));
+        }
+        Some((header, payload))
+    }
+
+    fn read(&self, read: Read, faults: Faults) -> Result<Option<Found>> {
+        let record = self.fetch(&read.key, faults);
+        record.map(|(header, payload)| read.fill(header, &payload)).transpose()
     }
 
     /// A loan is a get into a buffer of its own, so the same gates and faults apply.
@@ -142,15 +145,9 @@ impl MockBackend {
         if !self.config.lends {
             return Err(Error::new(ErrorKind::Unsupported, "the mock lends only with `lends`"));
         }
-        let Some(Stored { header, payload }) = self.device.records.lock().get(&key).cloned() else {
-            return Ok(None);
-        };
-        let len = if faults.has(Fault::ShortRead) { payload.len() / 2 } else { payload.len() };
-        let mut copy = BufferMut::zeroed(len);
-        copy.bytes_mut()?.copy_from_slice(&payload[..len]);
-        if faults.has(Fault::Damage) {
-            flip(copy.bytes_mut()?);
-        }
+        let Some((header, payload)) = self.fetch(&key, faults) else { return Ok(None) };
+        let mut copy = BufferMut::zeroed(payload.len());
+        copy.bytes_mut()?.copy_from_slice(&payload);
         Ok(Some(Record { key, header, payload: copy.seal() }))
     }
 }

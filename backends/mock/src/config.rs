@@ -54,11 +54,7 @@ impl Config {
             chances.push((fault, faults.number(key, 0.0, 0.0..=1.0)?));
         }
         chances.retain(|&(_, chance)| chance > 0.0);
-        // It reads as well beside `late` as beside `latency`.
-        let late_by = faults.duration("late_by", late_by)?;
-        let mut shown_faults = faults.finish()?;
-        shown.extend(shown_faults.shift_remove_entry("late_by"));
-        shown.insert("faults".to_owned(), shown_faults.into());
+        shown.insert("faults".to_owned(), faults.finish()?.into());
 
         let mut description = Description::new(storage, shown);
         description.default_capacity = (storage != Storage::Shared).then_some(DEFAULT_CAPACITY);

@@ -9,7 +9,8 @@
 //! | `read_throughput`, `write_throughput` | no limit | A size, moved each second by all calls together |
 //! | `capacity` | the tier's | Past it, a put or a growth fails as [`Full`](kvrack_backend::ErrorKind::Full) |
 //! | `faults.error`, `.hang`, `.short_read`, `.damage`, `.late` | 0 | The chance of that [`Fault`] for each key of a call, from 0 to 1 |
-//! | `late_by` | `30s` | How long a late call takes. It may also stand under `faults` |
+//! | `late_by` | `30s` | How long a late call takes |
+//! | `lends` | `false` | Whether it lends records. A loan is a copy, and meets the gates and faults of a get |
 //! | `seed` | 0 | The same seed and the same calls give the same faults |
 //!
 //! Seeded faults spare scans, flushes and resizes. Delays run on the clock of tokio, so under a paused one

@@ -144,14 +144,12 @@ async fn a_hung_call_goes_on_when_healed() {
 
 #[tokio::test(start_paused = true)]
 async fn a_late_call_does_its_work_after_late_by() {
-    for options in [json!({"late_by": "7s"}), json!({"faults": {"late_by": "7s"}})] {
-        let mock = Mock::new("m");
-        let backend = open(&mock, options).await;
-        mock.fail(Op::Put, Fault::Late);
-        let start = Instant::now();
-        put(&backend, 1, 10).await.unwrap();
-        assert_eq!((start.elapsed().as_secs(), mock.used_bytes()), (7, 10));
-    }
+    let mock = Mock::new("m");
+    let backend = open(&mock, json!({"late_by": "7s"})).await;
+    mock.fail(Op::Put, Fault::Late);
+    let start = Instant::now();
+    put(&backend, 1, 10).await.unwrap();
+    assert_eq!((start.elapsed().as_secs(), mock.used_bytes()), (7, 10));
 }
 
 #[tokio::test(start_paused = true)]

@@ -2,13 +2,7 @@
 //!
 //! It is the store of `kvrack-store` over a NIXL agent. NIXL is loaded when a tier opens.
 //!
-//! | Option | Values | Meaning |
-//! |---|---|---|
-//! | `path`, `direct` | As for `disk` | Where the chunks go, and whether with O_DIRECT |
-//! | `plugin` | `POSIX` (default), `GDS`, `GDS_MT`, or another name | NIXL's plugin |
-//! | `params` | Keys with values | The plugin's parameters |
-//! | `library` | A file or a folder | Where `libnixl_capi.so` is |
-//! | `cufile`, `cudart` | The same | Where `libcufile.so.0` and `libcudart.so.13` are, for `GDS` and `GDS_MT` |
+//! `docs/backends.md` has its options.
 //!
 //! To follow a payload, read `engine`, `piece`, `pump` and `session`, in that order.
 

@@ -10,7 +10,7 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use crate::{
     Config, IoEngine,
-    config::room_in,
+    config::{no_capacity, room_in},
     payloads,
     recovery::recover,
     resize::Resizer,
@@ -26,8 +26,7 @@ pub async fn open(
     engine: Box<dyn IoEngine>,
     notices: Vec<String>,
 ) -> Result<Arc<dyn Backend>> {
-    let missing = || Error::config("capacity: missing; give the tier one, such as 100GiB");
-    let room = room_in(config.capacity.ok_or_else(missing)?, config.folders.len())?;
+    let room = room_in(config.capacity.ok_or_else(no_capacity)?, config.folders.len())?;
 
     let mut info = Info::new(Storage::Persistent);
     info.alignment = ALIGNMENT;

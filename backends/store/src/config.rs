@@ -10,8 +10,7 @@ pub(crate) const MAX_FOLDERS: usize = 64;
 
 /// Whether payloads bypass the page cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Direct {
+pub(crate) enum Direct {
     /// Where the file system allows it. A refusal becomes a notice.
     Auto,
     /// A refusal stops start-up.
@@ -70,4 +69,9 @@ pub fn room_for(footprint: Footprint, capacity: u64) -> Result<u64> {
         )));
     }
     Ok(capacity.min(1 << 62) - footprint.fixed)
+}
+
+/// The error for a tier that is opened without a capacity.
+pub fn no_capacity() -> Error {
+    Error::config("capacity: missing; give the tier one, such as 100GiB")
 }

@@ -22,13 +22,13 @@ use rustix::fs::OFlags;
 
 use crate::{
     format::{self, OWNER_AT, OWNER_LEN, SUPERBLOCK_LEN, VERSION},
-    locked::{LockedFolder as Folder, split_file_name},
+    locked::{LockedFolder, split_file_name},
 };
 
 const TABLE: &str = ".table";
 const DATA: &str = ".data";
 
-impl Folder {
+impl LockedFolder {
     /// Creates the folder if need be, and locks it for a store of this format.
     pub(crate) fn lock_for_table(path: &Path) -> Result<Self> {
         Self::lock(path, Self::signature)

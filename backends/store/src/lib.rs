@@ -28,7 +28,7 @@ mod table;
 mod task;
 
 pub use backend::open;
-pub use config::{Config, Direct, room_for};
+pub use config::{Config, no_capacity, room_for};
 pub use engine::{IoEngine, Transfer};
 pub use folder::is_disk_file;
 pub use locked::{LockedFolder, new_store_id, split_file_name};

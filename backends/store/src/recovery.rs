@@ -8,12 +8,12 @@ use kvrack_collections::KeyMap;
 use kvrack_lock::{Mutex, RwLock};
 
 use crate::{
-    Config, Direct,
+    config::{Config, Direct},
     data::DataFile,
     extent::{Extent, blocks_for},
     format::{self, BLOCK, Mark, SUPERBLOCK_LEN, Slot},
     ledger::Ledger,
-    locked::{LockedFolder as Folder, new_store_id},
+    locked::{LockedFolder, new_store_id},
     space::Space,
     store::{Entry, Files, Store, Tables},
     table::{Table, TableFile},
@@ -23,9 +23,9 @@ use crate::{
 /// without its fixed part. Blocks.
 pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<Store> {
     // Every folder is checked before any is written.
-    let locked = config.folders.iter().map(|path| Folder::lock_for_table(path));
+    let locked = config.folders.iter().map(|path| LockedFolder::lock_for_table(path));
     let locked = locked.collect::<Result<Vec<_>>>()?;
-    let found = locked.iter().map(Folder::store_id).collect::<Result<Vec<_>>>()?;
+    let found = locked.iter().map(LockedFolder::store_id).collect::<Result<Vec<_>>>()?;
     let mut recovery = Recovery::new(agree_on_id(&locked, &found)?, room);
 
     let mut folders = Vec::new();
@@ -45,7 +45,7 @@ pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<Sto
 }
 
 /// The id that the folders share. New ones join the store of the others.
-fn agree_on_id(folders: &[Folder], found: &[Option<u64>]) -> Result<u64> {
+fn agree_on_id(folders: &[LockedFolder], found: &[Option<u64>]) -> Result<u64> {
     let mut stores = folders.iter().zip(found).filter_map(|(folder, id)| Some((folder, (*id)?)));
     let Some((first, id)) = stores.next() else { return new_store_id() };
     match stores.find(|&(_, other)| other != id) {
@@ -57,7 +57,7 @@ fn agree_on_id(folders: &[Folder], found: &[Option<u64>]) -> Result<u64> {
     }
 }
 
-fn failed(folder: &Folder, error: io::Error) -> Error {
+fn failed(folder: &LockedFolder, error: io::Error) -> Error {
     Error::from(error).context("opening the store").context(folder.path().display())
 }
 

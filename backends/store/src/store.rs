@@ -14,7 +14,7 @@ use crate::{
     extent::Extent,
     format::{Slot, SlotBytes},
     ledger::Ledger,
-    locked::LockedFolder as Folder,
+    locked::LockedFolder,
     space::Space,
     table::{Table, TableFile},
 };
@@ -35,7 +35,7 @@ pub(crate) struct Files {
     pub(crate) data: DataFile,
     pub(crate) table: TableFile,
     pub(crate) ledger: Ledger,
-    pub(crate) folder: Folder,
+    pub(crate) folder: LockedFolder,
 }
 
 pub(crate) struct Tables {

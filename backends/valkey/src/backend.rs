@@ -1,11 +1,11 @@
-//! The backend's calls. Each has one deadline for all that it sends.
+//! The factory, and the backend's calls. Each call has one deadline for all that it sends.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use kvrack_backend::{
-    Backend, Cursor, Found, Info, Key, KeyFilter, Page, Purged, Read, Record, Result, Settings,
-    Storage, async_trait,
+    Backend, Capability, Cursor, Description, Factory, Found, Info, Key, KeyFilter, Page, Purged,
+    Read, Record, Result, Settings, Storage, async_trait,
 };
 use redis::{Cmd, Value, cmd};
 use tokio::time::Instant;
@@ -20,6 +20,29 @@ use crate::{
     router::Router,
     transfer::{GRACE, Window},
 };
+
+/// Opens tiers of `type: valkey`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ValkeyFactory;
+
+#[async_trait]
+impl Factory for ValkeyFactory {
+    fn name(&self) -> &str {
+        "valkey"
+    }
+
+    fn capabilities(&self) -> &[Capability] {
+        &[Capability::Expiry, Capability::Purge]
+    }
+
+    fn describe(&self, settings: &Settings) -> Result<Description> {
+        Ok(Description::new(Storage::Shared, Config::read(settings)?.shown))
+    }
+
+    async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(Valkey::open(settings).await?))
+    }
+}
 
 pub(crate) struct Valkey {
     info: Info,
@@ -36,7 +59,7 @@ pub(crate) struct Valkey {
 }
 
 impl Valkey {
-    pub(crate) async fn open(settings: &Settings) -> Result<Self> {
+    async fn open(settings: &Settings) -> Result<Self> {
         let config = Config::read(settings)?;
         let router = Router::new(&config)?;
         let mut info = Info::new(Storage::Shared);

@@ -19,36 +19,6 @@ mod router;
 mod topology;
 mod transfer;
 
-use std::sync::Arc;
-
-use kvrack_backend::{
-    Backend, Capability, Description, Factory, Result, Settings, Storage, async_trait,
-};
-
+pub use backend::ValkeyFactory;
 #[doc(hidden)]
 pub use baseline::Baseline;
-
-use crate::{backend::Valkey, config::Config};
-
-/// Opens tiers of `type: valkey`.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ValkeyFactory;
-
-#[async_trait]
-impl Factory for ValkeyFactory {
-    fn name(&self) -> &str {
-        "valkey"
-    }
-
-    fn capabilities(&self) -> &[Capability] {
-        &[Capability::Expiry, Capability::Purge]
-    }
-
-    fn describe(&self, settings: &Settings) -> Result<Description> {
-        Ok(Description::new(Storage::Shared, Config::read(settings)?.shown))
-    }
-
-    async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
-        Ok(Arc::new(Valkey::open(settings).await?))
-    }
-}

@@ -22,7 +22,7 @@ use crate::{
 ///   since a call that never ends keeps its buffers for ever.
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
-    /// Limits and notices. The limits never change.
+    /// Limits and notices. The limits never change. It must not block.
     fn info(&self) -> Info;
 
     /// Stores records, replacing any with the same key. After a failure the key has its old
@@ -120,8 +120,8 @@ pub trait Backend: Send + Sync + 'static {
         Vec::new()
     }
 
-    /// The payload itself, with no copy and no wait. Only for [`Pool`](crate::Storage::Pool).
-    fn lend(&self, _key: &Key) -> Option<Buffer> {
+    /// The buffer that it has kept, with no copy and no wait. Only for [`Pool`](crate::Storage::Pool).
+    fn peek(&self, _key: &Key) -> Option<Buffer> {
         None
     }
 }

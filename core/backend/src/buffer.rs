@@ -23,6 +23,7 @@ pub enum Location {
 
 /// A pool buffer's address in terms that hold in every process that maps the pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub struct Placement {
     /// Tells this pool from that of an earlier or later run.
     pub epoch: u64,
@@ -52,11 +53,12 @@ pub unsafe trait Memory: Send + Sync + 'static {
     }
 
     /// The address in the pool, for pool memory.
+    #[doc(hidden)]
     fn placement(&self) -> Option<Placement> {
         None
     }
 
-    /// The segment that the span lies in, if it lies in one.
+    /// The segment that holds the whole span, if one does.
     fn segment(&self) -> Option<Segment> {
         None
     }
@@ -88,6 +90,7 @@ impl Buffer {
     }
 
     /// The address in the pool, for a pool buffer.
+    #[doc(hidden)]
     pub fn placement(&self) -> Option<Placement> {
         self.0.placement()
     }
@@ -186,6 +189,7 @@ impl BufferMut {
     }
 
     /// The address in the pool, for a pool buffer.
+    #[doc(hidden)]
     pub fn placement(&self) -> Option<Placement> {
         self.0.placement()
     }

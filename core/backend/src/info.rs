@@ -9,8 +9,8 @@ pub const MAX_PAYLOAD: usize = 1 << 30;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Storage {
-    /// It [keeps](crate::Buffer::keep) the pool's own buffers and [lends](crate::Backend::lend)
-    /// them, so its capacity is part of the pool. From a plugin this counts as `Memory`.
+    /// It [keeps](crate::Buffer::keep) the pool's own buffers for [`peek`](crate::Backend::peek),
+    /// so its capacity is part of the pool. From a plugin this counts as `Memory`.
     Pool,
     /// In this host's RAM, outside the pool. Records end with the process.
     Memory,

@@ -3,6 +3,8 @@
 //! **A backend only stores bytes.** The manager owns keys, checksums, capacity, eviction,
 //! deadlines and recovery. A [`Backend`] maps a [`Key`] to a small opaque [`Header`] and a payload,
 //! and its [`Factory`] makes one from a tier's [`Settings`].
+//!
+//! What these pages do not show is for kvrack's own crates, and may change in any release.
 
 mod backend;
 mod buffer;
@@ -26,7 +28,9 @@ pub use factory::{Description, Factory, Settings};
 pub use info::{Capability, Footprint, Info, MAX_PAYLOAD, Storage};
 pub use key::{Key, KeyFilter};
 pub use listener::{Change, Event, Listener, ListenerFactory, Reason};
-pub use options::{Options, Secret, did_you_mean, parse_size, resolve_path, show_size};
+pub use options::{Options, Secret};
+#[doc(hidden)]
+pub use options::{did_you_mean, parse_size, resolve_path, show_size};
 pub use policy::{Candidate, ChunkId, EvictionPolicy, Parent};
 pub use record::{Cursor, Found, Header, Hint, Listing, Page, Purged, Read, Record};
 pub use segment::Segment;

@@ -39,7 +39,7 @@ async fn the_mock_passes_all_that_applies_to_memory() {
     report.assert_passed();
     assert_eq!(
         skipped(&report),
-        ["lend", "reopen", "segments", "touch", "purge", "drops", "borrow", "metrics"]
+        ["peek", "reopen", "segments", "touch", "purge", "drops", "borrow", "metrics"]
     );
 }
 

@@ -191,15 +191,15 @@ impl Backend for Audited {
     }
 
     /// Each RAM hit runs this under the manager's lock, so it allocates nothing and uses one clock.
-    fn lend(&self, key: &Key) -> Option<Buffer> {
-        if !self.audit.logs(Operation::Lend) {
-            return self.inner.lend(key);
+    fn peek(&self, key: &Key) -> Option<Buffer> {
+        if !self.audit.logs(Operation::Peek) {
+            return self.inner.peek(key);
         }
         let (time, mut item) = (SystemTime::now(), Item::of(*key));
-        let lent = self.inner.lend(key);
+        let kept = self.inner.peek(key);
         let latency = time.elapsed().unwrap_or_default();
-        item.found(lent.as_ref().map(Buffer::len));
-        self.audit.log.push(iter::once(Line { time, operation: Operation::Lend, latency, item }));
-        lent
+        item.found(kept.as_ref().map(Buffer::len));
+        self.audit.log.push(iter::once(Line { time, operation: Operation::Peek, latency, item }));
+        kept
     }
 }

@@ -16,7 +16,7 @@ pub(crate) enum Operation {
     Put,
     ReadBack,
     Get,
-    Lend,
+    Peek,
     Borrow,
     Hint,
     Contains,
@@ -39,7 +39,7 @@ impl Operation {
     pub(crate) const ALL: [Self; 17] = {
         use Operation::*;
         [
-            Put, ReadBack, Get, Lend, Borrow, Hint, Contains, Remove, Touch, Scan, Purge, Dropped,
+            Put, ReadBack, Get, Peek, Borrow, Hint, Contains, Remove, Touch, Scan, Purge, Dropped,
             Register, Unregister, Resize, Flush, Close,
         ]
     };
@@ -49,7 +49,7 @@ impl Operation {
             Self::Put => "put",
             Self::ReadBack => "read_back",
             Self::Get => "get",
-            Self::Lend => "lend",
+            Self::Peek => "peek",
             Self::Borrow => "borrow",
             Self::Hint => "hint",
             Self::Contains => "contains",

@@ -186,7 +186,7 @@ impl Load {
                 };
             }
             if hub.tiers[tier].keeps_pool_buffers() {
-                match hub.tiers[tier].backend.lend(&key) {
+                match hub.tiers[tier].backend.peek(&key) {
                     Some(payload) => return Ok((Source::Memory { tier, payload }, len)),
                     None => state.discard(tier, key, Reason::Missing),
                 };

@@ -161,7 +161,7 @@ fn movable(hub: &Hub, tier: usize) -> impl Iterator<Item = (Key, Buffer)> {
 
 /// A chunk's buffer, unseen by an audit, which would get a line for every chunk of the tier.
 fn peek(tier: &Tier, key: &Key) -> Option<Buffer> {
-    tier.audited.as_ref().map_or(&tier.backend, |audited| &audited.inner).lend(key)
+    tier.audited.as_ref().map_or(&tier.backend, |audited| &audited.inner).peek(key)
 }
 
 /// Moves a chunk, or evicts it if it has no `new` place. It is false if the chunk has to stay.

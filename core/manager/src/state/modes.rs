@@ -61,7 +61,7 @@ impl State {
         let meta =
             lane.metas.get(key.as_bytes()).filter(|_| !self.index.is_overdue(tier, key))?.clone();
         let queued = lane.queue.unwritten(key).map(|chunk| chunk.payload.clone());
-        Some(Chunk::pooled(meta, queued.or_else(|| self.tiers[tier].backend.lend(key))?))
+        Some(Chunk::pooled(meta, queued.or_else(|| self.tiers[tier].backend.peek(key))?))
     }
 
     /// Evicts a chunk, and gives its length if it was there.

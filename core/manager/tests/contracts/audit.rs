@@ -82,7 +82,7 @@ async fn hits_in_ram_are_logged_unless_they_are_left_out() {
         manager.flush().await.unwrap();
         assert_eq!(get(&manager, &chain, PAGE).await, 2);
         manager.close().await.unwrap();
-        assert_eq!(outcomes(&rig, "lend"), vec!["ok"; lends]);
+        assert_eq!(outcomes(&rig, "peek"), vec!["ok"; lends]);
         let sums: Vec<_> = lines(&rig, "put").iter().map(|it| it["checksum"].clone()).collect();
         assert_eq!(sums, [Value::Null, Value::Null]);
         let written = lines_in(&rig.state.path().join("log")).len();

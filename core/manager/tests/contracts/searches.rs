@@ -39,9 +39,9 @@ impl Backend for Counted {
         self.0.info()
     }
 
-    fn lend(&self, key: &Key) -> Option<Buffer> {
+    fn peek(&self, key: &Key) -> Option<Buffer> {
         self.1.fetch_add(1, Relaxed);
-        self.0.lend(key)
+        self.0.peek(key)
     }
 
     async fn resize(&self, capacity: u64) -> Result<()> {

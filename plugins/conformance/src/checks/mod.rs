@@ -47,7 +47,7 @@ pub(crate) const CHECKS: &[Check] = checks! {
         is no error. Otherwise eviction frees nothing, or too much.",
     writes records::short_buffer: "A record that is longer than its buffer is `Damaged`, and spares the \
         rest of the batch. Any other answer passes off part of a chunk, or bypasses a sound tier.",
-    writes records::lend: "Pool storage lends each stored payload, which outlives its removal. Otherwise \
+    writes records::peek: "Pool storage gives each stored payload, which outlives its removal. Otherwise \
         RAM hits fail, or change under their reader.",
     writes concurrency::concurrent_keys: "Calls come concurrently, and must not disturb each other. \
         Otherwise chunks are lost or mixed under load.",

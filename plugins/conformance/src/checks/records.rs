@@ -123,14 +123,14 @@ pub(super) async fn short_buffer(subject: &Subject<'_>) -> Outcome {
     subject.expect_all(&samples).await
 }
 
-pub(super) async fn lend(subject: &Subject<'_>) -> Outcome {
+pub(super) async fn peek(subject: &Subject<'_>) -> Outcome {
     subject.only_for(&[Storage::Pool])?;
     let (samples, backend) = (subject.samples(2, 5000)?, subject.backend());
     let key = samples[0].key;
     subject.put(&samples[..1]).await?;
-    let lent = backend.lend(&key).ok_or(Stop::Fail("a stored record is not lent".to_owned()))?;
+    let lent = backend.peek(&key).ok_or(Stop::Fail("a peek misses a stored record".to_owned()))?;
     subject.remove(vec![key]).await?;
-    require!(backend.lend(&key).is_none(), "a removed record is still lent");
+    require!(backend.peek(&key).is_none(), "a peek finds a removed record");
     subject.put(&samples[1..]).await?;
     samples[0].verify_payload(lent.bytes()?)
 }
