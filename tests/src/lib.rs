@@ -1,6 +1,8 @@
 //! Tests that span crates.
 
 pub mod c;
+#[cfg(test)]
+mod crates;
 pub mod cuda;
 pub mod nvidia;
 mod plugin;
