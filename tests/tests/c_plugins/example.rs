@@ -6,10 +6,11 @@ use kvrack_tests::{c, prompts};
 use serde_json::json;
 use tempfile::tempdir;
 
-use crate::rig::open;
+use crate::rig::{SECOND_COMPLETIONS, open};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn it_passes_the_conformance_suite() {
+    let _alone = SECOND_COMPLETIONS.lock().await;
     let folder = tempdir().unwrap();
     let plugin = Plugin::load(&c::example(folder.path()).join("libexample.so")).unwrap();
     let settings = Settings::new("example", Some(1 << 30), json!({}));

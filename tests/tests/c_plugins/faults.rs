@@ -4,7 +4,7 @@ use kvrack::{TierState, TierStatus};
 use kvrack_tests::prompts;
 use serde_json::json;
 
-use crate::rig::Rig;
+use crate::rig::{Rig, SECOND_COMPLETIONS};
 
 /// The plugin's tier, after its chunks have missed and the `cpu` tier has been seen to go on.
 async fn spares_the_cpu_tier(rig: Rig) -> TierStatus {
@@ -41,6 +41,7 @@ async fn a_wrong_length_or_an_unknown_status_misses_and_is_reported() {
 
 #[tokio::test]
 async fn of_two_completions_only_the_first_counts() {
+    let _alone = SECOND_COMPLETIONS.lock().await;
     let rig = Rig::new("COMPLETES_TWICE").await;
     assert_eq!(rig.load_from_plugin().await, 8);
     assert_eq!(rig.tier().await.last_error, None);

@@ -6,6 +6,10 @@ use kvrack::{Config, Manager, TierStatus};
 use kvrack_tests::{c, prompts};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
+use tokio::sync::Mutex;
+
+/// The conformance suite counts second completions in the whole process, so none may come beside it.
+pub(crate) static SECOND_COMPLETIONS: Mutex<()> = Mutex::const_new(());
 
 /// Opens a config file in `folder`, with a `cpu` tier of 1 MiB before any that `config` has.
 pub(crate) async fn open(folder: &Path, mut config: Value) -> kvrack::Result<Manager> {
