@@ -15,12 +15,8 @@ pub struct View(Arc<Arc<Mapping>>);
 
 impl View {
     /// Maps a segment and closes its file, so that no forked child can keep it alive.
-    pub fn new(file: OwnedFd) -> io::Result<Self> {
-        Self::with_guard(file, ())
-    }
-
-    /// As [`new`](Self::new). `guard` drops when the mapping has ended, or has failed to begin.
-    pub fn with_guard(file: OwnedFd, guard: impl Send + Sync + 'static) -> io::Result<Self> {
+    /// `guard` drops when the mapping has ended, or has failed to begin.
+    pub fn new(file: OwnedFd, guard: impl Send + Sync + 'static) -> io::Result<Self> {
         let mut mapping = Mapping::import(&file)?;
         mapping.guard = Some(Box::new(guard));
         Ok(Self(Arc::new(Arc::new(mapping))))

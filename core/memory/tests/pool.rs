@@ -99,7 +99,7 @@ async fn a_view_lends_the_pools_bytes_and_nothing_outside_its_segment() {
     let pool = pool(2 * MIB, true);
     let last = fill(&pool, MIB).await.pop().unwrap();
     let at = last.placement().unwrap();
-    let view = View::new(pool.export(at.segment).unwrap()).unwrap();
+    let view = View::new(pool.export(at.segment).unwrap(), ()).unwrap();
     // SAFETY: `last` is sealed, and outlives the loans.
     let lend = |len| unsafe { view.lend(at, len, ()) }.map(Buffer::new);
     assert!(lend(MIB).unwrap().bytes().unwrap() == last.bytes().unwrap());

@@ -13,9 +13,11 @@ use kvrack_manager::Config;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    client::greet,
+    About,
+    client::reach,
     detached::Detached,
-    report::digest,
+    digest::digest,
+    protocol::{RELEASE, Welcome},
     socket::{POLL, open_beside, prepare, try_lock},
 };
 
@@ -79,21 +81,31 @@ impl Launch<'_> {
     }
 
     async fn is_running(&self) -> Result<bool> {
-        match greet(self.socket).await {
-            Ok(server) if self.file.is_none() || server.config_digest == digest(self.config) => {
-                Ok(true)
-            }
-            Ok(server) => Err(Error::config(format!(
-                "{}: the server at {} (pid {}) runs another config, from {}; stop it, set another \
-                 server.socket, or join it by its socket",
-                self.config.origin(),
-                self.socket.display(),
-                server.pid,
-                server.config
-            ))),
+        match reach(self.socket).await {
+            Ok(greeted) => self.check_config(&greeted.welcome).map(|()| true),
             Err(error) if error.kind() == ErrorKind::Io => Ok(false),
             Err(error) => Err(error),
         }
+    }
+
+    /// An upgrade of either side must not lock engines out, so another version's is taken on trust.
+    fn check_config(&self, Welcome { server, config_digest, .. }: &Welcome) -> Result<()> {
+        if self.file.is_none() || *config_digest == digest(self.config) {
+            return Ok(());
+        }
+        let About { version, pid, config: theirs, .. } = server;
+        let (ours, socket) = (self.config.origin(), self.socket.display());
+        if version != RELEASE {
+            tracing::warn!(
+                "{ours}: the server at {socket} (pid {pid}) is kvrack {version} and this is \
+                 {RELEASE}, so their configs cannot be compared; the server's holds, from {theirs}"
+            );
+            return Ok(());
+        }
+        Err(Error::config(format!(
+            "{ours}: the server at {socket} (pid {pid}) runs another config, from {theirs}; stop \
+             it, set another server.socket, or join it by its socket"
+        )))
     }
 
     fn spawn(&self, log: File) -> Result<Detached> {

@@ -5,6 +5,7 @@
 
 mod client;
 mod detached;
+mod digest;
 mod http;
 mod launch;
 mod protocol;

@@ -35,6 +35,82 @@ fn a_client_of_version_1_stores_and_loads() {
     assert_eq!(raw.receive(), None);
 }
 
+#[test]
+fn a_client_of_version_1_asks_for_everything_else() {
+    let rig = Rig::new();
+    let (_server, chain) = (rig.serve(), prompt("m", 1));
+    let (mut raw, done) = (Raw::greet(&rig.socket(), None), json!({"done": {}}));
+    let first = json!({"start": 0, "end": 1});
+    let store = json!({"chunks": first, "chunk_bytes": CHUNK, "wait": "for_room"});
+    raw.send(1, json!({"store": store}), Some(&chain));
+    let granted = raw.ask(1, json!({"next": {"ahead": false}}), None)["granted"].take();
+    raw.send(1, json!({"commit": {"grant": granted["grants"][0]["id"]}}), None);
+    raw.send(0, json!({"unmapped": {"segment": granted["grants"][0]["segment"]}}), None);
+    raw.send(0, json!({"describe": {"fields": {"model": "m"}}}), None);
+    assert_eq!(raw.ask(1, json!({"finish": {}}), None), json!({"accepted": {"chunks": 1}}));
+    raw.send(1, json!({"end": {}}), None);
+
+    let claim = json!({"claim": {"chunks": first, "is_use": true}});
+    assert_eq!(raw.ask(2, claim, Some(&chain)), json!({"leased": {"chunks": 1}}));
+    assert_eq!(raw.ask(3, json!({"flush": {}}), None), done);
+    assert_eq!(raw.ask(4, json!({"status": {}}), None)["status"]["tiers"][0]["chunks"], 1);
+    let mut events = || raw.ask(5, json!({"events": {"snapshot": true}}), None)["events"].take();
+    assert_eq!(events()["events"][0]["event"], "snapshot");
+    let held =
+        json!({"event": "held", "tier": "cpu", "key": chain.keys()[0].to_string(), "bytes": CHUNK});
+    assert_eq!(events(), json!({"events": [held]}));
+    let generation = raw.ask(6, json!({"generation": {}}), Some(&chain));
+    assert_eq!(generation, json!({"generation": {"cleared": 0}}));
+    for scope in [json!({"tenant": [116]}), json!({"model": "m"}), json!("all")] {
+        assert_eq!(raw.ask(7, json!({"clear": {"scope": scope, "shared": false}}), None), done);
+    }
+    let mut ask_for = |body, reply: &str| {
+        raw.send(8, body, None);
+        let is_news = |it: &Value| it["progress"].is_object() || it["pool"].is_object();
+        std::iter::from_fn(|| raw.receive()).find(|it| !is_news(it)).unwrap()[reply].take()
+    };
+    assert_eq!(ask_for(json!({"verify": {}}), "verified"), json!({"tiers": []}));
+    let resize = json!({"resize": {"tier": "cpu", "capacity": 16 << 20, "patience_ms": 30_000}});
+    assert_eq!(ask_for(resize, "resized")["capacity_bytes"], 16 << 20);
+}
+
+/// Answers as a later release might, with fields, news and values that this one has never seen.
+fn act_as_a_later_server(mut raw: Raw) {
+    while let Some(message) = raw.envelope() {
+        let request = message["body"].as_object().unwrap().keys().next().unwrap();
+        let reply = match request.as_str() {
+            "hello" => json!({"welcome": {
+                "version": 1, "epoch": 1, "pool_bytes": 1, "patience_ms": 1, "later": 1,
+                "config_digest": "of other keys", "server": {"version": "99.0.0", "later": 1},
+            }}),
+            "status" => json!({"status": {
+                "hit_chunks": 7, "later": [1], "tiers": [{"state": "dreaming", "later": {}}],
+            }}),
+            "flush" => json!({"error": {"kind": "later", "message": "why", "retryable": true}}),
+            "ping" => json!({"done": {"later": 1}}),
+            _ => continue,
+        };
+        let reply = frame(message["id"].as_u64().unwrap(), &reply, &[]);
+        let _ = raw.0.write_all(&[reply, frame(0, &json!({"later": {}}), b"bytes")].concat());
+    }
+}
+
+#[tokio::test]
+async fn an_engine_joins_and_understands_a_later_server() {
+    let rig = Rig::new();
+    fs::create_dir(rig.path("run")).unwrap();
+    let listener = UnixListener::bind(rig.socket()).unwrap();
+    thread::spawn(move || {
+        listener.incoming().take(2).for_each(|stream| act_as_a_later_server(Raw(stream.unwrap())));
+    });
+    assert_eq!(kvrack::ensure_server(&[], Some(&rig.path("kv.yaml"))).await, Ok(rig.socket()));
+    let client = rig.connect().await;
+    let status = client.status().await.unwrap();
+    assert_eq!((status.hit_chunks, status.tiers[0].state), (7, kvrack::TierState::Bypassed));
+    let error = client.flush().await.unwrap_err();
+    assert!(error.to_string() == "why" && error.is_retryable(), "{error}");
+}
+
 #[tokio::test]
 async fn garbage_and_oversize_messages_get_an_error_and_harm_no_other_client() {
     let rig = Rig::new();

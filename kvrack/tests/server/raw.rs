@@ -48,13 +48,18 @@ impl Raw {
         self.0.write_all(&frame(id, &body, &chain.map(encode).unwrap_or_default())).unwrap();
     }
 
-    /// The body of the next message that is not a segment, or `None` after a hang-up.
-    pub(crate) fn receive(&mut self) -> Option<Value> {
+    /// The JSON of the next message, which has no bytes after that, or `None` after a hang-up.
+    pub(crate) fn envelope(&mut self) -> Option<Value> {
         let mut header = [[0; 4]; 2];
         self.0.read_exact(header.as_flattened_mut()).ok()?;
         let mut head = vec![0; u32::from_le_bytes(header[0]) as usize];
         self.0.read_exact(&mut head).unwrap();
-        let body = serde_json::from_slice::<Value>(&head).unwrap()["body"].take();
+        Some(serde_json::from_slice(&head).unwrap())
+    }
+
+    /// The body of the next message that is not a segment.
+    pub(crate) fn receive(&mut self) -> Option<Value> {
+        let body = self.envelope()?["body"].take();
         if body["segment"].is_object() { self.receive() } else { Some(body) }
     }
 
@@ -66,7 +71,7 @@ impl Raw {
     /// Opens store 1, and gives the number of a grant to its only slot.
     pub(crate) fn take_slot(&mut self, chain: &Chain) -> Value {
         let store =
-            json!({"chunks": {"start": 0, "end": 1}, "chunk_bytes": CHUNK, "wait": "Never"});
+            json!({"chunks": {"start": 0, "end": 1}, "chunk_bytes": CHUNK, "wait": "never"});
         self.send(1, json!({"store": store}), Some(chain));
         self.ask(1, json!({"next": {"ahead": false}}), None)["granted"]["grants"][0]["id"].take()
     }

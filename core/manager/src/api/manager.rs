@@ -10,6 +10,7 @@ use crate::{Builder, Chain, Config, Lease, Resized, Status, Verified, Wait, serv
 
 /// What a [`clear`](Manager::clear) takes.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Scope {
     /// Everything.

@@ -9,6 +9,7 @@ use crate::service::Storing;
 
 /// What a store does when tiers are behind with their writes, or the pool is full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Wait {
     /// It waits, for each chunk at most as long as the longest timeout of a tier.

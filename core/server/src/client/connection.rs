@@ -184,7 +184,7 @@ impl Open {
     fn map(&mut self, segment: u64, file: Option<OwnedFd>) {
         let lost = || std::io::Error::other("there is no descriptor for it; raise ulimit -n");
         let mapped = Mapped { outbox: Arc::downgrade(&self.holder.outbox), segment };
-        match file.ok_or_else(lost).and_then(|file| View::with_guard(file, mapped)) {
+        match file.ok_or_else(lost).and_then(|file| View::new(file, mapped)) {
             Ok(view) => {
                 self.segments.insert(segment, view.clone());
                 tokio::task::spawn_blocking(move || view.warm());

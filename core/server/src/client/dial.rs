@@ -1,12 +1,6 @@
 //! Connects and greets.
 
-use std::{
-    io,
-    os::fd::OwnedFd,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, os::fd::OwnedFd, path::Path, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Result};
 use rustix::process::{PidfdFlags, geteuid, getpid, pidfd_open};
@@ -21,20 +15,20 @@ use crate::{
 const GREETING_TIME: Duration = Duration::from_secs(3);
 
 /// A socket on which a server has welcomed this process.
-pub(super) struct Greeted {
+pub(crate) struct Greeted {
     pub(super) outbox: Arc<Outbox>,
     pub(super) inbox: Inbox,
-    welcome: Welcome,
+    pub(crate) welcome: Welcome,
     lifeline: Option<OwnedFd>,
 }
 
-/// The error's kind is [`ErrorKind::Io`] if there is no server, so that starting one may help.
-pub(super) async fn dial(socket: PathBuf) -> Result<Arc<Connection>> {
-    let Greeted { outbox, inbox, welcome, lifeline } = reach(&socket).await?;
+pub(super) async fn dial(socket: &Path) -> Result<Arc<Connection>> {
+    let Greeted { outbox, inbox, welcome, lifeline } = reach(socket).await?;
     Ok(Connection::start(outbox, inbox, welcome, lifeline))
 }
 
-pub(super) async fn reach(socket: &Path) -> Result<Greeted> {
+/// The error's kind is [`ErrorKind::Io`] if there is no server, so that starting one may help.
+pub(crate) async fn reach(socket: &Path) -> Result<Greeted> {
     check_path(socket)?;
     let greeted = timeout(GREETING_TIME, greet(socket)).await;
     greeted.unwrap_or_else(|_| Err(silent())).map_err(|error| error.context(socket.display()))

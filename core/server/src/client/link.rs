@@ -31,7 +31,7 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) async fn new(socket: &Path) -> Result<Arc<Self>> {
-        let connection = Mutex::new(Some(dial(socket.to_owned()).await?));
+        let connection = Mutex::new(Some(dial(socket).await?));
         let (socket, process, runtime) =
             (path::absolute(socket)?, process::id(), Handle::current());
         let (setback, unflushed) = Default::default();
@@ -69,7 +69,7 @@ impl Link {
         } else if let Some((_, error)) = setback.as_ref().filter(|(at, _)| at.elapsed() < PAUSE) {
             return Err(error.clone());
         }
-        let connection = dial(self.socket.clone()).await.inspect_err(|error| {
+        let connection = dial(&self.socket).await.inspect_err(|error| {
             if error.kind() != ErrorKind::Io {
                 tracing::warn!("cannot reconnect: {error}");
                 *setback = Some((Instant::now(), error.clone()));

@@ -18,6 +18,7 @@ use kvrack_manager::{
     service::{self, Generation, Leased, Service, Storing},
 };
 
+pub(crate) use self::dial::reach;
 pub use self::follower::Follower;
 use self::{
     exchange::{Answer, Exchange, PROMPT},
@@ -25,7 +26,7 @@ use self::{
     transfer::{Lease, Store},
 };
 use crate::{
-    About, Report,
+    Report,
     protocol::{Reply, Request, millis},
 };
 
@@ -43,11 +44,6 @@ pub async fn connect(socket: impl AsRef<Path>) -> Result<Manager> {
 /// The state of the server at `socket`, and of its clients.
 pub async fn inspect(socket: impl AsRef<Path>) -> Result<Report> {
     Client::new(socket.as_ref()).await?.report().await
-}
-
-/// Which server listens at `socket`.
-pub(crate) async fn greet(socket: &Path) -> Result<About> {
-    Ok(Client::new(socket).await?.0.connection().await?.welcome.server.clone())
 }
 
 struct Client(Arc<Link>);

@@ -14,7 +14,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFl
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::{io::Interest, net::UnixStream};
 
-use super::{Envelope, HEADER, MAX_MESSAGE, oversize};
+use super::{Envelope, HEADER, MAX_MESSAGE, RELEASE, oversize};
 
 /// The buffer's size at rest. It grows with the bytes that arrive, never with what a header claims.
 const BUFFER: usize = 64 << 10;
@@ -80,8 +80,7 @@ impl Inbox {
                     serde_json::from_slice(head).map_err(|error| {
                         Error::input(brief(&error)).context("not kvrack's protocol")
                     })?;
-                let version = env!("CARGO_PKG_VERSION");
-                let why = format!("kvrack {version} knows no such message: {}", brief(&unknown));
+                let why = format!("kvrack {RELEASE} knows no such message: {}", brief(&unknown));
                 (envelope.id, Err(Error::new(ErrorKind::Unsupported, why)))
             }
         };

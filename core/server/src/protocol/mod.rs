@@ -1,5 +1,6 @@
 //! The messages. Old clients must keep working, so none is ever renamed or removed, and a field
-//! that is added has a default.
+//! that is added has a default. A new reply, kind of event or form of a chain needs a new version,
+//! and goes only to a peer that has agreed on that.
 //!
 //! A client opens an exchange by sending a request under a new number, and [ends](Request::End) it
 //! when it has no more use for it. Replies carry that number, and come in any order.
@@ -20,6 +21,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::report::{About, Fields, Report};
 
+/// This release of kvrack. It is for people, and [`VERSIONS`] for peers.
+pub(crate) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 pub(crate) const VERSIONS: RangeInclusive<u32> = 1..=1;
 const MAX_MESSAGE: usize = 128 << 20;
 /// The lengths of a message's JSON and of the bytes after it, as little-endian `u32`s.
@@ -47,7 +50,6 @@ pub(crate) enum Request {
     Lookup {},
     Claim {
         chunks: Range<usize>,
-        #[serde(default)]
         is_use: bool,
     },
     /// Has no reply. A refusal is the reply to `Finish`.
@@ -69,7 +71,6 @@ pub(crate) enum Request {
     Flush {},
     Clear {
         scope: Scope,
-        #[serde(default)]
         shared: bool,
     },
     Resize {
@@ -159,6 +160,9 @@ pub(crate) struct Welcome {
     /// The longest that the server takes over a `Next`.
     pub(crate) patience_ms: u64,
     pub(crate) server: About,
+    /// Comparable only within one version of kvrack.
+    #[serde(default)]
+    pub(crate) config_digest: String,
 }
 
 #[derive(Serialize, Deserialize)]

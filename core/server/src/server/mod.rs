@@ -3,26 +3,24 @@
 mod account;
 mod budget;
 mod exchanges;
+mod host;
 mod peer;
 mod recorder;
 mod session;
 mod transfer;
 
-use std::{collections::BTreeMap, pin::pin, process, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use kvrack_lock::Mutex;
-use kvrack_manager::{Config, Manager, Status, service};
-use kvrack_memory::Pool;
+use kvrack_manager::{Config, Manager, Status};
 use tokio::{
     net::UnixListener,
-    sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
 
-use self::{account::Account, budget::Limits, recorder::Recorder};
-use crate::{About, Report, Socket, report::digest};
+pub(crate) use self::host::Host;
+use crate::{About, Socket};
 
 /// How long to stop accepting when the process has no descriptor left.
 pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -36,53 +34,10 @@ pub struct Server {
     flush_limit: Duration,
 }
 
-/// What all sessions share.
-pub(crate) struct Host {
-    manager: Manager,
-    pool: Pool,
-    about: About,
-    limits: Limits,
-    recorder: Option<Recorder>,
-    /// The longest timeout of a tier.
-    patience: Duration,
-    tiers: u32,
-    accounts: Mutex<BTreeMap<u64, Arc<Account>>>,
-    connected: watch::Sender<usize>,
-    /// Held from the start of a flush until every account knows how it went.
-    flushing: tokio::sync::Mutex<()>,
-}
-
 impl Server {
     /// Listens for the clients of `manager`, which was opened in this process from `config`.
     pub fn new(socket: Socket, manager: Manager, config: &Config) -> Result<Self> {
-        let pool = (service::of(&manager).pool().cloned())
-            .ok_or_else(|| Error::input("a client of one server cannot be served by another"))?;
-        let limits = Limits { pool: pool.clone(), staging: config.pool.staging };
-        let about = About {
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: process::id(),
-            socket: socket.path().display().to_string(),
-            http: socket.http.as_ref().map(|http| http.address),
-            config: if config.file.is_some() {
-                config.origin()
-            } else {
-                "the default config".into()
-            },
-            config_digest: digest(config),
-            grant_cap_bytes: limits.cap(),
-        };
-        let host = Arc::new(Host {
-            manager,
-            pool,
-            about,
-            limits,
-            recorder: config.server.record.as_deref().map(Recorder::open).transpose()?,
-            patience: config.tiers.iter().map(|tier| tier.timeout).max().unwrap_or_default(),
-            tiers: config.tiers.len() as u32,
-            accounts: Mutex::default(),
-            connected: watch::Sender::new(0),
-            flushing: ().into(),
-        });
+        let host = Arc::new(Host::new(&socket, manager, config)?);
         let listener = socket.listen()?;
         socket.http.iter().for_each(|http| http.source.started(host.clone()));
         Ok(Self { host, socket, listener, idle_limit: None, flush_limit: Duration::MAX })
@@ -138,43 +93,6 @@ impl Server {
             let message = format!("the flush did not end in {flush_limit:?}, so chunks were lost");
             Err(Error::new(ErrorKind::Timeout, message))
         })
-    }
-}
-
-impl Host {
-    fn about(&self) -> About {
-        About { grant_cap_bytes: self.limits.cap(), ..self.about.clone() }
-    }
-
-    async fn idle(&self, limit: Option<Duration>) {
-        let Some(limit) = limit else { return std::future::pending().await };
-        let mut connected = self.connected.subscribe();
-        loop {
-            let _ = connected.wait_for(|clients| *clients == 0).await;
-            if timeout(limit, connected.changed()).await.is_err() {
-                return;
-            }
-        }
-    }
-
-    /// The manager tells only one flush of a loss, and the chunks may be any client's.
-    async fn flush(&self, asker: &Account) -> Result<()> {
-        let _alone = self.flushing.lock().await;
-        let flushed = self.manager.flush().await;
-        if let Err(loss) = &flushed {
-            self.accounts.lock().values().for_each(|account| account.note_loss(loss));
-        }
-        flushed.and(asker.take_loss().map_or(Ok(()), Err))
-    }
-
-    pub(crate) async fn report(&self, asker: Option<u64>) -> Result<Report> {
-        let mut status = self.manager.status().await?;
-        // A client's device memory is out of this process's reach.
-        status.tiers.iter_mut().for_each(|tier| tier.direct = tier.direct.and(Some(false)));
-        let accounts = self.accounts.lock();
-        let others = accounts.iter().filter(|(number, _)| Some(**number) != asker);
-        let clients = others.map(|(_, account)| account.status()).collect();
-        Ok(Report { server: self.about(), status, clients })
     }
 }
 

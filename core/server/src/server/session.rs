@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     ClientStatus,
-    protocol::{Inbox, NO_EXCHANGE, Outbox, Reply, Request, VERSIONS, Welcome, millis, mismatch},
+    protocol::{Inbox, NO_EXCHANGE, Outbox, Reply, Request, VERSIONS, Welcome, mismatch},
 };
 
 const GREETING_TIME: Duration = Duration::from_secs(10);
@@ -91,16 +91,7 @@ async fn greet(host: &Host, inbox: &mut Inbox) -> Option<(u64, Result<Welcome>)>
     if !theirs.contains(&version) || !VERSIONS.contains(&version) {
         return Some((message.id, Err(mismatch(&theirs, &VERSIONS))));
     }
-    // A chunk may wait at the cap, and before and after that for memory and a read in each tier.
-    let patience = host.patience.saturating_mul(1 + 4 * host.tiers);
-    let welcome = Welcome {
-        version,
-        epoch: host.pool.epoch(),
-        pool_bytes: host.pool.capacity(),
-        patience_ms: millis(patience),
-        server: host.about(),
-    };
-    Some((message.id, Ok(welcome)))
+    Some((message.id, Ok(host.welcome(version))))
 }
 
 /// Serves until the connection ends, and says whether the client said goodbye.

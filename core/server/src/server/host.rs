@@ -1,0 +1,111 @@
+//! What all sessions share: the manager, and the accounts of its clients.
+
+use std::{collections::BTreeMap, process, sync::Arc, time::Duration};
+
+use kvrack_backend::{Error, Result};
+use kvrack_lock::Mutex;
+use kvrack_manager::{Config, Manager, service};
+use kvrack_memory::Pool;
+use tokio::{sync::watch, time::timeout};
+
+use super::{account::Account, budget::Limits, recorder::Recorder};
+use crate::{
+    About, Report, Socket,
+    digest::digest,
+    protocol::{RELEASE, Welcome, millis},
+};
+
+pub(crate) struct Host {
+    pub(super) manager: Manager,
+    pub(super) pool: Pool,
+    pub(super) about: About,
+    pub(super) limits: Limits,
+    pub(super) recorder: Option<Recorder>,
+    /// The longest timeout of a tier.
+    pub(super) patience: Duration,
+    pub(super) accounts: Mutex<BTreeMap<u64, Arc<Account>>>,
+    pub(super) connected: watch::Sender<usize>,
+    tiers: u32,
+    config_digest: String,
+    /// Held from the start of a flush until every account knows how it went.
+    flushing: tokio::sync::Mutex<()>,
+}
+
+impl Host {
+    pub(super) fn new(socket: &Socket, manager: Manager, config: &Config) -> Result<Self> {
+        let pool = (service::of(&manager).pool().cloned())
+            .ok_or_else(|| Error::input("a client of one server cannot be served by another"))?;
+        let limits = Limits { pool: pool.clone(), staging: config.pool.staging };
+        let about = About {
+            version: RELEASE.into(),
+            pid: process::id(),
+            socket: socket.path().display().to_string(),
+            http: socket.http.as_ref().map(|http| http.address),
+            config: config.file.as_ref().map_or("the default config".into(), |_| config.origin()),
+            grant_cap_bytes: limits.cap(),
+        };
+        Ok(Self {
+            manager,
+            pool,
+            about,
+            limits,
+            recorder: config.server.record.as_deref().map(Recorder::open).transpose()?,
+            patience: config.tiers.iter().map(|tier| tier.timeout).max().unwrap_or_default(),
+            accounts: Mutex::default(),
+            connected: watch::Sender::new(0),
+            tiers: config.tiers.len() as u32,
+            config_digest: digest(config),
+            flushing: ().into(),
+        })
+    }
+
+    /// For a client that speaks this `version` of the protocol.
+    pub(super) fn welcome(&self, version: u32) -> Welcome {
+        // A chunk may wait at the cap, and before and after that for memory and a read in each tier.
+        let patience = self.patience.saturating_mul(1 + 4 * self.tiers);
+        Welcome {
+            version,
+            epoch: self.pool.epoch(),
+            pool_bytes: self.pool.capacity(),
+            patience_ms: millis(patience),
+            server: self.about(),
+            config_digest: self.config_digest.clone(),
+        }
+    }
+
+    fn about(&self) -> About {
+        About { grant_cap_bytes: self.limits.cap(), ..self.about.clone() }
+    }
+
+    /// Resolves once there has been no client for `limit`.
+    pub(super) async fn idle(&self, limit: Option<Duration>) {
+        let Some(limit) = limit else { return std::future::pending().await };
+        let mut connected = self.connected.subscribe();
+        loop {
+            let _ = connected.wait_for(|clients| *clients == 0).await;
+            if timeout(limit, connected.changed()).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// The manager tells only one flush of a loss, and the chunks may be any client's.
+    pub(super) async fn flush(&self, asker: &Account) -> Result<()> {
+        let _alone = self.flushing.lock().await;
+        let flushed = self.manager.flush().await;
+        if let Err(loss) = &flushed {
+            self.accounts.lock().values().for_each(|account| account.note_loss(loss));
+        }
+        flushed.and(asker.take_loss().map_or(Ok(()), Err))
+    }
+
+    pub(crate) async fn report(&self, asker: Option<u64>) -> Result<Report> {
+        let mut status = self.manager.status().await?;
+        // A client's device memory is out of this process's reach.
+        status.tiers.iter_mut().for_each(|tier| tier.direct = tier.direct.and(Some(false)));
+        let accounts = self.accounts.lock();
+        let others = accounts.iter().filter(|(number, _)| Some(**number) != asker);
+        let clients = others.map(|(_, account)| account.status()).collect();
+        Ok(Report { server: self.about(), status, clients })
+    }
+}
