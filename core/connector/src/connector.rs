@@ -64,6 +64,7 @@ impl Connector {
     }
 
     /// What large copies use on this CPU: `avx512`, `avx2` or `portable`.
+    #[doc(hidden)]
     pub fn instruction_set(&self) -> &'static str {
         self.copier.instruction_set()
     }

@@ -40,6 +40,8 @@ mod layout;
 mod memory;
 
 pub use connector::Connector;
+#[doc(hidden)]
+pub use gpu::DummyEngine;
 pub use keeper::PrefixKeeper;
 pub use layout::Layout;
 pub use memory::PagedMemory;

@@ -12,7 +12,7 @@ use rustix::{
 
 use crate::{
     elastic::reservation::Reservation,
-    placement::{HUGE_PAGE, Pages},
+    placement::{HUGE_PAGE, Paging},
 };
 
 const HUGE: usize = HUGE_PAGE as usize;
@@ -25,17 +25,17 @@ pub(crate) struct Mapping {
 
 impl Mapping {
     /// Blocks until every page is there, so that no copy into it ever waits for a fault.
-    pub(crate) fn new(len: usize, pages: &Pages) -> io::Result<(Self, OwnedFd)> {
-        let huge = || Self::create(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, pages);
-        match pages.huge.then(huge) {
+    pub(crate) fn new(len: usize, paging: &Paging) -> io::Result<(Self, OwnedFd)> {
+        let huge = || Self::create(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, paging);
+        match paging.huge.then(huge) {
             Some(Ok(made)) => Ok(made),
             Some(Err(error)) => {
                 tracing::warn!(
                     "pool: a segment gets ordinary pages in place of huge ones: {error}"
                 );
-                Self::create(len, MemfdFlags::empty(), pages)
+                Self::create(len, MemfdFlags::empty(), paging)
             }
-            None => Self::create(len, MemfdFlags::empty(), pages),
+            None => Self::create(len, MemfdFlags::empty(), paging),
         }
     }
 
@@ -74,14 +74,14 @@ impl Mapping {
         self.addresses.len()
     }
 
-    fn create(len: usize, flags: MemfdFlags, pages: &Pages) -> io::Result<(Self, OwnedFd)> {
+    fn create(len: usize, flags: MemfdFlags, paging: &Paging) -> io::Result<(Self, OwnedFd)> {
         let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = fs::memfd_create("kvrack-pool", flags)?;
         fs::ftruncate(&file, len as u64)?;
         // No process that is given the file can then shrink it under the others.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let mapping = Self::map(&file, len)?;
-        mapping.place(&file, pages)?;
+        mapping.place(&file, paging)?;
         Ok((mapping, file))
     }
 
@@ -99,11 +99,11 @@ impl Mapping {
         Ok(mapping)
     }
 
-    fn place(&self, file: &OwnedFd, pages: &Pages) -> io::Result<()> {
-        if let Err(error) = self.spread_over(&pages.nodes) {
-            tracing::warn!("pool: a segment cannot be placed on nodes {:?}: {error}", pages.nodes);
+    fn place(&self, file: &OwnedFd, paging: &Paging) -> io::Result<()> {
+        if let Err(error) = self.spread_over(&paging.nodes) {
+            tracing::warn!("pool: a segment cannot be placed on nodes {:?}: {error}", paging.nodes);
         }
-        if pages.transparent {
+        if paging.transparent {
             self.collapse();
         }
         match self.advise(Advice::LinuxPopulateWrite) {

@@ -21,7 +21,7 @@ pub enum Numa {
 
 /// The pool's options, resolved against this machine.
 #[derive(Clone, Debug)]
-pub(crate) struct Pages {
+pub(crate) struct Paging {
     /// Whether to ask for reserved huge pages before ordinary ones.
     pub(crate) huge: bool,
     /// Whether the config demands them.
@@ -32,7 +32,7 @@ pub(crate) struct Pages {
     pub(crate) nodes: Vec<u32>,
 }
 
-impl Pages {
+impl Paging {
     pub(crate) fn resolve(hugepages: Option<bool>, numa: Numa, capacity: u64) -> Result<Self> {
         let present = nodes();
         let nodes = match numa {
@@ -45,13 +45,13 @@ impl Pages {
                 )));
             }
         };
-        let pages = Self {
+        let paging = Self {
             huge: hugepages.unwrap_or_else(|| free_huge_pages() > 0),
             demands_huge: hugepages == Some(true),
             transparent: hugepages != Some(false),
             nodes,
         };
-        pages.check_free(capacity).map(|()| pages)
+        paging.check_free(capacity).map(|()| paging)
     }
 
     /// Fails if huge pages are demanded, and too few are free for `bytes`.

@@ -18,9 +18,9 @@ use tokio::{
 use crate::{
     Numa,
     block::{Block, Segment},
-    elastic::{self, PageBudget},
+    elastic::{PageBudget, Pages},
     mapping::Mapping,
-    placement::{HUGE_PAGE, Pages},
+    placement::{HUGE_PAGE, Paging},
     space::{Space, padded},
 };
 
@@ -76,7 +76,7 @@ pub struct Pool(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     epoch: u64,
     preallocates: bool,
-    pub(crate) pages: Pages,
+    pub(crate) paging: Paging,
     runtime: Handle,
     pub(crate) state: Mutex<State>,
     pub(crate) changed: Notify,
@@ -96,8 +96,8 @@ pub(crate) struct State {
 impl Pool {
     /// A pool that grows on the blocking threads of `runtime`. It blocks while it preallocates.
     pub fn new(options: &PoolOptions, runtime: Handle) -> Result<Self> {
-        let pages = Pages::resolve(options.hugepages, options.numa, options.capacity)?;
-        let granule = pages.granule() as usize;
+        let paging = Paging::resolve(options.hugepages, options.numa, options.capacity)?;
+        let granule = paging.granule() as usize;
         let space =
             Space::new(PageBudget::with_page_size(options.capacity as usize / granule, granule)?);
         let state =
@@ -105,7 +105,7 @@ impl Pool {
         let shared = Arc::new(Shared {
             epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
             preallocates: options.preallocate,
-            pages,
+            paging,
             runtime,
             state: Mutex::new(state),
             changed: Notify::new(),
@@ -184,7 +184,7 @@ impl Pool {
 }
 
 impl State {
-    fn claim(&mut self, bytes: u64) -> Option<elastic::Pages> {
+    fn claim(&mut self, bytes: u64) -> Option<Pages> {
         self.space.claim(bytes).inspect(|_| self.coming += 1)
     }
 }
@@ -198,7 +198,7 @@ impl Shared {
     /// A whole number of buffers, since a cache's chunks are nearly all of one size.
     fn segment_len(&self, state: &State, buffer: u64) -> u64 {
         let target = (state.space.capacity() / SEGMENTS).clamp(HUGE_PAGE, MAX_SEGMENT);
-        ((target / buffer).max(1) * buffer).next_multiple_of(self.pages.granule())
+        ((target / buffer).max(1) * buffer).next_multiple_of(self.paging.granule())
     }
 
     /// The blocking work that maps a segment for buffers of this size. If it is `needed`, empty
@@ -246,13 +246,13 @@ impl Shared {
         Ok(())
     }
 
-    fn len_of(&self, pages: &elastic::Pages) -> u64 {
-        pages.count() as u64 * self.pages.granule()
+    fn len_of(&self, pages: &Pages) -> u64 {
+        pages.count() as u64 * self.paging.granule()
     }
 
     /// Maps a segment that has been [claimed](State::claim).
-    fn add_segment(self: &Arc<Self>, pages: elastic::Pages) -> io::Result<()> {
-        let made = Mapping::new(self.len_of(&pages) as usize, &self.pages);
+    fn add_segment(self: &Arc<Self>, pages: Pages) -> io::Result<()> {
+        let made = Mapping::new(self.len_of(&pages) as usize, &self.paging);
         let mut state = self.state.lock();
         state.coming -= 1;
         state.refused_at = made.is_err().then(Instant::now);

@@ -16,9 +16,9 @@ impl Pool {
     /// and call [`sweep`](Self::sweep) until that is done.
     pub fn resize(&self, capacity: u64) -> Result<()> {
         let before = self.usage();
-        let capacity = capacity - capacity % self.0.pages.granule();
+        let capacity = capacity - capacity % self.0.paging.granule();
         if capacity > before.capacity {
-            self.0.pages.check_free(capacity.saturating_sub(before.mapped))?;
+            self.0.paging.check_free(capacity.saturating_sub(before.mapped))?;
         }
         self.set_capacity(capacity);
         if capacity > before.capacity

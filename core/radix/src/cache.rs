@@ -70,6 +70,7 @@ impl PrefixCache {
     }
 
     /// How many records the tree has. The manager may have evicted some of them since.
+    #[doc(hidden)]
     pub fn records(&self) -> usize {
         self.0.forest.lock().records()
     }

@@ -11,7 +11,6 @@
 //! - The engine reuses no block that [`Scheduler::take_pins`] holds. So a save goes on through a
 //!   preemption or an abort, and no step waits for it.
 
-mod dummy;
 mod fingerprint;
 mod geometry;
 mod group;
@@ -22,10 +21,9 @@ mod prompt;
 mod ranks;
 mod scheduler;
 mod shared;
+mod views;
 mod worker;
 
-#[doc(hidden)]
-pub use dummy::DummyEngine;
 pub use fingerprint::fingerprint;
 pub use geometry::{Boundary, Geometry};
 pub use group::{Group, Kind, NULL_BLOCK};
@@ -34,5 +32,6 @@ pub use plan::{Plan, Report};
 pub use prompt::{Input, Prompt};
 pub use ranks::Ranks;
 pub use scheduler::Scheduler;
-pub use shared::{LayerView, SharedMemory};
+pub use shared::SharedMemory;
+pub use views::LayerView;
 pub use worker::{Finished, Worker};

@@ -4,6 +4,7 @@
 //! a thread of the [device](device), and gets the buffer back once the copy has ended.
 
 mod device;
+mod dummy;
 mod flight;
 mod pins;
 mod staging;
@@ -15,6 +16,7 @@ use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_cuda::{Cause, DevicePages, Event};
 
 use self::device::Gpu;
+pub use self::dummy::DummyEngine;
 pub(crate) use self::{pins::wait_for_pinning, transfer::Transfer};
 use crate::Layout;
 

@@ -156,7 +156,7 @@ impl Pages {
     }
 
     /// Moves `count` of them, or all if there are fewer, to a holder of their own.
-    pub fn split(&mut self, count: usize) -> Self {
+    pub(super) fn split(&mut self, count: usize) -> Self {
         let count = count.min(self.count);
         self.count -= count;
         Self { budget: self.budget.clone(), count }

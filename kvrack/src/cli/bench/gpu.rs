@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use kvrack_backend::{Error, Result, show_size};
-use kvrack_connector::{Connector, Layout, engine::DummyEngine};
+use kvrack_connector::{Connector, DummyEngine, Layout};
 use kvrack_manager::{Namespace, Scope, Wait};
 use serde_json::json;
 use tokio::sync::Mutex;
