@@ -7,7 +7,7 @@ use kvrack_backend::Result;
 use kvrack_manager::Scope;
 use serde::Serialize;
 
-use super::{output, serve::Place};
+use super::{output, place::Place};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -4,7 +4,7 @@ use kvrack_backend::Result;
 use kvrack_manager::service::{Notice, Placement};
 use kvrack_server::Follower;
 
-use super::{output, serve::Place};
+use super::{output, place::Place};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -10,6 +10,7 @@ mod import;
 mod interrupt;
 mod logs;
 mod output;
+mod place;
 mod plan;
 mod plugin;
 mod progress;
@@ -50,7 +51,7 @@ enum Command {
     /// Run the cache that every engine on this host shares
     Serve(serve::Args),
     /// Show a running server's tiers, pool and clients
-    Status(serve::Place),
+    Status(place::Place),
     /// Print what a running server holds, and then each store and removal
     Events(events::Args),
     /// Drop a running server's chunks: all, one model's or one tenant's
@@ -66,7 +67,7 @@ enum Command {
     /// Print the config that matches an LMCache one
     ImportLmcache(import::Args),
     /// Read every stored chunk, and drop those that are damaged
-    Verify(verify::Args),
+    Verify(place::ConfigFile),
     /// List the backends and plugins, or hold them to their contract
     #[command(subcommand)]
     Plugin(plugin::Command),
@@ -106,7 +107,7 @@ fn run(Cli { command, json }: Cli) -> Result<()> {
             Command::Plan(args) => plan::run(&args, json),
             Command::Check(args) => check::run(args, json).await,
             Command::ImportLmcache(args) => import::run(&args, json),
-            Command::Verify(args) => verify::run(args, json).await,
+            Command::Verify(file) => verify::run(&file, json).await,
             Command::Plugin(command) => plugin::run(command, json).await,
             Command::Bench(args) => bench::run(args, json).await,
             Command::Completions(args) => completions::run(&args),

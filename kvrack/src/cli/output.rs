@@ -17,7 +17,8 @@ pub(super) fn report(result: &(impl Serialize + Display), json: bool) -> Result<
     if !json {
         return print(&result.to_string());
     }
-    print(&(serde_json::to_string_pretty(result).map_err(no_json)? + "\n"))
+    let text = serde_json::to_string_pretty(result).map_err(no_json)?;
+    print(&text.lines().map(|line| plain_json(line) + "\n").collect::<String>())
 }
 
 /// One item of a stream of JSON.

@@ -6,7 +6,7 @@ use kvrack_backend::{Error, ErrorKind, Result, parse_size, show_size};
 use kvrack_manager::Resized;
 use serde::Serialize;
 
-use super::{output, progress::Progress, serve::Place};
+use super::{output, place::Place, progress::Progress};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -1,14 +1,14 @@
 //! `kvrack serve`: one manager for every engine on the host.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{fmt, time::Duration};
 
 use kvrack_backend::Result;
-use kvrack_manager::{Config, config::http_address};
+use kvrack_manager::config::http_address;
 use kvrack_server::{About, Server, Socket};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 
-use super::{interrupt::Interrupt, logs, output, systemd};
+use super::{interrupt::Interrupt, logs, output, place::Place, systemd};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -23,33 +23,6 @@ pub(super) struct Args {
     /// The longest that the flush at the end may take
     #[arg(long, value_name = "TIME", default_value = "25s")]
     flush_timeout: humantime::Duration,
-}
-
-/// The arguments that say which server is meant.
-#[derive(clap::Args)]
-pub(super) struct Place {
-    /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
-    #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The server's socket [default: the config's server.socket]
-    #[arg(long, short, value_name = "PATH")]
-    socket: Option<PathBuf>,
-}
-
-impl Place {
-    /// With `--socket` no config is read, so it works where there is none.
-    pub(super) fn socket(self) -> Result<PathBuf> {
-        match self.socket {
-            Some(socket) => Ok(socket),
-            None => Ok(self.config()?.server.socket),
-        }
-    }
-
-    fn config(self) -> Result<Config> {
-        let mut config = Config::load(self.config.as_deref())?;
-        config.server.socket = self.socket.unwrap_or(config.server.socket);
-        Ok(config)
-    }
 }
 
 #[derive(Serialize)]

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::{
     output::{self, count, percent, plain},
-    serve::Place,
+    place::Place,
     table::Table,
 };
 
@@ -69,10 +69,7 @@ impl fmt::Display for Shown {
 fn summary(Report { server, status, clients, .. }: &Report) -> Table {
     let about = format!("kvrack {}, pid {}, at {}", server.version, server.pid, server.socket);
     let mut table = Table::new(&["server", &about], &[]);
-    // An older server counts neither its time nor tokens.
-    if status.uptime_seconds > 0.0 {
-        table.row(["up", &roughly(status.uptime_seconds)]);
-    }
+    table.row(["up", &roughly(status.uptime_seconds)]);
     table.row(["config", &server.config]);
     if let Some(address) = server.http {
         table.row(["page", &format!("http://{address}/")]);

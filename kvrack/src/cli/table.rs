@@ -30,9 +30,11 @@ impl Table {
 
 impl Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let columns = self.rows.iter().map(Vec::len).max().unwrap_or(0);
+        let widths: Vec<_> = (0..columns).map(|column| self.width(column)).collect();
         for row in &self.rows {
             let pad = |(column, cell): (usize, &String)| {
-                let gap = " ".repeat(self.width(column) - cell.width());
+                let gap = " ".repeat(widths[column] - cell.width());
                 if column < self.text_columns { format!("{cell}{gap}") } else { gap + cell }
             };
             let cells: Vec<String> = row.iter().enumerate().map(pad).collect();

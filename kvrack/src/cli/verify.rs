@@ -1,25 +1,19 @@
 //! `kvrack verify`: reads every stored chunk against its checksum.
 
-use std::{fmt, path::PathBuf};
+use std::fmt;
 
 use kvrack_backend::{Result, show_size};
-use kvrack_manager::{Config, Verified};
+use kvrack_manager::Verified;
 use serde::Serialize;
 
 use super::{
     damaged, gravest,
     interrupt::Interrupt,
     output::{self, count},
+    place::ConfigFile,
     progress::Progress,
     table::Table,
 };
-
-#[derive(clap::Args)]
-pub(super) struct Args {
-    /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
-    #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
-}
 
 #[derive(Serialize)]
 struct Report {
@@ -28,9 +22,8 @@ struct Report {
     tiers: Vec<Verified>,
 }
 
-pub(super) async fn run(args: Args, json: bool) -> Result<()> {
-    let config = Config::load(args.config.as_deref())?;
-    let manager = super::open(crate::builder(config)).await?;
+pub(super) async fn run(file: &ConfigFile, json: bool) -> Result<()> {
+    let manager = super::open(crate::builder(file.load()?)).await?;
     let mut interrupt = Interrupt::listen()?;
     let mut progress = Progress::new("verifying");
     let verify = manager.verify(move |done, total| {

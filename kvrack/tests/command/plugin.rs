@@ -48,7 +48,7 @@ fn assert_fails(command: &mut Command, check: &str, problem: &str) -> usize {
 fn a_sound_library_passes_every_check_with_no_config() {
     let report = with_plugin().run("plugin test libkvrack_broken.so --json").ok().json();
     let tier = &report["tiers"][0];
-    assert_eq!((&report["failed"], checks(&tier["skipped"])), (&json!(0), vec!["lend"]));
+    assert_eq!((&report["failed"], checks(&tier["skipped"])), (&json!(0), vec!["peek"]));
     assert!(!tier["notes"].to_string().contains("large_record"), "{tier:#}");
 }
 
@@ -99,7 +99,7 @@ fn a_bug_in_storing_fails_the_first_check_that_meets_it() {
 #[test]
 fn a_plugin_that_hangs_does_not_keep_the_command_from_ending() {
     let sandbox = with_plugin();
-    let hanging = |bug| test_with(&sandbox, bug, "--json --deadline 3s");
+    let hanging = |bug| test_with(&sandbox, bug, "--json --timeout 3s");
     assert_fails(&mut hanging("never_completes"), "absent_keys", "no answer within 3s");
     assert_fails(&mut hanging("blocks"), "absent_keys", "blocked its caller's thread");
     Run::of(&mut hanging("blocks_in_describe")).ends(1, &["describe itself within 3s"]);

@@ -53,6 +53,8 @@ async fn it_lists_errors_and_models_with_nothing_for_a_terminal_to_obey() {
     let text = status(&rig);
     assert!(text.contains("models a\\u{1b}[2J\\nb\\u{202e}\n"), "{text}");
     assert!(!text.contains(['\u{1b}', '\u{202e}']));
+    let json = rig.run("kvrack status --config kv.yaml --json", 0);
+    assert!(json.contains(r#""a\u001b[2J\nb\u202e""#), "{json}");
     let error = format!(" ago flaky 1 {}\n", report.status.recent_errors[0].message);
     assert!(text.contains(&error) && !text.contains("last error"), "{text}");
 }

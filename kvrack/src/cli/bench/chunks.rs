@@ -2,10 +2,9 @@
 
 use std::cell::Cell;
 
-use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Result};
-use kvrack_memory::{Pool, PoolOptions};
+use kvrack_backend::{Buffer, BufferMut, Result};
 
-use super::{MIB, ensure};
+use super::{MIB, ensure, pooled::pooled};
 
 pub(super) struct Chunks {
     pub(super) sources: Vec<Buffer>,
@@ -15,20 +14,7 @@ pub(super) struct Chunks {
 
 impl Chunks {
     pub(super) fn new(data: &[u8], chunk_bytes: usize) -> Result<Self> {
-        let capacity = 2 * data.len() as u64;
-        let options = PoolOptions { capacity, preallocate: true, ..PoolOptions::default() };
-        let pool = Pool::new(&options, tokio::runtime::Handle::current())?;
-        let (mut sources, mut targets) = (Vec::new(), Vec::new());
-        let reserve = || {
-            let buffer = pool.reserve(chunk_bytes).ok();
-            buffer.ok_or_else(|| Error::new(ErrorKind::Full, "the pool is full"))
-        };
-        for chunk in data.chunks(chunk_bytes) {
-            let mut source = reserve()?;
-            source.bytes_mut()?.copy_from_slice(chunk);
-            sources.push(source.seal());
-            targets.push(reserve()?);
-        }
+        let (sources, targets) = pooled(data, chunk_bytes, data.len() / chunk_bytes)?;
         Ok(Self { sources, targets: Cell::new(targets) })
     }
 

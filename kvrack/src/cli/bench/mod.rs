@@ -12,6 +12,7 @@ mod memory;
 #[cfg(feature = "nixl")]
 mod nixl;
 mod paged;
+mod pooled;
 mod raw;
 #[cfg(all(feature = "s3", feature = "valkey"))]
 mod remote;

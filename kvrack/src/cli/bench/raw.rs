@@ -1,6 +1,4 @@
 //! The baseline for a disk: O_DIRECT on one file, from several threads, and nothing else.
-//!
-//! Its memory is a pool's, so that it has huge pages whenever kvrack has.
 
 use std::{
     fs::File,
@@ -13,12 +11,11 @@ use std::{
     time::Instant,
 };
 
-use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Result};
+use kvrack_backend::{Buffer, BufferMut, Error, Result};
 use kvrack_kernels::checksum;
-use kvrack_memory::{Pool, PoolOptions};
 use rustix::fs::OFlags;
 
-use super::MIB;
+use super::{MIB, pooled::pooled};
 
 const THREAD_COUNTS: [usize; 3] = [4, 16, 64];
 const MOST_IN_FLIGHT: usize = 512 * MIB;
@@ -43,19 +40,7 @@ impl RawFile {
             Error::input(format!("--dir: {error}; give a folder on a disk that allows O_DIRECT"))
         })?;
         let most = (MOST_IN_FLIGHT.min(data.len()) / chunk_bytes).min(THREAD_COUNTS[2]);
-        let capacity = (data.len() + most * chunk_bytes) as u64;
-        let options = PoolOptions { capacity, preallocate: true, ..PoolOptions::default() };
-        let pool = Pool::new(&options, tokio::runtime::Handle::current())?;
-        let reserve = || {
-            pool.reserve(chunk_bytes).map_err(|_| Error::new(ErrorKind::Full, "the pool is full"))
-        };
-        let copy = |chunk| {
-            let mut buffer = reserve()?;
-            buffer.bytes_mut()?.copy_from_slice(chunk);
-            Ok(buffer.seal())
-        };
-        let chunks = data.chunks(chunk_bytes).map(copy).collect::<Result<_>>()?;
-        let buffers = (0..most).map(|_| reserve()).collect::<Result<_>>()?;
+        let (chunks, buffers) = pooled(data, chunk_bytes, most)?;
         let mut raw = Self { file, chunks, buffers, writers: 1, readers: 1, checked: false };
         raw.write_and_flush()?;
         raw.writers = fastest(|threads| {

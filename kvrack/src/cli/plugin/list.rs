@@ -13,16 +13,9 @@ use kvrack_loader::Plugin;
 use kvrack_manager::{Config, config::Source};
 use serde::Serialize;
 
-use crate::cli::{output, table::Table};
+use crate::cli::{output, place::ConfigFile, table::Table};
 
 const LOADING_TIME: Duration = Duration::from_secs(30);
-
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
-    #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
-}
 
 #[derive(Serialize)]
 struct Report {
@@ -43,8 +36,8 @@ struct Entry {
     error: Option<String>,
 }
 
-pub(super) async fn run(args: Args, json: bool) -> Result<()> {
-    let config = Config::load(args.config.as_deref())?;
+pub(super) async fn run(file: &ConfigFile, json: bool) -> Result<()> {
+    let config = file.load()?;
     let plugin_dirs = config.plugin_dirs.iter().map(|dir| dir.display().to_string()).collect();
     let libraries = libraries(&config);
     let builder = crate::builder(config);

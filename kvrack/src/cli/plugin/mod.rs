@@ -8,17 +8,19 @@ use std::{thread, time::Duration};
 use kvrack_backend::{Error, ErrorKind, Result};
 use tokio::sync::oneshot;
 
+use super::place::ConfigFile;
+
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// Show the linked backends and the plugins, or why one does not load
-    List(list::Args),
+    List(ConfigFile),
     /// Run the conformance suite on each tier of a config, or on one library
     Test(test::Args),
 }
 
 pub(super) async fn run(command: Command, json: bool) -> Result<()> {
     match command {
-        Command::List(args) => list::run(args, json).await,
+        Command::List(file) => list::run(&file, json).await,
         Command::Test(args) => test::run(args, json).await,
     }
 }

@@ -4,16 +4,14 @@ use std::{
     fmt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use kvrack_backend::{Error, ErrorKind, Factory, Result, Settings, Storage, did_you_mean};
 use kvrack_loader::Plugin;
-use kvrack_manager::Config;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::cli::{interrupt::Interrupt, output};
+use crate::cli::{interrupt::Interrupt, output, place::ConfigFile};
 
 /// For a library with no config: a quarter of it holds the suite's longest record.
 const CAPACITY: u64 = 512 << 20;
@@ -26,15 +24,14 @@ pub(crate) struct Args {
     /// The options of LIBRARY, as a JSON object
     #[arg(long, value_name = "JSON", requires = "library")]
     options: Option<String>,
-    /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
-    #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
+    #[command(flatten)]
+    file: ConfigFile,
     /// Test only this tier
     #[arg(long, value_name = "NAME")]
     tier: Option<String>,
     /// How long each check may take
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
-    deadline: Duration,
+    #[arg(long, value_name = "TIME", default_value = "60s")]
+    timeout: humantime::Duration,
 }
 
 type Subject = (Arc<dyn Factory>, Settings);
@@ -57,7 +54,7 @@ struct Tier {
 }
 
 pub(super) async fn run(args: Args, json: bool) -> Result<()> {
-    let (deadline, mut report) = (args.deadline, Report::default());
+    let (deadline, mut report) = (*args.timeout, Report::default());
     let subjects = super::loading(deadline, move || args.subjects()).await?;
     let mut interrupt = Interrupt::listen()?;
     let mut ended = Ok(());
@@ -86,7 +83,7 @@ impl Args {
         if let Some(library) = &self.library {
             return Ok(vec![of_library(library, self.options.as_deref())?]);
         }
-        let mut config = Config::load(self.config.as_deref())?;
+        let mut config = self.file.load()?;
         if let Some(name) = &self.tier {
             let names: Vec<_> = config.tiers.iter().map(|tier| tier.name.as_str()).collect();
             let advice = did_you_mean(name, &names);

@@ -9,7 +9,7 @@ use std::{path::PathBuf, thread, time::Instant};
 
 use engine::Engine;
 use kvrack_backend::{Error, MAX_PAYLOAD, Result, parse_size};
-use kvrack_manager::{Config, Manager, ManualClock, Namespace, Status};
+use kvrack_manager::{Manager, ManualClock, Namespace, Status};
 use report::Report;
 use tokio::sync::mpsc;
 
@@ -17,6 +17,7 @@ use super::{
     damaged, gravest,
     interrupt::Interrupt,
     output::{self, count},
+    place::ConfigFile,
     progress::Progress,
     trace::{Request, Requests, Source},
 };
@@ -28,9 +29,8 @@ const READ_AHEAD: usize = 64;
 pub(super) struct Args {
     #[command(flatten)]
     source: Source,
-    /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
-    #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
+    #[command(flatten)]
+    file: ConfigFile,
     /// Replay as a client of the server at this socket, instead of opening the tiers
     #[arg(long, short, value_name = "PATH", conflicts_with = "config")]
     socket: Option<PathBuf>,
@@ -102,7 +102,7 @@ async fn open(args: &Args, clock: &ManualClock) -> Result<(Manager, Status)> {
         let before = manager.status().await?;
         return Ok((manager, before));
     }
-    let builder = crate::builder(Config::load(args.config.as_deref())?);
+    let builder = crate::builder(args.file.load()?);
     Ok((super::open(builder.clock(clock.clone())).await?, Status::default()))
 }
 
