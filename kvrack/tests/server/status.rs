@@ -40,6 +40,24 @@ fn a_replay_reports_its_own_counts_and_the_status_all_of_them() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_replay_leaves_out_the_calls_and_removals_from_before_it() {
+    let rig = Rig::with(json!({"tiers": [{"type": "far", "capacity": "8MiB"}]}));
+    rig.embed(&Mock::new("far")).await;
+    rig.until(|it| it.status.tiers[0].state == kvrack::TierState::Ready).await;
+    let client = rig.connect().await;
+    put(&client, &prompt("m", 1), CHUNK).await;
+    rig.until(|it| it.status.tiers[0].write_latency.count == 1).await;
+    client.clear(kvrack::Scope::All).await.unwrap();
+    rig.until(|it| it.status.tiers[0].removed.get("cleared") == Some(&1)).await;
+
+    let too_short = json!({"timestamp": 0, "input_length": 1, "hash_ids": [0]});
+    fs::write(rig.path("trace"), too_short.to_string()).unwrap();
+    let report = rig.run("kvrack replay trace --socket run/kv.sock --json", 0);
+    let tier = &serde_json::from_str::<Value>(&report).unwrap()["tiers"][0];
+    assert_eq!([&tier["removed"]["cleared"], &tier["write_latency"]["count"]], [0; 2]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn it_lists_errors_and_models_with_nothing_for_a_terminal_to_obey() {
     let mock = Mock::new("flaky");
     let rig = Rig::with(json!({"tiers": [{"type": "flaky", "capacity": "8MiB"}]}));

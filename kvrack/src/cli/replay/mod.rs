@@ -4,6 +4,7 @@ mod engine;
 mod pages;
 mod payload;
 mod report;
+mod since;
 
 use std::{path::PathBuf, thread, time::Instant};
 
@@ -62,7 +63,7 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     // However the replay ended, what it stored is kept.
     let flushing = Progress::new("flushing");
     let flushed = manager.flush().await;
-    let status = report::since(&before, manager.status().await?);
+    let status = since::since(&before, manager.status().await?);
     let seconds = started.elapsed().as_secs_f64();
     let closed = manager.close().await;
     drop(flushing);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use kvrack_backend::show_size;
-use kvrack_manager::{Status, TierStatus};
+use kvrack_manager::TierStatus;
 use serde::Serialize;
 
 use crate::cli::{
@@ -34,29 +34,6 @@ pub(super) struct Report {
     pub(super) chunk_bytes: u64,
     pub(super) seconds: f64,
     pub(super) tiers: Vec<TierStatus>,
-}
-
-/// Takes what a server had counted `before` off the counts that a replay reports.
-pub(super) fn since(before: &Status, mut now: Status) -> Status {
-    let less = |(now, before): (&mut u64, u64)| *now = now.saturating_sub(before);
-    less((&mut now.looked_up_chunks, before.looked_up_chunks));
-    less((&mut now.stored_chunks, before.stored_chunks));
-    less((&mut now.dropped_chunks, before.dropped_chunks));
-    for (now, before) in now.tiers.iter_mut().zip(&before.tiers) {
-        let counts = [
-            (&mut now.hit_chunks, before.hit_chunks),
-            (&mut now.hit_bytes, before.hit_bytes),
-            (&mut now.written_chunks, before.written_chunks),
-            (&mut now.written_bytes, before.written_bytes),
-            (&mut now.evicted_chunks, before.evicted_chunks),
-            (&mut now.dropped_writes, before.dropped_writes),
-            (&mut now.failed_writes, before.failed_writes),
-            (&mut now.failed_reads, before.failed_reads),
-            (&mut now.damaged_chunks, before.damaged_chunks),
-        ];
-        counts.into_iter().for_each(less);
-    }
-    now
 }
 
 impl Tally {
