@@ -21,6 +21,10 @@ def find_server(socket: str | None, config: str | None) -> str:
     return os.fspath(_native.ensure_server([sys.executable, "-P", "-m", "kvrack"], config))
 
 
+def refusal(reason: str) -> ConfigError:
+    return ConfigError(f"kvrack cannot serve this engine: {reason}")
+
+
 def lack_of_room(store: Store, chunk_bytes: int) -> str | None:
     """What the server holds, if that is less than one chunk."""
     status = store.status()

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from kvrack import ConfigError, Error, InputError, Store, _native
-from kvrack._engines import lack_of_room
+from kvrack import Error, InputError, Store, _native
+from kvrack._engines import lack_of_room, refusal
 from kvrack.sglang._identity import rank_field
 
 _LOGGER = logging.getLogger("kvrack")
@@ -36,17 +36,17 @@ class Pool:
     ) -> None:
         kind = type(host).__name__
         if kind not in _SHAPES:
-            raise _refusal(f"its {name} pool is a {kind}, and only {', '.join(_SHAPES)} are known")
+            raise refusal(f"its {name} pool is a {kind}, and only {', '.join(_SHAPES)} are known")
         self.host = host
         # SGLang lists K and V layer by layer, and its flat pages have every K first.
         self._is_interleaved = kind == "MHATokenToKVPoolHost" and host.layout == "layer_first"
         try:
             _, lengths = self._locate(torch.arange(host.page_size))
         except (AttributeError, NotImplementedError, ValueError) as error:
-            raise _refusal(f"its {name} pool cannot say where its pages are: {error}") from error
+            raise refusal(f"its {name} pool cannot say where its pages are: {error}") from error
         self._page_bytes = sum(lengths)
         if room := lack_of_room(store, self._page_bytes):
-            raise _refusal(f"a page of its {name} pool is {self._page_bytes} bytes, but {room}")
+            raise refusal(f"a page of its {name} pool is {self._page_bytes} bytes, but {room}")
 
         shape = ", ".join(f"{axis} {getattr(host, axis)}" for axis in _SHAPES[kind])
         fields = fields | {
@@ -94,7 +94,3 @@ class Pool:
                 page = addresses[at : at + runs]
                 addresses[at : at + runs] = page[::2] + page[1::2]
         return addresses, lengths[:runs]
-
-
-def _refusal(reason: str) -> ConfigError:
-    return ConfigError(f"kvrack cannot serve this engine: {reason}")

@@ -7,7 +7,7 @@ from typing import Any, Self
 from vllm.platforms import current_platform
 
 from kvrack import ConfigError, Store, _native
-from kvrack._engines import lack_of_room
+from kvrack._engines import lack_of_room, refusal
 from kvrack.vllm import _compat
 
 _TYPES = {
@@ -53,23 +53,23 @@ def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) 
     # ROCm calls its devices cuda too.
     device = "ROCm" if current_platform.is_rocm() else vllm_config.device_config.device_type
     if device not in ("cpu", "cuda"):
-        raise _refusal(f"its KV cache is on {device}, and only host memory and CUDA are supported")
+        raise refusal(f"its KV cache is on {device}, and only host memory and CUDA are supported")
     if parallel.nnodes_within_dp > 1:
         raise several_hosts(f"{parallel.nnodes_within_dp} nodes")
     if (prefill := parallel.prefill_context_parallel_size) > 1:
-        raise _refusal(
+        raise refusal(
             f"prefill context parallelism is not supported, and it has {prefill} such ranks beside "
             f"{parallel.decode_context_parallel_size} of decode context; "
             "give --prefill-context-parallel-size 1"
         )
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        raise _refusal(
+        raise refusal(
             "with external_launcher each rank schedules alone, and their hits could differ"
         )
     if not _compat.is_causal(vllm_config, groups):
-        raise _refusal("its attention is not causal, so the KV of a prefix depends on what follows")
+        raise refusal("its attention is not causal, so the KV of a prefix depends on what follows")
     if not groups:
-        raise _refusal("the model has no KV cache")
+        raise refusal("the model has no KV cache")
     for group in groups:
         _check_group(vllm_config, group)
     return _native.Geometry(
@@ -83,26 +83,26 @@ def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) 
 
 def _check_group(vllm_config: Any, group: _compat.Group) -> None:
     if group.kind not in _compat.KNOWN_KINDS:
-        raise _refusal(
+        raise refusal(
             f"it has layers of {group.kind}, and only full attention, sliding windows and "
             "recurrent state are supported"
         )
     is_cached = group.is_cacheable and vllm_config.cache_config.enable_prefix_caching
     if group.kind == "recurrent" and not is_cached:
-        raise _refusal(
+        raise refusal(
             "vLLM hands off recurrent state only in the cache mode align; give "
             "--enable-prefix-caching, which selects it (with MLA, that needs a CPU with AMX)"
         )
     if any(getattr(spec, "num_prefill_checkpoint_blocks", 0) for spec in group.specs):
-        raise _refusal(
+        raise refusal(
             "its recurrent layers save their state within a prefill step, as Mamba2 does, "
             "which has not been shown to be exact"
         )
     if not group.is_cacheable:
-        raise _refusal(f"vLLM leaves its {group.kind} layers out of prefix caching")
+        raise refusal(f"vLLM leaves its {group.kind} layers out of prefix caching")
     if not group.layers:
         stages = vllm_config.parallel_config.pipeline_parallel_size
-        raise _refusal(
+        raise refusal(
             f"one of its {stages} pipeline stages has no layer of a {group.kind} group; move the "
             "cuts with VLLM_PP_LAYER_PARTITION, or give --pipeline-parallel-size 1"
         )
@@ -110,7 +110,7 @@ def _check_group(vllm_config: Any, group: _compat.Group) -> None:
     if (drafts := vllm_config.speculative_config) is not None and (
         group.kind == "recurrent" or (group.kind == "window" and drafts.method != "ngram")
     ):
-        raise _refusal(
+        raise refusal(
             f"{drafts.method} drafts are not supported with {group.kind} layers; "
             "leave out --speculative-config"
         )
@@ -118,22 +118,18 @@ def _check_group(vllm_config: Any, group: _compat.Group) -> None:
 
 def check_room(store: Store, chunk_bytes: int, chunk_tokens: int) -> None:
     if room := lack_of_room(store, chunk_bytes):
-        raise _refusal(
+        raise refusal(
             f"a chunk of {chunk_tokens} tokens is {chunk_bytes} bytes, but {room}; "
             "raise those, or lower chunk_tokens"
         )
 
 
 def several_servers() -> ConfigError:
-    return _refusal('its ranks have joined different servers; give all of them one "socket"')
+    return refusal('its ranks have joined different servers; give all of them one "socket"')
 
 
 def several_hosts(where: str) -> ConfigError:
-    return _refusal(f"its ranks are on {where}, and all must share the server of one host")
-
-
-def _refusal(reason: str) -> ConfigError:
-    return ConfigError(f"kvrack cannot serve this engine: {reason}")
+    return refusal(f"its ranks are on {where}, and all must share the server of one host")
 
 
 def _mistake(problem: str) -> ConfigError:

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     Args, MIB,
-    disk::{Driver, capacity, random_data},
+    driver::{Driver, capacity, random_data},
     ensure, open,
     report::{Row, Unit},
     rounds::{paired, timed},

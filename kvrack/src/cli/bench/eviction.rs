@@ -7,9 +7,9 @@ use kvrack_manager::service::Simulation;
 
 use super::{
     Args, damaged, ensure,
-    lookup::heap_bytes,
     report::{Row, Unit},
     rounds::Costs,
+    weight::heap_bytes,
 };
 use crate::cli::{
     plan::{Workload, thread_seconds},

@@ -1,8 +1,8 @@
 //! Lookups of 128k tokens that all hit, and what the index costs as it grows.
 
-use std::{fs, hint::black_box, path::Path, time::Instant};
+use std::{hint::black_box, path::Path, time::Instant};
 
-use kvrack_backend::{ALIGNMENT, Error, ErrorKind, Result};
+use kvrack_backend::{ALIGNMENT, Result};
 use kvrack_manager::{Manager, Namespace, Wait};
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -12,6 +12,7 @@ use super::{
     report::{Row, Unit},
     rounds::{Costs, paired},
     served::serve,
+    weight::heap_bytes,
 };
 
 const TOKENS: usize = 128 << 10;
@@ -120,19 +121,4 @@ fn hash_chains() -> f64 {
         }));
     }
     start.elapsed().as_secs_f64()
-}
-
-/// The resident memory that is this process's own, as the pool's is not.
-pub(super) fn heap_bytes() -> Result<u64> {
-    status_bytes("RssAnon")
-}
-
-/// One of the sizes that the kernel tells of this process.
-pub(super) fn status_bytes(field: &str) -> Result<u64> {
-    let status = fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-    let kib = line.and_then(|line| line.trim().strip_suffix(" kB")?.parse::<u64>().ok());
-    let unknown =
-        || Error::new(ErrorKind::Unsupported, format!("this system does not tell {field}"));
-    kib.map(|kib| kib << 10).ok_or_else(unknown)
 }

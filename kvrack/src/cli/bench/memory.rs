@@ -9,10 +9,10 @@ use serde_json::json;
 
 use super::{
     Args, MIB, config, ensure,
-    lookup::status_bytes,
     report::{Row, Unit},
     rounds::{Costs, paired},
     served::serve,
+    weight::status_bytes,
 };
 
 /// The pages that a round allocates.

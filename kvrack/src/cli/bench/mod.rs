@@ -5,6 +5,7 @@ mod audit;
 #[cfg(any(feature = "nixl", all(feature = "s3", feature = "valkey")))]
 mod chunks;
 mod disk;
+mod driver;
 mod eviction;
 mod gpu;
 mod lookup;
@@ -20,6 +21,7 @@ mod report;
 mod rounds;
 mod scrape;
 mod served;
+mod weight;
 
 use std::path::{Path, PathBuf};
 

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::{
     Args, MIB,
     chunks::Chunks,
-    disk::{Driver, WAYS, capacity, random_data},
+    driver::{Driver, WAYS, capacity, random_data},
     open,
     report::{Row, Unit},
     rounds::{paired, timed},

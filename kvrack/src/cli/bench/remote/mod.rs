@@ -18,11 +18,11 @@ use self::{client::Client, store::Store};
 use super::{
     Args, MIB,
     chunks::Chunks,
-    disk::{Driver, MODEL, random_data},
+    driver::{Driver, MODEL, random_data},
     ensure,
-    lookup::heap_bytes,
     report::{Row, Unit},
     rounds::{Costs, paired, timed},
+    weight::heap_bytes,
 };
 use crate::cli::{gravest, interrupt::Interrupt, output};
 
