@@ -1,12 +1,13 @@
 //! What a manager, its leases, its stores and its tasks share.
 
 use std::{
+    iter,
     path::PathBuf,
     sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
-use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_backend::{Error, ErrorKind, Key, Result};
 use kvrack_lock::Mutex;
 use kvrack_memory::Pool;
 use tokio::{
@@ -16,7 +17,7 @@ use tokio::{
 };
 
 use crate::{
-    state::{State, TierSet},
+    state::{STRIDE, State, TierSet},
     tier::Tier,
 };
 
@@ -107,6 +108,19 @@ impl Hub {
 
     pub(crate) fn all_tiers(&self) -> TierSet {
         TierSet::above(self.tiers.len())
+    }
+
+    /// The key and the length of each chunk of a tier. It takes the lock for a stride at a time, so
+    /// it may miss a chunk that comes meanwhile, and give one that has gone.
+    pub(crate) fn chunks_in(&self, tier: usize) -> impl Iterator<Item = (Key, usize)> {
+        let mut next = Some(0);
+        let strides = iter::from_fn(move || {
+            let stride: Vec<_> = self.state.lock().index.chunks_from(next?).take(STRIDE).collect();
+            next = stride.get(STRIDE - 1).map(|(id, ..)| id + 1);
+            Some(stride)
+        });
+        let held = strides.flatten().filter(move |(_, _, holders, _)| holders.contains(tier));
+        held.map(|(_, key, _, len)| (key, len as usize))
     }
 
     /// The longest wait for room: by then every call that holds some has met its own deadline.

@@ -15,8 +15,9 @@ use crate::{
 pub use crate::{
     embedded::feed::{Feed, Notice, Placement},
     identity::{
-        chain::{decode, encode, with_tail},
+        chain::with_tail,
         key_after,
+        wire::{decode, encode},
     },
     policy::simulation::{Simulation, chain_after, policies},
 };
@@ -28,6 +29,7 @@ pub const LEASE_TIME: Duration = Duration::from_secs(60);
 pub trait Service: Send + Sync + 'static {
     async fn lookup(&self, chain: &Chain) -> Box<dyn Leased>;
     async fn claim(&self, part: &Chain, range: Range<usize>, is_use: bool) -> Box<dyn Leased>;
+    /// [`Manager::store`] has checked `part`, `range` and `chunk_bytes`.
     fn store(
         &self,
         part: &Chain,
@@ -130,6 +132,7 @@ pub trait Loading: Send {
         None
     }
 
+    /// From now on it may give chunks that lie in `staging`.
     fn stage(&mut self, _staging: Arc<dyn Staging>) {}
 }
 
@@ -142,6 +145,7 @@ pub trait Storing: Send {
         None
     }
 
+    /// From now on it may give slots that lie in `staging`.
     fn stage(&mut self, _staging: Arc<dyn Staging>) {}
 
     fn commit(&mut self, slot: Slot);
@@ -172,20 +176,6 @@ pub async fn claim_as_use(manager: &Manager, part: &Chain, range: Range<usize>) 
     manager.claim_with(part, range, true).await
 }
 
-pub fn wants_staging(manager: &Manager) -> bool {
-    manager.0.wants_staging()
-}
-
-/// From now on the load may give chunks that lie in `staging`.
-pub fn stage_load(load: &mut Load, staging: Arc<dyn Staging>) {
-    load.0.stage(staging);
-}
-
-/// From now on the store may give slots that lie in `staging`.
-pub fn stage_store(store: &mut Store, staging: Arc<dyn Staging>) {
-    store.0.stage(staging);
-}
-
 pub fn loading(load: Load) -> Box<dyn Loading> {
     load.0
 }
@@ -197,8 +187,4 @@ pub fn storing(store: Store) -> Box<dyn Storing> {
 /// A slot of the store with this number.
 pub fn slot(index: usize, buffer: BufferMut, store: u64) -> Slot {
     Slot { index, buffer, store }
-}
-
-pub fn store_of(slot: &Slot) -> u64 {
-    slot.store
 }

@@ -1,10 +1,8 @@
-//! The manager's counters, at one moment.
+//! What the manager reports: its counters, and the results of a resize and of a verification.
 
-use std::{collections::BTreeMap, mem};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-
-use crate::{hub::Hub, state::TierSet, tier::Tier};
 
 /// Counts since the manager was opened, and how things stand now.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -218,88 +216,4 @@ pub struct Verified {
     pub missing: u64,
     /// Those that could not be read. They have been kept.
     pub unreadable: u64,
-}
-
-impl Status {
-    pub(crate) fn of(hub: &Hub) -> Self {
-        let notices: Vec<_> = hub.tiers.iter().map(|tier| tier.backend.info().notices).collect();
-        let mut metrics: Vec<_> = hub.tiers.iter().map(metrics_of).collect();
-        let mut state = hub.state.lock();
-        let leases = state.index.live_leases() as u64;
-        state.expire_all();
-        let tiers =
-            hub.tiers.iter().zip(notices).enumerate().map(|(number, (tier, mut notices))| {
-                let direct = tier.info.takes_device_buffers.then(|| {
-                    let detour = detour(hub, state.ready, number);
-                    notices.extend(detour.clone());
-                    detour.is_none()
-                });
-                let (lane, shelf) = (&state.lanes[number], &state.index.shelves[number]);
-                TierStatus {
-                    name: tier.name.to_string(),
-                    backend: tier.type_name.clone(),
-                    state: match (state.ready.contains(number), &lane.totals.last_error) {
-                        (true, _) => TierState::Ready,
-                        (false, None) => TierState::Recovering,
-                        (false, Some(_)) => TierState::Bypassed,
-                    },
-                    capacity_bytes: (!tier.is_shared()).then_some(tier.capacity()),
-                    shared: tier.is_shared(),
-                    read_only: tier.read_only,
-                    used_bytes: shelf.used,
-                    chunks: shelf.chunks,
-                    removed: lane.removals.status(),
-                    queued_chunks: lane.queue.chunks(),
-                    queued_bytes: lane.queue.bytes(),
-                    read_latency: lane.reads.status(),
-                    write_latency: lane.writes.status(),
-                    direct,
-                    notices,
-                    metrics: mem::take(&mut metrics[number]),
-                    audit: tier.audited.as_ref().map(|audited| audited.status()),
-                    ..lane.totals.clone()
-                }
-            });
-        let usage = hub.pool.usage();
-        let pool = PoolStatus {
-            capacity_bytes: usage.capacity,
-            mapped_bytes: usage.mapped,
-            used_bytes: usage.used,
-            retiring_bytes: usage.retiring,
-        };
-        Self {
-            leases,
-            lost_events: state.events.lost,
-            uptime_seconds: hub.opened.elapsed().as_secs_f64(),
-            recent_errors: state.errors.status(),
-            pool,
-            tiers: tiers.collect(),
-            ..state.totals
-        }
-    }
-}
-
-/// Why chunks go through the pool on their way between a device and a tier that takes its memory.
-fn detour(hub: &Hub, ready: TierSet, tier: usize) -> Option<String> {
-    let takers = hub.tiers_where(|tier| !tier.read_only) & ready;
-    let on_host = takers & hub.tiers_where(|tier| !tier.info.takes_device_buffers);
-    let on_host = on_host.fastest().filter(|_| !hub.tiers[tier].read_only);
-    let faster = (takers & TierSet::above(tier)).fastest();
-    let ways = match (on_host, faster) {
-        (Some(_), Some(_)) => "stores and loads",
-        (Some(_), None) => "stores",
-        (None, _) => "loads",
-    };
-    let name = &hub.tiers[on_host.or(faster)?].name;
-    Some(format!("a GPU's {ways} go through the pool, since tier {name:?} takes its chunks there"))
-}
-
-/// Leaves out what neither JSON nor a metrics system could carry.
-fn metrics_of(tier: &Tier) -> BTreeMap<String, f64> {
-    let is_name = |name: &str| {
-        name.starts_with(|c: char| c.is_ascii_lowercase())
-            && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'_'))
-    };
-    let metrics = tier.backend.metrics().into_iter();
-    metrics.filter(|(name, value)| is_name(name) && value.is_finite()).collect()
 }

@@ -27,15 +27,15 @@ impl Transfer<'_> {
     /// `block_ids` start at the chunk `first`.
     pub(crate) async fn store(
         &self,
-        mut store: Store,
+        store: Store,
         first: usize,
         block_ids: &[u32],
     ) -> Result<usize> {
         check_process()?;
-        if let Some(staging) = self.staging().await {
-            service::stage_store(&mut store, staging);
-        }
         let (mut store, mut flight) = (service::storing(store), Flight::new(self.memory.gpu));
+        if let Some(staging) = self.staging().await {
+            store.stage(staging);
+        }
         let gathered = self.gather(&mut *store, &mut flight, first, block_ids).await;
         flight.abandon().await;
         gathered?;
@@ -43,19 +43,20 @@ impl Transfer<'_> {
     }
 
     /// Says how many blocks are valid.
-    pub(crate) async fn load(&self, mut load: Load, mut parts: Parts<'_>) -> Result<usize> {
+    pub(crate) async fn load(&self, load: Load, mut parts: Parts<'_>) -> Result<usize> {
         check_process()?;
-        if let Some(staging) = self.staging().await {
-            service::stage_load(&mut load, staging);
-        }
         let (mut load, mut flight) = (service::loading(load), Flight::new(self.memory.gpu));
+        if let Some(staging) = self.staging().await {
+            load.stage(staging);
+        }
         let scattered = self.scatter(&mut *load, &mut flight, &mut parts).await;
         flight.abandon().await;
         scattered.map(|()| parts.taken())
     }
 
     async fn staging(&self) -> Option<Arc<dyn Staging>> {
-        if service::wants_staging(self.manager) { self.memory.gpu.staging().await } else { None }
+        let is_wanted = service::of(self.manager).wants_staging();
+        if is_wanted { self.memory.gpu.staging().await } else { None }
     }
 
     async fn gather(

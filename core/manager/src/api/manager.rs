@@ -2,11 +2,12 @@
 
 use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, Hint, Result};
+use kvrack_backend::{Error, Hint, MAX_PAYLOAD, Result};
 use serde::{Deserialize, Serialize};
 
-use super::store::{Store, check_len};
-use crate::{Builder, Chain, Config, Lease, Resized, Status, Verified, Wait, service::Service};
+use crate::{
+    Builder, Chain, Config, Lease, Resized, Status, Store, Verified, Wait, service::Service,
+};
 
 /// What a [`clear`](Manager::clear) takes.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -159,5 +160,15 @@ impl Manager {
 impl fmt::Debug for Manager {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Manager").finish_non_exhaustive()
+    }
+}
+
+fn check_len(len: usize) -> Result<()> {
+    match len {
+        0 => Err(Error::input("a chunk of 0 bytes is empty")),
+        1..=MAX_PAYLOAD => Ok(()),
+        _ => Err(Error::input(format!(
+            "a chunk of {len} bytes is over the limit of 1 GiB; use fewer tokens in a chunk"
+        ))),
     }
 }

@@ -2,7 +2,7 @@
 
 mod lease;
 mod manager;
-pub(crate) mod store;
+mod store;
 
 pub use lease::{Lease, Load};
 pub use manager::{Manager, Scope};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use kvrack_backend::{BufferMut, Error, MAX_PAYLOAD, Result};
+use kvrack_backend::{BufferMut, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::service::Storing;
@@ -55,15 +55,5 @@ impl Store {
 impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Store").finish_non_exhaustive()
-    }
-}
-
-pub(crate) fn check_len(len: usize) -> Result<()> {
-    match len {
-        0 => Err(Error::input("a chunk of 0 bytes is empty")),
-        1..=MAX_PAYLOAD => Ok(()),
-        _ => Err(Error::input(format!(
-            "a chunk of {len} bytes is over the limit of 1 GiB; use fewer tokens in a chunk"
-        ))),
     }
 }

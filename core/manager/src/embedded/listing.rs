@@ -9,11 +9,9 @@ use crate::{
     chunk::Meta,
     hub::Hub,
     service::Glimpse,
+    state::STRIDE,
     tier::{Tier, blocking, is_lost},
 };
-
-/// How many chunks are looked at in one hold of the lock.
-const STRIDE: usize = 1024;
 
 pub(super) struct Listing<'a> {
     pub(super) hub: &'a Hub,

@@ -1,6 +1,6 @@
 //! The way out: chunks in order, read ahead through a bounded window, and promoted as they pass.
 
-use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use kvrack_backend::{Buffer, BufferMut, Change, Key, Read, Reason, async_trait};
 use tokio::time::timeout;
@@ -11,10 +11,9 @@ use super::{
 };
 use crate::{
     chunk::Chunk,
-    hub::Hub,
     service::{Loading, Staging},
     state::{State, TierSet},
-    tier::{CALL_BYTES, Flight, borrow, fly},
+    tier::{Batch, CALL_BYTES, Flight},
 };
 
 /// The most chunks in the window, which bounds one hold of the lock.
@@ -200,10 +199,7 @@ impl Load {
                 return Ok((Source::Flight(flight.clone()), len));
             }
             if self.lenders.contains(tier) {
-                let flight = Flight::book_loan(state, tier, key);
-                batch.make_room(tier, len);
-                batch.loans.push((key, flight.clone()));
-                return Ok((Source::Flight(flight), len));
+                return Ok((Source::Flight(batch.borrow(state, tier, key, len)), len));
             }
             let may_read = is_first || state.lanes[tier].reading < hub.window;
             let staging = self
@@ -220,9 +216,7 @@ impl Load {
                 }
             };
             let into = into.ok_or(Obstacle::NoBuffer(len))?;
-            let (read, flight) = Flight::book(state, tier, Read { key, into }, staging);
-            batch.make_room(tier, len);
-            batch.reads.push((read, flight.clone()));
+            let flight = batch.read(state, tier, Read { key, into }, staging);
             return Ok((Source::Flight(flight), len));
         }
         Err(Obstacle::Gone)
@@ -283,49 +277,5 @@ impl Load {
         self.rest.start += 1;
         self.failed = TierSet::NONE;
         Some(chunk.payload.clone())
-    }
-}
-
-/// Neighbouring reads or loans from one tier. They start when it is full, and when it drops.
-struct Batch<'a> {
-    hub: &'a Arc<Hub>,
-    tier: usize,
-    reads: Vec<(Read, Arc<Flight>)>,
-    loans: Vec<(Key, Arc<Flight>)>,
-    bytes: usize,
-}
-
-impl<'a> Batch<'a> {
-    fn new(hub: &'a Arc<Hub>) -> Self {
-        Self { hub, tier: 0, reads: Vec::new(), loans: Vec::new(), bytes: 0 }
-    }
-
-    /// Prepares for one more chunk, of `len` bytes from `tier`.
-    fn make_room(&mut self, tier: usize, len: usize) {
-        if self.tier != tier
-            || self.bytes >= CALL_BYTES
-            || self.reads.len() + self.loans.len() >= self.hub.tiers[tier].max_batch()
-        {
-            self.start();
-        }
-        self.tier = tier;
-        self.bytes += len;
-    }
-
-    fn start(&mut self) {
-        let Self { hub, tier, .. } = *self;
-        self.bytes = 0;
-        if !self.reads.is_empty() {
-            hub.runtime.spawn(fly(hub.clone(), tier, mem::take(&mut self.reads)));
-        }
-        if !self.loans.is_empty() {
-            hub.runtime.spawn(borrow(hub.clone(), tier, mem::take(&mut self.loans)));
-        }
-    }
-}
-
-impl Drop for Batch<'_> {
-    fn drop(&mut self) {
-        self.start();
     }
 }

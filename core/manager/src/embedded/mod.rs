@@ -2,31 +2,33 @@
 
 mod clear;
 pub(crate) mod feed;
+mod flush;
 mod hand_down;
 mod lease;
 mod lenders;
 mod listing;
 mod load;
+mod moves;
 mod resize;
 mod room;
 mod snapshot;
+mod status;
 mod store;
 mod survey;
 mod verify;
 
 use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, ErrorKind, Hint, Key, Result, Storage, async_trait};
+use kvrack_backend::{Hint, Key, Result, async_trait};
 use kvrack_memory::Pool;
 use tokio::sync::OnceCell;
 
+pub(crate) use self::flush::close_backends;
 use self::{feed::Feed, lease::Lease, listing::Listing, store::Store, survey::Survey};
 use crate::{
     Chain, Namespace, Resized, Scope, Status, Verified, Wait,
     hub::{Hub, closed},
     service::{Generation, Glimpse, Leased, Service, Storing},
-    state::State,
-    tier::Tier,
 };
 
 pub(crate) struct Embedded {
@@ -73,7 +75,7 @@ impl Service for Embedded {
     }
 
     async fn flush(&self) -> Result<()> {
-        let flushed = flush(&self.hub, &mut self.hub.state.lock());
+        let flushed = flush::flush(&self.hub, &mut self.hub.state.lock());
         flushed.await
     }
 
@@ -95,7 +97,7 @@ impl Service for Embedded {
 
     async fn close(&self) -> Result<()> {
         let close = || async {
-            self.hub.runtime.spawn(close(self.hub.clone())).await.map_err(|_| closed())?
+            self.hub.runtime.spawn(flush::close(self.hub.clone())).await.map_err(|_| closed())?
         };
         self.closed.get_or_init(close).await.clone()
     }
@@ -134,60 +136,4 @@ impl Service for Embedded {
     fn wants_staging(&self) -> bool {
         self.hub.tiers.iter().any(|tier| tier.info.takes_device_buffers)
     }
-}
-
-fn flush<'a>(hub: &'a Hub, state: &mut State) -> impl Future<Output = Result<()>> + use<'a> {
-    // Taken now, so that two flushes at once both hear of a loss, and a later drop is left to a
-    // later flush.
-    let before: Vec<_> =
-        state.lanes.iter().map(|lane| (lane.reported_losses, lane.totals.dropped_writes)).collect();
-    let (flushes, was_closed) = (hub.queue_flushes(state, hub.all_tiers()), state.closed);
-    async move {
-        let mut outcome = if was_closed { Err(closed()) } else { Ok(()) };
-        for (number, result) in flushes.await {
-            let (tier, lane) = (&hub.tiers[number], &mut hub.state.lock().lanes[number]);
-            let (reported, dropped) = before[number];
-            let losses = dropped + lane.totals.failed_writes;
-            lane.reported_losses = lane.reported_losses.max(losses);
-            let complete = match losses - reported {
-                0 => Ok(()),
-                lost => {
-                    let why =
-                        lane.totals.last_error.as_deref().unwrap_or("it had no room for them");
-                    Err(Error::new(ErrorKind::Io, format!("{lost} chunks were not written: {why}")))
-                }
-            };
-            if tier.info.storage == Storage::Persistent {
-                outcome = outcome.and(result.and(complete).map_err(|error| tier.blame(error)));
-            }
-        }
-        outcome
-    }
-}
-
-async fn close(hub: Arc<Hub>) -> Result<()> {
-    hand_down::before_closing(&hub).await;
-    let flushed = {
-        let mut state = hub.state.lock();
-        let flushed = flush(&hub, &mut state);
-        hub.begin_closing(&mut state);
-        flushed
-    };
-    let outcome = flushed.await.and(close_backends(&hub.tiers).await);
-    let listeners = hub.state.lock().events.close();
-    let _ = tokio::time::timeout(hub.patience(), listeners).await;
-    outcome
-}
-
-/// Closes all of them, and gives the first error.
-pub(crate) async fn close_backends(tiers: &[Tier]) -> Result<()> {
-    let close = async |tier: &Tier| {
-        let closed = tier.call(|backend| async move { backend.close().await }).await;
-        closed.result.map_err(|error| tier.blame(error))
-    };
-    let mut outcome = Ok(());
-    for tier in tiers {
-        outcome = outcome.and(close(tier).await);
-    }
-    outcome
 }

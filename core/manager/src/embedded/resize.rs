@@ -18,7 +18,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::room;
+use super::moves::{Leaving, move_out};
 use crate::{
     Resized,
     config::check_memory,
@@ -37,7 +37,7 @@ struct Job {
     generation: u64,
     evicted: Arc<AtomicU64>,
     /// How things stood when a search for chunks to move last found none.
-    searched: Option<room::Leaving>,
+    searched: Option<Leaving>,
 }
 
 pub(super) async fn resize(
@@ -232,14 +232,14 @@ impl Job {
 }
 
 /// Empties the pool's leaving segments, and says whether everyone has let go of them.
-async fn vacate(hub: &Arc<Hub>, searched: &mut Option<room::Leaving>) -> Result<bool> {
+async fn vacate(hub: &Arc<Hub>, searched: &mut Option<Leaving>) -> Result<bool> {
     let sweep = || {
         let pool = hub.pool.clone();
         blocking(move || pool.sweep())
     };
     // The empty ones go first, since moving the rest may take a new segment.
     let is_empty = sweep().await? || {
-        room::move_out(hub, searched).await?;
+        move_out(hub, searched).await?;
         sweep().await?
     };
     Ok(is_empty && hub.pool.usage().retiring == 0)

@@ -5,10 +5,10 @@
 
 use std::collections::HashMap;
 
-use crate::{hub::Hub, state::Holding};
-
-/// How many chunks are looked at in one hold of the lock.
-const STRIDE: usize = 1024;
+use crate::{
+    hub::Hub,
+    state::{Holding, STRIDE},
+};
 
 pub(super) struct Snapshot {
     /// The number of the last change that it includes.
@@ -77,9 +77,9 @@ mod tests {
         churn();
         let mut moments = HashMap::new();
         let snapshot = Snapshot::take(hub, || {
-            let state = hub.state.lock();
-            moments.insert(state.journal.sequence(), [0, 1].map(|tier| state.index.keys_in(tier)));
-            drop(state);
+            let held =
+                [0, 1].map(|tier| hub.chunks_in(tier).map(|(key, _)| key).collect::<Vec<_>>());
+            moments.insert(hub.state.lock().journal.sequence(), held);
             churn();
         });
         let Snapshot { sequence, holdings } = snapshot.unwrap();

@@ -8,7 +8,6 @@ use tokio::time::{Instant, timeout_at};
 use super::room::{self, Need};
 use crate::{
     Chain, Slot, Wait,
-    api::store::check_len,
     chunk::{Chunk, Stamp},
     hub::{Hub, closed},
     service::{Staging, Storing},
@@ -54,8 +53,6 @@ impl Store {
         len: usize,
         wait: Wait,
     ) -> Result<Self> {
-        chain.check_part(&range)?;
-        check_len(len)?;
         check_fits(hub, len)?;
         let mut state = hub.state.lock();
         if state.closed {

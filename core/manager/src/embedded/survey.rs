@@ -182,10 +182,8 @@ async fn ask_tier(hub: Arc<Hub>, tier: usize, metas: Vec<Meta>, deadline: Instan
             // A clear may have removed it since.
             _ if state.marks.voids(meta.owner, asked_at) => {}
             Ok(Some(len @ 1..)) if len <= longest => state.learn(tier, &Meta { len, ..meta }),
-            Ok(Some(0)) => state.lanes[tier].found_damaged(meta.key),
-            Err(error) if error.kind() == ErrorKind::Damaged => {
-                state.lanes[tier].found_damaged(meta.key)
-            }
+            Ok(Some(0)) => state.found_damaged(tier, meta.key),
+            Err(error) if error.kind() == ErrorKind::Damaged => state.found_damaged(tier, meta.key),
             _ => {}
         }
     }

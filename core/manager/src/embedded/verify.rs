@@ -31,11 +31,8 @@ pub(super) async fn verify(
         if !state.lanes[tier].recovered {
             return Err(hub.tiers[tier].blame(state.unavailable(tier)));
         }
-        let sized = |key| Some((key, state.index.find(&key)?.1));
-        work.push((
-            tier,
-            state.index.keys_in(tier).into_iter().filter_map(sized).collect::<Vec<_>>(),
-        ));
+        drop(state);
+        work.push((tier, hub.chunks_in(tier).collect::<Vec<_>>()));
     }
     let (mut done, total) = (0, work.iter().map(|(_, chunks)| chunks.len() as u64).sum());
     let mut reports = Vec::new();

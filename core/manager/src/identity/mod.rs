@@ -2,6 +2,7 @@
 
 pub(crate) mod chain;
 mod shared;
+pub(crate) mod wire;
 
 use std::{collections::BTreeMap, sync::Arc};
 

@@ -25,9 +25,9 @@ impl State {
     }
 
     pub(crate) fn note_error(&mut self, tier: usize, error: &Error) {
-        let (lane, message) = (&mut self.lanes[tier], error.to_string());
-        self.errors.add(&lane.name, &message);
-        lane.totals.last_error = Some(message);
+        let message = error.to_string();
+        self.errors.add(&self.tiers[tier].name, &message);
+        self.lanes[tier].totals.last_error = Some(message);
     }
 
     /// Stops using a tier, and gives up the writes that wait for it, so that they hold no memory.

@@ -11,7 +11,7 @@ use std::{
 use kvrack_backend::{Change, Key, Reason};
 use tokio::time::Instant;
 
-use super::{Lane, State, TierSet};
+use super::{State, TierSet};
 use crate::{chunk::Meta, identity::shared_key};
 
 /// How long an answer is believed, at most.
@@ -65,21 +65,19 @@ impl Known {
     }
 }
 
-impl Lane {
-    pub(crate) fn found_damaged(&mut self, key: Key) {
-        self.totals.damaged_chunks += 1;
-        if self.is_shared {
-            let now = Instant::now();
-            self.known.damaged.insert(key, now);
-            self.known.damaged_order.push_back((now, key));
+impl State {
+    pub(crate) fn found_damaged(&mut self, tier: usize, key: Key) {
+        let (lane, now) = (&mut self.lanes[tier], Instant::now());
+        lane.totals.damaged_chunks += 1;
+        if self.tiers[tier].is_shared() {
+            lane.known.damaged.insert(key, now);
+            lane.known.damaged_order.push_back((now, key));
         }
     }
-}
 
-impl State {
     /// The key of a chunk's record in a tier. The chunk must be in the index.
     pub(crate) fn record_key(&self, tier: usize, key: Key) -> Key {
-        let owner = self.lanes[tier].is_shared.then(|| self.index.owner(&key));
+        let owner = self.tiers[tier].is_shared().then(|| self.index.owner(&key));
         owner.flatten().map_or(key, |owner| shared_key(key, owner))
     }
 
@@ -92,16 +90,15 @@ impl State {
     }
 
     pub(super) fn remember(&mut self, tier: usize, key: Key) {
-        let lane = &mut self.lanes[tier];
-        if lane.is_shared {
-            lane.known.present.push_back((Instant::now(), key));
+        if self.tiers[tier].is_shared() {
+            self.lanes[tier].known.present.push_back((Instant::now(), key));
         }
     }
 
     /// Forgets that shared tiers have these chunks, so that they are asked again.
     pub(crate) fn doubt(&mut self, keys: &[Key]) {
         let shared: TierSet =
-            (0..self.lanes.len()).filter(|tier| self.lanes[*tier].is_shared).collect();
+            (0..self.lanes.len()).filter(|tier| self.tiers[*tier].is_shared()).collect();
         for tier in shared.iter() {
             for key in keys {
                 if self.lanes[tier].queue.unwritten(key).is_none() {

@@ -18,7 +18,6 @@ mod shares;
 mod sizes;
 mod tally;
 mod tier_set;
-mod ttl;
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -56,6 +55,9 @@ use crate::{
     tier::{Flight, Tier},
 };
 
+/// The most chunks that a long job deals with in one hold of the lock.
+pub(crate) const STRIDE: usize = 1024;
+
 pub(crate) struct State {
     pub(crate) tiers: Arc<[Tier]>,
     pub(crate) index: Index,
@@ -63,7 +65,6 @@ pub(crate) struct State {
     pub(crate) lanes: Vec<Lane>,
     /// The tiers that are neither bypassed nor still being scanned.
     pub(crate) ready: TierSet,
-
     pub(crate) marks: Marks,
     pub(crate) stamps: Stamps,
     pub(crate) events: Events,
@@ -76,8 +77,6 @@ pub(crate) struct State {
 /// One tier's traffic.
 #[derive(Default)]
 pub(crate) struct Lane {
-    pub(crate) name: Arc<str>,
-    pub(crate) is_shared: bool,
     pub(crate) known: Known,
     /// The chunks whose expiry has been started again, and since when that is remembered.
     pub(crate) renewed: (Option<Instant>, HashSet<Key>),
@@ -117,23 +116,7 @@ impl Lane {
     fn of(tier: &Tier) -> Self {
         let seen = (tier.write == WriteMode::OnReuse).then(Seen::default);
         let known = Known::new(tier.info.expiry);
-        Self {
-            name: tier.name.clone(),
-            is_shared: tier.is_shared(),
-            known,
-            seen,
-            ..Self::default()
-        }
-    }
-
-    pub(crate) fn count_removal(&mut self, key: Key, reason: Reason) {
-        self.removals.add(reason);
-        match reason {
-            Reason::Evicted => self.totals.evicted_chunks += 1,
-            Reason::Damaged => self.found_damaged(key),
-            Reason::WriteFailed => self.totals.failed_writes += 1,
-            _ => {}
-        }
+        Self { known, seen, ..Self::default() }
     }
 }
 
@@ -144,7 +127,6 @@ impl State {
             tiers,
             index,
             ready: TierSet::NONE,
-
             stamps: Stamps::after(marks.latest()),
             marks,
             events,
@@ -170,7 +152,7 @@ impl State {
             if is_turned_away {
                 self.hand_down(tier, chunk, open);
                 self.index.remove(tier, &key, Reason::Evicted);
-                self.lanes[tier].count_removal(key, Reason::Evicted);
+                self.count_removal(tier, key, Reason::Evicted);
                 self.evict_ranks(tier, chunk.meta.shard.siblings(key), open);
                 return false;
             }
@@ -195,9 +177,20 @@ impl State {
         lane.flights.remove(&key);
         lane.checked.remove(&key);
         lane.read_failures.remove(&key);
-        lane.count_removal(key, reason);
+        self.count_removal(tier, key, reason);
         self.emit(Change::Removed(reason), tier, key, len);
         Some(len)
+    }
+
+    pub(crate) fn count_removal(&mut self, tier: usize, key: Key, reason: Reason) {
+        let lane = &mut self.lanes[tier];
+        lane.removals.add(reason);
+        match reason {
+            Reason::Evicted => lane.totals.evicted_chunks += 1,
+            Reason::WriteFailed => lane.totals.failed_writes += 1,
+            Reason::Damaged => self.found_damaged(tier, key),
+            _ => {}
+        }
     }
 
     /// Evicts `bytes` of chunks that take room now, as those in a queue do not, and says whether
@@ -288,7 +281,7 @@ impl State {
     }
 
     pub(crate) fn emit(&mut self, change: Change, tier: usize, key: Key, len: usize) {
-        self.events.emit(change, &self.lanes[tier].name, key, len);
+        self.events.emit(change, &self.tiers[tier].name, key, len);
         let holding = Holding { tier: tier as u8, key, len: len as u32 };
         match change {
             Change::Stored => self.journal.record((holding, None)),

@@ -36,11 +36,15 @@ impl State {
         }
     }
 
-    /// The tiers below `tier` that write on reuse and lack a chunk.
-    pub(crate) fn awaiting_reuse(&self, tier: usize, key: &Key) -> TierSet {
+    /// The tiers below `tier` that write on reuse.
+    pub(crate) fn reusers_below(&self, tier: usize) -> TierSet {
         let below = tier + 1..self.tiers.len();
-        let reusers: TierSet =
-            below.filter(|it| self.tiers[*it].write == WriteMode::OnReuse).collect();
+        below.filter(|it| self.tiers[*it].write == WriteMode::OnReuse).collect()
+    }
+
+    /// Those of them that lack a chunk.
+    pub(crate) fn awaiting_reuse(&self, tier: usize, key: &Key) -> TierSet {
+        let reusers = self.reusers_below(tier);
         if reusers.is_empty() { reusers } else { reusers - self.index.holders(key) }
     }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 #[derive(Clone, Copy, Default)]
-struct Holding {
+struct Usage {
     bytes: u64,
     /// Its largest chunk, with all ranks, since it last held nothing.
     largest: u64,
@@ -16,7 +16,7 @@ pub(crate) struct Shares {
     each: u64,
     named: BTreeMap<u32, u64>,
     capacity: u64,
-    holdings: HashMap<u32, Holding>,
+    usages: HashMap<u32, Usage>,
     /// The sum of the shares of the tenants that hold anything.
     promised: u128,
     /// How many tenants can spare any chunk of theirs.
@@ -25,26 +25,26 @@ pub(crate) struct Shares {
 
 impl Shares {
     pub(crate) fn new((each, named): (u64, BTreeMap<u32, u64>), capacity: u64) -> Self {
-        Self { each, named, capacity, holdings: HashMap::new(), promised: 0, sparing: 0 }
+        Self { each, named, capacity, usages: HashMap::new(), promised: 0, sparing: 0 }
     }
 
     /// Takes the shares of a new capacity, and keeps what everyone holds.
     pub(super) fn resize(&mut self, shares: (u64, BTreeMap<u32, u64>), capacity: u64) {
-        for (tenant, holding) in mem::replace(self, Self::new(shares, capacity)).holdings {
-            self.change(tenant, |_| holding);
+        for (tenant, usage) in mem::replace(self, Self::new(shares, capacity)).usages {
+            self.change(tenant, |_| usage);
         }
     }
 
     /// Counts one rank of a chunk that has `ranks`.
     pub(super) fn add(&mut self, tenant: u32, bytes: u64, ranks: u64) {
-        self.change(tenant, |old| Holding {
+        self.change(tenant, |old| Usage {
             bytes: old.bytes + bytes,
             largest: old.largest.max(bytes * ranks),
         });
     }
 
     pub(super) fn remove(&mut self, tenant: u32, bytes: u64) {
-        self.change(tenant, |old| Holding { bytes: old.bytes.saturating_sub(bytes), ..old });
+        self.change(tenant, |old| Usage { bytes: old.bytes.saturating_sub(bytes), ..old });
     }
 
     /// Whether to look for a chunk that can be spared. A search in vain covers the whole tier, so
@@ -68,10 +68,10 @@ impl Shares {
         newcomer == Some(tenant) || (is_overbooked && !self.named.contains_key(&tenant))
     }
 
-    fn change(&mut self, tenant: u32, change: impl FnOnce(Holding) -> Holding) {
+    fn change(&mut self, tenant: u32, change: impl FnOnce(Usage) -> Usage) {
         let share = self.share(tenant);
-        let spares = |it: Holding| usize::from(it.bytes.saturating_sub(it.largest) >= share);
-        let old = self.holdings.remove(&tenant);
+        let spares = |it: Usage| usize::from(it.bytes.saturating_sub(it.largest) >= share);
+        let old = self.usages.remove(&tenant);
         if let Some(old) = old {
             self.promised -= u128::from(share);
             self.sparing -= spares(old);
@@ -80,7 +80,7 @@ impl Shares {
         if new.bytes > 0 {
             self.promised += u128::from(share);
             self.sparing += spares(new);
-            self.holdings.insert(tenant, new);
+            self.usages.insert(tenant, new);
         }
     }
 
@@ -89,7 +89,7 @@ impl Shares {
     }
 
     fn used(&self, tenant: u32) -> u64 {
-        self.holdings.get(&tenant).map_or(0, |holding| holding.bytes)
+        self.usages.get(&tenant).map_or(0, |usage| usage.bytes)
     }
 
     fn share(&self, tenant: u32) -> u64 {

@@ -2,11 +2,8 @@
 
 use kvrack_backend::Result;
 
-use super::{State, TierSet};
+use super::{STRIDE, State, TierSet};
 use crate::config::WriteMode;
-
-/// The most chunks that a shrink evicts in one hold of the lock.
-const STRIDE: usize = 1024;
 
 impl State {
     /// Gives a tier a new capacity. What it holds beyond that stays until it is [shed](Self::shed).

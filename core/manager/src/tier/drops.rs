@@ -4,11 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use kvrack_backend::{Key, Reason};
 
-use crate::{hub::Hub, state::State};
+use crate::{
+    hub::Hub,
+    state::{STRIDE, State},
+};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// The most that leave the index in one hold of the lock, and in one round.
-const STRIDE: usize = 1024;
+/// The most that leave the index in one round.
 const ROUND: usize = 1 << 20;
 
 pub(crate) async fn follow_drops(hub: Arc<Hub>, tier: usize) {

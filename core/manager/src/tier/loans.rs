@@ -8,7 +8,7 @@ use super::{Flight, Outcome, blocking, reader::land, timed};
 use crate::{chunk::Chunk, hub::Hub};
 
 /// Borrows a batch, and wakes those who wait for it.
-pub(crate) async fn borrow(hub: Arc<Hub>, tier: usize, loans: Vec<(Key, Arc<Flight>)>) {
+pub(super) async fn borrow(hub: Arc<Hub>, tier: usize, loans: Vec<(Key, Arc<Flight>)>) {
     let records: Vec<_> = loans.iter().map(|(_, flight)| flight.record).collect();
     let (asked, audited) = (loans.clone(), hub.tiers[tier].audited.clone());
     let call = hub.tiers[tier].batch(loans.len(), |backend| async move {

@@ -1,5 +1,6 @@
 //! An open backend, and every call that the manager makes to one.
 
+mod batch;
 mod drops;
 mod loans;
 mod purge;
@@ -27,10 +28,9 @@ use tokio::{
 };
 
 pub(crate) use self::{
+    batch::Batch,
     drops::follow_drops,
-    loans::borrow,
-    reader::is_lost,
-    reader::{Flight, fly},
+    reader::{Flight, fly, is_lost},
     recovery::{most_useful_first, recover},
     renewal::renew,
     segments::{Segments, follow_retirements},

@@ -42,8 +42,8 @@ impl Flight {
         (read, flight)
     }
 
-    /// Lists a loan, which the caller must then pass to [`borrow`](super::borrow).
-    pub(crate) fn book_loan(state: &mut State, tier: usize, key: Key) -> Arc<Self> {
+    /// Lists a loan, which the caller must then pass to [`borrow`](super::loans::borrow).
+    pub(super) fn book_loan(state: &mut State, tier: usize, key: Key) -> Arc<Self> {
         Self::list(state, tier, key, None, true)
     }
 
@@ -55,7 +55,7 @@ impl Flight {
         is_loan: bool,
     ) -> Arc<Self> {
         let record = state.record_key(tier, key);
-        let stamp = state.lanes[tier].is_shared.then(|| state.stamps.next());
+        let stamp = state.tiers[tier].is_shared().then(|| state.stamps.next());
         let was_checked = is_loan && state.lanes[tier].checked.contains(&key);
         let chunk = SetOnce::new();
         let flight = Arc::new(Self { tier, staging, is_loan, was_checked, record, stamp, chunk });
@@ -134,7 +134,7 @@ pub(super) fn land(
         if lane.flights.get(&key).is_some_and(|listed| Arc::ptr_eq(listed, &flight)) {
             lane.flights.remove(&key);
             // Another host can replace a shared tier's record at any time.
-            if flight.is_loan && !lane.is_shared && matches!(result, Ok(Some(_))) {
+            if flight.is_loan && !state.tiers[tier].is_shared() && matches!(result, Ok(Some(_))) {
                 lane.checked.insert(key);
             }
             settle(state, tier, key, result);

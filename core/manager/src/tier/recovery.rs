@@ -6,10 +6,11 @@ use kvrack_backend::{Change, Cursor, ErrorKind, Key, Reason, Result};
 use kvrack_collections::KeyMap;
 
 use super::{Tier, blocking, trail::Trail};
-use crate::{chunk::Meta, hub::Hub, state::State};
-
-/// How many records enter the index in one hold of the lock.
-const STRIDE: usize = 1024;
+use crate::{
+    chunk::Meta,
+    hub::Hub,
+    state::{STRIDE, State},
+};
 
 /// Scans a tier, and queues the removal of what is damaged, cleared or over its capacity. If the
 /// scan fails, nothing has changed.
@@ -84,7 +85,7 @@ fn restore(state: &mut State, tier: usize, meta: &Meta) {
     }
     if state.index.shelves[tier].is_overfull() {
         state.index.remove(tier, &meta.key, Reason::Evicted);
-        state.lanes[tier].count_removal(meta.key, Reason::Evicted);
+        state.count_removal(tier, meta.key, Reason::Evicted);
         return state.sweep(tier, meta.key);
     }
     state.emit(Change::Stored, tier, meta.key, meta.len);

@@ -11,10 +11,10 @@ use crate::hub::Hub;
 pub(crate) struct Segments {
     /// `None` if it registers nothing.
     backend: Option<Arc<dyn Backend>>,
-    known: Mutex<HashMap<u64, Arc<Known>>>,
+    offers: Mutex<HashMap<u64, Arc<Offer>>>,
 }
 
-struct Known {
+struct Offer {
     segment: Segment,
     /// Whether the backend took it. A refusal is not tried again, since I/O works without.
     registered: OnceCell<bool>,
@@ -23,7 +23,7 @@ struct Known {
 impl Segments {
     pub(crate) fn of(backend: &Arc<dyn Backend>) -> Arc<Self> {
         let backend = backend.info().registers_segments.then(|| backend.clone());
-        Arc::new(Self { backend, known: Mutex::default() })
+        Arc::new(Self { backend, offers: Mutex::default() })
     }
 
     /// Waits until the backend has been offered each of `segments`.
@@ -33,15 +33,15 @@ impl Segments {
     ) -> impl Future<Output = ()> + use<I> {
         let wanted = segments.take_while(|_| self.backend.is_some()).flatten();
         let entries = wanted.map(|segment| {
-            let entry = |segment| Arc::new(Known { segment, registered: OnceCell::new() });
-            self.known.lock().entry(segment.id()).or_insert_with(|| entry(segment)).clone()
+            let entry = |segment| Arc::new(Offer { segment, registered: OnceCell::new() });
+            self.offers.lock().entry(segment.id()).or_insert_with(|| entry(segment)).clone()
         });
-        let new: Vec<_> = entries.filter(|known| !known.registered.initialized()).collect();
+        let new: Vec<_> = entries.filter(|offer| !offer.registered.initialized()).collect();
         let this = self.clone();
         async move {
             let Some(backend) = this.backend.as_ref().filter(|_| !new.is_empty()) else { return };
             this.unregister_retired().await;
-            for Known { segment, registered } in new.iter().map(Arc::as_ref) {
+            for Offer { segment, registered } in new.iter().map(Arc::as_ref) {
                 let register = async || {
                     let refusal = backend.register(segment.clone()).await.err();
                     refusal
@@ -56,12 +56,12 @@ impl Segments {
     async fn unregister_retired(&self) {
         let Some(backend) = &self.backend else { return };
         let retired: Vec<_> =
-            self.known.lock().extract_if(|_, known| known.segment.is_retired()).collect();
-        for (id, known) in retired {
-            if known.registered.get() == Some(&true)
+            self.offers.lock().extract_if(|_, offer| offer.segment.is_retired()).collect();
+        for (id, offer) in retired {
+            if offer.registered.get() == Some(&true)
                 && let Err(error) = backend.unregister(id).await
             {
-                tracing::warn!("unregistering {:?}: {error}", known.segment);
+                tracing::warn!("unregistering {:?}: {error}", offer.segment);
             }
         }
     }

@@ -75,14 +75,14 @@ async fn each_key_of_each_operation_gets_a_line_with_no_payload_token_or_salt() 
 
 #[tokio::test(start_paused = true)]
 async fn hits_in_ram_are_logged_unless_they_are_left_out() {
-    for (exclude, lends) in [(json!([]), 2), (json!(["Lend"]), 0)] {
+    for (exclude, peeks) in [(json!([]), 2), (json!(["Peek"]), 0)] {
         let (rig, chain) = (Rig::new(), chain(1, 2));
         let manager = rig.open(&[audited(&rig, cpu(MIB), json!({"exclude": exclude}))]).await;
         put(&manager, &chain, PAGE).await;
         manager.flush().await.unwrap();
         assert_eq!(get(&manager, &chain, PAGE).await, 2);
         manager.close().await.unwrap();
-        assert_eq!(outcomes(&rig, "peek"), vec!["ok"; lends]);
+        assert_eq!(outcomes(&rig, "peek"), vec!["ok"; peeks]);
         let sums: Vec<_> = lines(&rig, "put").iter().map(|it| it["checksum"].clone()).collect();
         assert_eq!(sums, [Value::Null, Value::Null]);
         let written = lines_in(&rig.state.path().join("log")).len();

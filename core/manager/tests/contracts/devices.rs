@@ -156,8 +156,9 @@ async fn open(rig: &Rig, tiers: &[Value]) -> (Manager, Direct) {
 
 /// Stores with staging for `staged` chunks, and says how many it was used for.
 async fn put_staged(manager: &Manager, chain: &Chain, staged: usize) -> usize {
-    let mut store = manager.store(chain, 0..chain.len(), PAGE, Wait::ForRoom).unwrap();
-    service::stage_store(&mut store, Arc::new(Staging(staged.into())));
+    let store = manager.store(chain, 0..chain.len(), PAGE, Wait::ForRoom).unwrap();
+    let mut store = service::storing(store);
+    store.stage(Arc::new(Staging(staged.into())));
     let mut on_device = 0;
     while let Some(mut slot) = store.next().await {
         upload(&payload(&chain.keys()[slot.index], PAGE), &mut slot.buffer);
@@ -170,8 +171,8 @@ async fn put_staged(manager: &Manager, chain: &Chain, staged: usize) -> usize {
 
 /// How many chunks are loaded, and how many of them into the staging.
 async fn get_staged(manager: &Manager, chain: &Chain, staged: usize) -> (usize, usize) {
-    let mut load = manager.lookup(chain).await.load(0..chain.len());
-    service::stage_load(&mut load, Arc::new(Staging(staged.into())));
+    let mut load = service::loading(manager.lookup(chain).await.load(0..chain.len()));
+    load.stage(Arc::new(Staging(staged.into())));
     let (mut loaded, mut on_device) = (0, 0);
     while let Some(chunk) = load.next().await {
         assert!(download(&chunk) == payload(&chain.keys()[loaded], PAGE));
@@ -240,6 +241,16 @@ async fn a_slower_tier_on_the_host_takes_only_stores_through_the_pool() {
     manager.flush().await.unwrap();
     assert_eq!(get_staged(&manager, &prompt, 4).await, (4, 4));
     assert_says_why(&manager, "'s stores go through the pool, since tier \"cpu\"");
+}
+
+#[tokio::test]
+async fn a_slower_tier_that_writes_on_reuse_takes_only_loads_through_the_pool() {
+    let (rig, prompt) = (Rig::new(), chain(1, 4));
+    let (manager, _) = open(&rig, &[slow(MIB), with(cpu(MIB), "write", "on_reuse".into())]).await;
+    assert_eq!(put_staged(&manager, &prompt, 4).await, 4);
+    manager.flush().await.unwrap();
+    assert_eq!(get_staged(&manager, &prompt, 4).await, (4, 0));
+    assert_says_why(&manager, "'s loads go through the pool, since tier \"cpu\"");
 }
 
 #[tokio::test]

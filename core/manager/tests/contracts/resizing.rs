@@ -273,3 +273,23 @@ async fn a_chunk_that_is_committed_to_a_leaving_segment_is_moved_even_after_a_gr
     assert_eq!((pool.retiring_bytes, pool.mapped_bytes), (0, 3 * MIB as u64));
     assert_eq!(get(&manager, &prompt, CHUNK).await, 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shrink_moves_chunks_that_a_slower_tier_was_still_writing() {
+    let rig = Rig { staging: MIB, ..Rig::new() };
+    let manager = rig.open(&[lru(cpu(32 * MIB)), slow(64 * MIB)]).await;
+    let (writes, prompts) =
+        (rig.slow.gate(Op::Put), [0, 1, 2, 3, 4, 5, 6, 7].map(|it| chain(it, 1)));
+    for prompt in &prompts {
+        put(&manager, prompt, MIB).await;
+    }
+    // A segment holds two chunks. Each keeps one, so none empties by itself.
+    for prompt in prompts.iter().step_by(2) {
+        assert_eq!(hits(&manager, prompt).await, 1);
+    }
+    let resized = manager.resize("cpu", 4 * MIB as u64, Duration::from_secs(2)).await.unwrap();
+    assert!(!resized.complete && resized.evicted_chunks == 4, "{resized:?}");
+    writes.open();
+    pass(5).await;
+    assert_eq!((status(&manager).pool.retiring_bytes, tier(&manager, "cpu").chunks), (0, 4));
+}

@@ -1,4 +1,4 @@
-//! A shrink that only waits for a buffer does not search the cache again and again.
+//! Moving chunks within the pool looks at no more of the cache than it must.
 
 use std::sync::{
     Arc,
@@ -10,9 +10,10 @@ use kvrack_backend::{
     Settings, async_trait,
 };
 use kvrack_cpu::CpuFactory;
+use kvrack_manager::Scope;
 use serde_json::json;
 
-use crate::{resizing::resize, rig::*};
+use crate::{quotas::of, resizing::resize, rig::*};
 
 /// `cpu`, with a count of the chunks that were looked at.
 struct Counting(Arc<AtomicUsize>);
@@ -90,4 +91,20 @@ async fn a_held_segment_is_waited_for_without_searching_the_cache() {
     drop(held);
     pass(5).await;
     assert_eq!(status(&manager).pool.retiring_bytes, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn compaction_does_not_look_at_chunks_that_are_too_long_to_move() {
+    const LONG: usize = 50;
+    let (rig, looks) = (Rig { staging: PAGE, ..Rig::new() }, Arc::<AtomicUsize>::default());
+    let tiers = [json!({"type": "counted", "capacity": bytes((8 + 3 * LONG) * PAGE)})];
+    let manager = rig.builder(&tiers).backend(Counting(looks.clone())).open().await.unwrap();
+    for (prompt, salt) in (0..8).zip(["gap", "short"].iter().cycle()) {
+        put(&manager, &of(salt, prompt, 1), PAGE).await;
+    }
+    put(&manager, &chain(1, LONG), 3 * PAGE).await;
+    manager.clear(Scope::Tenant("gap".into())).await.unwrap();
+    assert_eq!(put(&manager, &chain(2, 1), 3 * PAGE).await, 1);
+    assert!((1..LONG).contains(&looks.load(Relaxed)), "{looks:?}");
+    assert_eq!(tier(&manager, "counted").chunks as usize, 4 + LONG + 1);
 }

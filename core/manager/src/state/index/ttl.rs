@@ -5,13 +5,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use kvrack_backend::{ChunkId, Reason};
+use kvrack_backend::{ChunkId, Key, Reason};
 
-use super::State;
-use crate::chunk::Stamp;
-
-/// How many chunks leave a tier in one hold of the lock. Lookups pass over those that remain.
-const STRIDE: usize = 1024;
+use super::Index;
+use crate::{
+    chunk::Stamp,
+    state::{STRIDE, State},
+};
 
 /// Times are nanoseconds on the manager's clock.
 pub(super) struct Deadlines {
@@ -63,8 +63,48 @@ fn nanos(time: Duration) -> u64 {
     time.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
+impl Index {
+    /// Starts a chunk's time to live in a tier again, if it is there.
+    pub(crate) fn stored_again(&mut self, tier: usize, key: &Key) {
+        if self.with_ttl.contains(tier)
+            && let Some(id) = self.id_in(tier, key)
+            && let Some(deadlines) = &mut self.shelves[tier].deadlines
+        {
+            deadlines.renew(id, self.clock.now());
+        }
+    }
+
+    /// Starts the time to live of these chunks again, wherever it has not run out.
+    pub(super) fn keep_alive(&mut self, ids: &[ChunkId]) {
+        for tier in self.with_ttl.iter() {
+            let Some(deadlines) = &mut self.shelves[tier].deadlines else { continue };
+            let now = self.clock.now();
+            for id in ids {
+                let is_held = self.entries.at(id.0).is_some_and(|it| it.1.holders.contains(tier));
+                if is_held && !deadlines.is_overdue(*id, now) {
+                    deadlines.renew(*id, now);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn is_overdue(&self, tier: usize, key: &Key) -> bool {
+        let held = self.shelves[tier].deadlines.as_ref().zip(self.id_in(tier, key));
+        held.is_some_and(|(deadlines, id)| deadlines.is_overdue(id, self.clock.now()))
+    }
+
+    /// Up to `count` chunks that have outlived a tier's `ttl` and have no lease.
+    fn overdue(&mut self, tier: usize, count: usize) -> Vec<Key> {
+        self.expire_leases();
+        let ids = self.shelves[tier].deadlines.iter().flat_map(|it| it.overdue(self.clock.now()));
+        let free = ids.filter_map(|id| self.entries.at(id.0)).filter(|it| it.1.leases == 0);
+        free.map(|(key, _)| Key::new(*key)).take(count).collect()
+    }
+}
+
 impl State {
     /// Takes overdue chunks out of a tier, but for leased ones, and says whether more may be left.
+    /// Lookups pass over those that are.
     pub(crate) fn drop_overdue(&mut self, tier: usize) -> bool {
         let keys = if self.closed { Vec::new() } else { self.index.overdue(tier, STRIDE) };
         for key in &keys {
