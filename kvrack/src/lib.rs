@@ -39,6 +39,9 @@
 //! An engine with paged memory stores and loads through a [`Connector`] instead, with one copy each
 //! way. [`backend`] has what a backend, a listener or an eviction policy implements, and [`mock`] is
 //! a backend for tests.
+//!
+//! What these pages show is kept in later versions, as are `kvrack-backend` and `kvrack-sdk`. The
+//! other `kvrack-*` crates are internal, and may change at any time.
 #![forbid(unsafe_code)]
 
 #[doc(hidden)]
@@ -52,8 +55,11 @@ pub use kvrack_attention as attention;
 pub use kvrack_backend as backend;
 pub use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Key, Result};
 pub use kvrack_connector::{Connector, Layout, PagedMemory, PrefixKeeper};
-pub use kvrack_manager::{config::default_socket, *};
-pub use kvrack_memory::Numa;
+pub use kvrack_manager::{
+    AuditStatus, Builder, Chain, Clock, Config, Latency, Lease, Load, Manager, ManualClock,
+    Namespace, NamespaceBuilder, PoolStatus, RecentError, Resized, Scope, Slot, Status, Store,
+    TierState, TierStatus, Verified, Wait, config::default_socket,
+};
 #[doc(inline)]
 pub use kvrack_memory::elastic;
 #[doc(inline)]
@@ -65,6 +71,20 @@ pub use kvrack_radix as radix;
 pub use kvrack_server::connect;
 #[doc(hidden)]
 pub use kvrack_server::ensure_server;
+
+/// The sections of a [`Config`].
+pub mod config {
+    pub use kvrack_manager::config::{
+        AuditConfig, ListenerConfig, PoolConfig, Quotas, ServerConfig, Source, TierConfig,
+        WriteMode,
+    };
+    pub use kvrack_memory::Numa;
+}
+
+/// The suite that every backend must pass, for a backend's own tests.
+pub mod conformance {
+    pub use kvrack_conformance::{Failure, Report, Skip, run};
+}
 
 /// A manager's builder with `cpu`, `disk`, `mmap` and `mock` linked in, and each backend whose cargo
 /// feature is on. Any other type is a plugin.

@@ -1,4 +1,4 @@
-//! Compact collections that the crates of kvrack share. They are no part of its public interface.
+//! Compact collections that the crates of kvrack share.
 #![forbid(unsafe_code)]
 
 mod free_space;

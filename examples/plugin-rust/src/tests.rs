@@ -20,7 +20,7 @@ async fn put(backend: &dyn Backend) -> Result<()> {
 #[tokio::test]
 async fn it_conforms() {
     let folder = tempfile::tempdir().unwrap();
-    kvrack_conformance::run(&FilesFactory, &settings(folder.path())).await.assert_passed();
+    kvrack::conformance::run(&FilesFactory, &settings(folder.path())).await.assert_passed();
 }
 
 #[tokio::test]

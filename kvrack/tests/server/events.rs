@@ -7,7 +7,8 @@ use std::{
     process::Stdio,
 };
 
-use kvrack::{Manager, Scope, mock::Mock, service::Notice};
+use kvrack::{Manager, Scope, mock::Mock};
+use kvrack_manager::service::Notice;
 use kvrack_server::Follower;
 use serde_json::{Value, json};
 use tokio::{sync::watch, task::JoinSet};

@@ -2,10 +2,8 @@
 
 use std::{fs, io::Write, os::unix::net::UnixListener, thread};
 
-use kvrack::{
-    ErrorKind, Wait,
-    service::{decode, encode},
-};
+use kvrack::{ErrorKind, Wait};
+use kvrack_manager::service::{decode, encode};
 use serde_json::{Value, json};
 
 use crate::{

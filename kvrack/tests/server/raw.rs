@@ -8,7 +8,8 @@ use std::{
     time::Duration,
 };
 
-use kvrack::{Chain, service::encode};
+use kvrack::Chain;
+use kvrack_manager::service::encode;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::{Value, json};
 

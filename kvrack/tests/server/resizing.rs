@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, fs, os::unix::fs::MetadataExt, time::Duration};
 
-use kvrack::config::memory_limit;
+use kvrack_manager::config::memory_limit;
 use serde_json::{Value, json};
 
 use crate::{puppet, rig::*};

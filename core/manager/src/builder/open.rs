@@ -41,6 +41,7 @@ impl Builder {
     }
 
     /// Opens every backend and closes it again, evicting nothing, and gives their notices.
+    #[doc(hidden)]
     pub async fn probe(self) -> Result<Vec<String>> {
         let probe = async {
             let plans = self.plan()?.0;
