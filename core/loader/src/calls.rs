@@ -9,20 +9,19 @@ use std::{
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
     task::{Context, Poll},
 };
 
-use futures_util::task::AtomicWaker;
 use kvrack_abi as abi;
 use kvrack_backend::{Buffer, BufferMut, Header, Result};
-use kvrack_lock::Mutex;
 use tokio::sync::oneshot;
 
-use crate::{
+use super::{
     answer::{self, Answer},
     instance::Instance,
+    sync::{AtomicBool, AtomicWaker, Mutex},
 };
 
 /// Sets call numbers far apart, so that a plugin which is off by a little does not complete another

@@ -16,6 +16,7 @@ mod plugin;
 mod search;
 mod setup;
 mod span;
+mod sync;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -16,6 +16,7 @@ mod listener;
 mod log;
 mod request;
 mod setup;
+mod sync;
 mod task;
 #[cfg(test)]
 mod tests;

@@ -6,18 +6,17 @@ use std::{
     collections::HashMap,
     panic::{self, AssertUnwindSafe},
     pin::Pin,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::{Arc, OnceLock, atomic::Ordering::SeqCst},
     task::{Context, Poll, Wake, Waker},
 };
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use kvrack_lock::Mutex;
-use tokio::runtime::Handle;
 
-use crate::{answer::Answer, ticket::Ticket};
+use super::{
+    answer::Answer,
+    sync::{AtomicBool, Handle, Mutex},
+    ticket::Ticket,
+};
 
 type Call = Pin<Box<dyn Future<Output = Result<Answer>> + Send>>;
 

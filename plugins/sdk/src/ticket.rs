@@ -12,7 +12,7 @@ use std::{
 use kvrack_abi::{self as abi, Host};
 use kvrack_backend::{Error, ErrorKind, Location, Memory, Result};
 
-use crate::answer::{self, Answer};
+use super::answer::{self, Answer};
 
 pub(crate) struct Ticket {
     host: &'static Host,

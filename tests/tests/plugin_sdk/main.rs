@@ -2,6 +2,7 @@
 #![cfg(test)]
 #![allow(unsafe_code, reason = "a buffer that tells when it is freed implements `Memory`")]
 
+mod completions;
 mod extensions;
 mod listeners;
 
