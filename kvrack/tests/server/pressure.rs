@@ -123,3 +123,32 @@ async fn a_server_with_no_descriptor_to_watch_a_client_by_refuses_it() {
     prlimit(pid, Resource::Nofile, usual).unwrap();
     assert_eq!(put(&rig.connect().await, &prompt("m", 1), CHUNK).await, 1);
 }
+
+#[tokio::test]
+async fn clients_that_come_and_go_over_a_failing_tier_leave_no_descriptor() {
+    let faults = json!({"error": 0.1, "short_read": 0.2, "damage": 0.2});
+    let tiers = json!([
+        {"type": "mock", "capacity": "2MiB", "options": {"faults": faults}},
+        {"type": "disk", "capacity": "4MiB", "options": {"path": "chunks"}},
+    ]);
+    let rig = Rig::with(json!({"pool": {"staging": "8MiB", "preallocate": true}, "tiers": tiers}));
+    let server = rig.serve();
+    let open_files = || fs::read_dir(format!("/proc/{}/fd", server.0.id())).unwrap().count();
+    let (at_rest, usual) = (open_files(), getrlimit(Resource::Nofile));
+    let low = Rlimit { current: Some(at_rest as u64 + 16), ..usual };
+    prlimit(Some(Pid::from_child(&server.0)), Resource::Nofile, low).unwrap();
+
+    for round in 0..50 {
+        let (client, prompt) = (rig.connect().await, prompt(&format!("m{round}"), 6));
+        assert_eq!(put(&client, &prompt, CHUNK).await, 6);
+        // It may fail, but after it the chunks have to be read.
+        let _ = client.flush().await;
+        assert_eq!(get(&client, &prompt).await, 6);
+        // The client leaves in the middle of a load.
+        assert!(client.lookup(&prompt).await.load(0..6).next().await.is_some());
+        drop(client);
+        eventually(async || (open_files() <= at_rest).then_some(())).await;
+    }
+    let mock = &rig.until(|report| report.status.leases == 0).await.status.tiers[0];
+    assert!(mock.failed_writes > 0 && mock.damaged_chunks > 0, "{mock:?}");
+}

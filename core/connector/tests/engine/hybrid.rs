@@ -83,6 +83,10 @@ fn a_state_is_stored_only_from_a_boundary_that_ends_a_chunk() {
     let offered = offered.map(|(block, tokens)| Boundary { group: 1, block, tokens });
     engine.scheduler.save_states("r", &offered).unwrap();
     assert!(engine.run());
+    // The engine has the block back, and a later state in it is no longer that of the boundary.
+    engine.write(0, 200, (1, 0, 1700));
+    engine.scheduler.save_states("r", &offered).unwrap();
+    assert!(engine.run());
     assert_eq!(records(&host), 5);
 
     let mut next = Simulator::new(&host, &geometry, 1);

@@ -33,6 +33,18 @@ fn prompts_share_the_chunks_before_inputs_that_differ() {
 }
 
 #[test]
+fn every_byte_of_an_inputs_id_counts() {
+    let (host, id) = (Host::new(), "0".repeat(64));
+    let mut engine = host.engine();
+    engine.store(pictured(12, Some(&id)));
+    for at in 0..id.len() {
+        let other = [&id[..at], "1", &id[at + 1..]].concat();
+        assert_eq!(engine.hit(pictured(12, Some(&other))), 8, "{other}");
+    }
+    assert_eq!(engine.hit(pictured(12, Some(&id))), 32);
+}
+
+#[test]
 fn nothing_is_cached_from_an_unknown_input_on() {
     let host = Host::new();
     let mut engine = host.engine();

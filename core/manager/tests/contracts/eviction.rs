@@ -8,17 +8,19 @@ use crate::rig::*;
 
 #[tokio::test(start_paused = true)]
 async fn what_survives_of_a_prompt_stored_over_several_calls_is_a_prefix() {
-    let (rig, prompt) = (Rig::new(), chain(0, 12));
-    let manager = rig.open(&[cpu(10 * PAGE)]).await;
-    for (other, start) in (1..).zip((0..12).step_by(3)) {
-        let mut store = manager.store(&prompt, start..start + 3, PAGE, Wait::ForRoom).unwrap();
-        while let Some(slot) = store.next().await {
-            store.commit(slot);
+    for policy in ["learned", "lru"] {
+        let (rig, prompt) = (Rig::new(), chain(0, 12));
+        let manager = rig.open(&[with(cpu(10 * PAGE), "eviction", json!(policy))]).await;
+        for (other, start) in (1..).zip((0..12).step_by(3)) {
+            let mut store = manager.store(&prompt, start..start + 3, PAGE, Wait::ForRoom).unwrap();
+            while let Some(slot) = store.next().await {
+                store.commit(slot);
+            }
+            put(&manager, &chain(other, 2), PAGE).await;
         }
-        put(&manager, &chain(other, 2), PAGE).await;
+        assert_eq!(hits(&manager, &chain(4, 2)).await, 2);
+        assert_eq!(hits(&manager, &prompt).await, 8, "{policy}");
     }
-    assert_eq!(hits(&manager, &chain(4, 2)).await, 2);
-    assert_eq!(hits(&manager, &prompt).await, 8);
 }
 
 #[tokio::test(start_paused = true)]

@@ -4,7 +4,10 @@ use std::collections::HashSet;
 
 use kvrack_manager::{Namespace, NamespaceBuilder};
 
-use crate::rig::*;
+use crate::{
+    rig::*,
+    shared::{fleet, store},
+};
 
 fn base(model: &str) -> NamespaceBuilder {
     Namespace::builder(model).revision("r").dtype("bf16").salt("s").chunk_tokens(2)
@@ -55,13 +58,15 @@ async fn changing_any_one_field_misses_in_every_tier() {
     let all: Vec<_> = others.into_iter().chain([base("m")]).flat_map(chains).collect();
     assert_eq!(all.iter().map(|chain| chain.keys()[0]).collect::<HashSet<_>>().len(), all.len());
 
-    let (rig, (others, stored)) = (Rig::new(), all.split_at(all.len() - 3));
-    for tiers in [[cpu(MIB)], [slow(MIB)]] {
-        let manager = rig.open(&tiers).await;
+    let (others, stored) = all.split_at(all.len() - 3);
+    for (rig, tier) in [(Rig::new(), cpu(MIB)), (Rig::new(), slow(MIB)), (fleet(), store())] {
+        let manager = rig.open(&[tier]).await;
         for chain in stored {
             assert_eq!((put(&manager, chain, 9).await, get(&manager, chain, 9).await), (1, 1));
         }
+        manager.flush().await.unwrap();
         for chain in others {
+            assert_eq!(manager.claim(chain, 0..1).await.chunks(), 0);
             assert_eq!(hits(&manager, chain).await, 0);
         }
     }

@@ -80,6 +80,27 @@ async fn a_hit_ends_where_every_group_can_and_leases_only_what_it_needs() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_chunk_that_one_group_loses_after_the_lookup_shrinks_the_hit_for_all() {
+    // The recurrent group has a state after chunks 1 and 5 only.
+    for (group, lost, left) in [(0, 4, 2), (0, 1, 0), (1, 5, 2)] {
+        let (rig, whole) = (Rig::new(), chain_of(&[(None, 1), (Some(1), 1)], 1, 6));
+        let manager = rig.open(&[slow(MIB)]).await;
+        let parts = [0, 1].map(|group| whole.part(group, 0).unwrap());
+        put(&manager, &parts[0], PAGE).await;
+        put_one(&manager, &parts[1], 1).await;
+        put_one(&manager, &parts[1], 5).await;
+        manager.flush().await.unwrap();
+
+        let lease = manager.lookup(&whole).await;
+        assert!(rig.slow.delete(parts[group].keys()[lost]));
+        let claim = manager.claim(&parts[group], lost..6).await;
+        assert_eq!((lease.chunks(), claim.chunks()), (6, 6));
+        assert!(claim.load(lost..6).next().await.is_none());
+        assert_eq!(hits(&manager, &whole).await, left);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_device_with_room_for_one_rank_of_two_fails_the_flush() {
     let small = with(slow(MIB), "options", serde_json::json!({"capacity": bytes(PAGE)}));
     let (manager, whole) = (Rig::new().open(&[small]).await, chain_of(&[(None, 2)], 1, 1));

@@ -12,11 +12,11 @@ use crate::{
     rig::*,
 };
 
-fn fleet() -> Rig {
+pub(crate) fn fleet() -> Rig {
     Rig { slow: Mock::new("slow").shared(), ..Rig::new() }
 }
 
-fn store() -> Value {
+pub(crate) fn store() -> Value {
     json!({"type": "slow"})
 }
 
@@ -102,6 +102,7 @@ async fn a_record_that_is_deleted_or_damaged_from_outside_is_a_miss_and_is_store
         assert_eq!(hits(&manager, &prompt).await, 1);
         assert!(harm(&rig.slow, rig.slow.keys()[0]));
         assert_eq!((get(&manager, &prompt, PAGE).await, hits(&manager, &prompt).await), (0, 0));
+        assert_eq!(rig.slow.count(Op::Get), 1);
         // A long prefill comes between the miss and the store.
         pass(600).await;
         put_all(&manager, &prompt).await;
