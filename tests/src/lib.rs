@@ -4,6 +4,8 @@ pub mod c;
 #[cfg(test)]
 mod crates;
 pub mod cuda;
+#[cfg(test)]
+mod manual;
 pub mod nvidia;
 mod plugin;
 pub mod prompts;
