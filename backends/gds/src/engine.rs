@@ -15,7 +15,7 @@ use kvrack_backend::{
     Buffer, BufferMut, Error, ErrorKind, Info, Location, Result, Segment, async_trait,
 };
 use kvrack_lock::Mutex;
-use kvrack_store::{IoEngine, Transfer, blocking};
+use kvrack_store::{IoEngine, Moved, Transfer, blocking};
 use tokio::{
     sync::Semaphore,
     task::{JoinHandle, spawn_blocking},
@@ -185,10 +185,7 @@ impl IoEngine for Engine {
         answers.into_iter().map(|(_, count)| count).collect()
     }
 
-    async fn read(
-        &self,
-        transfers: Vec<Transfer<BufferMut>>,
-    ) -> Vec<(BufferMut, io::Result<usize>)> {
+    async fn read(&self, transfers: Vec<Transfer<BufferMut>>) -> Moved<BufferMut> {
         let answers = self.run(Direction::Read, transfers, |it| (it.location(), it.span())).await;
         // A buffer is missing only beside an error.
         let answer =

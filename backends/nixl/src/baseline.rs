@@ -4,11 +4,12 @@
 use std::{fs::File, sync::Arc};
 
 use kvrack_backend::{Buffer, BufferMut, Result, Segment};
+use kvrack_store::Payload;
 use serde_json::Value;
 
 use crate::{
     library::{self, Places},
-    piece::{Lent, Stretch},
+    piece::Stretch,
     plugin::Plugin,
     pump::WINDOW,
     session::Session,
@@ -48,14 +49,14 @@ impl Baseline {
         self.transfer(buffers)
     }
 
-    fn transfer<B: Lent>(&mut self, buffers: &[B]) -> Result<()> {
+    fn transfer<B: Payload>(&mut self, buffers: &[B]) -> Result<()> {
         let (mut stretches, mut offset) = (Vec::new(), 0);
-        for (_, span) in buffers.iter().map(B::place) {
+        for (_, span) in buffers.iter().map(B::memory) {
             for start in (0..span.len()).step_by(self.plugin.piece_len) {
                 let address = span.as_ptr().expose_provenance() + start;
                 let (len, file) =
                     (self.plugin.piece_len.min(span.len() - start), self.file.clone());
-                stretches.push(Stretch { operation: B::OPERATION, address, len, file, offset });
+                stretches.push(Stretch { direction: B::DIRECTION, address, len, file, offset });
                 offset += len as u64;
             }
         }

@@ -9,12 +9,12 @@ use std::{
 };
 
 use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Info, Result, Segment, async_trait};
-use kvrack_store::{IoEngine, Transfer};
+use kvrack_store::{Batch, IoEngine, Moved, Payload, Transfer};
 use tokio::sync::oneshot;
 
 use crate::{
     library::{self, Places},
-    piece::{self, Lent},
+    piece,
     plugin::Plugin,
     pump::{Pump, Task},
 };
@@ -49,13 +49,14 @@ impl Engine {
         answer.await.map_err(ended)?
     }
 
-    async fn transfer<B: Lent>(&self, transfers: Vec<Transfer<B>>) -> Vec<(B, io::Result<usize>)> {
-        let (pieces, answers) = piece::cut(transfers, self.piece_len);
+    async fn transfer<B: Payload>(&self, transfers: Vec<Transfer<B>>) -> Moved<B> {
+        let (batch, moved) = Batch::new(transfers);
+        let pieces = piece::cut(batch, self.piece_len);
         if !pieces.is_empty() {
             // Pieces that are dropped unsent answer that they moved nothing.
             let _ = self.tasks.send(Task::Move(pieces));
         }
-        answers.await.unwrap_or_default()
+        moved.await
     }
 }
 
@@ -65,10 +66,7 @@ impl IoEngine for Engine {
         self.transfer(transfers).await.into_iter().map(|answer| answer.1).collect()
     }
 
-    async fn read(
-        &self,
-        transfers: Vec<Transfer<BufferMut>>,
-    ) -> Vec<(BufferMut, io::Result<usize>)> {
+    async fn read(&self, transfers: Vec<Transfer<BufferMut>>) -> Moved<BufferMut> {
         self.transfer(transfers).await
     }
 

@@ -14,7 +14,7 @@ use std::{
 };
 
 use kvrack_backend::{Result, Segment};
-use nixl_sys::XferOp;
+use kvrack_store::Direction;
 
 use crate::{
     piece::Piece,
@@ -106,7 +106,7 @@ impl Pump {
                         self.restart();
                     }
                     for piece in pieces {
-                        self.lanes[piece.stretch().operation as usize].waiting.push_back(piece);
+                        self.lanes[piece.stretch().direction as usize].waiting.push_back(piece);
                     }
                 }
                 Task::Change(change) => change(self),
@@ -196,7 +196,7 @@ impl Lane {
         {
             let stretch = piece.stretch();
             // To a plugin, a read past the end is a failure like any other, or a success.
-            if stretch.operation == XferOp::Read {
+            if stretch.direction == Direction::Read {
                 let within = piece.within_file();
                 if within.as_ref().ok() != Some(&stretch.len) {
                     piece.credit(within);

@@ -11,10 +11,11 @@ use std::{
 };
 
 use kvrack_backend::{Error, ErrorKind, Location, Result, Segment, did_you_mean};
+use kvrack_store::Direction;
 use kvrack_vendor::cufile;
 use nixl_sys::{
     Agent, AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, RegistrationHandle,
-    ThreadSync, XferDescList, XferRequest,
+    ThreadSync, XferDescList, XferOp, XferRequest,
 };
 
 use crate::{
@@ -114,12 +115,16 @@ impl Session {
         let memory = self.covering(stretch.address, stretch.len).map_err(io::Error::other)?;
         let attached = self.files.get(&stretch.file.as_raw_fd());
         let fd = attached.ok_or_else(|| io::Error::other("NIXL lacks the file"))?.1.as_raw_fd();
+        let operation = match stretch.direction {
+            Direction::Read => XferOp::Read,
+            Direction::Write => XferOp::Write,
+        };
         let create = || {
             let mut ram = XferDescList::new(MemType::Dram)?;
             ram.add_desc(stretch.address, stretch.len, 0);
             let mut file = XferDescList::new(MemType::File)?;
             file.add_desc(stretch.offset as usize, stretch.len, fd as u64);
-            self.agent.create_xfer_req(stretch.operation, &ram, &file, AGENT, None)
+            self.agent.create_xfer_req(operation, &ram, &file, AGENT, None)
         };
         let handle = create().map_err(|_| self.failure())?;
         let outcome = match self.agent.post_xfer_req(&handle, None) {

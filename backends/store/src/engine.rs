@@ -4,6 +4,8 @@ use std::{fs::File, io, path::Path, sync::Arc};
 
 use kvrack_backend::{Buffer, BufferMut, Info, Result, Segment, async_trait};
 
+use crate::Moved;
+
 /// One payload's way between a buffer and a data file.
 ///
 /// The buffer is [aligned](Buffer::is_aligned), `offset` and `len` are multiples of
@@ -37,10 +39,7 @@ pub trait IoEngine: Send + Sync + 'static {
     async fn write(&self, transfers: Vec<Transfer<Buffer>>) -> Vec<io::Result<usize>>;
 
     /// Fills each buffer from its file, and hands it back.
-    async fn read(
-        &self,
-        transfers: Vec<Transfer<BufferMut>>,
-    ) -> Vec<(BufferMut, io::Result<usize>)>;
+    async fn read(&self, transfers: Vec<Transfer<BufferMut>>) -> Moved<BufferMut>;
 
     /// Adds its own limits, abilities and notices, after every file is attached.
     fn describe(&self, _info: &mut Info) {}

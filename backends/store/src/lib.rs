@@ -10,6 +10,7 @@
 
 mod area;
 mod backend;
+mod batch;
 mod config;
 mod data;
 mod engine;
@@ -28,6 +29,7 @@ mod table;
 mod task;
 
 pub use backend::open;
+pub use batch::{Batch, Direction, Moved, Payload, Tally};
 pub use config::{Config, no_capacity, room_for};
 pub use engine::{IoEngine, Transfer};
 pub use folder::is_disk_file;

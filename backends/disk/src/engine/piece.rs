@@ -4,17 +4,7 @@
 use std::{io, os::fd::RawFd, ptr::NonNull, sync::Arc};
 
 use io_uring::{opcode, squeue, types::Fd};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Direction {
-    Read,
-    Write,
-}
-
-/// Sums up what pieces have moved for each transfer.
-pub(super) trait Tally: Send + Sync {
-    fn add(&self, transfer: usize, count: io::Result<usize>);
-}
+use kvrack_store::{Direction, Tally};
 
 pub(super) struct Piece {
     tally: Arc<dyn Tally>,
@@ -146,15 +136,12 @@ mod tests {
 
     use super::*;
 
-    impl Tally for Mutex<[usize; 2]> {
-        fn add(&self, transfer: usize, count: io::Result<usize>) {
-            self.lock()[transfer] += count.unwrap();
-        }
-    }
+    /// `None` for a transfer that has failed.
+    struct Totals<const N: usize>(Mutex<[Option<usize>; N]>);
 
-    impl Tally for Mutex<[Option<usize>; 3]> {
+    impl<const N: usize> Tally for Totals<N> {
         fn add(&self, transfer: usize, count: io::Result<usize>) {
-            let total = &mut self.lock()[transfer];
+            let total = &mut self.0.lock()[transfer];
             *total = total.zip(count.ok()).map(|(total, count)| total + count);
         }
     }
@@ -163,7 +150,7 @@ mod tests {
     fn a_bad_sector_fails_only_the_transfer_that_has_it() {
         let mut file = tempfile::tempfile().unwrap();
         io::Write::write_all(&mut file, b"012345").unwrap();
-        let (mut buffers, tally) = ([[b'.'; 2]; 3], Arc::new(Mutex::new([Some(0); 3])));
+        let (mut buffers, tally) = ([[b'.'; 2]; 3], Arc::new(Totals([Some(0); 3].into())));
         let mut piece = Piece::new(tally.clone(), Direction::Read, file.as_raw_fd(), 0);
         for (transfer, buffer) in buffers.iter_mut().enumerate() {
             // SAFETY: the piece ends before the file does, and before the buffers are used again.
@@ -176,7 +163,7 @@ mod tests {
             let outcome = if is_bad { Err(io::ErrorKind::Other.into()) } else { piece.call() };
             rest = piece.advance(outcome);
         }
-        assert_eq!(*tally.lock(), [Some(2), None, Some(2)]);
+        assert_eq!(*tally.0.lock(), [Some(2), None, Some(2)]);
         assert_eq!(buffers.as_flattened(), b"01..45");
     }
 
@@ -184,7 +171,7 @@ mod tests {
     fn a_short_or_interrupted_try_resumes_at_the_right_byte() {
         let mut file = tempfile::tempfile().unwrap();
         io::Write::write_all(&mut file, b"0123456789").unwrap();
-        let (mut buffers, tally) = ([[b'.'; 4]; 2], Arc::new(Mutex::new([0; 2])));
+        let (mut buffers, tally) = ([[b'.'; 4]; 2], Arc::new(Totals([Some(0); 2].into())));
         let mut piece = Piece::new(tally.clone(), Direction::Read, file.as_raw_fd(), 1);
         for (transfer, buffer) in buffers.iter_mut().enumerate() {
             // SAFETY: the piece ends before the file does, and before the buffers are used again.
@@ -192,9 +179,9 @@ mod tests {
         }
         let piece = piece.advance(Err(io::ErrorKind::Interrupted.into())).unwrap();
         let mut piece = piece.advance(Ok(5)).unwrap();
-        assert_eq!(*tally.lock(), [4, 1]);
+        assert_eq!(*tally.0.lock(), [Some(4), Some(1)]);
         let outcome = piece.call();
         assert!(piece.advance(outcome).is_none());
-        assert_eq!((*tally.lock(), buffers.as_flattened()), ([4, 4], &b".....678"[..]));
+        assert_eq!((*tally.0.lock(), buffers.as_flattened()), ([Some(4); 2], &b".....678"[..]));
     }
 }

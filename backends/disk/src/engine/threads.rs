@@ -7,11 +7,9 @@ use std::{
 };
 
 use kvrack_lock::Mutex;
+use kvrack_store::Direction;
 
-use super::{
-    Queue,
-    piece::{Direction, Piece},
-};
+use super::{Queue, piece::Piece};
 
 /// Threads for each direction.
 const DEPTH: usize = 8;
