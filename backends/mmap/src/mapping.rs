@@ -12,7 +12,6 @@ use std::{
 use rustix::{
     io::retry_on_intr,
     mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap},
-    param::page_size,
 };
 
 /// Linux reads no more than a device's read-ahead for one piece of advice. This is its default.
@@ -77,6 +76,12 @@ impl Mapping {
         let end = (bytes.end as usize).next_multiple_of(page_size()).min(self.len);
         (self.span(&(start as u64..end as u64)).cast().as_ptr(), start..end)
     }
+}
+
+/// From libc, since rustix's own way reads the vDSO, and so crashes a program under valgrind.
+fn page_size() -> usize {
+    // SAFETY: it takes no pointer, and Linux always knows this value.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 impl Drop for Mapping {
