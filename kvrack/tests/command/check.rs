@@ -74,6 +74,23 @@ fn what_this_machine_lacks_is_a_warning_until_it_is_probed() {
 }
 
 #[test]
+fn two_tiers_on_one_folder_are_refused_however_it_is_named() {
+    let sandbox = Sandbox::new();
+    std::os::unix::fs::symlink(".", sandbox.path("link")).unwrap();
+    let check = |backend: &str, path: &str| {
+        let first = "{type: disk, name: first, capacity: 1GiB, options: {path: [a, b]}}";
+        let second = format!("{{type: {backend}, capacity: 1GiB, options: {{path: {path}}}}}");
+        sandbox.write("kv.yaml", format!("tiers: [{first}, {second}]"));
+        sandbox.run("check kv.yaml")
+    };
+    for (backend, path) in [("disk", "a"), ("mmap", "./b/"), ("disk", "[c, link/a]")] {
+        let place = format!("kv.yaml: tier \"{backend}\": options.path");
+        check(backend, path).ends(2, &[&place, "of tier \"first\"", "give each its own"]);
+    }
+    check("disk", "a/inner").ok();
+}
+
+#[test]
 fn a_probe_finds_a_folder_that_cannot_be_used() {
     let sandbox = Sandbox::new();
     sandbox.write("chunks", "a file of the user's");

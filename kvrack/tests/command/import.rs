@@ -16,7 +16,7 @@ pub(crate) fn import(text: impl AsRef<[u8]>, flags: &str, notes: &[&str]) -> Val
     assert_eq!(sandbox.list(".").len(), 2);
 
     let config = sandbox.run(&format!("import-lmcache lmcache {flags} --json")).ok().json();
-    assert_eq!(kvrack::config::parse_yaml(&run.stdout).unwrap(), config);
+    assert_eq!(kvrack_manager::config::parse_yaml(&run.stdout).unwrap(), config);
     config
 }
 
@@ -161,6 +161,30 @@ fn keys_that_lmcache_ignores_for_a_url_do_not_change_its_tier() {
 fn an_at_sign_stays_in_its_path() {
     assert_eq!(tier("remote_url: fs://localhost:0/a@b/c", &[])["options"]["path"], "/a@b/c");
     assert_eq!(tier("remote_url: unix:///a@b/c", &[])["options"], json!({"url": "unix:///a@b/c"}));
+    let options = json!({"bucket": "kv", "prefix": "me@lab/c/"});
+    assert_eq!(tier("remote_url: s3://kv/me@lab/c", &[])["options"], options);
+    assert_eq!(tier("remote_url: s3://id:s3cr3t/x@kv", &[])["options"], json!({"bucket": "kv"}));
+    refused("remote_url: s3://id:s3cr3t@kv/me@lab", &["remote_url", "remove the login"]);
+}
+
+#[test]
+fn a_password_is_set_whatever_word_it_is() {
+    let file = |text: &str| tier(text, &[])["options"]["password_file"].clone();
+    let url = "remote_url: valkey://db.invalid";
+    for (word, is_set) in [("none", true), ("'null'", true), ("null", false), ("''", false)] {
+        let found = file(&format!("{url}\nextra_config: {{valkey_password: {word}}}"));
+        assert_eq!(found == "valkey-password", is_set, "{word}");
+    }
+    let text = "LMCACHE_REMOTE_URL=resp://db.invalid\nLMCACHE_RESP_PASSWORD=null";
+    import(text, "", &["valkey-password"]);
+}
+
+#[test]
+fn a_folder_that_two_backends_shared_is_divided() {
+    let text = "local_cpu: false\ngds_path: /a,/kv/\nremote_url: fs://localhost:0/kv";
+    let tiers = &import(text, "", &["named twice"])["tiers"];
+    assert_eq!(tiers[0]["options"]["path"], json!(["/a", "/kv/"]));
+    assert_eq!(tiers[1]["options"]["path"], "/kv/tier-1");
 }
 
 #[test]
@@ -182,7 +206,6 @@ fn a_change_of_meaning_gets_a_note() {
         ("local_disk: false", "local_disk: counts as off"),
         ("LOCAL_CPU: true", "LMCache ignores this spelling"),
         ("gds_path: ~/kv", "~ is now the home"),
-        ("gds_path: /a,/kv/\nremote_url: fs://localhost:0/kv", "/kv is named twice"),
         ("store_location: LocalCPUBackend", "writes and reads every tier"),
         ("extra_config: {save_only_first_rank: true}", "check the capacities"),
     ] {

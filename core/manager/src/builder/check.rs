@@ -84,6 +84,7 @@ enum Found {
 impl Builder {
     /// Validates the config and resolves it. It loads plugins, but creates nothing and connects to
     /// nothing, and what this machine lacks is only a warning.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<Checked> {
         self.resolve().map(|(checked, _)| checked).map_err(|error| self.blame(error))
     }
@@ -131,6 +132,7 @@ impl Builder {
             }
             tiers.push(checked);
         }
+        super::folders::refuse_shared(&plans)?;
         let staging = self.config.pool.staging;
         let pooled = plans.iter().filter(|plan| plan.description.storage == Storage::Pool);
         let pool_bytes = pooled.fold(staging, |sum, plan| sum.saturating_add(plan.capacity));

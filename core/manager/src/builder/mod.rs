@@ -2,6 +2,7 @@
 
 mod backends;
 mod check;
+mod folders;
 mod listeners;
 mod open;
 
@@ -54,6 +55,7 @@ impl Builder {
 
     /// Lets a config write `alias` for the type `name`, whether that is linked in or a plugin. A
     /// backend that is itself called `alias` comes first.
+    #[doc(hidden)]
     pub fn alias(mut self, alias: &str, name: &str) -> Self {
         self.aliases.push((alias.into(), name.into()));
         self

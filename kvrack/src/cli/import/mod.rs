@@ -14,12 +14,7 @@ mod valkey;
 mod variables;
 mod yaml;
 
-use std::{
-    collections::BTreeSet,
-    fmt::Display,
-    path::{Path, PathBuf},
-    slice,
-};
+use std::{collections::BTreeMap, fmt::Display, path::PathBuf, slice};
 
 use kvrack_backend::{Error, Result};
 use kvrack_manager::Config;
@@ -45,7 +40,7 @@ pub(super) fn run(args: &Args, json: bool) -> Result<()> {
     let mut tiers = local::tiers(&mut settings, args.ranks)?;
     tiers.extend(remote::tiers(&mut settings)?);
     share_keys(&mut settings, &mut tiers)?;
-    note_shared_folders(&tiers);
+    separate_folders(&mut tiers);
     let hugepages = settings.flag("local_cpu_use_hugepages")?;
     left_out::report(settings);
     if tiers.is_empty() {
@@ -81,13 +76,23 @@ fn share_keys(settings: &mut Settings, tiers: &mut [Value]) -> Result<()> {
     Ok(())
 }
 
-/// LMCache's backends can share a folder, and only opening kvrack's tiers would show the clash.
-fn note_shared_folders(tiers: &[Value]) {
-    let paths = tiers.iter().map(|tier| &tier["options"]["path"]);
-    let folders = paths.flat_map(|it| it.as_array().map_or(slice::from_ref(it), Vec::as_slice));
-    let mut seen = BTreeSet::new();
-    for folder in folders.filter_map(Value::as_str).filter(|it| !seen.insert(Path::new(*it))) {
-        note(format_args!("{folder} is named twice, and will not open; give each tier its own"));
+/// LMCache's backends can share a folder and kvrack's tiers cannot, so a later one moves into it.
+fn separate_folders(tiers: &mut [Value]) {
+    let mut owners = BTreeMap::new();
+    for (index, tier) in tiers.iter_mut().enumerate() {
+        let folders = match tier.pointer_mut("/options/path") {
+            Some(Value::Array(folders)) => folders.as_mut_slice(),
+            Some(folder) => slice::from_mut(folder),
+            None => continue,
+        };
+        for folder in folders {
+            let path = PathBuf::from(folder.as_str().unwrap_or_default());
+            if *owners.entry(path.clone()).or_insert(index) != index {
+                let own = path.join(format!("tier-{index}"));
+                note(format_args!("{path:?} is named twice, so the later tier gets {own:?}"));
+                *folder = json!(own);
+            }
+        }
     }
 }
 

@@ -57,9 +57,14 @@ impl Setting {
         Error::config(format!("{}: {}: {problem}", self.origin, self.name))
     }
 
-    /// Charts and templates spell a missing value in these ways.
+    /// Charts and templates spell a missing value in these ways, but LMCache logs in with any word.
     pub(super) fn is_unset(&self) -> bool {
-        self.text().is_ok_and(|text| matches!(&*text.to_lowercase(), "" | "null" | "none"))
+        let key = self.key();
+        let is_login = key.ends_with("password") || key.ends_with("username");
+        self.text().is_ok_and(|text| match &*text.to_lowercase() {
+            "null" | "none" => self.value.is_null() || !is_login,
+            text => text.is_empty(),
+        })
     }
 
     pub(super) fn text(&self) -> Result<String> {

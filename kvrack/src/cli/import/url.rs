@@ -1,5 +1,7 @@
 //! A remote's URL in parts, with its secrets set apart however badly they are escaped.
 
+use std::net::Ipv6Addr;
+
 use kvrack_backend::Result;
 
 use super::setting::Setting;
@@ -32,9 +34,18 @@ impl<'a> Url<'a> {
             let fix = "write the scheme and the login once, as in redis-cluster://a:6379,b:6379";
             return Err(setting.mistake(format_args!("has a second ://; {fix}")));
         }
-        // An @ in a file's path ends no login.
-        let is_path = rest.starts_with('/') && scheme == "unix" || scheme == "fs";
-        let (login, rest) = match rest.rsplit_once('@').filter(|_| !is_path) {
+        let scheme = scheme.to_lowercase();
+        // An @ in a file's path or in a bucket's prefix ends no login.
+        let has_login = match (scheme.as_str(), rest.split_once('/')) {
+            ("fs", _) | ("unix", Some(("", _))) => false,
+            ("s3", Some((host, _))) if is_host(host) => false,
+            ("s3", Some((_, path))) if path.contains('@') && rest.matches('@').count() > 1 => {
+                let fix = "remove the login, since the keys come from the AWS variables";
+                return Err(setting.mistake(format_args!("has a login and a second @; {fix}")));
+            }
+            _ => true,
+        };
+        let (login, rest) = match rest.rsplit_once('@').filter(|_| has_login) {
             Some((login, _)) if login.contains(['?', '#']) => {
                 return Err(
                     setting.mistake("has a ? or # before an @; percent-encode the password")
@@ -46,7 +57,7 @@ impl<'a> Url<'a> {
         let (place, query) = rest.split_once(['?', '#']).unwrap_or((rest, ""));
         let place = setting.literal(place)?;
         let (hosts, path) = place.split_at(place.find('/').unwrap_or(place.len()));
-        Ok(Self { setting, scheme: scheme.to_lowercase(), login, hosts, path, query })
+        Ok(Self { setting, scheme, login, hosts, path, query })
     }
 
     pub(super) fn parameter(&self, name: &str) -> Option<&'a str> {
@@ -59,5 +70,17 @@ impl<'a> Url<'a> {
         if !self.query.split_terminator('&').all(is_used) {
             self.setting.note("not all that follows its ? is carried over; see the tier's options");
         }
+    }
+}
+
+/// A name or an address, perhaps with a port.
+pub(super) fn is_host(text: &str) -> bool {
+    let name = match text.rsplit_once(':') {
+        Some((name, port)) if port.parse::<u16>().is_ok() => name,
+        _ => text,
+    };
+    match name.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
+        Some(address) => address.parse::<Ipv6Addr>().is_ok(),
+        None => name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c)),
     }
 }

@@ -1,14 +1,12 @@
 //! The `valkey` tier for a Redis or Valkey URL. Its password is left for a file to hold.
 
-use std::net::Ipv6Addr;
-
 use kvrack_backend::Result;
 use serde_json::{Value, json};
 
 use super::{
     note,
     setting::{Settings, amount, items},
-    url::Url,
+    url::{Url, is_host},
     yaml,
 };
 
@@ -76,16 +74,4 @@ pub(super) fn tier(settings: &mut Settings, url: &Url) -> Result<Value> {
         options["expiry"] = json!(format!("{}s", seconds.unwrap_or(DEFAULT_TTL_SECONDS)));
     }
     Ok(json!({"type": "valkey", "options": options}))
-}
-
-/// A name or an address, perhaps with a port.
-fn is_host(text: &str) -> bool {
-    let name = match text.rsplit_once(':') {
-        Some((name, port)) if port.parse::<u16>().is_ok() => name,
-        _ => text,
-    };
-    match name.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
-        Some(address) => address.parse::<Ipv6Addr>().is_ok(),
-        None => name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c)),
-    }
 }
