@@ -13,7 +13,7 @@ use crate::error::{ConfigError, OrRaise, type_name};
 
 // The config's own limits, which also end a dict that contains itself.
 const MAX_DEPTH: usize = 32;
-const MAX_VALUES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 
 pub(crate) fn read(py: Python<'_>, config: Option<&Bound<'_, PyAny>>) -> PyResult<Config> {
     let file = match config {
@@ -34,19 +34,21 @@ pub(crate) fn read(py: Python<'_>, config: Option<&Bound<'_, PyAny>>) -> PyResul
 struct Reader {
     /// The steps to the value that is being read, such as `.tiers` and `[0]`.
     path: Vec<String>,
-    values: usize,
+    /// The least that would spell what has been read. One `str` may stand in many places.
+    bytes: usize,
 }
 
 impl Reader {
     fn value(&mut self, object: &Bound<'_, PyAny>) -> PyResult<Value> {
-        self.values += 1;
-        if self.path.len() > MAX_DEPTH || self.values > MAX_VALUES {
+        self.bytes += 1;
+        if self.path.len() > MAX_DEPTH || self.bytes > MAX_BYTES {
             return Err(self.error("past a config's limit of 32 levels or 1 MiB; make it smaller"));
         }
         if let Ok(mapping) = object.cast::<PyMapping>() {
             let entry = |item: Bound<'_, PyAny>| {
                 let (key, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = item.extract()?;
                 let key: String = key.extract().map_err(|_| self.error("give str for each key"))?;
+                self.bytes += key.len();
                 let value = self.inner(format!(".{key}"), &value)?;
                 Ok((key, value))
             };
@@ -56,7 +58,9 @@ impl Reader {
             let items = object.try_iter()?.enumerate();
             return items.map(|(index, item)| self.inner(format!("[{index}]"), &item?)).collect();
         }
-        scalar(object).ok_or_else(|| {
+        let value = scalar(object);
+        self.bytes += value.as_ref().and_then(Value::as_str).map_or(0, str::len);
+        value.ok_or_else(|| {
             let given = type_name(object);
             self.error(&format!("this {given} has no place in a config; give it as a str"))
         })

@@ -119,6 +119,7 @@ def test_a_mistake_in_the_config_names_its_place(home):
         ({"tiers": [RAM | {"capacity": {1}}]}, r"tiers\[0\]\.capacity: this set"),
         ({"tiers": [{1: 2}]}, r"tiers\[0\]: give str for each key"),
         (endless, "32 levels"),
+        ({"tiers": ["x" * 100_000] * 10_000}, r"tiers\[11\]: .* 1 MiB"),
     ]:
         with pytest.raises(kvrack.ConfigError, match=message):
             kvrack.open(config)

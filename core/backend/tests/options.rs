@@ -56,6 +56,26 @@ fn paths_start_at_the_config_or_at_home() {
 }
 
 #[test]
+fn what_only_linux_would_take_for_a_path_is_refused() {
+    let path = |text| read(json!(text), |o| o.path("key"));
+    for (text, cause) in [
+        ("$HOME/kv", "variable"),
+        ("/scratch/kv-${USER}", "variable"),
+        ("~llm/kv", "write ~/"),
+        ("\"/data\"", "quote"),
+        ("“/data”", "quote"),
+        ("[/a, /b", "bracket"),
+        ("file:///data", "URL"),
+        ("None", "./"),
+    ] {
+        assert!(path(text).unwrap_err().contains(cause), "{text}");
+    }
+    for (text, meant) in [("./None", "/etc/kvrack/None"), ("/mnt/c$/~a", "/mnt/c$/~a")] {
+        assert_eq!(path(text), Ok(Some(meant.into())));
+    }
+}
+
+#[test]
 fn a_choice_takes_any_case_and_boolean_spelling() {
     let choices = [("auto", None), ("true", Some(true)), ("false", Some(false))];
     let choice = |value| read(value, |o| o.choice("key", &choices));

@@ -81,11 +81,51 @@ fn format_encoding_and_case_change_nothing() {
         ("yaml.conf", YAML.into()),
         ("a.yml", windows(YAML).into_bytes()),
         ("a.yaml", windows(YAML).encode_utf16().flat_map(u16::to_le_bytes).collect()),
+        ("a.yaml", windows(YAML).encode_utf16().flat_map(u16::to_be_bytes).collect()),
+        ("a.yaml", YAML.replace("numa: 1", "numa: ' 1 '").replace(": yes", ": \"On\"").into()),
         ("a.yaml", shouted.into_bytes()),
     ] {
         let config = load(name, bytes, &[]).unwrap();
         assert_eq!((&config.pool, &config.tiers), (&plain.pool, &plain.tiers), "{name}");
     }
+}
+
+#[test]
+fn text_that_looks_like_a_number_keeps_its_spelling() {
+    let texts = ["1.10", "1e3", "12e345", "0xbeef", "0o17", "1_000", "+1", "007"];
+    let options = format!(
+        "{{<<: {{merged: &a 1.50}}, again: *a, plain: [8, 0.5], list: [{}]}}",
+        texts.join(", ")
+    );
+    let config =
+        load("a.yaml", format!("tiers: [{{type: a, name: 2.10, options: {options}}}]"), &[]);
+    let tier = &config.unwrap().tiers[0];
+    assert_eq!(tier.name, "2.10");
+    assert_eq!(
+        tier.options,
+        json!({"merged": "1.50", "again": "1.50", "plain": [8, 0.5], "list": texts})
+    );
+}
+
+#[test]
+fn a_file_in_another_format_or_encoding_is_told_so() {
+    refusal(load("a.yaml", TOML, &[]), &["this is TOML"]);
+    refusal(load("a.toml", YAML, &[]), &["this is YAML"]);
+    refusal(load("a.conf", TOML.replace("\"cpu\"", "cpu"), &[]), &["line 4", "must be quoted"]);
+    let unmarked: Vec<u8> = YAML.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    refusal(load("a.yaml", unmarked, &[]), &["no byte-order mark", "UTF-8"]);
+}
+
+#[test]
+fn the_variables_of_an_env_file_with_crlf_read_like_clean_ones() {
+    let variables = [
+        ("KVRACK_POOL_STAGING", "\r"),
+        ("KVRACK_PLUGIN_DIRS", "/données\r"),
+        ("KVRACK_TIERS_1_OPTIONS_PATH", " [/a, /b]\r"),
+    ];
+    let config = load("a.yaml", YAML, &variables).unwrap();
+    assert_eq!((config.pool.staging, &*config.plugin_dirs[0]), (64 << 20, Path::new("/données")));
+    assert_eq!(config.tiers[1].options, json!({"path": ["/a", "/b"]}));
 }
 
 #[test]
@@ -173,7 +213,9 @@ fn limits_are_exact_and_named() {
         refusal(load("a.toml", toml(levels), &[]), &["32 levels"]);
     }
 
-    refusal(load("a.yaml", format!("{YAML}#{}", "x".repeat(1 << 20)), &[]), &["1 MiB"]);
+    let padded = |bytes: usize| YAML.to_owned() + &"#".repeat(bytes - YAML.len());
+    assert!(load("a.yaml", padded(1 << 20), &[]).is_ok());
+    refusal(load("a.yaml", padded((1 << 20) + 1), &[]), &["1 MiB"]);
     let wide = format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a, ".repeat(10_000));
     refusal(load("a.yaml", wide, &[]), &["1 MiB"]);
     let doubling: String =

@@ -1,6 +1,8 @@
 //! How `kvrack replay` reads a trace.
 
-use crate::sandbox::{Sandbox, request};
+use std::process::Command;
+
+use crate::sandbox::{Run, Sandbox, request};
 
 #[test]
 fn a_request_means_the_same_however_a_tool_wrote_it() {
@@ -45,12 +47,36 @@ fn each_kind_of_broken_line_says_what_is_wrong() {
         (line("0", "512", "[null]"), "expected a number"),
         (line("0", "512", "[1]").repeat(2), "trailing characters"),
         (r#"{"timestamp": 0, "input_length": 0}"#.to_owned(), "missing field `hash_ids`"),
+        ((line("0", "512", "[1]") + "\r").repeat(2), "end in CR alone"),
+        ("{\0}\0".to_owned(), "as UTF-16 does"),
         ("[0, 512, [1]]".to_owned(), "not a JSON object"),
         ("\x1f".repeat((16 << 20) + 1), "limit of 16 MiB"),
     ] {
         assert_eq!(sandbox.replay(text).ends(2, &["trace.jsonl: line 1: ", message]).stdout, "");
     }
     sandbox.replay(b"\xfd7zXZ\0").ends(2, &["xz -dc TRACE | kvrack replay -"]);
+}
+
+#[test]
+fn a_line_may_fill_its_limit() {
+    let line = request([1]).trim_end().to_owned();
+    let full = " ".repeat((16 << 20) - line.len()) + &line + "\r\n";
+    assert_eq!(Sandbox::new().replay(full + &line).ok().counts(), [2, 2, 1, 0]);
+}
+
+#[test]
+fn an_endless_file_is_refused_within_a_little_memory() {
+    let sandbox = Sandbox::new();
+    for (args, limit) in [
+        ("check /dev/zero", "limit of 1 MiB"),
+        ("import-lmcache /dev/zero", "limit of 1 MiB"),
+        ("plan /dev/zero --capacity-chunks 1", "limit of 16 MiB"),
+    ] {
+        let mut command = Command::new("sh");
+        command.args(["-c", &format!("ulimit -d 1048576 && exec \"$0\" {args}")]);
+        command.arg(env!("CARGO_BIN_EXE_kvrack")).env_clear().env("HOME", sandbox.path(""));
+        Run::of(&mut command).ends(2, &[limit]);
+    }
 }
 
 #[test]

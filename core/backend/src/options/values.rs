@@ -41,6 +41,9 @@ pub fn resolve_path(text: &str, base_dir: &Path) -> Result<PathBuf> {
     if text.is_empty() || text.contains('\0') {
         return Err(Error::config(format!("{text:?} is not a path")));
     }
+    if let Some(fix) = slip_in_path(text) {
+        return Err(Error::config(format!("{text:?} {fix}")));
+    }
     let path = match Path::new(text).strip_prefix("~") {
         Ok(rest) => std::env::home_dir()
             .ok_or_else(|| Error::config("there is no home folder for ~; write the full path"))?
@@ -50,6 +53,25 @@ pub fn resolve_path(text: &str, base_dir: &Path) -> Result<PathBuf> {
     let absolute = std::path::absolute(&path)
         .map_err(|error| Error::config(format!("{}: {error}", path.display())))?;
     Ok(absolute.components().collect())
+}
+
+/// Almost any text is a path to Linux, so these would quietly become a folder beside the config.
+fn slip_in_path(text: &str) -> Option<&'static str> {
+    const WORDS: [&str; 8] = ["none", "null", "true", "false", "yes", "no", "on", "off"];
+    let first = text.split('/').next()?;
+    if text.split('/').any(|part| part.starts_with('$')) || text.contains("${") {
+        Some("has a variable, which is not expanded; write it out, or start with ~/")
+    } else if first.starts_with('~') && first != "~" {
+        Some("starts with a ~ that is not expanded; write ~/ or the full path")
+    } else if first.starts_with(['"', '\'', '“', '‘', '„', '[', '\u{200b}', '\u{feff}']) {
+        Some("starts with a quote, a bracket or a hidden character; remove it, or start with ./")
+    } else if first.eq_ignore_ascii_case("file:") {
+        Some("is a URL; write the path alone")
+    } else if WORDS.iter().any(|word| word.eq_ignore_ascii_case(text)) {
+        Some("is not a path; write one, or start with ./ if that is its name")
+    } else {
+        None
+    }
 }
 
 /// The fix for a word that is not among the `known` ones: the closest, or else all of them.

@@ -11,22 +11,25 @@ use std::{
 use figment::{Figment, providers::Format};
 use kvrack_backend::{Error, Result};
 use serde::de::{DeserializeOwned, Error as _, value::Error as SyntaxError};
-use serde_json::{Map, Value};
-use serde_saphyr::{Error as YamlError, NonFiniteFloatPolicy, budget::BudgetBreach};
+use serde_json::Value;
 
-use super::limits::{MAX_BYTES, MAX_DEPTH, TOO_DEEP, TOO_LARGE};
+use super::{
+    limits::{MAX_BYTES, TOO_DEEP, TOO_LARGE},
+    yaml::Yaml,
+};
 
 /// The file's values, and the folder that its relative paths start at.
 pub(super) fn read(path: &Path) -> Result<(Value, PathBuf)> {
     let text = read_text(path)?;
     super::lmcache::refuse(&text)?;
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let value = match extension.to_str() {
-        Some("toml") => parse::<Toml>(&text),
-        Some("yaml" | "yml" | "json") => parse::<Yaml>(&text),
-        _ => parse::<Toml>(&text).or_else(|_| parse::<Yaml>(&text)),
+    let is_toml = match extension.to_str() {
+        Some("toml") => true,
+        Some("yaml" | "yml" | "json") => false,
+        _ => looks_like_toml(&text),
     };
-    let value = value.map_err(|error| with_invisible_cause(error, &text))?;
+    let value = if is_toml { parse::<Toml>(&text) } else { parse::<Yaml>(&text) };
+    let value = value.map_err(|error| with_cause(error, &text, is_toml))?;
 
     // A pipe has no folder to speak of.
     let is_file = path.is_file() && !path.starts_with("/dev");
@@ -45,7 +48,12 @@ pub fn read_text(path: &Path) -> Result<String> {
     if bytes.len() > MAX_BYTES {
         return Err(Error::config(TOO_LARGE));
     }
-    decode(&bytes)
+    match decode(&bytes)? {
+        text if text.contains('\0') => Err(Error::config(
+            "has NUL bytes, as UTF-32 does and UTF-16 with no byte-order mark; save the file as UTF-8",
+        )),
+        text => Ok(text),
+    }
 }
 
 fn unreadable(error: io::Error) -> Error {
@@ -70,11 +78,25 @@ fn decode(bytes: &[u8]) -> Result<String> {
     }
 }
 
-/// Text pasted from a web page has no-break spaces, which no parser's message would reveal.
-fn with_invisible_cause(error: Error, text: &str) -> Error {
-    let Some(offset) = text.find('\u{a0}') else { return error };
-    let line = line_at(text.as_bytes(), offset);
-    Error::config(format!("{error} (line {line} has a no-break space; retype it as a plain one)"))
+/// Goes by the first line that says anything: `[table]` or `key = value`.
+fn looks_like_toml(text: &str) -> bool {
+    let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+    first.is_some_and(|line| matches!(line.matches(['[', '=', ':']).next(), Some("[" | "=")))
+}
+
+/// Adds a cause that no parser's message would reveal.
+fn with_cause(error: Error, text: &str, is_toml: bool) -> Error {
+    let cause = if let Some(offset) = text.find('\u{a0}') {
+        let line = line_at(text.as_bytes(), offset);
+        format!("line {line} has a no-break space; retype it as a plain one")
+    } else if is_toml && !looks_like_toml(text) && parse::<Yaml>(text).is_ok() {
+        "this is YAML; end the file's name in .yaml".to_owned()
+    } else if !is_toml && looks_like_toml(text) && parse::<Toml>(text).is_ok() {
+        "this is TOML; end the file's name in .toml".to_owned()
+    } else {
+        return error;
+    };
+    Error::config(format!("{error} ({cause})"))
 }
 
 fn line_at(text: &[u8], offset: usize) -> usize {
@@ -101,69 +123,5 @@ impl Format for Toml {
             };
             SyntaxError::custom(format!("line {line}: {problem}"))
         })
-    }
-}
-
-struct Yaml;
-
-impl Format for Yaml {
-    type Error = SyntaxError;
-    const NAME: &'static str = "YAML";
-
-    fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, SyntaxError> {
-        let map = match yaml(text).map_err(SyntaxError::custom)? {
-            Value::Null => Map::new(),
-            Value::Object(map) => map,
-            _ => return Err(SyntaxError::custom("expected keys with values; start with `tiers:`")),
-        };
-        T::deserialize(Value::Object(map)).map_err(SyntaxError::custom)
-    }
-}
-
-/// Any YAML value.
-pub fn yaml(text: &str) -> Result<Value> {
-    let options = serde_saphyr::options! {
-        budget: serde_saphyr::budget! {
-            max_depth: MAX_DEPTH,
-            max_total_scalar_bytes: MAX_BYTES,
-            enforce_alias_anchor_ratio: false,
-        },
-        // Whoever reads a key knows its type. Until then `no`, `007` and `.inf` are text.
-        strict_booleans: true,
-        leading_zero_numbers_as_strings: true,
-        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
-        reject_unsupported_tags: true,
-        with_snippet: false,
-    };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
-        let problem = Error::config(yaml_problem(&error));
-        match error.location() {
-            Some(at) => problem.context(format_args!("line {}", at.line())),
-            None => problem,
-        }
-    })
-}
-
-fn yaml_problem(error: &YamlError) -> String {
-    match error {
-        YamlError::AliasError { error, .. } => yaml_problem(error),
-        YamlError::Budget { breach: BudgetBreach::Depth { .. }, .. }
-        | YamlError::AliasReplayStackDepthExceeded { .. } => TOO_DEEP.into(),
-        YamlError::Budget { .. } | YamlError::AliasReplayLimitExceeded { .. } => TOO_LARGE.into(),
-        YamlError::DuplicateMappingKey { key, .. } => {
-            format!("the key {:?} is given twice; keep one", key.as_deref().unwrap_or_default())
-        }
-        YamlError::MultipleDocuments { .. } => "a second document starts; keep one".into(),
-        YamlError::UnknownAnchor { .. } => {
-            "an alias has no anchor; quote a value that starts with *".into()
-        }
-        YamlError::UnsupportedTag { .. } => {
-            "a tag is unknown; quote a value that starts with !".into()
-        }
-        YamlError::ExternalMessage { msg, .. } if msg.contains("recursion") => TOO_DEEP.into(),
-        YamlError::ExternalMessage { msg, .. } => {
-            format!("{msg}; check the indentation (spaces only), brackets and quotes")
-        }
-        _ => "this is not plain YAML; write keys with text, numbers and lists".into(),
     }
 }

@@ -4,11 +4,14 @@ use kvrack_backend::{Error, Result};
 use serde_json::Value;
 
 pub(super) const MAX_BYTES: usize = 1 << 20;
+pub(super) const MAX_YAML_VALUES: usize = 250_000;
 pub(super) const MAX_DEPTH: usize = 32;
 pub(super) const MAX_TIERS: usize = 16;
 
 pub(super) const TOO_LARGE: &str =
     "over the limit of 1 MiB for a config, with aliases expanded; make it smaller";
+pub(super) const TOO_MANY: &str =
+    "over the limit of 1 MiB or 250,000 values, with aliases expanded; make it smaller";
 pub(super) const TOO_DEEP: &str = "nested past the limit of 32 levels; flatten it";
 
 /// Refuses a value that is too large or too deep, whichever way it arrived.

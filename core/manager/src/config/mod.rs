@@ -6,12 +6,15 @@
 mod audit;
 mod file;
 mod http;
+mod layers;
 mod limits;
 mod lmcache;
 mod machine;
 mod quotas;
 mod schema;
+mod tier;
 mod variables;
+mod yaml;
 
 use std::{
     env,
@@ -24,17 +27,20 @@ use std::{
 
 pub use audit::AuditConfig;
 #[doc(hidden)]
-pub use file::{read_text, yaml as parse_yaml};
+pub use file::read_text;
 #[doc(hidden)]
 pub use http::http_address;
 use kvrack_backend::{Error, Result};
 use kvrack_memory::Numa;
+use layers::Layers;
 pub(crate) use machine::check_memory;
 pub use machine::{default_socket, memory_limit};
 pub use quotas::Quotas;
 use serde::Serialize;
 use serde_json::Value;
-use variables::{Override, Variables};
+use variables::Variables;
+#[doc(hidden)]
+pub use yaml::parse as parse_yaml;
 
 /// Everything that a manager is opened from.
 #[derive(Clone, Debug, PartialEq)]
@@ -236,44 +242,6 @@ impl fmt::Debug for TierConfig {
             .field("read_only", &self.read_only)
             .field("audit", &self.audit)
             .finish_non_exhaustive()
-    }
-}
-
-/// A config as written, before any variable.
-struct Layers<'a> {
-    file: Option<&'a Path>,
-    written: Value,
-    base_dir: PathBuf,
-}
-
-impl Layers<'_> {
-    fn read(&self, overrides: &[Override]) -> Result<Config> {
-        let merged = self.merge(overrides)?;
-        schema::read(&merged, &self.base_dir).map_err(|error| self.blame(error, overrides))
-    }
-
-    fn merge(&self, overrides: &[Override]) -> Result<Value> {
-        let mut value = self.written.clone();
-        for each in overrides {
-            each.apply(&mut value).map_err(|error| error.context(&each.variable))?;
-        }
-        Ok(value)
-    }
-
-    /// Names what brought the mistake in: the last layer without which it is not there.
-    fn blame(&self, error: Error, overrides: &[Override]) -> Error {
-        let mut applied = overrides;
-        while let Some((last, earlier)) = applied.split_last() {
-            let without = self.merge(earlier).and_then(|it| schema::read(&it, &self.base_dir));
-            if without.err().as_ref() != Some(&error) {
-                return error.context(&last.variable);
-            }
-            applied = earlier;
-        }
-        match self.file {
-            Some(file) => error.context(file.display()),
-            None => error.context("the default config"),
-        }
     }
 }
 

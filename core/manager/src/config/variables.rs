@@ -5,7 +5,7 @@ use std::{env, ffi::OsString, path::PathBuf};
 use kvrack_backend::{Error, Result, did_you_mean, resolve_path};
 use serde_json::{Map, Value, json};
 
-use super::{file, limits::MAX_TIERS, schema, working_dir};
+use super::{limits::MAX_TIERS, tier, working_dir, yaml};
 
 const PREFIX: &str = "KVRACK_";
 const SECTIONS: &[&str] = &[
@@ -18,21 +18,6 @@ const SECTIONS: &[&str] = &[
     "pool",
     "tiers",
     "listeners",
-];
-const TIER_KEYS: &[&str] = &[
-    "type",
-    "library",
-    "name",
-    "capacity",
-    "eviction",
-    "quotas",
-    "write",
-    "ttl",
-    "timeout",
-    "lookup_timeout",
-    "read_only",
-    "audit",
-    "options",
 ];
 
 /// What the environment says about the config.
@@ -59,10 +44,7 @@ impl Variables {
         let mut found = Self::default();
         for (name, value) in all {
             let (variable, value) = (name.into().to_string_lossy().into_owned(), value.into());
-            // Templates leave a variable empty to mean that it is not set.
-            let Some(key) = variable.strip_prefix(PREFIX).filter(|_| !value.is_empty()) else {
-                continue;
-            };
+            let Some(key) = variable.strip_prefix(PREFIX) else { continue };
             let key = key.to_lowercase().replace("__", "_");
             found.add(&variable, key, value).map_err(|error| error.context(&variable))?;
         }
@@ -72,7 +54,11 @@ impl Variables {
 
     fn add(&mut self, variable: &str, key: String, value: OsString) -> Result<()> {
         let text = value.into_string().map_err(|_| Error::config("is not UTF-8; retype it"))?;
+        // An env file with CRLF leaves the CR in each value.
+        let text = text.trim().to_owned();
         match key.as_str() {
+            // Templates leave a variable empty to mean that it is not set.
+            _ if text.is_empty() => {}
             // The command's own, and those of a test harness.
             "log" | "log_format" => {}
             _ if key.starts_with("test_") || is_from_kubernetes(&key, &text) => {}
@@ -122,7 +108,7 @@ impl Override {
         match (self.key.as_str(), self.key.split_once('_')) {
             ("state_dir", _) => *entry(config, "state_dir")? = self.text.as_str().into(),
             (section @ ("server" | "pool" | "tiers" | "listeners"), _) => {
-                *entry(config, section)? = file::yaml(&self.text)?;
+                *entry(config, section)? = yaml::parse(&self.text)?;
             }
             (_, Some((section @ ("server" | "pool"), key))) => {
                 *entry(entry(config, section)?, key)? = self.value();
@@ -161,7 +147,7 @@ impl Override {
                 }
                 *entry(audit, key)? = self.value();
             }
-            ("options" | "quotas", _) => *entry(tier, key)? = file::yaml(&self.text)?,
+            ("options" | "quotas", _) => *entry(tier, key)? = yaml::parse(&self.text)?,
             _ => *entry(tier, key)? = self.text.as_str().into(),
         }
         // A variable replaces the file's choice of backend, whichever way that was made.
@@ -175,7 +161,7 @@ impl Override {
 
     /// A list or a section if it is written as one, and otherwise the very text.
     fn value(&self) -> Value {
-        let structured = self.text.starts_with(['[', '{']).then(|| file::yaml(&self.text).ok());
+        let structured = self.text.starts_with(['[', '{']).then(|| yaml::parse(&self.text).ok());
         structured.flatten().unwrap_or_else(|| self.text.as_str().into())
     }
 }
@@ -188,12 +174,12 @@ fn position(rest: &str) -> Option<(usize, &str)> {
 
 /// Splits `nvme_capacity`. Names may hold underscores, so one that leaves a known key is preferred.
 fn by_name<'a>(tiers: &[Value], rest: &'a str) -> Result<(usize, &'a str)> {
-    let names: Vec<String> = schema::tier_names(tiers)
+    let names: Vec<String> = tier::names(tiers)
         .iter()
         .map(|name| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "_"))
         .collect();
     let is_known = |key: &str| {
-        TIER_KEYS.contains(&key) || key.starts_with("options_") || key.starts_with("audit_")
+        tier::KEYS.contains(&key) || key.starts_with("options_") || key.starts_with("audit_")
     };
     let splits = names.iter().enumerate().filter_map(|(index, name)| {
         Some((index, rest.strip_prefix(name.as_str())?.strip_prefix('_')?))

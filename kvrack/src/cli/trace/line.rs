@@ -30,10 +30,13 @@ pub(super) struct Line {
 }
 
 pub(super) fn parse(text: &[u8]) -> Result<Line> {
+    if text.iter().take(2).any(|byte| *byte == 0) {
+        return Err(Error::input("has NUL bytes, as UTF-16 does; save the trace as UTF-8"));
+    }
     if !text.starts_with(b"{") {
         return Err(Error::input(format!("not a JSON object; {FORM}")));
     }
-    let written: Written = serde_json::from_slice(text).map_err(syntax)?;
+    let written: Written = serde_json::from_slice(text).map_err(|error| syntax(&error, text))?;
     let at = Duration::try_from_secs_f64(written.timestamp.as_f64() / 1e3)
         .map_err(|_| Error::input("timestamp: out of range; write milliseconds from 0"))?;
     let tokens = written.input_length.whole().and_then(|tokens| u64::try_from(tokens).ok());
@@ -55,14 +58,17 @@ pub(super) fn parse(text: &[u8]) -> Result<Line> {
     Ok(Line { at, ids, has_spare_ids: given > chunks + 1 })
 }
 
-fn syntax(error: serde_json::Error) -> Error {
+fn syntax(error: &serde_json::Error, text: &[u8]) -> Error {
+    if text.windows(3).any(|bytes| bytes == b"}\r{") {
+        return Error::input("its lines end in CR alone; save the trace with LF or CRLF");
+    }
     if error.is_eof() {
         return Error::input(format!("the request is cut short; {FORM}"));
     }
-    // The parser counts lines within this one.
+    // The parser counts lines within this one, and may quote megabytes of it.
     let message = error.to_string();
     let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
-    Error::input(format!("column {}: {problem}; {FORM}", error.column()))
+    Error::input(format!("column {}: {problem:.120}; {FORM}", error.column()))
 }
 
 /// A number as data tools write it: `7`, `7.0` or `"7"`.
