@@ -140,6 +140,6 @@ fn a_mistake_in_the_arguments_is_status_2_and_creates_nothing() {
 
 #[test]
 fn a_chunk_that_cannot_fit_the_pool_is_status_2() {
-    let run = Sandbox::new().run("replay -c kv.yaml --chunk-bytes 32MiB --requests 1");
+    let run = Sandbox::new().run_capped("replay -c kv.yaml --chunk-bytes 1GiB --requests 1");
     assert_eq!(run.ends(2, &["pool"]).stdout, "");
 }

@@ -1,8 +1,6 @@
 //! How `kvrack replay` reads a trace.
 
-use std::process::Command;
-
-use crate::sandbox::{Run, Sandbox, request};
+use crate::sandbox::{Sandbox, request};
 
 #[test]
 fn a_request_means_the_same_however_a_tool_wrote_it() {
@@ -72,10 +70,7 @@ fn an_endless_file_is_refused_within_a_little_memory() {
         ("import-lmcache /dev/zero", "limit of 1 MiB"),
         ("plan /dev/zero --capacity-chunks 1", "limit of 16 MiB"),
     ] {
-        let mut command = Command::new("sh");
-        command.args(["-c", &format!("ulimit -d 1048576 && exec \"$0\" {args}")]);
-        command.arg(env!("CARGO_BIN_EXE_kvrack")).env_clear().env("HOME", sandbox.path(""));
-        Run::of(&mut command).ends(2, &[limit]);
+        sandbox.run_capped(args).ends(2, &[limit]);
     }
 }
 

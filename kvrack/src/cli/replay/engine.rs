@@ -9,7 +9,7 @@ use kvrack_manager::{Chain, Manager, ManualClock, Namespace, Wait};
 use super::{pages::Pages, report::Tally};
 use crate::cli::trace::{CHUNK_TOKENS, Request};
 
-const MODEL: &str = "kvrack-replay";
+pub(super) const MODEL: &str = "kvrack-replay";
 /// Names the payload function.
 const REVISION: &str = "1";
 const MAX_COPY_THREADS: usize = 4;

@@ -10,7 +10,7 @@ use std::{path::PathBuf, thread, time::Instant};
 
 use engine::Engine;
 use kvrack_backend::{Error, MAX_PAYLOAD, Result, parse_size};
-use kvrack_manager::{Manager, ManualClock, Namespace, Status};
+use kvrack_manager::{Manager, ManualClock, Namespace, Status, Wait};
 use report::Report;
 use tokio::sync::mpsc;
 
@@ -104,7 +104,11 @@ async fn open(args: &Args, clock: &ManualClock) -> Result<(Manager, Status)> {
         return Ok((manager, before));
     }
     let builder = crate::builder(args.file.load()?);
-    Ok((super::open(builder.clock(clock.clone())).await?, Status::default()))
+    let manager = super::open(builder.clock(clock.clone())).await?;
+    // A store of nothing refuses a chunk that cannot fit, before the engine takes memory for one.
+    let nothing = Namespace::builder(engine::MODEL).build()?.chain(&[])?;
+    drop(manager.store(&nothing, 0..0, args.chunk_bytes, Wait::Never)?);
+    Ok((manager, Status::default()))
 }
 
 async fn replay(
