@@ -40,8 +40,8 @@
 //! way. [`backend`] has what a backend, a listener or an eviction policy implements, and [`mock`] is
 //! a backend for tests.
 //!
-//! What these pages show is kept in later versions, as are `kvrack-backend` and `kvrack-sdk`. The
-//! other `kvrack-*` crates are internal, and may change at any time.
+//! What these pages show is kept in later versions, as are `kvrack-backend`, `kvrack-sdk` and
+//! `kvrack-conformance`. The other `kvrack-*` crates are internal, and may change at any time.
 #![forbid(unsafe_code)]
 
 #[doc(hidden)]
@@ -71,15 +71,6 @@ pub use kvrack_radix as radix;
 pub use kvrack_server::connect;
 #[doc(hidden)]
 pub use kvrack_server::ensure_server;
-
-/// The sections of a [`Config`].
-pub mod config {
-    pub use kvrack_manager::config::{
-        AuditConfig, ListenerConfig, PoolConfig, Quotas, ServerConfig, Source, TierConfig,
-        WriteMode,
-    };
-    pub use kvrack_memory::Numa;
-}
 
 /// The suite that every backend must pass, for a backend's own tests.
 pub mod conformance {

@@ -1,5 +1,7 @@
 // The C tables between kvrack (the host) and its plugins.
 //
+// This is version 1 of the interface, and it is frozen: later releases only add to it.
+//
 // A plugin exports one function, `kvrack_plugin`, which returns its kvrack_plugin_t table.
 // For each tier the host opens one kvrack_instance_t, and submits each kvrack_request_t to it.
 // The plugin gives each its kvrack_answer_t through the kvrack_host_t table.

@@ -1,5 +1,7 @@
 //! The C tables between kvrack (the host) and its plugins.
 //!
+//! This is version 1 of the interface, and it is frozen: later releases only add to it.
+//!
 //! A plugin exports one function, `kvrack_plugin`, which returns its [`Plugin`] table.
 //! For each tier the host opens one [`Instance`], and submits each [`Request`] to it.
 //! The plugin gives each its [`Answer`] through the [`Host`] table.

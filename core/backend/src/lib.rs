@@ -4,7 +4,9 @@
 //! deadlines and recovery. A [`Backend`] maps a [`Key`] to a small opaque [`Header`] and a payload,
 //! and its [`Factory`] makes one from a tier's [`Settings`].
 //!
-//! What these pages do not show is for kvrack's own crates, and may change in any release.
+//! What these pages show is kept in later versions. A trait gains only methods that have a default,
+//! and a struct that can be written as a literal never gains a field. What they do not show is for
+//! kvrack's own crates, and may change in any release.
 
 mod backend;
 mod buffer;

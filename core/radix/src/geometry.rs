@@ -102,7 +102,7 @@ impl Geometry {
     pub(crate) fn layer<'a>(&self, page: &'a [u8], rows: usize, layer: usize) -> Page<'a> {
         let heads = |plane| &page[self.span(rows, plane, 0..self.kv_heads * rows)];
         let [keys, values] = self.planes_of(layer).map(heads);
-        Page { keys, values }
+        Page::new(keys, values)
     }
 
     /// The tokens of a page of `len` bytes that begins with `start`.

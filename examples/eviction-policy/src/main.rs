@@ -35,10 +35,12 @@ async fn survivors(config: Config) -> Result<usize> {
 #[tokio::test]
 async fn a_popular_prompt_outlives_a_flood_that_lru_loses_it_to() -> Result<()> {
     let state = tempfile::tempdir()?;
-    let mut config = Config::load(Some(CONFIG.as_ref()))?;
-    config.state_dir = state.path().into();
-    assert_eq!(survivors(config.clone()).await?, 4);
-    config.tiers[0].eviction = Some("lru".into());
-    assert_eq!(survivors(config).await?, 0);
+    for (policy, left) in [("fewest-hits", 4), ("lru", 0)] {
+        let variables = [
+            ("KVRACK_STATE_DIR", state.path().as_os_str()),
+            ("KVRACK_TIERS_0_EVICTION", policy.as_ref()),
+        ];
+        assert_eq!(survivors(Config::load_with(Some(CONFIG.as_ref()), variables)?).await?, left);
+    }
     Ok(())
 }

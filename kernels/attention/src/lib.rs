@@ -7,7 +7,7 @@
 //! let (mut keys, mut values) = ([0; 8], [0; 8]);
 //! Dtype::Bf16.encode(&[1.0, 0.0, 1.0, 0.0], &mut keys)?;
 //! Dtype::Bf16.encode(&[2.0, 4.0, 6.0, 8.0], &mut values)?;
-//! let pages = [Page { keys: &keys, values: &values }];
+//! let pages = [Page::new(&keys, &values)];
 //! let table = [Address::new(0, 1)?, Address::new(0, 0)?];
 //!
 //! let mut out = [0.0; 2];

@@ -8,11 +8,19 @@ use crate::error::ensure;
 /// One layer's part of a page. The number of rows follows from the length, and pages may differ
 /// in it. The bytes need no alignment, but are read faster with 64.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct Page<'a> {
     /// `[kv_head][row][dim]`.
     pub keys: &'a [u8],
     /// Laid out as the keys are.
     pub values: &'a [u8],
+}
+
+impl<'a> Page<'a> {
+    /// A page of these bytes. They are checked when it is attended to.
+    pub const fn new(keys: &'a [u8], values: &'a [u8]) -> Self {
+        Self { keys, values }
+    }
 }
 
 impl fmt::Debug for Page<'_> {

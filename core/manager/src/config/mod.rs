@@ -43,26 +43,38 @@ use variables::Variables;
 pub use yaml::parse as parse_yaml;
 
 /// Everything that a manager is opened from.
+///
+/// Its keys are the interface, and its fields are not. To change one in a program, give
+/// [`load_with`](Self::load_with) its variable, or use [`from_value`](Self::from_value).
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
     /// The file that it was read from.
+    #[doc(hidden)]
     pub file: Option<PathBuf>,
     /// The `KVRACK_*` variables that changed it.
+    #[doc(hidden)]
     pub variables: Vec<String>,
     /// Where relative paths start: the folder of the file, or else the working folder.
+    #[doc(hidden)]
     pub base_dir: PathBuf,
     /// Where plugins are looked for, in order.
+    #[doc(hidden)]
     pub plugin_dirs: Vec<PathBuf>,
     /// Where the manager keeps what must outlive every tier.
+    #[doc(hidden)]
     pub state_dir: PathBuf,
     /// Where `kvrack serve` listens, and for whom.
+    #[doc(hidden)]
     pub server: ServerConfig,
     /// The host memory that chunks pass through.
+    #[doc(hidden)]
     pub pool: PoolConfig,
     /// The tiers, fastest first.
+    #[doc(hidden)]
     pub tiers: Vec<TierConfig>,
     /// The plugins that hear of changes to the cache.
+    #[doc(hidden)]
     pub listeners: Vec<ListenerConfig>,
 }
 
@@ -203,12 +215,18 @@ impl Config {
     /// use kvrack_manager::config::Config;
     ///
     /// let tiers = serde_json::json!([{"type": "cpu", "capacity": "4GiB"}]);
-    /// let config = Config::from_value(serde_json::json!({"tiers": tiers}))?;
-    /// assert_eq!(config.tiers[0].capacity, Some(4 << 30));
+    /// let server = serde_json::json!({"socket": "/run/kv.sock"});
+    /// let config = Config::from_value(serde_json::json!({"tiers": tiers, "server": server}))?;
+    /// assert_eq!(config.socket(), std::path::Path::new("/run/kv.sock"));
     /// # Ok(()) }
     /// ```
     pub fn from_value(value: Value) -> Result<Self> {
         schema::read(&value, &working_dir()?)
+    }
+
+    /// The socket of its server.
+    pub fn socket(&self) -> &Path {
+        &self.server.socket
     }
 
     /// What to call this config in a message: its file, and the variables that changed it.

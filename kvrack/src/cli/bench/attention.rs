@@ -129,7 +129,7 @@ impl<'a> Work<'a> {
             let page = |&start: &usize| {
                 let bytes = &memory.bytes[start..][..self.page_bytes];
                 let (keys, values) = bytes.split_at(self.page_bytes / 2);
-                Page { keys, values }
+                Page::new(keys, values)
             };
             let pages: Vec<_> = starts.iter().map(page).collect();
             attend(&self.shape, &self.queries, &pages, &[&self.table], out).map_err(failed)?;
