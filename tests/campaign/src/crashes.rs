@@ -61,13 +61,12 @@ struct Store<'a> {
     history: Arc<History>,
     promised: BTreeSet<u32>,
     crashes: u32,
-    survivors: usize,
 }
 
 impl<'a> Store<'a> {
     fn new(rig: &'a Rig, backend: &'a str) -> Self {
-        let (history, promised, crashes, survivors) = Default::default();
-        Self { rig, backend, history, promised, crashes, survivors }
+        let (history, promised, crashes) = Default::default();
+        Self { rig, backend, history, promised, crashes }
     }
 
     /// Restarts, and returns at a random moment under load.
@@ -93,7 +92,7 @@ impl<'a> Store<'a> {
                 recovering.kill("a recovering server")?;
             }
             let (server, client) = self.rig.serve(&tiers).await?;
-            self.survivors += self.history.audit(&client, &self.promised).await?;
+            self.history.audit(&client, &self.promised).await?;
             // The last server may have had a larger capacity.
             until("the files to fit the capacity", async || {
                 Ok(usage(folder).is_ok_and(|it| it <= CAPACITY))
@@ -108,11 +107,8 @@ impl<'a> Store<'a> {
 
     async fn conclude(&mut self, folder: &Path) -> Result {
         self.restart(folder).await?;
-        let Self { backend, crashes, survivors, promised, .. } = self;
-        let flushed = promised.len();
-        println!(
-            "{backend}: {crashes} crashes, {flushed} prompts flushed, {survivors} survivals checked"
-        );
-        ensure(*survivors > 0, "no flushed prompt was checked; give more rounds")
+        let Self { backend, crashes, promised, history, .. } = self;
+        println!("{backend}: {crashes} crashes, {} prompts flushed", promised.len());
+        history.checked().report(backend)
     }
 }

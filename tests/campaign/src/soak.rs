@@ -166,11 +166,12 @@ impl Usage {
 fn check_flat(name: &str, samples: &[Usage]) -> Result {
     let quarter = samples.len() / 4;
     let check = |what: &str, slack: usize, figure: fn(&Usage) -> usize| {
-        let [early, late] = [quarter, 3 * quarter].map(|start| {
-            let mut figures: Vec<_> = samples[start..][..quarter].iter().map(figure).collect();
+        let medians @ [_, early, _, late] = [0, 1, 2, 3].map(|number| {
+            let mut figures: Vec<_> =
+                samples[number * quarter..][..quarter].iter().map(figure).collect();
             *figures.select_nth_unstable(quarter / 2).1
         });
-        println!("{name}: from {early} to {late} {what}");
+        println!("{name}: {medians:?} {what}, by quarter");
         ensure(late <= early + early / 10 + slack, format!("{name} gains {what}"))
     };
     check("KiB of private memory", 4096, |it| it.private_kib)?;

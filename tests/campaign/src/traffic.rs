@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -28,6 +28,8 @@ const KEPT: u32 = 50;
 pub(crate) struct History {
     next: AtomicU32,
     flushed: Mutex<BTreeSet<u32>>,
+    compared: AtomicUsize,
+    survivors: AtomicUsize,
 }
 
 impl History {
@@ -42,18 +44,48 @@ impl History {
     }
 
     /// Loads all that the store may still have. Each byte must be right, and each of the `promised`
-    /// prompts whole unless it is old enough to have been evicted. Gives how many were held to that.
-    pub(crate) async fn audit(&self, client: &Manager, promised: &BTreeSet<u32>) -> Result<usize> {
-        let (end, mut survivors) = (self.next.load(SeqCst), 0);
+    /// prompts whole unless it is old enough to have been evicted.
+    pub(crate) async fn audit(&self, client: &Manager, promised: &BTreeSet<u32>) -> Result {
+        let end = self.next.load(SeqCst);
         for prompt in end.saturating_sub(3 * KEPT)..end {
-            let loaded = in_time("a load", prompts::load(client, prompt)).await??;
+            let loaded = in_time("a load", self.load(client, prompt)).await??;
             if promised.contains(&prompt) && end - prompt <= KEPT {
                 let loss = format!("prompt {prompt} of {end} was flushed, and has {loaded} chunks");
                 ensure(loaded == CHUNKS, loss)?;
-                survivors += 1;
+                self.survivors.fetch_add(loaded, SeqCst);
             }
         }
-        Ok(survivors)
+        Ok(())
+    }
+
+    pub(crate) fn checked(&self) -> Checked {
+        Checked { compared: self.compared.load(SeqCst), survivors: self.survivors.load(SeqCst) }
+    }
+
+    async fn load(&self, client: &Manager, prompt: u32) -> Result<usize> {
+        let loaded = prompts::load(client, prompt).await?;
+        self.compared.fetch_add(loaded, SeqCst);
+        Ok(loaded)
+    }
+}
+
+/// How much a verdict rests on, in chunks.
+#[derive(Default)]
+pub(crate) struct Checked {
+    compared: usize,
+    survivors: usize,
+}
+
+impl Checked {
+    pub(crate) fn add(&mut self, other: Self) {
+        self.compared += other.compared;
+        self.survivors += other.survivors;
+    }
+
+    pub(crate) fn report(&self, backend: &str) -> Result {
+        let Self { compared, survivors } = *self;
+        println!("{backend}: {compared} loaded chunks compared, {survivors} flushed ones found");
+        ensure(survivors > 0, "no flushed chunk was checked; give more rounds")
     }
 }
 
@@ -88,7 +120,7 @@ async fn work(client: Manager, history: Arc<History>, is_over: Arc<AtomicBool>) 
         if prompts::store(&client, prompt).await == Ok(CHUNKS) {
             unflushed.push(prompt);
         }
-        prompts::load(&client, prompt.saturating_sub(fastrand::u32(..2 * KEPT))).await?;
+        history.load(&client, prompt.saturating_sub(fastrand::u32(..2 * KEPT))).await?;
         match fastrand::u8(..24) {
             0..8 if client.flush().await.is_ok() => {
                 history.flushed.lock().extend(unflushed.drain(..))
