@@ -1,4 +1,4 @@
-//! Old and new peers, and messages that make no sense.
+//! Newer peers, and messages that make no sense.
 
 use std::{fs, io::Write, os::unix::net::UnixListener, thread};
 
@@ -15,61 +15,6 @@ use crate::{
 fn assert_error(reply: &Value, kind: &str, part: &str) {
     let error = &reply["error"];
     assert!(error["kind"] == kind && error["message"].as_str().unwrap().contains(part), "{reply}");
-}
-
-#[test]
-fn a_client_of_version_1_stores_and_loads() {
-    let rig = Rig::new();
-    let (_server, chain) = (rig.serve(), prompt("m", 1));
-    let mut raw = Raw::greet(&rig.socket(), None);
-    let grant = raw.take_slot(&chain);
-    raw.send(1, json!({"commit": {"grant": grant}}), None);
-    assert_eq!(raw.ask(1, json!({"finish": {}}), None), json!({"accepted": {"chunks": 1}}));
-    assert_eq!(raw.ask(2, json!({"lookup": {}}), Some(&chain)), json!({"leased": {"chunks": 1}}));
-    raw.send(3, json!({"load": {"lease": 2, "chunks": {"start": 0, "end": 9}}}), None);
-    let granted = raw.ask(3, json!({"next": {"ahead": false}}), None)["granted"].take();
-    assert!(granted["last"] == true && granted["grants"][0]["len"] == CHUNK, "{granted}");
-    raw.send(0, json!({"goodbye": {}}), None);
-    assert_eq!(raw.receive(), None);
-}
-
-#[test]
-fn a_client_of_version_1_asks_for_everything_else() {
-    let rig = Rig::new();
-    let (_server, chain) = (rig.serve(), prompt("m", 1));
-    let (mut raw, done) = (Raw::greet(&rig.socket(), None), json!({"done": {}}));
-    let first = json!({"start": 0, "end": 1});
-    let store = json!({"chunks": first, "chunk_bytes": CHUNK, "wait": "for_room"});
-    raw.send(1, json!({"store": store}), Some(&chain));
-    let granted = raw.ask(1, json!({"next": {"ahead": false}}), None)["granted"].take();
-    raw.send(1, json!({"commit": {"grant": granted["grants"][0]["id"]}}), None);
-    raw.send(0, json!({"unmapped": {"segment": granted["grants"][0]["segment"]}}), None);
-    raw.send(0, json!({"describe": {"fields": {"model": "m"}}}), None);
-    assert_eq!(raw.ask(1, json!({"finish": {}}), None), json!({"accepted": {"chunks": 1}}));
-    raw.send(1, json!({"end": {}}), None);
-
-    let claim = json!({"claim": {"chunks": first, "is_use": true}});
-    assert_eq!(raw.ask(2, claim, Some(&chain)), json!({"leased": {"chunks": 1}}));
-    assert_eq!(raw.ask(3, json!({"flush": {}}), None), done);
-    assert_eq!(raw.ask(4, json!({"status": {}}), None)["status"]["tiers"][0]["chunks"], 1);
-    let mut events = || raw.ask(5, json!({"events": {"snapshot": true}}), None)["events"].take();
-    assert_eq!(events()["events"][0]["event"], "snapshot");
-    let held =
-        json!({"event": "held", "tier": "cpu", "key": chain.keys()[0].to_string(), "bytes": CHUNK});
-    assert_eq!(events(), json!({"events": [held]}));
-    let generation = raw.ask(6, json!({"generation": {}}), Some(&chain));
-    assert_eq!(generation, json!({"generation": {"cleared": 0}}));
-    for scope in [json!({"tenant": [116]}), json!({"model": "m"}), json!("all")] {
-        assert_eq!(raw.ask(7, json!({"clear": {"scope": scope, "shared": false}}), None), done);
-    }
-    let mut ask_for = |body, reply: &str| {
-        raw.send(8, body, None);
-        let is_news = |it: &Value| it["progress"].is_object() || it["pool"].is_object();
-        std::iter::from_fn(|| raw.receive()).find(|it| !is_news(it)).unwrap()[reply].take()
-    };
-    assert_eq!(ask_for(json!({"verify": {}}), "verified"), json!({"tiers": []}));
-    let resize = json!({"resize": {"tier": "cpu", "capacity": 16 << 20, "patience_ms": 30_000}});
-    assert_eq!(ask_for(resize, "resized")["capacity_bytes"], 16 << 20);
 }
 
 /// Answers as a later release might, with fields, news and values that this one has never seen.
@@ -174,6 +119,7 @@ fn a_request_that_is_unknown_or_wrong_gets_an_error_and_the_session_goes_on() {
         "no load or store 3",
     );
     raw.send(0, json!({"release": {"grant": 7}}), None);
+    raw.send(0, json!({"unmapped": {"segment": 7}}), None);
     raw.0.write_all(&frame(4, &json!({"ping": {"later": 1}}), &vec![0; 1 << 20])).unwrap();
     assert_eq!(raw.receive().unwrap(), json!({"done": {}}));
 }

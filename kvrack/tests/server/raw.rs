@@ -1,4 +1,4 @@
-//! Version 1 of the protocol, written out, so that a change which would break old clients fails.
+//! A peer that spells its messages out, so that it can send what kvrack's own never would.
 
 use std::{
     io::{IoSlice, Read, Write},

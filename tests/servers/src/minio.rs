@@ -110,12 +110,17 @@ impl Minio {
         });
     }
 
-    /// Flips a bit in the middle of an object, and keeps its metadata.
-    pub fn damage(&self, name: &str) {
-        let (mut bytes, metadata) = block_on(async {
+    /// An object's body and metadata.
+    pub fn read(&self, name: &str) -> (Vec<u8>, Option<HashMap<String, String>>) {
+        block_on(async {
             let object = self.client().get_object().bucket(BUCKET).key(name).send().await.unwrap();
             (object.body.collect().await.unwrap().to_vec(), object.metadata)
-        });
+        })
+    }
+
+    /// Flips a bit in the middle of an object, and keeps its metadata.
+    pub fn damage(&self, name: &str) {
+        let (mut bytes, metadata) = self.read(name);
         let middle = bytes.len() / 2;
         bytes[middle] ^= 1;
         self.put(name, bytes, metadata);
@@ -126,7 +131,8 @@ impl Minio {
         self.put(name, bytes.as_ref().to_vec(), None);
     }
 
-    fn put(&self, name: &str, bytes: Vec<u8>, metadata: Option<HashMap<String, String>>) {
+    /// Stores an object.
+    pub fn put(&self, name: &str, bytes: Vec<u8>, metadata: Option<HashMap<String, String>>) {
         block_on(async {
             let put = self.client().put_object().bucket(BUCKET).key(name).set_metadata(metadata);
             put.body(bytes.into()).send().await.unwrap();

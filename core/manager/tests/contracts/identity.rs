@@ -13,25 +13,6 @@ fn base(model: &str) -> NamespaceBuilder {
     Namespace::builder(model).revision("r").dtype("bf16").salt("s").chunk_tokens(2)
 }
 
-/// The values were worked out apart from this code, from the description in the manual.
-#[test]
-fn keys_are_the_same_in_every_process_and_release() {
-    let namespace = base("m").field("tp", "2").build().unwrap();
-    let last = |chain: kvrack_manager::Chain| chain.keys()[1].to_string();
-    assert_eq!(
-        last(namespace.chain(&[1, 2, 3, 0x0102_0304, 5]).unwrap()),
-        "2431e2e7b4da1877075bfbf297f65aa6b443382f8159abe702f4fc82e9265362"
-    );
-    assert_eq!(
-        last(namespace.chain_of_hashes(["a", "b"]).unwrap()),
-        "f21512e9388f00f5154c820934c44e2c7bb55728433a2e879a0778da2770e334"
-    );
-    assert_eq!(
-        last(namespace.opaque(["a", "b"]).unwrap()),
-        "f016af99b628e2dc9e8a355d18b6fa8fb4f26b998eaa909167153d07a0536a0d"
-    );
-}
-
 #[tokio::test(start_paused = true)]
 async fn changing_any_one_field_misses_in_every_tier() {
     let others = [

@@ -16,19 +16,6 @@ fn lifetimes(server: &Valkey) -> Vec<i64> {
 }
 
 #[tokio::test]
-async fn the_stored_format_stays_readable() {
-    let server = Valkey::start();
-    let (len, stride, payload) = (70_000_u32, 65_280_u32, super::payload(7, 70_000));
-    let (first, second) = payload.split_at(stride as usize);
-    let stamp = 0xab_u64.to_le_bytes();
-    let value = [&b"kvrk"[..], &len.to_le_bytes(), &stride.to_le_bytes(), &stamp, &[1, 7], first];
-    server.write(&head(1), &value.concat());
-    server.write(&format!("{}:00000000000000ab:1", head(1)), second);
-    let backend = open(&server, json!({"piece_size": "1MiB"})).await;
-    assert_eq!(get(&*backend, 1).await, Ok(Some(70_000)));
-}
-
-#[tokio::test]
 async fn a_record_with_a_piece_missing_is_a_miss_and_can_be_stored_again() {
     let server = Valkey::start();
     let backend = &*open(&server, json!({})).await;

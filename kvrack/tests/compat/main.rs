@@ -1,0 +1,18 @@
+//! What earlier releases wrote keeps its meaning. `docs/compatibility.md` says how to add a release.
+#![cfg(test)]
+
+#[cfg(all(feature = "gds", feature = "nixl", feature = "s3", feature = "valkey"))]
+mod configs;
+mod keys;
+mod pages;
+mod prompt;
+mod recorder;
+mod release;
+#[cfg(all(feature = "s3", feature = "valkey"))]
+mod remote;
+#[allow(dead_code)]
+#[path = "../server/rig.rs"]
+mod rig;
+mod socket;
+mod stores;
+mod wire;
