@@ -1,6 +1,10 @@
 //! `kvrack replay`.
 
-use std::{fs::File, io::Write, process::Stdio};
+use std::{
+    fs::File,
+    io::{BufRead, BufReader, Write},
+    process::Stdio,
+};
 
 use kvrack::{Config, Namespace, Wait};
 use rustix::process::{Pid, Signal, kill_process};
@@ -142,4 +146,20 @@ fn a_mistake_in_the_arguments_is_status_2_and_creates_nothing() {
 fn a_chunk_that_cannot_fit_the_pool_is_status_2() {
     let run = Sandbox::new().run_capped("replay -c kv.yaml --chunk-bytes 1GiB --requests 1");
     assert_eq!(run.ends(2, &["pool"]).stdout, "");
+}
+
+#[test]
+fn a_chunk_that_cannot_fit_the_server_is_refused_before_the_first_request() {
+    let sandbox = Sandbox::new();
+    sandbox.write("kv.yaml", "{pool: {staging: 16MiB}, tiers: [{type: cpu, capacity: 1MiB}]}");
+    let mut server = sandbox.command("serve -c kv.yaml --socket kv.sock").spawn().unwrap();
+    BufReader::new(server.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    let runs =
+        [("1GiB", "does not fit the pool"), ("8MiB", "fits no tier")].map(|(size, cause)| {
+            (sandbox.run_capped(&format!("replay - --socket kv.sock --chunk-bytes {size}")), cause)
+        });
+    server.kill().and(server.wait()).unwrap();
+    for (run, cause) in runs {
+        assert_eq!(run.ends(2, &[cause]).stdout, "");
+    }
 }

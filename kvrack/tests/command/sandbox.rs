@@ -54,10 +54,10 @@ impl Sandbox {
         Run::of(&mut self.command(args))
     }
 
-    /// A run that dies if it allocates 1 GiB.
+    /// A run that dies if it allocates 512 MiB.
     pub(crate) fn run_capped(&self, args: &str) -> Run {
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", &format!("ulimit -d 1048576 && exec \"$0\" {args}")]);
+        command.args(["-c", &format!("ulimit -d 524288 && exec \"$0\" {args}")]);
         command.arg(env!("CARGO_BIN_EXE_kvrack")).current_dir(self.0.path());
         // Each thread's stack counts, so the host's cores must not decide how many there are.
         command.env_clear().env("HOME", self.0.path()).env("TOKIO_WORKER_THREADS", "2");

@@ -6,10 +6,13 @@ use kvrack_backend::Result;
 use kvrack_connector::Connector;
 use kvrack_manager::{Chain, Manager, ManualClock, Namespace, Wait};
 
-use super::{pages::Pages, report::Tally};
+use super::{
+    pages::{self, Pages},
+    report::Tally,
+};
 use crate::cli::trace::{CHUNK_TOKENS, Request};
 
-pub(super) const MODEL: &str = "kvrack-replay";
+const MODEL: &str = "kvrack-replay";
 /// Names the payload function.
 const REVISION: &str = "1";
 const MAX_COPY_THREADS: usize = 4;
@@ -23,9 +26,15 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn new(manager: Manager, clock: ManualClock, chunk_bytes: usize) -> Result<Self> {
+    pub(super) async fn new(
+        manager: Manager,
+        clock: ManualClock,
+        chunk_bytes: usize,
+    ) -> Result<Self> {
+        let namespace = namespace(chunk_bytes)?;
+        // A store of nothing refuses a chunk that cannot fit, before memory is taken for one.
+        manager.store(&namespace.chain(&[])?, 0..0, chunk_bytes, Wait::Never)?.finish().await?;
         let pages = Pages::new(chunk_bytes)?;
-        let namespace = namespace(&pages)?;
         // The other cores are for the tiers.
         let threads = thread::available_parallelism().map_or(1, |cores| cores.get() / 2);
         let connector = Connector::new(manager, threads.clamp(1, MAX_COPY_THREADS))?;
@@ -79,9 +88,9 @@ impl Engine {
 }
 
 /// The layout's name holds the chunk's size, so runs of different sizes share no key.
-pub(super) fn namespace(pages: &Pages) -> Result<Namespace> {
+pub(super) fn namespace(chunk_bytes: usize) -> Result<Namespace> {
     let model = Namespace::builder(MODEL).revision(REVISION);
-    model.layout(pages.layout().name()).chunk_tokens(CHUNK_TOKENS).build()
+    model.layout(pages::layout(chunk_bytes)?.name()).chunk_tokens(CHUNK_TOKENS).build()
 }
 
 fn windows(chunks: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {

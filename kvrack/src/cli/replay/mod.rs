@@ -10,7 +10,7 @@ use std::{path::PathBuf, thread, time::Instant};
 
 use engine::Engine;
 use kvrack_backend::{Error, MAX_PAYLOAD, Result, parse_size};
-use kvrack_manager::{Manager, ManualClock, Namespace, Status, Wait};
+use kvrack_manager::{Manager, ManualClock, Namespace, Status};
 use report::Report;
 use tokio::sync::mpsc;
 
@@ -48,14 +48,14 @@ fn chunk_bytes(text: &str) -> Result<usize> {
 
 /// Where the keys of a replay with chunks of the default size come from.
 pub(super) fn default_namespace() -> Result<Namespace> {
-    engine::namespace(&pages::Pages::new(chunk_bytes(CHUNK_BYTES)?)?)
+    engine::namespace(chunk_bytes(CHUNK_BYTES)?)
 }
 
 pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     let (limit, requests) = (args.source.limit(), read_ahead(args.source.open("replay")?)?);
     let clock = ManualClock::default();
     let (manager, before) = open(&args, &clock).await?;
-    let mut engine = Engine::new(manager.clone(), clock, args.chunk_bytes)?;
+    let mut engine = Engine::new(manager.clone(), clock, args.chunk_bytes).await?;
     let mut interrupt = Interrupt::listen()?;
 
     let started = Instant::now();
@@ -104,11 +104,7 @@ async fn open(args: &Args, clock: &ManualClock) -> Result<(Manager, Status)> {
         return Ok((manager, before));
     }
     let builder = crate::builder(args.file.load()?);
-    let manager = super::open(builder.clock(clock.clone())).await?;
-    // A store of nothing refuses a chunk that cannot fit, before the engine takes memory for one.
-    let nothing = Namespace::builder(engine::MODEL).build()?.chain(&[])?;
-    drop(manager.store(&nothing, 0..0, args.chunk_bytes, Wait::Never)?);
-    Ok((manager, Status::default()))
+    Ok((super::open(builder.clock(clock.clone())).await?, Status::default()))
 }
 
 async fn replay(

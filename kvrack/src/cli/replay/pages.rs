@@ -22,24 +22,25 @@ pub(super) struct Pages {
     block_ids: Vec<u32>,
 }
 
+/// A chunk has a power of two of equal pages, split about evenly over layers and blocks.
+pub(super) fn layout(chunk_bytes: usize) -> Result<Layout> {
+    let most = (chunk_bytes / MIN_PAGE_BYTES).clamp(1, MAX_PAGES);
+    let bits = most.ilog2().min(chunk_bytes.trailing_zeros());
+    let (layers, chunk_blocks) = (1 << bits.div_ceil(2), 1 << (bits / 2));
+    let blocks = (WINDOW_BYTES / chunk_bytes).clamp(1, MAX_WINDOW_CHUNKS) * chunk_blocks;
+    Layout::pages(layers, blocks, chunk_bytes >> bits, chunk_blocks)
+}
+
 impl Pages {
     pub(super) fn new(chunk_bytes: usize) -> Result<Self> {
-        // A chunk has a power of two of equal pages, split about evenly over layers and blocks.
-        let most = (chunk_bytes / MIN_PAGE_BYTES).clamp(1, MAX_PAGES);
-        let bits = most.ilog2().min(chunk_bytes.trailing_zeros());
-        let (layers, chunk_blocks) = (1 << bits.div_ceil(2), 1 << (bits / 2));
-        let page_bytes = chunk_bytes >> bits;
-        let blocks = (WINDOW_BYTES / chunk_bytes).clamp(1, MAX_WINDOW_CHUNKS) * chunk_blocks;
-
-        let layout = Layout::pages(layers, blocks, page_bytes, chunk_blocks)?;
-        let layers = (0..layers).map(|_| vec![0; layout.allocation_bytes()]).collect();
+        let layout = layout(chunk_bytes)?;
+        let blocks = layout.blocks();
+        let page_bytes = layout.allocation_bytes() / blocks;
+        let layers =
+            (0..layout.allocations()).map(|_| vec![0; layout.allocation_bytes()]).collect();
         let mut block_ids: Vec<u32> = (0..).take(blocks).collect();
         Rng::with_seed(0).shuffle(&mut block_ids);
         Ok(Self { layout, page_bytes, layers, block_ids })
-    }
-
-    pub(super) fn layout(&self) -> &Layout {
-        &self.layout
     }
 
     /// How many chunks fit.
@@ -99,7 +100,7 @@ mod tests {
         let keys = [Key::new([1; 32]), Key::new([2; 32])];
         for chunk_bytes in [1, 1000, 4096, 12_345, 6 << 10, 1 << 20] {
             let mut pages = Pages::new(chunk_bytes).unwrap();
-            assert_eq!(pages.layout().chunk_bytes(), chunk_bytes);
+            assert_eq!(pages.layout.chunk_bytes(), chunk_bytes);
             pages.fill(&keys);
             assert_eq!(pages.count_wrong(&keys), 0);
             assert_eq!(pages.count_wrong(&[keys[1], keys[0]]), 2);
