@@ -142,12 +142,12 @@ async fn it_is_off_unless_asked_for_and_a_bad_address_stops_the_start() {
         assert_eq!(rig.until(|_| true).await.server.http, None);
     }
     rig.write_config("bad.yaml", json!({"server": {"http": ":9470"}}));
-    for (line, words) in [
-        ("serve --config kv.yaml", ["in use", "choose another server.http"]),
-        ("serve --config kv.yaml --http 99999", ["--http", "write 127.0.0.1:9470"]),
-        ("check bad.yaml", ["server.http", "write 127.0.0.1:9470"]),
+    for (line, status, words) in [
+        ("serve --config kv.yaml", 1, ["in use", "choose another server.http"]),
+        ("serve --config kv.yaml --http 99999", 2, ["--http", "write 127.0.0.1:9470"]),
+        ("check bad.yaml", 2, ["server.http", "write 127.0.0.1:9470"]),
     ] {
-        let said = rig.run(&format!("kvrack {line}"), 2);
+        let said = rig.run(&format!("kvrack {line}"), status);
         assert!(words.iter().all(|word| said.contains(word)), "{said}");
     }
 }

@@ -17,7 +17,7 @@ use std::{
 };
 
 use axum::Router;
-use kvrack_backend::{Error, Result};
+use kvrack_backend::{Error, ErrorKind, Result};
 use tokio::{net::TcpListener, runtime, sync::oneshot, task, time::sleep};
 
 use self::source::Source;
@@ -36,7 +36,14 @@ pub(crate) struct Http {
 impl Http {
     pub(crate) async fn start(address: SocketAddr) -> Result<Self> {
         Self::bind(address).await.map_err(|error| {
-            Error::config(format!("{address}: {error}; choose another server.http, or off"))
+            // A busy port may be free at the next try, which a supervisor skips after a mistake.
+            let kind = match error.kind() {
+                io::ErrorKind::AddrNotAvailable
+                | io::ErrorKind::InvalidInput
+                | io::ErrorKind::PermissionDenied => ErrorKind::Config,
+                _ => ErrorKind::Io,
+            };
+            Error::new(kind, format!("{address}: {error}; choose another server.http, or off"))
         })
     }
 
