@@ -1,13 +1,14 @@
-//! A map from keys to buffers.
+//! The backend, over records under one lock.
 
 use std::{mem, sync::Arc};
 
 use kvrack_backend::{
-    ALIGNMENT, Backend, Buffer, Capability, Cursor, Description, Factory, Footprint, Found, Header,
-    Info, Key, Listing, Page, Read, Record, Result, Settings, Storage, async_trait,
+    ALIGNMENT, Backend, Buffer, Capability, Cursor, Description, Factory, Footprint, Found, Info,
+    Key, Listing, Page, Read, Record, Result, Settings, Storage, async_trait,
 };
-use kvrack_collections::KeyMap;
 use kvrack_lock::RwLock;
+
+use crate::records::Records;
 
 const PAGE: usize = 4096;
 
@@ -37,8 +38,7 @@ impl Factory for CpuFactory {
 
 #[derive(Default)]
 struct CpuBackend {
-    /// The manager gives this tier empty headers, which then take only a word.
-    records: RwLock<KeyMap<(Option<Box<Header>>, Buffer)>>,
+    records: RwLock<Records>,
 }
 
 #[async_trait]
@@ -52,9 +52,8 @@ impl Backend for CpuBackend {
 
     async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
         let put = |Record { key, header, payload }| {
-            let (header, payload) =
-                ((header != Header::default()).then(|| header.into()), payload.keep()?);
-            self.records.write().insert(*key.as_bytes(), (header, payload));
+            let payload = payload.keep()?;
+            self.records.write().insert(key, header, payload);
             Ok(())
         };
         records.into_iter().map(put).collect()
@@ -62,24 +61,23 @@ impl Backend for CpuBackend {
 
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
         let get = |read: Read| {
-            let record = self.records.read().get(read.key.as_bytes()).cloned();
-            record
-                .map(|(header, payload)| read.fill(*header.unwrap_or_default(), payload.bytes()?))
-                .transpose()
+            let records = self.records.read();
+            let (header, payload) =
+                (records.header(&read.key), records.payload(&read.key).cloned());
+            drop(records);
+            payload.map(|payload| read.fill(header, payload.bytes()?)).transpose()
         };
         reads.into_iter().map(get).collect()
     }
 
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         let records = self.records.read();
-        keys.iter()
-            .map(|key| Ok(records.get(key.as_bytes()).map(|(_, payload)| payload.len())))
-            .collect()
+        keys.iter().map(|key| Ok(records.payload(key).map(Buffer::len))).collect()
     }
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
         let remove = |key: &Key| {
-            self.records.write().remove(key.as_bytes());
+            self.records.write().remove(key);
             Ok(())
         };
         keys.iter().map(remove).collect()
@@ -87,11 +85,11 @@ impl Backend for CpuBackend {
 
     async fn scan(&self, cursor: Cursor) -> Result<Page> {
         let records = self.records.read();
-        let mut rest = records.iter_from(cursor.position().try_into().unwrap_or(u32::MAX));
+        let mut rest = records.payloads.iter_from(cursor.position().try_into().unwrap_or(u32::MAX));
         let listings = (rest.by_ref().take(PAGE))
-            .map(|(_, key, (header, payload))| Listing {
+            .map(|(_, key, payload)| Listing {
                 key: Key::new(*key),
-                header: header.as_deref().cloned().unwrap_or_default(),
+                header: records.header(&Key::new(*key)),
                 len: payload.len(),
             })
             .collect();
@@ -109,6 +107,6 @@ impl Backend for CpuBackend {
     }
 
     fn peek(&self, key: &Key) -> Option<Buffer> {
-        self.records.read().get(key.as_bytes()).map(|(_, payload)| payload.clone())
+        self.records.read().payload(key).cloned()
     }
 }

@@ -5,5 +5,6 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod records;
 
 pub use backend::CpuFactory;

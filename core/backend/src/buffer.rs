@@ -4,7 +4,10 @@
 //! therefore holds the handle until that I/O has ended, whether or not anyone still waits.
 #![allow(unsafe_code)]
 
-use std::{fmt, ptr::NonNull, slice, sync::Arc};
+use std::{fmt, ptr::NonNull, slice};
+
+// It has no weak count, which brings the handle of each cached chunk from 48 bytes of heap to 32.
+use triomphe::Arc;
 
 use crate::{Error, ErrorKind, Result, Segment};
 
@@ -71,7 +74,9 @@ pub struct Buffer(Arc<dyn Memory>);
 impl Buffer {
     /// A handle that only reads `memory`.
     pub fn new(memory: impl Memory) -> Self {
-        Self(Arc::new(memory))
+        let erased = Arc::into_raw(Arc::new(memory)) as *const dyn Memory;
+        // SAFETY: it is the pointer from `into_raw`, and its vtable has the value's own layout.
+        Self(unsafe { Arc::from_raw(erased) })
     }
 
     /// The payload's length.

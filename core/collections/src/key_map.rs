@@ -29,6 +29,11 @@ impl<V> KeyMap<V> {
         self.table.is_empty()
     }
 
+    /// A number above every id.
+    pub fn end(&self) -> u32 {
+        self.entries.len() as u32
+    }
+
     /// The id of `key`'s entry.
     pub fn id(&self, key: &Key) -> Option<u32> {
         self.table.find(hash(key), |&id| self.entries[id as usize].0 == *key).copied()
@@ -55,7 +60,7 @@ impl<V> KeyMap<V> {
         if let Some(id) = self.id(&key) {
             return (id, self.entries[id as usize].1.replace(value));
         }
-        let id = self.vacant.pop().unwrap_or(self.entries.len() as u32);
+        let id = self.vacant.pop().unwrap_or(self.end());
         match self.entries.get_mut(id as usize) {
             Some(entry) => *entry = (key, Some(value)),
             None => self.entries.push((key, Some(value))),

@@ -2,7 +2,9 @@
 #![forbid(unsafe_code)]
 
 mod free_space;
+mod interner;
 mod key_map;
 
 pub use free_space::FreeSpace;
+pub use interner::{Interned, Interner};
 pub use key_map::KeyMap;

@@ -9,6 +9,7 @@ use crate::{
     hub::Hub,
     identity::{Owner, shared_filter},
     marks::Target,
+    state::STRIDE,
     tier::{blocking, within},
 };
 
@@ -38,10 +39,22 @@ pub(super) async fn clear(hub: &Arc<Hub>, scope: &Scope, shared: bool) -> Result
 }
 
 async fn clear_here(hub: &Arc<Hub>, target: Target) -> Result<()> {
+    thin_out(hub, target).await?;
     hub.state.lock().clear(target)?;
     let saved = within(hub.patience(), save_marks(hub.clone())).await.result;
     hub.settle(hub.all_tiers()).await;
     saved.map_err(|error| error.context("recording the clear in state_dir"))
+}
+
+/// Takes chunks out a stride at a time, and leaves just one for the hold of the lock in which the
+/// clear takes effect. It cannot follow the mark, or a load could give a cleared chunk a new stamp.
+async fn thin_out(hub: &Hub, target: Target) -> Result<()> {
+    let (stride, end) = (STRIDE as u32, hub.state.lock().index.end());
+    for first in (stride..end).step_by(STRIDE) {
+        hub.state.lock().discard_among(target, first..first + stride)?;
+        tokio::task::yield_now().await;
+    }
+    Ok(())
 }
 
 async fn save_marks(hub: Arc<Hub>) -> Result<()> {

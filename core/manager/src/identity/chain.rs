@@ -7,7 +7,7 @@ use kvrack_backend::{Error, Key, Result};
 use super::{Group, Namespace, key_after};
 
 /// Which of the ranks of a chunk a record is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Shard {
     pub(crate) rank: u16,
     pub(crate) ranks: u16,

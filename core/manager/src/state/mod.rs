@@ -21,6 +21,7 @@ mod tier_set;
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
+    ops::Range,
     sync::Arc,
 };
 
@@ -231,11 +232,17 @@ impl State {
 
     /// Marks `target` as cleared, and takes its chunks out of every tier.
     pub(crate) fn clear(&mut self, target: Target) -> Result<()> {
+        self.discard_among(target, 0..self.index.end())?;
+        self.marks.add(target, self.stamps.next());
+        Ok(())
+    }
+
+    /// Takes the chunks of `target` that have these `ids` out of every tier, and leaves no mark.
+    pub(crate) fn discard_among(&mut self, target: Target, ids: Range<u32>) -> Result<()> {
         if self.closed {
             return Err(closed());
         }
-        self.marks.add(target, self.stamps.next());
-        for (key, holders) in self.index.select(target).collect::<Vec<_>>() {
+        for (key, holders) in self.index.select(target, ids).collect::<Vec<_>>() {
             for tier in holders.iter() {
                 self.discard(tier, key, Reason::Cleared);
             }

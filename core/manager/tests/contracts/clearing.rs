@@ -125,3 +125,20 @@ async fn a_read_from_before_a_clear_cannot_cost_what_was_stored_after_it() {
     assert_eq!(tokio::join!(get(&manager, &prompt, PAGE), store_anew).0, 0);
     assert_eq!(get(&manager, &prompt, 2 * PAGE).await, 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_large_clear_lets_lookups_in_and_takes_what_is_stored_meanwhile_too() {
+    let (rig, large, late) = (Rig::new(), chain(1, 5000), chain(2, 3));
+    let kept = chain_in(&Namespace::builder("other").build().unwrap(), 1, 3);
+    let manager = rig.open(&[cpu(32 * MIB)]).await;
+    for chain in [&large, &kept] {
+        put(&manager, chain, 1).await;
+    }
+    let meanwhile = async {
+        assert!((100..5000).contains(&tier(&manager, "cpu").chunks));
+        assert_eq!((hits(&manager, &kept).await, put(&manager, &late, 1).await), (3, 3));
+    };
+    tokio::join!(biased; manager.clear(Scope::Model("model".into())), meanwhile).0.unwrap();
+    assert_eq!((get(&manager, &kept, 1).await, tier(&manager, "cpu").chunks), (3, 3));
+    assert_at_rest(&rig, &manager).await;
+}

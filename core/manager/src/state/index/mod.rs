@@ -5,10 +5,10 @@ mod shelf;
 mod ttl;
 mod victims;
 
-use std::{collections::BTreeMap, num::NonZeroU32, ops::Range, time::Duration};
+use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Footprint, Key, Parent, Reason};
-use kvrack_collections::KeyMap;
+use kvrack_collections::{Interned, Interner, KeyMap};
 
 pub(crate) use self::{leases::LeaseId, shelf::Shelf};
 use super::TierSet;
@@ -22,24 +22,36 @@ use crate::{
 /// It lives for as long as a tier holds the chunk or a lease names it, so a lease's ids stay true.
 #[derive(Clone, Copy)]
 struct Entry {
-    len: NonZeroU32,
+    kind: Interned,
+    leases: u16,
+    holders: TierSet,
+}
+
+/// What a chunk has in common with most others of its prompt, and so is kept only once.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Kind {
+    len: u32,
     /// The low halves of the owner's ids. Should two owners share one, a clear takes too much.
     model: u32,
     tenant: u32,
-    leases: u16,
-    holders: TierSet,
     shard: Shard,
 }
 
-impl Entry {
+impl Kind {
+    fn of(meta: &Meta) -> Self {
+        let (model, tenant) = (meta.owner.model as u32, meta.owner.tenant as u32);
+        Self { len: meta.len as u32, model, tenant, shard: meta.shard }
+    }
+
     /// What the chunk takes in a tier, with all its ranks, since they go together.
     fn bytes(&self, footprint: &Footprint) -> u64 {
-        footprint.of(self.len.get() as usize) * u64::from(self.shard.ranks)
+        footprint.of(self.len as usize) * u64::from(self.shard.ranks)
     }
 }
 
 pub(crate) struct Index {
     entries: KeyMap<Entry>,
+    kinds: Interner<Kind>,
     pub(crate) shelves: Vec<Shelf>,
     pub(super) with_ttl: TierSet,
     leases: BTreeMap<LeaseId, Vec<ChunkId>>,
@@ -52,6 +64,7 @@ impl Index {
         let with_ttl = (0..shelves.len()).filter(|it| shelves[*it].deadlines.is_some()).collect();
         Self {
             entries: KeyMap::default(),
+            kinds: Interner::default(),
             shelves,
             with_ttl,
             leases: [].into(),
@@ -63,7 +76,7 @@ impl Index {
     /// The tiers that hold a chunk, and its length.
     pub(crate) fn find(&self, key: &Key) -> Option<(TierSet, usize)> {
         let entry = self.entries.get(key.as_bytes()).filter(|entry| !entry.holders.is_empty())?;
-        Some((entry.holders, entry.len.get() as usize))
+        Some((entry.holders, self.kinds[entry.kind].len as usize))
     }
 
     pub(crate) fn holders(&self, key: &Key) -> TierSet {
@@ -72,25 +85,35 @@ impl Index {
 
     /// The low halves of the ids of a chunk's owner.
     pub(crate) fn owner(&self, key: &Key) -> Option<Owner> {
-        let entry = self.entries.get(key.as_bytes())?;
-        Some(Owner { model: entry.model.into(), tenant: entry.tenant.into() })
+        self.kind(key).map(|kind| Owner { model: kind.model.into(), tenant: kind.tenant.into() })
     }
 
-    /// The chunks that some tier holds and that a clear of `target` takes.
-    pub(crate) fn select(&self, target: Target) -> impl Iterator<Item = (Key, TierSet)> {
-        let chosen = self.entries.iter_from(0).filter(move |(.., entry)| match target {
-            Target::All => true,
-            Target::Model(model) => entry.model == model as u32,
-            Target::Tenant(tenant) => entry.tenant == tenant as u32,
-        });
-        chosen.map(|(_, key, entry)| (Key::new(*key), entry.holders))
+    /// One more than the highest id that a chunk may have.
+    pub(crate) fn end(&self) -> u32 {
+        self.entries.end()
+    }
+
+    /// The chunks among `ids` that a clear of `target` takes, and the tiers that hold them.
+    pub(crate) fn select(
+        &self,
+        target: Target,
+        ids: Range<u32>,
+    ) -> impl Iterator<Item = (Key, TierSet)> {
+        let chosen =
+            ids.filter_map(|id| self.entries.at(id)).filter(move |(_, entry)| match target {
+                Target::All => true,
+                Target::Model(model) => self.kinds[entry.kind].model == model as u32,
+                Target::Tenant(tenant) => self.kinds[entry.kind].tenant == tenant as u32,
+            });
+        chosen.map(|(key, entry)| (Key::new(*key), entry.holders))
     }
 
     /// Each chunk's id, key, holders and length, in the order of the ids from `first` on. A chunk
     /// keeps its id for as long as any tier holds it.
     pub(crate) fn chunks_from(&self, first: u32) -> impl Iterator<Item = (u32, Key, TierSet, u32)> {
         let entries = self.entries.iter_from(first);
-        entries.map(|(id, key, entry)| (id, Key::new(*key), entry.holders, entry.len.get()))
+        entries
+            .map(|(id, key, entry)| (id, Key::new(*key), entry.holders, self.kinds[entry.kind].len))
     }
 
     /// The chunks of a tier that may be `owner`'s, in the order of their ids from `first` on. There
@@ -111,10 +134,13 @@ impl Index {
     /// It is refused if the tier has it, if another tier has it with another length, or if its
     /// record has outlived the `ttl`.
     pub(crate) fn insert(&mut self, tier: usize, meta: &Meta, restored: bool) -> bool {
-        let Some(len) = NonZeroU32::new(meta.len as u32) else { return false };
+        let kind @ Kind { len, model, tenant, .. } = Kind::of(meta);
         let (leases, mut holders) = match self.entries.get(meta.key.as_bytes()) {
+            _ if len == 0 => return false,
             Some(old) if old.holders.contains(tier) => return false,
-            Some(old) if old.len != len && !old.holders.is_empty() => return false,
+            Some(old) if self.kinds[old.kind].len != len && !old.holders.is_empty() => {
+                return false;
+            }
             Some(old) => (old.leases, old.holders),
             None => (0, TierSet::NONE),
         };
@@ -125,9 +151,9 @@ impl Index {
         }
         let parent = meta.parent.map_or(Parent::None, |parent| self.parent(tier, &parent));
         holders.insert(tier);
-        let (model, tenant) = (meta.owner.model as u32, meta.owner.tenant as u32);
-        let entry = Entry { len, model, tenant, leases, holders, shard: meta.shard };
-        let (id, _) = self.entries.insert(*meta.key.as_bytes(), entry);
+        let entry = Entry { kind: self.kinds.hold(kind), leases, holders };
+        let (id, replaced) = self.entries.insert(*meta.key.as_bytes(), entry);
+        replaced.into_iter().for_each(|old| self.kinds.release(old.kind));
 
         let shelf = &mut self.shelves[tier];
         let candidate = Candidate::new(ChunkId(id), meta.key, parent, shelf.footprint.of(meta.len));
@@ -166,13 +192,14 @@ impl Index {
         let id = self.id_in(tier, key)?;
         let entry = self.entries.at_mut(id.0)?;
         entry.holders.remove(tier);
-        let (len, shelf) = (entry.len.get() as usize, &mut self.shelves[tier]);
+        let Kind { len, model, tenant, .. } = self.kinds[entry.kind];
+        let (len, shelf) = (len as usize, &mut self.shelves[tier]);
         shelf.used -= shelf.footprint.of(len);
         shelf.chunks -= 1;
         if let Some(by_owner) = &mut shelf.by_owner {
-            by_owner.remove(&(entry.model, entry.tenant, id.0));
+            by_owner.remove(&(model, tenant, id.0));
         }
-        let (tenant, bytes) = (entry.tenant, shelf.footprint.of(len));
+        let bytes = shelf.footprint.of(len);
         shelf.shares.iter_mut().for_each(|it| it.remove(tenant, bytes));
         shelf.deadlines.iter_mut().for_each(|deadlines| deadlines.remove(id));
         shelf.policy.remove(id, reason, self.clock.now());
@@ -192,7 +219,7 @@ impl Index {
 
     /// The keys of all ranks of a chunk.
     pub(crate) fn siblings(&self, key: Key) -> impl Iterator<Item = Key> + use<> {
-        self.entries.get(key.as_bytes()).map_or(Shard::ONLY, |entry| entry.shard).siblings(key)
+        self.kind(&key).map_or(Shard::ONLY, |kind| kind.shard).siblings(key)
     }
 
     /// Tells the policies that a store is about to add to the first `end` chunks of `part`.
@@ -226,6 +253,10 @@ impl Index {
         }
     }
 
+    fn kind(&self, key: &Key) -> Option<&Kind> {
+        self.entries.get(key.as_bytes()).map(|entry| &self.kinds[entry.kind])
+    }
+
     fn id_in(&self, tier: usize, key: &Key) -> Option<ChunkId> {
         let id = self.entries.id(key.as_bytes())?;
         self.entries.at(id)?.1.holders.contains(tier).then_some(ChunkId(id))
@@ -236,6 +267,7 @@ impl Index {
             && entry.leases == 0
             && entry.holders.is_empty()
         {
+            self.kinds.release(entry.kind);
             self.entries.remove(&key);
         }
     }

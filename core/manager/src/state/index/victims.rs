@@ -2,7 +2,7 @@
 
 use kvrack_backend::{ChunkId, Key};
 
-use super::{Entry, Index, Shelf};
+use super::{Index, Kind, Shelf};
 use crate::state::Shares;
 
 impl Index {
@@ -22,15 +22,17 @@ impl Index {
             (free && entry.holders.contains(tier)).then_some(key)
         };
         let Shelf { policy, shares, footprint, .. } = &mut self.shelves[tier];
-        let mut among = |is_open: &dyn Fn(&Entry) -> bool| {
+        let mut among = |is_open: &dyn Fn(&Kind) -> bool| {
             let key = |id: ChunkId| {
-                evictable_key(id)
-                    .filter(|_| self.entries.at(id.0).is_some_and(|(_, entry)| is_open(entry)))
+                evictable_key(id).filter(|_| {
+                    self.entries.at(id.0).is_some_and(|(_, entry)| is_open(&self.kinds[entry.kind]))
+                })
             };
             key(policy.victim(&|id| key(id).is_some(), self.clock.now())?)
         };
         let Some(shares) = shares else { return among(&|_| true) };
-        let newcomer = newcomer.and_then(|key| Some(self.entries.get(key.as_bytes())?.tenant));
+        let newcomer = newcomer.and_then(|key| self.entries.get(key.as_bytes()));
+        let newcomer = newcomer.map(|entry| self.kinds[entry.kind].tenant);
         let spare = shares
             .can_anyone_spare(newcomer)
             .then(|| among(&|it| shares.can_spare(it.tenant, it.bytes(footprint), newcomer)));
@@ -52,9 +54,10 @@ impl Index {
     pub(crate) fn is_protected(&self, tier: usize, key: &Key) -> bool {
         let Some(entry) = self.entries.get(key.as_bytes()) else { return false };
         let Shelf { shares, footprint, .. } = &self.shelves[tier];
+        let kind = &self.kinds[entry.kind];
         let may_go = |shares: &Shares| {
-            shares.can_spare(entry.tenant, entry.bytes(footprint), None)
-                || shares.must_give_way(entry.tenant, None)
+            shares.can_spare(kind.tenant, kind.bytes(footprint), None)
+                || shares.must_give_way(kind.tenant, None)
         };
         entry.leases > 0 || !shares.as_ref().is_none_or(may_go)
     }
