@@ -12,6 +12,7 @@ use figment::{Figment, providers::Format};
 use kvrack_backend::{Error, Result};
 use serde::de::{DeserializeOwned, Error as _, value::Error as SyntaxError};
 use serde_json::Value;
+use toml_parser::{Source, lexer::TokenKind};
 
 use super::{
     limits::{MAX_BYTES, TOO_DEEP, TOO_LARGE},
@@ -114,6 +115,9 @@ impl Format for Toml {
     const NAME: &'static str = "TOML";
 
     fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, SyntaxError> {
+        if toml_values(text) > MAX_VALUES {
+            return Err(SyntaxError::custom(TOO_MANY));
+        }
         toml::from_str(text).map_err(|error| {
             let line = line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
             let problem = match error.message() {
@@ -124,4 +128,15 @@ impl Format for Toml {
             SyntaxError::custom(format!("line {line}: {problem}"))
         })
     }
+}
+
+/// An upper bound on the keys and values that parsing would build. Each dot of `a.a.a` makes a
+/// table, which takes about a KiB.
+fn toml_values(text: &str) -> usize {
+    let is_value = |kind| {
+        use TokenKind::*;
+        let is_text = matches!(kind, BasicString | MlBasicString | LiteralString | MlLiteralString);
+        is_text || matches!(kind, Atom | Dot | LeftCurlyBracket | LeftSquareBracket)
+    };
+    Source::new(text).lex().filter(|token| is_value(token.kind())).count()
 }

@@ -4,7 +4,7 @@ use kvrack_backend::{Error, Result};
 use serde_json::Value;
 
 pub(super) const MAX_BYTES: usize = 1 << 20;
-pub(super) const MAX_YAML_VALUES: usize = 250_000;
+pub(super) const MAX_VALUES: usize = 250_000;
 pub(super) const MAX_DEPTH: usize = 32;
 pub(super) const MAX_TIERS: usize = 16;
 

@@ -11,7 +11,7 @@ use serde::de::{
 use serde_json::{Map, Value};
 use serde_saphyr::{Error as YamlError, NonFiniteFloatPolicy, budget::BudgetBreach};
 
-use super::limits::{MAX_BYTES, MAX_DEPTH, MAX_YAML_VALUES, TOO_DEEP, TOO_MANY};
+use super::limits::{MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY};
 
 pub(super) struct Yaml;
 
@@ -51,7 +51,7 @@ fn options() -> serde_saphyr::Options {
     serde_saphyr::options! {
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,
-            max_nodes: MAX_YAML_VALUES,
+            max_nodes: MAX_VALUES,
             max_total_scalar_bytes: MAX_BYTES,
             enforce_alias_anchor_ratio: false,
         },
