@@ -2,6 +2,10 @@
 
 use std::{fmt, io};
 
+/// How much of each end of a mistake's message is kept. The place is at one, and the fix at the other.
+const END_BYTES: usize = 1024;
+const CUT: &str = " [...] ";
+
 /// A result whose error is kvrack's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -52,9 +56,12 @@ pub struct Error {
 impl Error {
     /// An error that is retryable if it is [`Full`](ErrorKind::Full),
     /// [`Timeout`](ErrorKind::Timeout) or [`Io`](ErrorKind::Io).
+    ///
+    /// A [`Config`](ErrorKind::Config) or [`Input`](ErrorKind::Input) message may quote a value of
+    /// any length: past 2 KiB its middle is left out.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let retryable = matches!(kind, ErrorKind::Full | ErrorKind::Timeout | ErrorKind::Io);
-        Self { kind, retryable, message: message.into() }
+        Self { kind, retryable, message: message.into() }.shortened()
     }
 
     /// A mistake in the config.
@@ -71,7 +78,7 @@ impl Error {
     #[must_use]
     pub fn context(mut self, what: impl fmt::Display) -> Self {
         self.message = format!("{what}: {}", self.message);
-        self
+        self.shortened()
     }
 
     /// Overrides whether a retry can help.
@@ -89,6 +96,17 @@ impl Error {
     /// Whether the same call may succeed later.
     pub fn is_retryable(&self) -> bool {
         self.retryable
+    }
+
+    fn shortened(mut self) -> Self {
+        let (message, is_mistake) =
+            (&self.message, matches!(self.kind, ErrorKind::Config | ErrorKind::Input));
+        if is_mistake && message.len() > 2 * END_BYTES + CUT.len() {
+            let head = &message[..message.floor_char_boundary(END_BYTES)];
+            let tail = &message[message.ceil_char_boundary(message.len() - END_BYTES)..];
+            self.message = [head, CUT, tail].concat();
+        }
+        self
     }
 }
 

@@ -26,6 +26,22 @@ fn every_usual_boolean_spelling_is_read_and_anything_else_is_an_error() {
 }
 
 #[test]
+fn a_number_may_have_underscores_or_another_base() {
+    let integer = |text| read(json!(text), |o| o.integer("key", 0, 0..=1000));
+    for (text, meant) in
+        [("1_000", 1000), ("0x40", 64), ("0X3_E8", 1000), ("0o17", 15), ("0b11", 3), ("010", 10)]
+    {
+        assert_eq!(integer(text), Ok(meant), "{text}");
+    }
+    for wrong in ["1_001", "0x3e9", "0x", "0o8", "_1", "1_", "1__0", "-0x1", "1,000", "0é", ""] {
+        assert!(integer(wrong).unwrap_err().contains("from 0 to 1000"), "{wrong}");
+    }
+    for (text, meant) in [("0.000_5", 0.0005), ("0x1", 1.0), ("1E-3", 0.001)] {
+        assert_eq!(read(json!(text), |o| o.number("key", 0.0, 0.0..=1.0)), Ok(meant), "{text}");
+    }
+}
+
+#[test]
 fn sizes_need_a_unit() {
     let size = |value| read(value, |o| o.size("key"));
     assert_eq!(size(json!("4GiB")), Ok(Some(4 << 30)));
@@ -61,6 +77,8 @@ fn what_only_linux_would_take_for_a_path_is_refused() {
     for (text, cause) in [
         ("$HOME/kv", "variable"),
         ("/scratch/kv-${USER}", "variable"),
+        ("/data/$kv", "$$ for a $"),
+        ("/data/$$${USER}", "variable"),
         ("~llm/kv", "write ~/"),
         ("\"/data\"", "quote"),
         ("“/data”", "quote"),
@@ -70,7 +88,11 @@ fn what_only_linux_would_take_for_a_path_is_refused() {
     ] {
         assert!(path(text).unwrap_err().contains(cause), "{text}");
     }
-    for (text, meant) in [("./None", "/etc/kvrack/None"), ("/mnt/c$/~a", "/mnt/c$/~a")] {
+    for (text, meant) in [
+        ("./None", "/etc/kvrack/None"),
+        ("/mnt/c$/~a", "/mnt/c$/~a"),
+        ("$$kv/a$${b}/$$$$", "/etc/kvrack/$kv/a${b}/$$"),
+    ] {
         assert_eq!(path(text), Ok(Some(meant.into())));
     }
 }

@@ -224,6 +224,19 @@ fn limits_are_exact_and_named() {
 }
 
 #[test]
+fn a_huge_key_or_value_is_not_echoed_whole() {
+    let huge = "é".repeat(200_000);
+    for (tier, place, fix) in [
+        (format!("type: cpu, capacity: {huge}"), "a.yaml: tiers[0].capacity", "like 4GiB"),
+        (format!("type: cpu, ? {huge}: 1"), "a.yaml: tiers[0].éé", "unknown key"),
+        (format!("? {huge}: 1, ? {huge}: 1"), "a.yaml: line 1", "keep one"),
+    ] {
+        let message = refusal(load("a.yaml", format!("tiers: [{{{tier}}}]"), &[]), &[place, fix]);
+        assert!(message.len() < 2100 && message.matches("[...]").count() == 1, "{message}");
+    }
+}
+
+#[test]
 fn anchors_and_merges_are_expanded() {
     let text = "tiers:\n- &first {type: mock, capacity: 1GiB}\n- {<<: *first, name: copy}";
     assert_eq!(load("a.yaml", text, &[]).unwrap().tiers[1].capacity, Some(1 << 30));

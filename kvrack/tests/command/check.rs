@@ -37,9 +37,9 @@ fn the_file_comes_from_the_argument_then_the_variable_then_the_default() {
 fn the_default_config_follows_the_xdg_variables() {
     let sandbox = Sandbox::new();
     let mut command = sandbox.command("check --json");
-    command.env("XDG_CACHE_HOME", sandbox.path("c")).env("XDG_STATE_HOME", sandbox.path("s"));
+    command.env("XDG_CACHE_HOME", sandbox.path("$c")).env("XDG_STATE_HOME", sandbox.path("s"));
     let report = Run::of(&mut command).ok().json();
-    assert_eq!(report["tiers"][1]["options"]["path"], sandbox.path("c/kvrack").to_str().unwrap());
+    assert_eq!(report["tiers"][1]["options"]["path"], sandbox.path("$c/kvrack").to_str().unwrap());
     assert_eq!(report["state_dir"], sandbox.path("s/kvrack").to_str().unwrap());
 }
 
@@ -57,6 +57,18 @@ fn a_mistake_is_status_2_with_the_file_the_key_and_the_fix_in_every_command() {
             let run = sandbox.run(&format!("{command} --config kv.yaml --json"));
             assert_eq!(run.ends(2, &parts).ends(2, &["kv.yaml"]).stdout, "");
         }
+    }
+}
+
+#[test]
+fn a_toml_file_of_too_many_tables_is_refused_before_they_are_built() {
+    let sandbox = Sandbox::new();
+    let tables = |lines| (0..lines).map(|at| format!("k{at}{}=1\n", ".a".repeat(29))).collect();
+    // A line has 30 keys, 29 tables and a number.
+    for (lines, cause) in [(4166, "unknown key"), (4167, "250,000 values"), (15_000, "250,000")] {
+        let text: String = tables(lines);
+        sandbox.write("kv.toml", text);
+        sandbox.run_capped("check kv.toml").ends(2, &[cause]);
     }
 }
 

@@ -36,7 +36,7 @@ pub fn show_size(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string().replace(".0 ", " ")
 }
 
-/// An absolute path from one that may be relative to `base_dir` or start with `~`.
+/// An absolute path from one that may be relative to `base_dir` or start with `~`. `$$` is one `$`.
 pub fn resolve_path(text: &str, base_dir: &Path) -> Result<PathBuf> {
     if text.is_empty() || text.contains('\0') {
         return Err(Error::config(format!("{text:?} is not a path")));
@@ -44,7 +44,8 @@ pub fn resolve_path(text: &str, base_dir: &Path) -> Result<PathBuf> {
     if let Some(fix) = slip_in_path(text) {
         return Err(Error::config(format!("{text:?} {fix}")));
     }
-    let path = match Path::new(text).strip_prefix("~") {
+    let text = text.replace("$$", "$");
+    let path = match Path::new(&text).strip_prefix("~") {
         Ok(rest) => std::env::home_dir()
             .ok_or_else(|| Error::config("there is no home folder for ~; write the full path"))?
             .join(rest),
@@ -59,8 +60,9 @@ pub fn resolve_path(text: &str, base_dir: &Path) -> Result<PathBuf> {
 fn slip_in_path(text: &str) -> Option<&'static str> {
     const WORDS: [&str; 8] = ["none", "null", "true", "false", "yes", "no", "on", "off"];
     let first = text.split('/').next()?;
-    if text.split('/').any(|part| part.starts_with('$')) || text.contains("${") {
-        Some("has a variable, which is not expanded; write it out, or start with ~/")
+    let unescaped = text.replace("$$", "_");
+    if unescaped.split('/').any(|part| part.starts_with('$')) || unescaped.contains("${") {
+        Some("has a variable, which is not expanded; write it out, or $$ for a $ in a name")
     } else if first.starts_with('~') && first != "~" {
         Some("starts with a ~ that is not expanded; write ~/ or the full path")
     } else if first.starts_with(['"', '\'', '“', '‘', '„', '[', '\u{200b}', '\u{feff}']) {
@@ -121,8 +123,27 @@ where
     T: FromStr + PartialOrd + Display,
 {
     let (low, high) = (range.start(), range.end());
-    let value = text.parse().ok().filter(|value| range.contains(value));
-    value.ok_or_else(|| Error::config(format!("{text:?} is not {what} from {low} to {high}")))
+    let value = plain_decimal(text).and_then(|plain| plain.parse().ok());
+    (value.filter(|value| range.contains(value)))
+        .ok_or_else(|| Error::config(format!("{text:?} is not {what} from {low} to {high}")))
+}
+
+/// Respells `1_000`, `0x40`, `0o17` and `0b11`. YAML hands them over as text, and so does a variable.
+fn plain_decimal(text: &str) -> Option<String> {
+    let text = text.to_ascii_lowercase();
+    let (digits, radix) = match text.split_at_checked(2) {
+        Some(("0x", digits)) => (digits, 16),
+        Some(("0o", digits)) => (digits, 8),
+        Some(("0b", digits)) => (digits, 2),
+        _ => (&*text, 10),
+    };
+    if digits.split('_').any(str::is_empty) {
+        return None;
+    }
+    match (digits.replace('_', ""), radix) {
+        (digits, 10) => Some(digits),
+        (digits, _) => Some(u64::from_str_radix(&digits, radix).ok()?.to_string()),
+    }
 }
 
 pub(super) fn parse_duration(text: &str) -> Result<Duration> {

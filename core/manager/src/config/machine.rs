@@ -46,11 +46,12 @@ pub(super) fn default_config() -> Value {
     let free = path.ancestors().find_map(|dir| rustix::fs::statvfs(dir).ok());
     let free = free.map_or(0, |space| space.f_bavail.saturating_mul(space.f_frsize));
     let disk = disk_capacity(free, allocated(&path, 2));
+    let path = path.to_string_lossy().replace('$', "$$");
     json!({
         "pool": {"staging": format!("{staging}B")},
         "tiers": [
             {"type": "cpu", "capacity": format!("{cpu}B")},
-            {"type": "disk", "capacity": format!("{disk}B"), "options": {"path": path.to_string_lossy()}},
+            {"type": "disk", "capacity": format!("{disk}B"), "options": {"path": path}},
         ],
     })
 }
