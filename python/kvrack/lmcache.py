@@ -112,12 +112,13 @@ class Connector:
     def _run(self, number: int, call: str, work: Callable[[], list[bool]]) -> None:
         completion: _Completion
         # Whatever happens, LMCache must hear of it: it keeps its buffers locked until then.
+        # A panic in Rust is no Exception.
         try:
             self._leases.expire()
             results = work()
             is_dropped = call == "set" and not all(results)
             completion = (number, not is_dropped, "no tier took it" if is_dropped else "", results)
-        except Exception as error:
+        except BaseException as error:
             _LOGGER.warning("LMCache's %s failed: %s", call, error)
             completion = (number, False, str(error), None)
         with self._lock:

@@ -188,6 +188,19 @@ def test_a_bad_batch_completes_with_its_reason(plug, keys, views, message):
     assert message in error
 
 
+def test_a_call_that_panics_completes_and_the_next_one_works(plug):
+    class Panic(BaseException):
+        """Stands in for PyO3's PanicException."""
+
+    class Key(str):
+        def split(self, *_):
+            raise Panic("a bug")
+
+    plugin = plug(RAM)
+    assert plugin.wait(plugin.connector.submit_batch_exists([Key()])) == [False, "a bug", None]
+    assert plugin.exists(key(1)) == [False]
+
+
 def test_a_read_only_buffer_is_not_loaded_into_and_a_closed_plugin_refuses(plug, caplog):
     plugin = plug(RAM)
     assert plugin.set({key(1): chunk(1)})
