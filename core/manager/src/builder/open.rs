@@ -192,8 +192,10 @@ fn notices(tier: &Tier) -> impl Iterator<Item = String> {
     tier.info.notices.iter().map(|notice| format!("tier {:?}: {notice}", tier.name))
 }
 
-/// What tells one persistent store from another, from one start to the next.
+/// What tells one persistent store from another, from one start to the next. An id stands alone,
+/// since several backends may open one store, as `disk` and `gds` do.
 fn store_name(tier: &Tier, plan: &Plan) -> String {
-    let by_options = || serde_json::Value::from(plan.description.options.clone()).to_string();
-    format!("{}:{}", tier.type_name, tier.info.store_id.clone().unwrap_or_else(by_options))
+    tier.info.store_id.clone().unwrap_or_else(|| {
+        format!("{}:{}", tier.type_name, serde_json::Value::from(plan.description.options.clone()))
+    })
 }

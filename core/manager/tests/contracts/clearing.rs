@@ -1,7 +1,10 @@
 //! Nothing that was cleared returns.
 
+use std::sync::Arc;
+
+use kvrack_backend::{Backend, Description, Factory, Result, Settings, async_trait};
 use kvrack_manager::{Namespace, Scope, Wait};
-use kvrack_mock::{Fault, Op};
+use kvrack_mock::{Fault, Mock, Op};
 
 use crate::rig::*;
 
@@ -54,6 +57,39 @@ async fn a_write_that_lands_after_a_clear_does_not_return_after_a_restart() {
     let manager = rig.open(&[slow(MIB)]).await;
     assert_eq!(hits(&manager, &prompt).await, 0);
     assert_at_rest(&rig, &manager).await;
+}
+
+/// Another backend for the same store, as `gds` is for that of `disk`.
+struct Sibling(Mock);
+
+#[async_trait]
+impl Factory for Sibling {
+    fn name(&self) -> &str {
+        "sibling"
+    }
+
+    fn describe(&self, settings: &Settings) -> Result<Description> {
+        self.0.describe(settings)
+    }
+
+    async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
+        self.0.open(settings).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clear_holds_when_another_backend_opens_the_store() {
+    let (rig, prompt) = (Rig::new(), chain(1, 3));
+    let manager = rig.cold(&[slow(MIB)], &prompt, PAGE).await;
+    rig.slow.fail(Op::Remove, Fault::Error);
+    manager.clear(Scope::All).await.unwrap();
+    let _ = manager.close().await;
+    rig.slow.heal();
+    assert_eq!(rig.slow.keys().len(), 3);
+
+    let builder = rig.builder(&[with(slow(MIB), "type", "sibling".into())]);
+    let manager = builder.backend(Sibling(rig.slow.clone())).open().await.unwrap();
+    assert_eq!(hits(&manager, &prompt).await, 0);
 }
 
 #[tokio::test(start_paused = true)]
