@@ -3,7 +3,7 @@
 
 use std::{
     arch::x86_64::{
-        _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
+        _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
         _mm512_loadu_si512, _mm512_stream_si512,
     },
     ptr,
@@ -86,7 +86,7 @@ impl Vectors {
 #[inline(always)]
 fn prefetch(address: *const u8) {
     // SAFETY: every x86-64 CPU has SSE, and a prefetch of any address is harmless.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
 }
 
 #[target_feature(enable = "avx512f")]
