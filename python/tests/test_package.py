@@ -80,10 +80,3 @@ def test_the_examples_of_the_manual_run(serve):
     for example in examples:
         result = run(sys.executable, "-c", example)
         assert result.returncode == 0, result.stderr
-
-
-def test_the_lookup_benchmark_runs(home):
-    script = ROOT / "scripts/bench-lookup.py"
-    result = run(sys.executable, script, "--tokens=1024", "--rounds=3", "--json")
-    assert result.returncode == 0, result.stderr
-    assert {row["store"] for row in json.loads(result.stdout)} == {"embedded", "server"}

@@ -1,0 +1,68 @@
+"""The servers of kvrack and LMCache, each in a process of its own on loopback."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import kvrack
+
+from .rounds import expect
+
+LOOPBACK = "127.0.0.1"
+
+
+def launch(stack: ExitStack, log: Path, arguments: Sequence[str], ready: Callable[[], bool]) -> int:
+    """Runs Python with these arguments until `stack` closes, and gives its pid once it is ready."""
+    with log.open("w") as file:
+        process = subprocess.Popen([sys.executable, "-P", *arguments], stdout=file, stderr=file)
+    stack.callback(process.wait)
+    stack.callback(process.kill)
+    started = time.monotonic()
+    while not ready():
+        expect(process.poll() is None, f"the server of {log.name} to start")
+        # Often enough for 1% of precision, and no more, since asking takes a core's time.
+        time.sleep(max(0.001, (time.monotonic() - started) / 100))
+    return process.pid
+
+
+class KvrackServer:
+    def __init__(self, stack: ExitStack, stem: Path, tiers: list[dict[str, Any]]) -> None:
+        self.socket, config = stem.with_suffix(".sock"), stem.with_suffix(".json")
+        config.write_text(json.dumps({"server": {"socket": str(self.socket)}, "tiers": tiers}))
+        arguments = ["-m", "kvrack", "serve", "--config", str(config)]
+        self.pid = launch(stack, stem.with_suffix(".log"), arguments, self.answers)
+
+    def answers(self) -> bool:
+        with suppress(kvrack.Error), kvrack.connect(self.socket) as store:
+            return bool(store.status()["tiers"])
+        return False
+
+
+class LmcacheServer:
+    """It has 1 GiB of RAM, and is ready once the port for engines takes a connection."""
+
+    def __init__(self, stack: ExitStack, stem: Path, flags: Sequence[str] = ()) -> None:
+        with socket.create_server((LOOPBACK, 0)) as a, socket.create_server((LOOPBACK, 0)) as b:
+            self.port, self.http_port = a.getsockname()[1], b.getsockname()[1]
+        arguments = f"""-m lmcache.cli.main server --host {LOOPBACK} --port {self.port}
+            --http-host {LOOPBACK} --http-port {self.http_port}
+            --l1-size-gb 1 --eviction-policy LRU --disable-observability"""
+        log = stem.with_suffix(".log")
+        self.pid = launch(stack, log, [*arguments.split(), *flags], self.listens)
+
+    def listens(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex((LOOPBACK, self.port)) == 0
+
+    def chunks_in_ram(self) -> int:
+        with closing(http.client.HTTPConnection(LOOPBACK, self.http_port)) as connection:
+            connection.request("GET", "/status")
+            status = json.load(connection.getresponse())
+        return int(status["storage_manager"]["l1_manager"]["total_object_count"])

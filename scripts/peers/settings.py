@@ -1,0 +1,98 @@
+"""The cases, and the command line."""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+MIB, GIB = 1 << 20, 1 << 30
+CHUNK_TOKENS = 256
+# vLLM's block on the CPU.
+VLLM_BLOCK_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Case:
+    summary: str
+    # As `module.function`, so that only the case's own process imports what it needs.
+    entry: str
+    rounds: int
+    # Whether malloc gives big blocks back depends on a process's luck, and makes two equal engines
+    # differ by a tenth. Keeping them also spares LMCache the page faults of its temporary tensors.
+    keeps_memory: bool = False
+
+
+CASES = {
+    "paged": Case("paged memory to RAM and back", "paged.run", 9, keeps_memory=True),
+    "disk": Case("write and flush, and cold read", "disk.run", 7),
+    "lookup": Case("a prompt of 128k tokens that all hit", "lookup.run", 25),
+    "index": Case("RAM for each entry", "index.run", 2),
+    "start": Case("starting a server", "start.run", 5),
+    "ttft-ram": Case("vLLM's first token, from RAM", "ttft.from_ram", 7, keeps_memory=True),
+    "ttft-disk": Case("vLLM's first token, from disk", "ttft.from_disk", 7, keeps_memory=True),
+    "ttft-miss": Case("vLLM's first token, on a miss", "ttft.on_a_miss", 4, keeps_memory=True),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    cases: list[str]
+    rounds: int | None
+    json: bool
+    dir: Path
+    mib: int
+    entries: int
+    tokens: int
+    model: str
+    wheel: Path | None
+
+
+def multiple_of(step: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError(f"{text} is less than 1")
+        if int(text) % step:
+            raise argparse.ArgumentTypeError(f"{text} is not a multiple of {step}")
+        return int(text)
+
+    return number
+
+
+def parse(arguments: list[str] | None = None) -> Settings:
+    cases = [f"  {name:11}{case.summary} ({case.rounds} rounds)" for name, case in CASES.items()]
+    parser = argparse.ArgumentParser(
+        "scripts/bench-peers",
+        description="Runs kvrack and its peers in turns. A ratio above 1 means kvrack is ahead.",
+        epilog="\n".join(["cases:", *cases]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+    def option(name: str, kind: Callable[[str], object], default: object, meaning: str) -> None:
+        shown = "" if default is None else f" ({default})"
+        parser.add_argument(name, type=kind, default=default, help=meaning + shown)
+
+    parser.add_argument("cases", metavar="CASE", nargs="*", help="all, if none is given")
+    parser.add_argument("--json", action="store_true", help="print JSON at the end")
+    option("--rounds", multiple_of(1), None, "in place of each case's own number")
+    option("--wheel", Path, None, "a wheel of kvrack, in place of building one")
+    option("--dir", Path, tempfile.gettempdir(), "a folder on the disk to measure")
+    option("--mib", multiple_of(32), 512, "MiB in a round of paged and disk")
+    option("--entries", multiple_of(512), 1 << 18, "entries in index")
+    option("--tokens", multiple_of(1), 6000, "the prompt's length in ttft")
+    option("--model", str, "HuggingFaceTB/SmolLM2-135M-Instruct", "the model in ttft")
+    given = parser.parse_intermixed_args(arguments)
+
+    if unknown := [name for name in given.cases if name not in CASES]:
+        parser.error(f"there is no case {unknown[0]}; give any of {', '.join(CASES)}")
+    if not given.dir.is_dir():
+        parser.error(f"--dir: {given.dir} is not a folder")
+    if given.wheel and not (given.wheel.suffix == ".whl" and given.wheel.is_file()):
+        parser.error(f"--wheel: {given.wheel} is not a .whl file")
+    if given.tokens <= CHUNK_TOKENS or not 0 < given.tokens % CHUNK_TOKENS <= VLLM_BLOCK_TOKENS:
+        parser.error(
+            f"--tokens: give 1 to {VLLM_BLOCK_TOKENS} more than a multiple of {CHUNK_TOKENS}, "
+            "such as 800, so that every cache hits the same tokens"
+        )
+    given.cases = given.cases or list(CASES)
+    return Settings(**vars(given))
