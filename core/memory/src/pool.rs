@@ -26,8 +26,8 @@ use crate::{
 
 /// Segments are about this share of the capacity: few enough for a file descriptor each, and small
 /// enough that a lightly used pool takes little.
-const SEGMENTS: u64 = 64;
-const MAX_SEGMENT: u64 = MAX_PAYLOAD as u64;
+pub(crate) const SEGMENTS: u64 = 64;
+pub(crate) const MAX_SEGMENT: u64 = MAX_PAYLOAD as u64;
 /// How long the pool stays as it is after the system has refused it a segment.
 const PAUSE: Duration = Duration::from_secs(1);
 

@@ -8,6 +8,7 @@ use kvrack_collections::FreeSpace;
 use crate::{
     block::{Block, Segment},
     elastic::{PageBudget, Pages},
+    pool::{MAX_SEGMENT, SEGMENTS},
 };
 
 /// All segments share one address space. They lie far apart in it, so their ranges never merge.
@@ -175,7 +176,8 @@ impl Space {
         self.fit();
     }
 
-    /// Makes the emptiest segments leave, until the rest fit the capacity.
+    /// Makes the emptiest segments leave, until the rest fit the capacity. The slivers that small
+    /// growths have added go first: best fit keeps them full, so they would pile up, a file each.
     fn fit(&mut self) {
         if !self.is_overdrawn() {
             return;
@@ -185,9 +187,11 @@ impl Space {
             *free.entry(range.start >> 32).or_default() += range.end - range.start;
         }
         let used = |segment: &Segment| segment.len() - free.get(&segment.id).unwrap_or(&0);
-        let mut staying: Vec<_> = self.staying().map(|it| (used(it), it.id)).collect();
+        let long = (self.capacity() / SEGMENTS).min(MAX_SEGMENT) / 2;
+        let mut staying: Vec<_> =
+            self.staying().map(|it| (it.len() >= long, used(it), it.id)).collect();
         staying.sort_unstable();
-        for (_, id) in staying {
+        for (.., id) in staying {
             if self.is_overdrawn() {
                 self.pages.remove(&id);
             }

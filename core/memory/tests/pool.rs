@@ -116,3 +116,19 @@ async fn a_retired_segment_gives_up_its_pages_though_another_process_holds_it() 
     assert!(retirements.has_changed().unwrap() && !pool.has_segment(segment));
     assert_eq!(file.metadata().unwrap().blocks(), 0);
 }
+
+#[tokio::test]
+async fn small_resizes_do_not_cut_the_pool_into_ever_more_segments() {
+    let (capacity, step) = (4 * MIB, 8192);
+    let (pool, mut held) = (pool(capacity, true), Vec::new());
+    for _ in 0..20 {
+        pool.resize((capacity + step) as u64).unwrap();
+        held.push(pool.reserve(step).unwrap().seal());
+        pool.resize(capacity as u64).unwrap();
+        for buffer in held.iter_mut().filter(|buffer| pool.is_leaving(buffer)) {
+            *buffer = pool.reserve(step).unwrap().seal();
+        }
+        assert!(pool.sweep());
+    }
+    assert_eq!((0..100).filter(|segment| pool.has_segment(*segment)).count(), 1);
+}
