@@ -1,9 +1,9 @@
 //! Lookups of 128k tokens that all hit, and what the index costs as it grows.
 
-use std::{hint::black_box, path::Path, time::Instant};
+use std::{cell::RefCell, hint::black_box, path::Path, time::Instant};
 
 use kvrack_backend::{ALIGNMENT, Result};
-use kvrack_manager::{Manager, Namespace, Wait};
+use kvrack_manager::{Chain, Lease, Manager, Namespace, Wait};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -19,15 +19,15 @@ const TOKENS: usize = 128 << 10;
 const CHUNKS: usize = TOKENS / 256;
 /// In one round, each of another prompt.
 const LOOKUPS: usize = 100;
-const SMALL_INDEX: usize = 10_240;
-const BYTES_AN_ENTRY: f64 = 200.0;
+pub(super) const SMALL_INDEX: usize = 10_240;
+const BYTES_AN_ENTRY: f64 = 160.0;
 
 pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     let entries = args.entries as usize / CHUNKS * CHUNKS;
     // All stay open, so that none is built from memory that another has freed.
-    let (mut large, cpu_bytes) = Cache::fill(scratch, "cpu", entries).await?;
+    let (large, cpu_bytes) = Cache::fill(scratch, "cpu", entries).await?;
     let (disk, disk_bytes) = Cache::fill(scratch, "disk", entries).await?;
-    let (mut small, _) = Cache::fill(scratch, "cpu", SMALL_INDEX).await?;
+    let (small, _) = Cache::fill(scratch, "cpu", SMALL_INDEX).await?;
     disk.manager.close().await?;
 
     let whole = async || Ok([small.look_up().await?[0]]);
@@ -36,7 +36,7 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
         paired(args.rounds, async || large.look_up().await, async || small.look_up().await).await?;
     large.manager.close().await?;
     let served = serve(small.manager.clone(), config(scratch, json!({"type": "cpu"}), 1)?).await?;
-    let mut remote = Cache { manager: served.client.clone(), ..small.clone() };
+    let remote = Cache { manager: served.client.clone(), ..small.clone() };
     let [remote_whole, remote_index] =
         paired(args.rounds, async || remote.look_up().await, async || small.look_up().await)
             .await?;
@@ -60,12 +60,13 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     ])
 }
 
+/// Prompts that all hit.
 #[derive(Clone)]
-struct Cache {
+pub(super) struct Cache {
     manager: Manager,
     namespace: Namespace,
     prompts: u32,
-    random: fastrand::Rng,
+    random: RefCell<fastrand::Rng>,
 }
 
 impl Cache {
@@ -82,32 +83,58 @@ impl Cache {
             capacity,
         )
         .await?;
-        let (namespace, prompts) =
-            (Namespace::builder("bench").build()?, (entries / CHUNKS) as u32);
-        for prompt in 0..prompts {
-            let chain = namespace.chain(&vec![prompt; TOKENS])?;
-            manager.put(&chain, &[[1]; CHUNKS], Wait::ForRoom).await?;
-        }
-        manager.flush().await?;
-        ensure(manager.status().await?.tiers[0].chunks == entries as u64, "room for every entry")?;
-        let each = heap_bytes()?.saturating_sub(before) as f64 / entries as f64;
-        Ok((Self { manager, namespace, prompts, random: fastrand::Rng::with_seed(1) }, each))
+        let cache = Self::store(manager, entries).await?;
+        let held = cache.manager.status().await?.tiers[0].chunks;
+        ensure(held == entries as u64, "room for every entry")?;
+        Ok((cache, heap_bytes()?.saturating_sub(before) as f64 / entries as f64))
     }
 
-    /// The seconds from tokens to a released lease, and the part of them after the hashing.
-    async fn look_up(&mut self) -> Result<[f64; 2]> {
-        let (mut tokens, mut whole, mut index) = (vec![0; TOKENS], 0.0, 0.0);
-        for _ in 0..LOOKUPS {
-            tokens.fill(self.random.u32(..self.prompts));
+    /// Gives an empty manager this many entries.
+    pub(super) async fn store(manager: Manager, entries: usize) -> Result<Self> {
+        let (namespace, random) =
+            (Namespace::builder("bench").build()?, fastrand::Rng::with_seed(1));
+        let cache =
+            Self { manager, namespace, prompts: (entries / CHUNKS) as u32, random: random.into() };
+        for chain in cache.chains() {
+            cache.manager.put(&chain?, &[[1]; CHUNKS], Wait::ForRoom).await?;
+        }
+        cache.manager.flush().await?;
+        Ok(cache)
+    }
+
+    fn chains(&self) -> impl Iterator<Item = Result<Chain>> {
+        (0..self.prompts).map(|prompt| self.namespace.chain(&vec![prompt; TOKENS]))
+    }
+
+    pub(super) async fn lease_all(&self) -> Result<Vec<Lease>> {
+        let mut leases = Vec::new();
+        for chain in self.chains() {
+            leases.push(self.manager.lookup(&chain?).await);
+        }
+        Ok(leases)
+    }
+
+    /// For each lookup, the seconds from tokens to a released lease, and the part of them after the
+    /// hashing.
+    pub(super) async fn time(&self, lookups: usize) -> Result<Vec<[f64; 2]>> {
+        let (mut tokens, mut times) = (vec![0; TOKENS], Vec::with_capacity(lookups));
+        for _ in 0..lookups {
+            tokens.fill(self.random.borrow_mut().u32(..self.prompts));
             let start = Instant::now();
             let chain = self.namespace.chain(&tokens)?;
             let hashed = Instant::now();
             let hits = self.manager.lookup(&chain).await.chunks();
-            index += hashed.elapsed().as_secs_f64();
-            whole += start.elapsed().as_secs_f64();
+            let end = Instant::now();
+            times.push([start, hashed].map(|since| (end - since).as_secs_f64()));
             ensure(hits == CHUNKS, "every chunk to hit")?;
         }
-        Ok([whole, index])
+        Ok(times)
+    }
+
+    /// The sums of a round's [times](Self::time).
+    async fn look_up(&self) -> Result<[f64; 2]> {
+        let times = self.time(LOOKUPS).await?;
+        Ok([0, 1].map(|which| times.iter().map(|time| time[which]).sum()))
     }
 }
 

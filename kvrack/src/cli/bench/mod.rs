@@ -21,6 +21,7 @@ mod report;
 mod rounds;
 mod scrape;
 mod served;
+mod tail;
 mod weight;
 
 use std::path::{Path, PathBuf};
@@ -40,7 +41,7 @@ const MIB: usize = 1 << 20;
 enum Case {
     /// Allocate pages that were mapped ahead, against on demand, and weigh an idle server
     Memory,
-    /// Look up 128k tokens, also through a server, and weigh the index
+    /// Look up 128k tokens, also through a server and beside writes, and weigh the index
     Lookup,
     /// Time and weigh the `learned` policy, on a short trace and on one ten times as long
     Eviction,
@@ -148,7 +149,8 @@ impl Case {
     fn check(self, args: &Args) -> Result<()> {
         let (needed, flag) = match self {
             Self::Memory => (0, ""),
-            Self::Lookup => (u64::from(args.entries) * 5000, "--entries"),
+            Self::Lookup => (u64::from(args.entries) * 5000, "--entries")
+                .max(((args.data as u64).saturating_mul(3), "--data")),
             Self::Eviction => (u64::from(args.entries) * 200, "--entries"),
             Self::Attention => ((args.data as u64).saturating_mul(2), "--data"),
             _ => ((args.data as u64).saturating_mul(5), "--data"),
@@ -195,7 +197,11 @@ impl Case {
             .map_err(|error| Error::input(format!("--dir: {error}; give a writable folder")))?;
         match self {
             Self::Memory => memory::run(args, scratch.path()).await,
-            Self::Lookup => lookup::run(args, scratch.path()).await,
+            Self::Lookup => {
+                let mut rows = lookup::run(args, scratch.path()).await?;
+                rows.extend(tail::run(args, scratch.path()).await?);
+                Ok(rows)
+            }
             Self::Eviction => eviction::run(args).await,
             Self::Paged => paged::run(args, scratch.path()).await,
             Self::Attention => attention::run(args).await,
@@ -216,7 +222,11 @@ impl Case {
 /// A config of one tier, whose relative paths start at `scratch`.
 fn config(scratch: &Path, mut tier: Value, capacity: usize) -> Result<Config> {
     tier["capacity"] = format!("{capacity} B").into();
-    let mut config = Config::from_value(json!({"tiers": [tier]}))?;
+    config_in(scratch, json!({"tiers": [tier]}))
+}
+
+fn config_in(scratch: &Path, config: Value) -> Result<Config> {
+    let mut config = Config::from_value(config)?;
     (config.base_dir, config.state_dir) = (scratch.into(), scratch.into());
     Ok(config)
 }
