@@ -58,7 +58,7 @@ def with_lmcache(match: Match, transfer: str, disk: Path | None = None) -> Cache
     if disk:
         tier = {"type": "fs_native", "base_path": str(disk), "use_odirect": True, "num_workers": 16}
         flags += ["--l2-adapter", json.dumps(tier), "--l2-store-policy", "skip_l1"]
-    server = LmcacheServer(match.cleanup, match.folder / name, flags)
+    server = LmcacheServer(match.cleanup, match.folder / name, GIB, flags)
     options = {"host": f"tcp://{LOOPBACK}", "port": server.port, "mp_transfer_mode": mode}
     extra = {f"lmcache.mp.{key}": value for key, value in options.items()}
     engine = Engine(match, name, "LMCacheMPConnector", **extra)

@@ -80,7 +80,7 @@ class Pool:
     def __init__(self, chunk_bytes: int, chunks: int) -> None:
         self.core = Core(chunk_bytes, chunks)
         self.keys = [Core.key(number.to_bytes(32)) for number in range(chunks)]
-        self.objects = self.core.reserve(self.keys)
+        self.objects = self.core.put(self.keys)
 
 
 class Adapter:

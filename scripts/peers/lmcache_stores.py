@@ -62,11 +62,8 @@ class Core:
     def key(chunk_hash: bytes) -> Any:
         return ObjectKey(chunk_hash, MODEL, 0)
 
-    def reserve(self, keys: list[Any]) -> list[Any]:
+    def put(self, keys: list[Any]) -> list[Any]:
         objects = self.storage.reserve_write(keys, self.layout)
         expect(len(objects) == len(keys), "room in LMCache's pool")
-        return [objects[key] for key in keys]
-
-    def put(self, keys: list[Any]) -> None:
-        self.reserve(keys)
         self.storage.finish_write(keys)
+        return [objects[key] for key in keys]

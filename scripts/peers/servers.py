@@ -14,6 +14,7 @@ from typing import Any
 import kvrack
 
 from .rounds import expect
+from .settings import GIB
 
 LOOPBACK = "127.0.0.1"
 
@@ -46,14 +47,14 @@ class KvrackServer:
 
 
 class LmcacheServer:
-    """It has 1 GiB of RAM, and is ready once the port for engines takes a connection."""
+    """It is ready once the port for engines takes a connection."""
 
-    def __init__(self, stack: ExitStack, stem: Path, flags: Sequence[str] = ()) -> None:
+    def __init__(self, stack: ExitStack, stem: Path, ram: int, flags: Sequence[str] = ()) -> None:
         with socket.create_server((LOOPBACK, 0)) as a, socket.create_server((LOOPBACK, 0)) as b:
             self.port, self.http_port = a.getsockname()[1], b.getsockname()[1]
         arguments = f"""-m lmcache.cli.main server --host {LOOPBACK} --port {self.port}
             --http-host {LOOPBACK} --http-port {self.http_port}
-            --l1-size-gb 1 --eviction-policy LRU --disable-observability"""
+            --l1-size-gb {ram / GIB} --eviction-policy LRU --disable-observability"""
         log = stem.with_suffix(".log")
         self.pid = launch(stack, log, [*arguments.split(), *flags], self.listens)
 

@@ -1,4 +1,4 @@
-"""From starting Python to a server with 1 GiB of RAM that is ready, with warm caches.
+"""From starting Python to a server that is ready, with warm caches.
 
 kvrack's must answer a request. LMCache's need only take a connection.
 """
@@ -11,7 +11,11 @@ from pathlib import Path
 from .report import MEBIBYTES, MILLISECONDS
 from .rounds import Match, Turn, timed
 from .servers import KvrackServer, LmcacheServer
+from .settings import MIB
 from .system import resident_bytes
+
+# Little, since without a GPU LMCache takes all of it at the start.
+RAM = 64 * MIB
 
 
 def run(match: Match) -> None:
@@ -26,8 +30,9 @@ def run(match: Match) -> None:
 
         return turn
 
-    tiers = [{"type": "cpu", "capacity": "1GiB"}]
+    tiers = [{"type": "cpu", "capacity": f"{RAM}B"}]
     ours = turn_of(lambda stack, stem: KvrackServer(stack, stem, tiers))
-    match.play({"kvrack": ours, "LMCache server": turn_of(LmcacheServer)})
+    theirs = turn_of(lambda stack, stem: LmcacheServer(stack, stem, RAM))
+    match.play({"kvrack": ours, "LMCache server": theirs})
     match.compare("until the server is ready", MILLISECONDS, "time", "kvrack", ["LMCache server"])
     match.compare("resident by then", MEBIBYTES, "memory", "kvrack", ["LMCache server"])
