@@ -15,7 +15,7 @@ use serde_json::Value;
 use toml_parser::{Source, lexer::TokenKind};
 
 use super::{
-    limits::{MAX_BYTES, TOO_DEEP, TOO_LARGE},
+    limits::{MAX_BYTES, MAX_VALUES, TOO_DEEP, TOO_LARGE, TOO_MANY},
     yaml::Yaml,
 };
 
