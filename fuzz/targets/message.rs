@@ -4,10 +4,17 @@
 //! A line that starts with no brace is sent as it is.
 #![no_main]
 
+use std::{
+    io::{IoSlice, PipeWriter, pipe},
+    mem::MaybeUninit,
+    os::fd::AsFd,
+};
+
 use kvrack::Namespace;
 use kvrack_fuzz::{block_on, config};
 use kvrack_manager::service::encode;
 use kvrack_server::{Server, Socket};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use tokio::{
     io::{AsyncWriteExt, copy, sink},
     net::UnixStream,
@@ -25,6 +32,17 @@ fn frame(line: &[u8], chain: &[u8]) -> Vec<u8> {
     [lengths.as_flattened(), json, &chain].concat()
 }
 
+/// Sends `start` with a lifeline, which is cut when the result drops. Without one the server would
+/// watch this process, and keep the memory of each input's open grants for ever.
+fn send_with_lifeline(stream: &UnixStream, start: &[u8]) -> PipeWriter {
+    let (theirs, ours) = pipe().unwrap();
+    let (files, mut space) = ([theirs.as_fd()], [MaybeUninit::uninit(); 64]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
+    sendmsg(stream, &[IoSlice::new(start)], &mut control, SendFlags::empty()).unwrap();
+    ours
+}
+
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let namespace = Namespace::builder("model").chunk_tokens(1).build().unwrap();
     let chain = encode(&namespace.chain(&[1, 2, 3]).unwrap());
@@ -37,10 +55,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let manager = kvrack::builder(config.clone()).open().await.unwrap();
         let clients = async {
             let stream = UnixStream::connect(&config.server.socket).await.unwrap();
+            let (start, rest) = sent.split_at(sent.len().min(1));
+            let lifeline = send_with_lifeline(&stream, start);
             let ((mut replies, mut requests), mut unread) = (stream.into_split(), sink());
             // The server may hang up at any point.
-            let send = async { requests.write_all(&sent).await.and(requests.shutdown().await) };
+            let send = async { requests.write_all(rest).await.and(requests.shutdown().await) };
             let _ = tokio::join!(send, copy(&mut replies, &mut unread));
+            drop(lifeline);
             let next = kvrack::connect(&config.server.socket).await.unwrap();
             next.status().await.unwrap();
         };
