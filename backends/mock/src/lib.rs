@@ -17,8 +17,9 @@
 //! they take no time.
 //!
 //! ```
-//! use kvrack_backend::{BufferMut, Factory, Header, Key, Read, Record, Settings};
-//! use kvrack_mock::{Fault, Mock, Op};
+//! # mod kvrack { pub use {kvrack_backend as backend, kvrack_mock as mock}; }
+//! use kvrack::backend::{BufferMut, Factory, Header, Key, Read, Record, Settings};
+//! use kvrack::mock::{Fault, Mock, Op};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> kvrack_backend::Result<()> {

@@ -62,7 +62,8 @@ impl Layout {
     ///
     /// ```
     /// // Recurrent state: for each of 24 layers, 64 pages of 135,680 bytes, padded to 196,608.
-    /// let layout = kvrack_connector::Layout::strided("L|BC", &[24, 64, 135_680], &[196_608], 0, 1)?;
+    /// # use kvrack_connector::Layout;
+    /// let layout = Layout::strided("L|BC", &[24, 64, 135_680], &[196_608], 0, 1)?;
     /// assert_eq!(layout.chunk_bytes(), 24 * 135_680);
     /// # Ok::<(), kvrack_backend::Error>(())
     /// ```

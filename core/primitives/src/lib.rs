@@ -2,7 +2,8 @@
 //! [`unfold`] over a [`Bitmap`].
 //!
 //! ```
-//! use kvrack_primitives::{Bitmap, fold, unfold};
+//! # mod kvrack { pub use kvrack_primitives as primitives; }
+//! use kvrack::primitives::{Bitmap, fold, unfold};
 //!
 //! // One rank and 4 chunks. Full attention has them all, and recurrent state only the third.
 //! let windows = [None, Some(1)];

@@ -1,7 +1,8 @@
 //! Causal, grouped-query attention on the CPU, over keys and values that stay in their pages.
 //!
 //! ```
-//! use kvrack_attention::{Address, Dtype, Page, Shape, attend};
+//! # mod kvrack { pub use kvrack_attention as attention; }
+//! use kvrack::attention::{Address, Dtype, Page, Shape, attend};
 //!
 //! // One page with two rows of one head. Equal keys give the mean of the values.
 //! let (mut keys, mut values) = ([0; 8], [0; 8]);

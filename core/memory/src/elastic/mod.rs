@@ -6,7 +6,8 @@
 //!
 //! ```
 //! use std::{sync::Arc, time::Duration};
-//! use kvrack_memory::elastic::{HostMapper, KvOptions, Model, PageBudget};
+//! # use kvrack_memory as kvrack;
+//! use kvrack::elastic::{HostMapper, KvOptions, Model, PageBudget};
 //!
 //! let (mapper, budget) = (Arc::new(HostMapper::new()), PageBudget::new(6));
 //! // 4 MiB of weights, and 2 layers of 1,024 blocks of 64 KiB.
