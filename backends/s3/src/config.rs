@@ -49,7 +49,8 @@ impl Config {
         shown.insert("part_size".into(), kvrack_backend::show_size(part_size).into());
 
         let Some(bucket) = bucket.filter(|name| is_name(name, ".-_")) else {
-            let problem = "give the bucket's name alone, such as kv; a folder in it goes in prefix";
+            let problem =
+                "give the bucket's name alone, such as kv-cache; a folder in it goes in prefix";
             return Err(options.error("bucket", problem));
         };
         if region.as_ref().is_some_and(|name| !is_name(name, "-")) {

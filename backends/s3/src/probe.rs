@@ -106,6 +106,7 @@ fn mistake(permission: &str, failure: &Failure) -> Option<String> {
         (_, "NoSuchBucket") => {
             "the bucket does not exist; create it, or correct options.bucket".into()
         }
+        (_, "InvalidBucketName") => "the bucket's name is not valid; correct options.bucket".into(),
         (_, "RequestTimeTooSkewed") => "this host's clock differs from the store's; set it".into(),
         _ if status == 401 || WRONG_CREDENTIALS.contains(&code) => {
             "the credentials are wrong; correct options.access_key_id, secret_access_key and \
