@@ -4,12 +4,12 @@
 #[cfg(all(feature = "gds", feature = "nixl", feature = "s3", feature = "valkey"))]
 mod configs;
 mod keys;
+#[cfg(all(feature = "s3", feature = "valkey"))]
+mod live;
 mod pages;
 mod prompt;
 mod recorder;
 mod release;
-#[cfg(all(feature = "s3", feature = "valkey"))]
-mod remote;
 #[allow(dead_code)]
 #[path = "../server/rig.rs"]
 mod rig;
