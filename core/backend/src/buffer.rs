@@ -71,6 +71,9 @@ pub unsafe trait Memory: Send + Sync + 'static {
 #[derive(Clone)]
 pub struct Buffer(Arc<dyn Memory>);
 
+// Moving a handle moves no memory. Unlike the standard `Arc`, this one does not say so itself.
+impl Unpin for Buffer {}
+
 impl Buffer {
     /// A handle that only reads `memory`.
     pub fn new(memory: impl Memory) -> Self {
