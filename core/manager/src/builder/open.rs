@@ -196,6 +196,8 @@ fn notices(tier: &Tier) -> impl Iterator<Item = String> {
 /// since several backends may open one store, as `disk` and `gds` do.
 fn store_name(tier: &Tier, plan: &Plan) -> String {
     tier.info.store_id.clone().unwrap_or_else(|| {
-        format!("{}:{}", tier.type_name, serde_json::Value::from(plan.description.options.clone()))
+        let mut options = serde_json::Value::from(plan.description.options.clone());
+        options.sort_all_objects();
+        format!("{}:{options}", tier.type_name)
     })
 }
