@@ -66,7 +66,8 @@ pub struct Info {
     pub per_record: u64,
     /// Bytes of the capacity that no record can use. Default: 0.
     pub fixed: u64,
-    /// Names the stored data, the same after every reopen. Default: empty, for no name.
+    /// Names the stored data: the same after every reopen, and that of no other store.
+    /// Default: empty, for no name.
     pub store_id: Bytes,
     /// What the operator should know, such as each fallback taken. Only these may change.
     pub notices: *const Bytes,

@@ -81,8 +81,8 @@ pub struct Info {
     pub max_payload: usize,
     /// The space that records take.
     pub footprint: Footprint,
-    /// Names the stored data, the same after every reopen and whatever the options. Without it,
-    /// the manager tells persistent stores apart by their options.
+    /// Names the stored data, the same after every reopen and whatever the options. No other store
+    /// may have it. Without it, the manager tells persistent stores apart by their options.
     pub store_id: Option<String>,
     /// What the operator should know: each fallback taken, and damage found at start.
     pub notices: Vec<String>,

@@ -342,7 +342,8 @@ typedef struct {
   uint64_t per_record;
   // Bytes of the capacity that no record can use. Default: 0.
   uint64_t fixed;
-  // Names the stored data, the same after every reopen. Default: empty, for no name.
+  // Names the stored data: the same after every reopen, and that of no other store.
+  // Default: empty, for no name.
   kvrack_bytes_t store_id;
   // What the operator should know, such as each fallback taken. Only these may change.
   const kvrack_bytes_t *notices;
