@@ -16,10 +16,6 @@ const LINE: usize = 64;
 /// In a shorter span, the partial lines at the ends cost more than streaming saves.
 const SHORTEST: usize = 4 * LINE;
 
-/// How much of the next span is fetched ahead. The CPU cannot guess where a page is, and needs
-/// about this much of it to notice a stream.
-const AHEAD: usize = 4096;
-
 /// Vector instructions that this CPU has been found to have.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Vectors {
@@ -27,15 +23,22 @@ pub(super) struct Vectors {
     /// Streams whole lines to a destination that starts on one. With each line it prefetches one
     /// from the second argument, which may be any address.
     stream: unsafe fn(Span, *const u8),
+    /// How much of the next span is fetched ahead. The CPU cannot guess where a page is, and needs
+    /// about this much of it to notice a stream.
+    ahead: usize,
+    /// How far the prefetches run ahead within a span.
+    lead: usize,
 }
 
 impl Vectors {
+    const WIDE: Self = Self { name: "avx512", stream: avx512, ahead: 4096, lead: 4096 };
+    /// On Zen 3, a lead slows the copy by up to a fifth.
+    const NARROW: Self = Self { name: "avx2", stream: avx2, ahead: 1024, lead: 0 };
+
     /// Widest first.
     pub(super) fn available() -> impl Iterator<Item = Self> {
-        let wide =
-            is_x86_feature_detected!("avx512f").then_some(Self { name: "avx512", stream: avx512 });
-        let narrow =
-            is_x86_feature_detected!("avx2").then_some(Self { name: "avx2", stream: avx2 });
+        let wide = is_x86_feature_detected!("avx512f").then_some(Self::WIDE);
+        let narrow = is_x86_feature_detected!("avx2").then_some(Self::NARROW);
         wide.into_iter().chain(narrow)
     }
 
@@ -66,7 +69,7 @@ impl Vectors {
         }
         let head = to.addr().wrapping_neg() % LINE;
         let tail = len - (len - head) % LINE;
-        let last = tail - AHEAD.min(tail - head);
+        let last = tail - self.ahead.min(tail - head);
         // SAFETY: the four parts tile the span, the middle two are whole lines of the destination,
         // and the CPU has the instructions.
         unsafe {
@@ -76,7 +79,7 @@ impl Vectors {
                 len: end - start,
             };
             ptr::copy_nonoverlapping(from, to, head);
-            (self.stream)(part(head, last), from.wrapping_add(head + AHEAD));
+            (self.stream)(part(head, last), from.wrapping_add(head + self.lead));
             (self.stream)(part(last, tail), next.from);
             ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
         }
