@@ -30,8 +30,11 @@ pub(crate) struct Hub {
     pub(crate) tiers: Arc<[Tier]>,
     /// It is never held across an `await`, and is taken before the pool's own lock.
     pub(crate) state: Mutex<State>,
-    /// Told when a write or a lease has ended, which may have made room.
+    /// Told when a write has ended, which may have made room in its queue and in the pool.
     pub(crate) progress: Notify,
+    /// Told when a lease has ended, so that its chunks can make room in the pool. Every lookup does
+    /// that, so it must not wake those who wait for a queue.
+    pub(crate) released: Notify,
     pub(crate) closing: SetOnce<()>,
     /// Held by whoever evicts or moves chunks to make room in the pool.
     pub(crate) making_room: tokio::sync::Mutex<()>,
@@ -95,6 +98,7 @@ impl Hub {
             tiers,
             state: Mutex::new(state),
             progress: Notify::new(),
+            released: Notify::new(),
             closing: SetOnce::new(),
             making_room: tokio::sync::Mutex::new(()),
             mark_files: tokio::sync::Mutex::new(mark_files),

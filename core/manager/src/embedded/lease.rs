@@ -90,7 +90,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         if let Some(id) = self.id {
             self.request.hub.state.lock().index.release(id);
-            self.request.hub.progress.notify_waiters();
+            self.request.hub.released.notify_waiters();
         }
     }
 }

@@ -32,7 +32,8 @@ pub(super) async fn reserve(hub: &Arc<Hub>, len: usize, need: Need) -> Option<Bu
     let mut rounds = 0;
     let attempts = async {
         loop {
-            let (changed, progress) = (hub.pool.changed(), hub.progress.notified());
+            let changed = hub.pool.changed();
+            let (progress, released) = (hub.progress.notified(), hub.released.notified());
             match hub.pool.reserve(len) {
                 Ok(buffer) => return Some(buffer),
                 Err(Shortage::Growing) => {}
@@ -47,6 +48,7 @@ pub(super) async fn reserve(hub: &Arc<Hub>, len: usize, need: Need) -> Option<Bu
             tokio::select! {
                 () = changed => {}
                 () = progress => {}
+                () = released => {}
                 _ = hub.closing.wait() => return None,
             }
         }
