@@ -1,7 +1,6 @@
 """Engines with each cache: kvrack, LMCache's server, and vLLM's own offloading."""
 
 import json
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import kvrack
 
 from .engine import Engine, EngineError
-from .rounds import Match
+from .rounds import Match, wait_for
 from .servers import LOOPBACK, KvrackServer, LmcacheServer
 from .settings import GIB
 from .system import remove_shared_memory
@@ -46,6 +45,8 @@ def with_kvrack(match: Match, disk: Path | None = None) -> Cached:
     engine = Engine(match, "kvrack", "KvrackConnector", socket=str(server.socket))
 
     def forget() -> None:
+        # An idle engine holds no blocks, so zeroing its KV would not wait for the last save.
+        wait_for(lambda: store.status()["stored_chunks"] >= engine.computed_chunks, "every save")
         engine.forget()
         store.flush()
 
@@ -66,8 +67,8 @@ def with_lmcache(match: Match, transfer: str, disk: Path | None = None) -> Cache
 
     def forget() -> None:
         engine.forget()
-        while disk and server.chunks_in_ram():
-            time.sleep(0.05)
+        if disk:
+            wait_for(lambda: not server.chunks_in_ram(), "LMCache to empty its RAM")
 
     return Cached(engine, server.pid, forget)
 

@@ -2,14 +2,14 @@
 
 import multiprocessing
 import os
-import time
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from .rounds import Match, expect, timed
+from .rounds import Match, timed, wait_for
+from .settings import CHUNK_TOKENS
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -62,6 +62,7 @@ class Engine:
         match.cleanup.callback(process.kill)
         assert process.pid
         self.pid = process.pid
+        self.computed_chunks = 0
 
     def receive(self) -> Any:
         result = self.pipe.recv()
@@ -75,6 +76,7 @@ class Engine:
     def ask(self, tokens: list[int]) -> Answer:
         self.pipe.send(("ask", tokens))
         answer: Answer = self.receive()
+        self.computed_chunks += (len(tokens) - answer.cached_tokens) // CHUNK_TOKENS
         return answer
 
     def forget(self, *, connector_too: bool = False) -> None:
@@ -114,12 +116,14 @@ class Inside:
     def forget(self, connector_too: bool) -> None:
         import torch
 
-        deadline = time.monotonic() + 60
-        # A connector may need more steps before it lets go of its blocks.
-        while not self.llm.reset_prefix_cache(reset_connector=connector_too):
-            expect(time.monotonic() < deadline, "the connector to let go of its blocks")
+        def is_reset() -> bool:
+            if self.llm.reset_prefix_cache(reset_connector=connector_too):
+                return True
+            # A connector may need more steps before it lets go of its blocks.
             self.llm.llm_engine.step()
-            time.sleep(0.01)
+            return False
+
+        wait_for(is_reset, "the connector to let go of its blocks")
         with torch.inference_mode():
             for layer in self.layers():
                 layer.zero_()

@@ -32,6 +32,13 @@ def expect(holds: object, what: str) -> None:
         raise RuntimeError(f"expected {what}")
 
 
+def wait_for(holds: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + 30
+    while not holds():
+        expect(time.monotonic() < deadline, what)
+        time.sleep(0.01)
+
+
 @dataclass
 class Match:
     """One case as it runs. A contestant that fails is reported, and loses only its own rows."""
