@@ -80,7 +80,7 @@ def run(name: str, settings: Settings) -> list[Row | Note]:
             results.append(result)
         if any(map(is_failure, results)):
             for log in sorted(Path(folder).glob("*.log")):
-                end = log.read_text(errors="replace")[-3000:]
+                end = log.read_text(errors="replace")[-1500:]
                 print(f"-- The end of {log.name}\n{end}", file=sys.stderr)
     print(f"{name} took {time.monotonic() - started:.0f} s", file=sys.stderr)
     return results

@@ -68,7 +68,7 @@ def with_lmcache(match: Match, transfer: str, disk: Path | None = None) -> Cache
     def forget() -> None:
         engine.forget()
         if disk:
-            wait_for(lambda: not server.chunks_in_ram(), "LMCache to empty its RAM")
+            wait_for(server.empty_ram, "LMCache to empty its RAM")
 
     return Cached(engine, server.pid, forget)
 

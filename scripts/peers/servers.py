@@ -62,8 +62,15 @@ class LmcacheServer:
         with socket.socket() as probe:
             return probe.connect_ex((LOOPBACK, self.port)) == 0
 
-    def chunks_in_ram(self) -> int:
+    def request(self, method: str, path: str) -> Any:
         with closing(http.client.HTTPConnection(LOOPBACK, self.http_port)) as connection:
-            connection.request("GET", "/status")
-            status = json.load(connection.getresponse())
-        return int(status["storage_manager"]["l1_manager"]["total_object_count"])
+            connection.request(method, path)
+            return json.load(connection.getresponse())
+
+    def empty_ram(self) -> bool:
+        """False until it is empty. A chunk stays there if a lookup held it when its write ended."""
+        status = self.request("GET", "/status")["storage_manager"]
+        writes = status["store_controller"]
+        if not writes["pending_keys_count"] and not writes["in_flight_task_count"]:
+            self.request("POST", "/cache/clear")
+        return not status["l1_manager"]["total_object_count"]
