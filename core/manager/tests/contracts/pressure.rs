@@ -86,6 +86,19 @@ async fn a_full_pool_drops_an_engines_store_at_once_and_a_patient_one_at_its_dea
     assert_eq!(tokio::join!(put(&manager, &prompt, PAGE), pass(5).map(|()| drop(slot))).0, 3);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_store_that_waits_for_the_pool_goes_on_when_a_lease_ends() {
+    let rig = Rig { staging: PAGE, ..Rig::new() };
+    let manager = rig.open(&[cpu(4 * PAGE)]).await;
+    put(&manager, &chain(0, 4), PAGE).await;
+    let lease = manager.lookup(&chain(0, 4)).await;
+    let mut hog = manager.store(&chain(1, 1), 0..1, PAGE, Wait::Never).unwrap();
+    let _slot = hog.next().await.unwrap();
+    let (prompt, start) = (chain(2, 1), tokio::time::Instant::now());
+    let (stored, ()) = tokio::join!(put(&manager, &prompt, PAGE), pass(1).map(|()| drop(lease)));
+    assert_eq!((stored, start.elapsed().as_secs()), (1, 1));
+}
+
 /// The staging area is smaller than one large chunk, and the small chunks that are evicted lie
 /// between those that stay, so each large one needs memory to be compacted.
 #[tokio::test(start_paused = true)]
