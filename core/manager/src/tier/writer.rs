@@ -35,6 +35,8 @@ pub(crate) async fn run_writer(hub: Arc<Hub>, tier: usize) {
             Step::Start(call) => drop(tokio::spawn(make(hub.clone(), tier, call))),
             Step::Wait => wake.notified().await,
             Step::Heal(pause) => {
+                // Its queue has been given up, so nothing need wait for that any more.
+                hub.progress.notify_waiters();
                 log_bypass(&hub, tier);
                 tokio::select! {
                     () = heal(&hub, tier, pause) => {}

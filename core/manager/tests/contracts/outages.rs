@@ -27,6 +27,22 @@ async fn a_backend_that_never_answers_costs_one_deadline_and_is_then_bypassed() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_store_that_waits_for_a_queue_goes_on_when_a_read_has_the_tier_bypassed() {
+    let (rig, old, new) = (Rig { staging: MIB, ..Rig::new() }, chain(1, 1), chain(2, 8));
+    let tiers = [cpu(2 * MIB), with(slow(8 * MIB), "timeout", json!("4s"))];
+    let manager = rig.cold(&tiers, &old, PAGE).await;
+    rig.slow.fail(Op::Get, Fault::Hang);
+    rig.slow.fail(Op::Put, Fault::Hang);
+    let start = Instant::now();
+    let store = async {
+        pass(2).await;
+        put(&manager, &new, MIB / 4).await
+    };
+    assert_eq!(tokio::join!(get(&manager, &old, PAGE), store), (0, 8));
+    assert_eq!(start.elapsed(), Duration::from_secs(4));
+}
+
+#[tokio::test(start_paused = true)]
 async fn flush_and_close_end_whichever_call_hangs() {
     for op in [Op::Put, Op::Remove, Op::Flush] {
         let rig = Rig::new();
