@@ -65,7 +65,9 @@ class LmcacheServer:
     def request(self, method: str, path: str) -> Any:
         with closing(http.client.HTTPConnection(LOOPBACK, self.http_port)) as connection:
             connection.request(method, path)
-            return json.load(connection.getresponse())
+            response = connection.getresponse()
+            expect(response.status == 200, f"LMCache to answer {path}, not {response.status}")
+            return json.load(response)
 
     def empty_ram(self) -> bool:
         """False until it is empty. A chunk stays there if a lookup held it when its write ended."""

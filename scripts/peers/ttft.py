@@ -118,5 +118,5 @@ def on_a_miss(match: Match) -> None:
         "no connector": partial(caches.with_own_cache, match),
     }
     play(match, starters, partial(misses, match.settings.tokens))
-    work = f"{match.settings.tokens:,} tokens computed and stored"
+    work = f"{match.settings.tokens:,} tokens computed, with saving on"
     match.compare(work, MILLISECONDS, "miss", "kvrack", ["no connector"])
