@@ -3,8 +3,8 @@
 
 use std::{
     arch::x86_64::{
-        _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
-        _mm512_loadu_si512, _mm512_stream_si512,
+        __m256i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_stream_si256, _mm512_loadu_si512,
+        _mm512_stream_si512,
     },
     ptr,
 };
@@ -101,15 +101,33 @@ unsafe fn avx512(Span { from, to, len }: Span, ahead: *const u8) {
     }
 }
 
+/// Takes two lines at a time. A load can wait for an earlier store to the same place in another
+/// 4 KiB page, which halves the speed when the destination is a few bytes further into its page.
 #[target_feature(enable = "avx2")]
 unsafe fn avx2(Span { from, to, len }: Span, ahead: *const u8) {
-    for line in (0..len / LINE).map(|line| line * LINE) {
-        prefetch(ahead.wrapping_add(line));
-        for at in [line, line + LINE / 2] {
-            // SAFETY: the half line is within the span, and aligned in the destination.
-            unsafe {
-                _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()))
-            };
+    let pairs = len - len % (2 * LINE);
+    // SAFETY: the pairs and the odd line tile the span, whose destination is whole lines.
+    unsafe {
+        for at in (0..pairs).step_by(2 * LINE) {
+            avx2_lines::<2>(from.add(at), to.add(at), ahead.wrapping_add(at));
+        }
+        if pairs < len {
+            avx2_lines::<1>(from.add(pairs), to.add(pairs), ahead.wrapping_add(pairs));
+        }
+    }
+}
+
+/// Loads all the lines before it stores any.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn avx2_lines<const LINES: usize>(from: *const u8, to: *mut u8, ahead: *const u8) {
+    // SAFETY: the caller's promise that both have this many lines, and that `to` starts on one.
+    unsafe {
+        let lines = from.cast::<[[__m256i; 2]; LINES]>().read_unaligned();
+        for (line, [low, high]) in lines.into_iter().enumerate() {
+            prefetch(ahead.wrapping_add(line * LINE));
+            _mm256_stream_si256(to.add(line * LINE).cast(), low);
+            _mm256_stream_si256(to.add(line * LINE + LINE / 2).cast(), high);
         }
     }
 }
