@@ -34,8 +34,8 @@ struct Line {
 
 enum Job {
     Write(Line),
-    /// Dropped once all before it is written.
-    Mark(#[allow(dead_code)] oneshot::Sender<()>),
+    /// Answered once all before it is written.
+    Mark(oneshot::Sender<()>),
 }
 
 pub(super) struct Recorder {
@@ -105,7 +105,13 @@ fn open_trace(path: &Path) -> io::Result<File> {
 
 fn write_all(mut file: &File, jobs: mpsc::Receiver<Job>) -> io::Result<()> {
     for job in jobs {
-        let Job::Write(line) = job else { continue };
+        let line = match job {
+            Job::Write(line) => line,
+            Job::Mark(reached) => {
+                let _ = reached.send(());
+                continue;
+            }
+        };
         let (mut text, len) = (serde_json::to_vec(&line)?, file.metadata()?.len());
         text.push(b'\n');
         // Half a line would make the whole trace unreadable.
