@@ -41,8 +41,8 @@ groups:
 
       - alert: KvrackNoHits
         expr: |
-          rate(kvrack_looked_up_tokens_total[15m]) > 0 and rate(kvrack_hit_tokens_total[15m]) == 0
+          rate(kvrack_looked_up_tokens_total[15m]) > 0 and rate(kvrack_loaded_tokens_total[15m]) == 0
         for: 30m
         labels: {severity: info}
         annotations:
-          summary: "No lookup hits. kvrack status shows whether the clients' namespaces differ."
+          summary: "No tokens are loaded. Either the engines have all that kvrack has, or their namespaces differ: see kvrack status."

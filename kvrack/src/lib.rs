@@ -70,7 +70,7 @@ pub use kvrack_primitives as primitives;
 pub use kvrack_radix as radix;
 pub use kvrack_server::connect;
 #[doc(hidden)]
-pub use kvrack_server::ensure_server;
+pub use kvrack_server::{ensure_server, inspect};
 
 /// The suite that every backend must pass, for a backend's own tests.
 pub mod conformance {

@@ -7,6 +7,7 @@ use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Backend, Buffer, BufferMut, Hint, Key, Result, async_trait};
 use kvrack_memory::Pool;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     Chain, Lease, Load, Manager, Namespace, Resized, Scope, Slot, Status, Store, Verified, Wait,
@@ -28,7 +29,7 @@ pub const LEASE_TIME: Duration = Duration::from_secs(60);
 #[async_trait]
 pub trait Service: Send + Sync + 'static {
     async fn lookup(&self, chain: &Chain) -> Box<dyn Leased>;
-    async fn claim(&self, part: &Chain, range: Range<usize>, is_use: bool) -> Box<dyn Leased>;
+    async fn claim(&self, part: &Chain, range: Range<usize>, claim: Claim) -> Box<dyn Leased>;
     /// [`Manager::store`] has checked `part`, `range` and `chunk_bytes`.
     fn store(
         &self,
@@ -46,6 +47,9 @@ pub trait Service: Send + Sync + 'static {
 
     /// That of `chain`'s namespace, or `None` if there is no one to ask.
     async fn generation(&self, chain: &Chain) -> Option<Generation>;
+
+    /// Adds to [`Status::loaded_tokens`], for loads that were [uncounted](Claim::is_uncounted).
+    fn count_loaded(&self, tokens: u64);
 
     async fn hint(&self, _keys: &[Key], _hint: Hint) {}
 
@@ -82,6 +86,27 @@ pub trait Service: Send + Sync + 'static {
     }
 }
 
+/// How a claim shows in eviction and in the counters.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Claim {
+    /// Eviction counts it as a use, of chunks that a lookup could not name.
+    pub is_use: bool,
+    /// Its loads add nothing to [`Status::loaded_tokens`]. An engine knows better how many tokens
+    /// it got: it may want part of a chunk, and discards a load that any rank has failed.
+    pub is_uncounted: bool,
+}
+
+/// The fastest tier that had a run of a lease's chunks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    /// The tier's name.
+    pub tier: String,
+    pub is_ram: bool,
+    pub is_shared: bool,
+    /// The run's positions in the chain.
+    pub chunks: Range<usize>,
+}
+
 /// While a namespace's stays the same, no clear has taken it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Generation {
@@ -116,6 +141,9 @@ pub trait Staging: Send + Sync + 'static {
 pub trait Leased: Send + Sync {
     fn chunks(&self) -> usize;
     fn load(&self, range: Range<usize>) -> Box<dyn Loading>;
+
+    /// Where the chunks of a lookup are, in order.
+    fn sources(&self) -> Vec<Source>;
 
     /// It may give pool buffers, which the caller copies.
     fn borrow(&self, range: Range<usize>) -> Box<dyn Loading> {
@@ -173,7 +201,20 @@ pub fn root(namespace: &Namespace) -> Key {
 
 /// A [`Manager::claim`] that eviction counts as a use, of chunks that a lookup could not name.
 pub async fn claim_as_use(manager: &Manager, part: &Chain, range: Range<usize>) -> Lease {
-    manager.claim_with(part, range, true).await
+    claim(manager, part, range, Claim { is_use: true, ..Claim::default() }).await
+}
+
+/// A [`Manager::claim`] whose loads the caller [counts](Service::count_loaded).
+pub async fn claim_uncounted(manager: &Manager, part: &Chain, range: Range<usize>) -> Lease {
+    claim(manager, part, range, Claim { is_uncounted: true, ..Claim::default() }).await
+}
+
+pub async fn claim(manager: &Manager, part: &Chain, range: Range<usize>, claim: Claim) -> Lease {
+    manager.claim_with(part, range, claim).await
+}
+
+pub fn sources(lease: &Lease) -> Vec<Source> {
+    lease.held.sources()
 }
 
 pub fn loading(load: Load) -> Box<dyn Loading> {

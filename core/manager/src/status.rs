@@ -9,13 +9,15 @@ use serde::{Deserialize, Serialize};
 #[serde(default)]
 #[non_exhaustive]
 pub struct Status {
+    /// Tokens whose KV the cache has supplied. Each counts once, however many ranks load it.
+    pub loaded_tokens: u64,
     /// Chunks that lookups asked for.
     pub looked_up_chunks: u64,
     /// Chunks that lookups found.
     pub hit_chunks: u64,
     /// The tokens of the chunks that lookups asked for.
     pub looked_up_tokens: u64,
-    /// The tokens of the chunks that lookups found.
+    /// The tokens of the chunks that lookups found. An engine loads only those that it lacks.
     pub hit_tokens: u64,
     /// Chunks that were committed.
     pub stored_chunks: u64,

@@ -18,27 +18,36 @@ use crate::{
     detached::Detached,
     digest::digest,
     protocol::{RELEASE, Welcome},
-    socket::{POLL, open_beside, prepare, try_lock},
+    socket::{POLL, StartTurn, open_beside, prepare},
 };
 
 /// A server may have a large pool to fault in before it listens.
 const START_TIME: Duration = Duration::from_secs(300);
 
-/// The socket of a running server for `config`, or with none, of whatever runs at the default one.
+/// A server that runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ensured {
+    /// Where it listens.
+    pub socket: PathBuf,
+    /// Whether this call has started it.
+    pub is_new: bool,
+}
+
+/// A running server for `config`, or with none, whatever runs at the default socket.
 ///
 /// If there is no server it starts `command serve --exit-when-idle`, which outlives the caller for
 /// as long as it has clients. Of several processes that race, one starts it and the others join.
-pub async fn ensure_server(command: &[OsString], config: Option<&Path>) -> Result<PathBuf> {
+pub async fn ensure_server(command: &[OsString], config: Option<&Path>) -> Result<Ensured> {
     let file = config.map(path::absolute).transpose()?;
     let config = Config::load(file.as_deref())?;
     let socket = &config.server.socket;
     let launch = Launch { command, file: file.as_deref(), config: &config, socket };
-    timeout(START_TIME, launch.ensure()).await.unwrap_or_else(|_| {
+    let is_new = timeout(START_TIME, launch.ensure()).await.unwrap_or_else(|_| {
         let log = socket.with_added_extension("log");
         let message = format!("the server did not start in {START_TIME:?}; see {}", log.display());
         Err(Error::new(ErrorKind::Timeout, message))
     })?;
-    Ok(socket.clone())
+    Ok(Ensured { socket: socket.clone(), is_new })
 }
 
 struct Launch<'a> {
@@ -49,41 +58,34 @@ struct Launch<'a> {
 }
 
 impl Launch<'_> {
-    async fn ensure(&self) -> Result<()> {
-        if self.is_running().await? {
-            return Ok(());
+    /// Says whether the server that runs is the one that it has started.
+    async fn ensure(&self) -> Result<bool> {
+        if self.running().await?.is_some() {
+            return Ok(false);
         }
         prepare(&self.config.server)?;
-        let turn = open_beside(self.socket, "start")?;
-        while !try_lock(&turn)? {
-            sleep(POLL).await;
-        }
-        let started = self.start().await;
-        // Closing the file would leave the lock to any child that was forked meanwhile.
-        turn.unlock()?;
-        started
-    }
-
-    async fn start(&self) -> Result<()> {
-        if self.is_running().await? {
-            return Ok(());
+        let _turn = StartTurn::take(self.socket).await?;
+        if self.running().await?.is_some() {
+            return Ok(false);
         }
         let mut server = self.spawn(open_beside(self.socket, "log")?)?;
         loop {
             // In this order, since ours ends if one that was started by hand has won.
             let ended = server.ended()?;
-            match (self.is_running().await?, ended) {
-                (true, _) => return Ok(()),
-                (false, Some(status)) => return Err(self.failure(status)),
-                (false, None) => sleep(POLL).await,
+            match (self.running().await?, ended) {
+                (Some(about), _) => return Ok(about.started_by_engine),
+                (None, Some(status)) => return Err(self.failure(status)),
+                (None, None) => sleep(POLL).await,
             }
         }
     }
 
-    async fn is_running(&self) -> Result<bool> {
+    async fn running(&self) -> Result<Option<About>> {
         match reach(self.socket).await {
-            Ok(greeted) => self.check_config(&greeted.welcome).map(|()| true),
-            Err(error) if error.kind() == ErrorKind::Io => Ok(false),
+            Ok(greeted) => {
+                self.check_config(&greeted.welcome).map(|()| Some(greeted.welcome.server))
+            }
+            Err(error) if error.kind() == ErrorKind::Io => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -112,7 +114,8 @@ impl Launch<'_> {
         let (program, args) = (self.command.split_first())
             .ok_or_else(|| Error::input("the command that starts a server is empty"))?;
         let mut command = Command::new(program);
-        command.args(args).args(["serve", "--exit-when-idle", "--socket"]).arg(self.socket);
+        command.args(args).args(["serve", "--exit-when-idle", "--for-engine", "--socket"]);
+        command.arg(self.socket);
         // That is for the engine's own unit, which is not ready just because its cache is.
         command.env_remove("NOTIFY_SOCKET");
         if let Some(file) = self.file {

@@ -14,7 +14,7 @@ mod server;
 mod socket;
 
 pub use client::{Follower, connect, inspect};
-pub use launch::ensure_server;
+pub use launch::{Ensured, ensure_server};
 pub use report::{About, ClientStatus, Report};
 pub use server::Server;
 pub use socket::Socket;

@@ -41,6 +41,8 @@ pub struct About {
     pub http: Option<SocketAddr>,
     /// Its config's file, and the variables that changed it.
     pub config: String,
+    /// Whether an engine has started it. If so, it gives way to a `kvrack serve` on its socket.
+    pub started_by_engine: bool,
     /// The bytes of grants at which a client has to wait for more.
     pub grant_cap_bytes: u64,
 }

@@ -18,10 +18,10 @@ use rustix::{
 };
 use tokio::{
     net::{UnixListener, UnixStream},
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
-use crate::http::Http;
+use crate::{client::ask_to_give_way, http::Http};
 
 const MAX_PATH: usize = 107;
 /// Long enough for an earlier server to flush and end.
@@ -33,17 +33,38 @@ pub(crate) const POLL: Duration = Duration::from_millis(10);
 pub struct Socket {
     path: PathBuf,
     group: Option<u32>,
+    pub(crate) is_for_engine: bool,
     /// It drops before the lock, so the next server finds the port free.
     pub(crate) http: Option<Http>,
     _lock: File,
 }
 
 impl Socket {
-    /// Replaces a stale socket and refuses a live one. It waits for a server that is starting or
-    /// closing there to do so.
+    /// Replaces a stale socket, and a server that an engine has started. It refuses any other live
+    /// one, and waits for a server that is starting or closing there to do so.
     pub async fn claim(config: &ServerConfig) -> Result<Self> {
+        let (path, group) = (&config.socket, prepare(config)?);
+        // Meanwhile no engine starts a server in place of the one that gives way.
+        let _turn = timeout(HANDOVER, StartTurn::take(path)).await.map_err(|_| busy(path))??;
+        if ask_to_give_way(path).await.is_ok() {
+            tracing::info!("waiting for the server that an engine has started to flush and exit");
+            let has_left = async {
+                while check_vacant(path).await.is_err() {
+                    sleep(POLL).await;
+                }
+            };
+            timeout(HANDOVER, has_left).await.map_err(|_| busy(path))?;
+        }
+        Self::lock(config, group, false).await
+    }
+
+    /// As [`claim`](Self::claim), for a server that an engine starts. It replaces no live server.
+    pub async fn claim_for_engine(config: &ServerConfig) -> Result<Self> {
+        Self::lock(config, prepare(config)?, true).await
+    }
+
+    async fn lock(config: &ServerConfig, group: Option<u32>, is_for_engine: bool) -> Result<Self> {
         let path = &config.socket;
-        let group = prepare(config)?;
         let lock = open_beside(path, "lock")?;
         let deadline = Instant::now() + HANDOVER;
         loop {
@@ -54,9 +75,9 @@ impl Socket {
                     Some(address) => Some(Http::start(address).await?),
                     None => None,
                 };
-                return Ok(Self { path: path.clone(), group, http, _lock: lock });
+                return Ok(Self { path: path.clone(), group, is_for_engine, http, _lock: lock });
             } else if Instant::now() > deadline {
-                return Err(unusable(path, "another server is still starting or closing there"));
+                return Err(busy(path));
             }
             sleep(POLL).await;
         }
@@ -88,6 +109,30 @@ impl Socket {
             let _ = fs::remove_file(&self.path);
         }
     }
+}
+
+/// The sole right to start a server at a socket.
+pub(crate) struct StartTurn(File);
+
+impl StartTurn {
+    pub(crate) async fn take(socket: &Path) -> Result<Self> {
+        let file = open_beside(socket, "start")?;
+        while !try_lock(&file).map_err(|error| unusable(socket, error))? {
+            sleep(POLL).await;
+        }
+        Ok(Self(file))
+    }
+}
+
+impl Drop for StartTurn {
+    /// Closing the file would leave the lock to any child that was forked meanwhile.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+fn busy(path: &Path) -> Error {
+    unusable(path, "another server is still starting or closing there")
 }
 
 async fn check_vacant(path: &Path) -> Result<()> {
@@ -191,7 +236,7 @@ pub(crate) fn open_beside(socket: &Path, extension: &str) -> Result<File> {
     file.map(File::from).map_err(|error| unusable(&path, error))
 }
 
-pub(crate) fn try_lock(file: &File) -> io::Result<bool> {
+fn try_lock(file: &File) -> io::Result<bool> {
     match file.try_lock() {
         Ok(()) => Ok(true),
         Err(TryLockError::WouldBlock) => Ok(false),

@@ -18,6 +18,8 @@
 
 mod checksum;
 mod paged;
+mod row_sums;
 
 pub use checksum::checksum;
 pub use paged::{Axis, Copier, Pages, Refusal, Run, Strides, Transfer};
+pub use row_sums::row_sums;

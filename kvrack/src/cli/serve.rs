@@ -20,6 +20,9 @@ pub(super) struct Args {
     /// Exit once there has been no client for this long
     #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "5s")]
     exit_when_idle: Option<humantime::Duration>,
+    /// An engine has started this server, so it gives way to one that is started by hand
+    #[arg(long, hide = true)]
+    for_engine: bool,
     /// The longest that the flush at the end may take
     #[arg(long, value_name = "TIME", default_value = "25s")]
     flush_timeout: humantime::Duration,
@@ -39,7 +42,10 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
     let open = async {
-        let socket = Socket::claim(&config.server).await?;
+        let socket = match args.for_engine {
+            true => Socket::claim_for_engine(&config.server).await?,
+            false => Socket::claim(&config.server).await?,
+        };
         Server::new(socket, crate::builder(config.clone()).open_early().await?, &config)
     };
     let server = interrupt.unless(open).await?;

@@ -71,6 +71,9 @@ fn summary(Report { server, status, clients, .. }: &Report) -> Table {
     let mut table = Table::new(&["server", &about], &[]);
     table.row(["up", &roughly(status.uptime_seconds)]);
     table.row(["config", &server.config]);
+    if server.started_by_engine {
+        table.row(["started by", "an engine, so `kvrack serve` can take its place"]);
+    }
     if let Some(address) = server.http {
         table.row(["page", &format!("http://{address}/")]);
     }
@@ -79,10 +82,12 @@ fn summary(Report { server, status, clients, .. }: &Report) -> Table {
     if !models.is_empty() {
         table.row(["models", &Vec::from_iter(models).join(", ")]);
     }
-    if status.looked_up_tokens > 0 {
-        let (hit, asked) = (status.hit_tokens, status.looked_up_tokens);
-        table.row(["hit ratio", &format!("{} of {} tokens", percent(hit, asked), count(asked))]);
+    let (loaded, asked) = (status.loaded_tokens, status.looked_up_tokens);
+    let mut supplied = format!("{} tokens", count(loaded));
+    if asked > 0 {
+        supplied += &format!(", {} of the {} looked up", percent(loaded, asked), count(asked));
     }
+    table.row(["loaded", &supplied]);
     table.row(["traffic", &traffic(status)]);
     let pool = &status.pool;
     let [used, mapped, most] =
@@ -95,7 +100,7 @@ fn summary(Report { server, status, clients, .. }: &Report) -> Table {
     let [hits, asked, stored, dropped] =
         [status.hit_chunks, status.looked_up_chunks, status.stored_chunks, status.dropped_chunks]
             .map(count);
-    table.row(["chunks", &format!("{hits} hits of {asked}, {stored} stored, {dropped} dropped")]);
+    table.row(["chunks", &format!("{hits} found of {asked}, {stored} stored, {dropped} dropped")]);
     table
 }
 

@@ -77,7 +77,7 @@ async fn an_idle_server_exits_after_its_last_client_and_if_none_comes() {
 }
 
 async fn ensure(config: &Path) -> Result<std::path::PathBuf> {
-    kvrack::ensure_server(&[KVRACK.into()], Some(config)).await
+    kvrack::ensure_server(&[KVRACK.into()], Some(config)).await.map(|server| server.socket)
 }
 
 #[tokio::test]
@@ -100,6 +100,25 @@ async fn ranks_that_race_share_one_server_and_another_config_does_not_join_it() 
     assert!(files.filter_map(|file| fs::read_link(file.path()).ok()).all(|file| file != config));
     drop(inheritable);
     kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), Signal::KILL).unwrap();
+}
+
+#[tokio::test]
+async fn an_engines_server_flushes_and_gives_way_to_an_operators_which_gives_way_to_none() {
+    let disk = json!({"type": "disk", "capacity": "64MiB", "options": {"path": "chunks"}});
+    let rig = Rig::with(json!({"tiers": [{"type": "cpu", "capacity": "8MiB"}, disk]}));
+    let (command, config) = ([KVRACK.into()], rig.path("kv.yaml"));
+    assert!(kvrack::ensure_server(&command, Some(&config)).await.unwrap().is_new);
+    let (client, chain) = (rig.connect().await, prompt("m", 64));
+    let first = rig.until(|it| it.status.tiers[1].state == kvrack::TierState::Ready).await.server;
+    assert!(first.started_by_engine);
+    put(&client, &chain, CHUNK).await;
+
+    let server = rig.serve();
+    let second = rig.until(|_| true).await.server;
+    assert_eq!((second.pid, second.started_by_engine), (server.0.id(), false));
+    eventually(async || (get(&client, &chain).await == 64).then_some(())).await;
+    assert!(!kvrack::ensure_server(&command, Some(&config)).await.unwrap().is_new);
+    assert!(rig.run("kvrack serve --config kv.yaml", 2).contains("already running"));
 }
 
 #[tokio::test]

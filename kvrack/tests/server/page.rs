@@ -11,6 +11,7 @@ use crate::{
     rig::{CHUNK, Process, Rig, prompt, put},
 };
 
+const NO_LOOKUPS: &str = "0 of 0 looked up since the start – of those looked up, last 10 s";
 const MARKUP: &str = "<img src=x onerror=alert(1)></td><b>&amp;";
 
 async fn open(rig: &Rig) -> Browser {
@@ -24,7 +25,7 @@ async fn its_figures_follow_a_replay() {
     let _server = rig.start("kvrack serve --config kv.yaml --http 127.0.0.1:0");
     let mut page = open(&rig).await;
     page.until("#state", |state| state == "ready");
-    assert_eq!(page.text("#ratio"), "– last 10 s – of 0 tokens since the start");
+    assert_eq!(page.text("#ratio"), NO_LOOKUPS);
 
     let mut replay = rig.command("kvrack replay - --socket run/kv.sock");
     let mut replay = Process(replay.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap());
@@ -32,7 +33,7 @@ async fn its_figures_follow_a_replay() {
     let request = json!({"timestamp": 0, "input_length": 2048, "hash_ids": [0, 1, 2, 3]});
     let mut ask = || writeln!(trace, "{request}").unwrap();
     (0..4).for_each(|_| ask());
-    page.until("#ratio", |text| text.ends_with(" 75.0% of 8,192 tokens since the start"));
+    page.until("#ratio", |text| text.starts_with("6,144 of 8,192 looked up since the start"));
     let tier = "cpu cpu ready 256 KiB of 8 MiB · 3.1% full Chunks 4 Hits 12 Evicted 0 Queued 0 B";
     page.until("#tiers", |text| text.starts_with(tier));
     assert!(page.text("#models").contains("kvrack-replay"));
@@ -41,7 +42,7 @@ async fn its_figures_follow_a_replay() {
     // From here on all is a hit and nothing is written, which the recent figures come to show.
     page.until(".half:has(#ratio)", |text| {
         ask();
-        text.starts_with("Hit ratio 100.0% last 10 s")
+        text.contains(" 100.0% of those looked up, last 10 s")
     });
     page.until("#throughput", |text| {
         ask();
@@ -94,15 +95,15 @@ async fn it_says_when_the_server_is_away_and_when_it_has_restarted() {
     let server = serve();
     rig.connect().await.lookup(&prompt("m", 3)).await;
     let mut page = open(&rig).await;
-    page.until("#ratio", |text| text.contains("of 3 tokens"));
+    page.until("#ratio", |text| text.starts_with("0 of 3 looked up"));
     assert!(!page.text("#notice").contains("restarted"));
 
     drop(server);
     page.until("#state", |state| state == "away");
     assert!(page.text("#notice").starts_with("The server does not answer. These figures are from"));
-    assert!(page.text(".stale #ratio").contains("of 3 tokens"));
+    assert!(page.text(".stale #ratio").starts_with("0 of 3 looked up"));
 
     let _server = serve();
     page.until("#notice", |text| text.starts_with("The server restarted at"));
-    assert_eq!(page.text("#ratio"), "– last 10 s – of 0 tokens since the start");
+    assert_eq!(page.text("#ratio"), NO_LOOKUPS);
 }

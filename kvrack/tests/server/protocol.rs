@@ -46,7 +46,8 @@ async fn an_engine_joins_and_understands_a_later_server() {
     thread::spawn(move || {
         listener.incoming().take(2).for_each(|stream| act_as_a_later_server(Raw(stream.unwrap())));
     });
-    assert_eq!(kvrack::ensure_server(&[], Some(&rig.path("kv.yaml"))).await, Ok(rig.socket()));
+    let joined = kvrack::ensure_server(&[], Some(&rig.path("kv.yaml"))).await.unwrap();
+    assert_eq!(joined.socket, rig.socket());
     let client = rig.connect().await;
     let status = client.status().await.unwrap();
     assert_eq!((status.hit_chunks, status.tiers[0].state), (7, kvrack::TierState::Bypassed));

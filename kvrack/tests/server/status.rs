@@ -31,7 +31,7 @@ fn a_replay_reports_its_own_counts_and_the_status_all_of_them() {
     }
     let text = status(&rig);
     for line in [
-        "hit ratio 75.0% of 8,192 tokens\n",
+        "loaded 6,144 tokens, 75.0% of the 8,192 looked up\n",
         "traffic 768 KiB loaded, 256 KiB written\n",
         "cpu cpu ready 4 256 KiB 8 MiB 3.1% 12 0 0 B ",
     ] {

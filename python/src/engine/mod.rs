@@ -10,17 +10,19 @@ use std::{collections::BTreeMap, ffi::OsString, path::PathBuf};
 use kvrack::{Namespace, NamespaceBuilder};
 use kvrack_connector::engine::{self, Group, Kind, Ranks};
 use kvrack_lock::Mutex;
-use pyo3::prelude::*;
+use pyo3::{prelude::*, types::PyList};
 
 use crate::{
-    error::{InputError, OrRaise},
+    buffers::Buffers,
+    error::{Error, InputError, OrRaise},
     process::{Local, Process},
     store::Store,
 };
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(ensure_server, module)?)?;
-    module.add_function(wrap_pyfunction!(fingerprint, module)?)?;
+    module.add_function(wrap_pyfunction!(inspect, module)?)?;
+    module.add_function(wrap_pyfunction!(row_sums, module)?)?;
     module.add_class::<Geometry>()?;
     module.add_class::<named::Found>()?;
     module.add_class::<named::Named>()?;
@@ -28,20 +30,35 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<worker::Worker>()
 }
 
-/// The socket of a server for `config`, which is started with `command` if none runs.
+/// The socket of a server for `config`, and whether it had to be started with `command`.
 #[pyfunction]
 fn ensure_server(
     py: Python<'_>,
     command: Vec<OsString>,
     config: Option<PathBuf>,
-) -> PyResult<PathBuf> {
-    Process::current(py)?.wait(py, kvrack::ensure_server(&command, config.as_deref()))
+) -> PyResult<(PathBuf, bool)> {
+    let server =
+        Process::current(py)?.wait(py, kvrack::ensure_server(&command, config.as_deref()))?;
+    Ok((server.socket, server.is_new))
 }
 
-/// A hash of the weights at `path`, or `None` if there are none.
+/// What `kvrack status --json` prints for the server at `socket`.
 #[pyfunction]
-fn fingerprint(py: Python<'_>, path: PathBuf) -> PyResult<Option<String>> {
-    py.detach(|| engine::fingerprint(&path)).or_raise()
+fn inspect(py: Python<'_>, socket: PathBuf) -> PyResult<String> {
+    let report = Process::current(py)?.wait(py, kvrack::inspect(socket))?;
+    serde_json::to_string(&report).map_err(|error| Error::new_err(error.to_string()))
+}
+
+/// [`kvrack_kernels::row_sums`] of a contiguous array. Keys and sums have 8 bytes each.
+#[pyfunction]
+fn row_sums(py: Python<'_>, array: &Bound<'_, PyAny>, keys: &[u8]) -> PyResult<Vec<u8>> {
+    let keys: Vec<_> = keys.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+    let buffers = Buffers::of(PyList::new(py, [array])?.as_any(), "the array")?;
+    let spans = buffers.sources().or_raise()?;
+    Ok(py.detach(|| {
+        let sums = spans.iter().flat_map(|span| kvrack_kernels::row_sums(span, &keys));
+        sums.flat_map(u64::to_le_bytes).collect()
+    }))
 }
 
 type Fields = BTreeMap<String, String>;

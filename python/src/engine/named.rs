@@ -2,7 +2,7 @@
 
 use futures_util::{StreamExt, stream};
 use kvrack::{Chain, Lease, Manager, Namespace, Result, Wait};
-use kvrack_manager::service::claim_as_use;
+use kvrack_manager::service::{claim_as_use, claim_uncounted};
 use pyo3::prelude::*;
 
 use super::{Fields, namespace, runs::Runs};
@@ -16,6 +16,7 @@ const ASKS: usize = 32;
 pub(super) struct Named {
     store: Store,
     namespace: Namespace,
+    is_counted: bool,
 }
 
 /// Which of some names are cached. They are kept from eviction until this drops, a minute at most.
@@ -28,6 +29,7 @@ pub(super) struct Found {
 
 #[pymethods]
 impl Named {
+    /// Of all the ranks and pools that load the same tokens, only one `is_counted` as loading them.
     #[new]
     fn new(
         store: &Store,
@@ -35,9 +37,10 @@ impl Named {
         salt: &str,
         chunk_tokens: usize,
         fields: Fields,
+        is_counted: bool,
     ) -> PyResult<Self> {
         let namespace = namespace(model, &fields).salt(salt).chunk_tokens(chunk_tokens);
-        Ok(Self { store: store.clone(), namespace: namespace.build().or_raise()? })
+        Ok(Self { store: store.clone(), namespace: namespace.build().or_raise()?, is_counted })
     }
 
     /// How many of the names are cached before the first that is not.
@@ -92,7 +95,10 @@ impl Named {
             let mut loaded = Vec::with_capacity(chain.len());
             while loaded.len() < chain.len() {
                 let rest = loaded.len()..chain.len();
-                let lease = manager.claim(&chain, rest.clone()).await;
+                let lease = match self.is_counted {
+                    true => manager.claim(&chain, rest.clone()).await,
+                    false => claim_uncounted(&manager, &chain, rest.clone()).await,
+                };
                 let mut load = lease.load(rest);
                 while let Some(chunk) = load.next().await {
                     runs.scatter(loaded.len(), chunk.bytes()?)?;

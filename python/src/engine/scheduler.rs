@@ -1,6 +1,6 @@
 //! The scheduler's side of an engine. The methods are documented where they are implemented.
 
-use kvrack_connector::engine::{self, Boundary, Input, Prompt, Report};
+use kvrack_connector::engine::{self, Boundary, Input, Prompt, Report, Supply};
 use pyo3::prelude::*;
 
 use super::{Bond, Fields, Geometry, namespace};
@@ -36,6 +36,13 @@ fn tokens(object: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
     Ok(Integers::of(object, "tokens")?.read().or_raise()?.into_owned())
 }
 
+/// A tier's name, whether it is RAM, whether it is shared, and the tokens that it supplies.
+type Supplied = (String, bool, bool, usize);
+
+fn supplied(Supply { tier, is_ram, is_shared, tokens, .. }: Supply) -> Supplied {
+    (tier, is_ram, is_shared, tokens)
+}
+
 #[pymethods]
 impl Scheduler {
     #[new]
@@ -64,8 +71,9 @@ impl Scheduler {
         self.0.detached(py, |scheduler| scheduler.matched(id, computed))
     }
 
-    fn allocated(&self, id: &str, tokens: usize, tables: Vec<Vec<u32>>) -> PyResult<()> {
-        self.0.with(|scheduler| scheduler.allocated(id, tokens, &tables))?.or_raise()
+    fn allocated(&self, id: &str, tokens: usize, tables: Vec<Vec<u32>>) -> PyResult<Vec<Supplied>> {
+        let supplies = self.0.with(|scheduler| scheduler.allocated(id, tokens, &tables))?;
+        Ok(supplies.or_raise()?.into_iter().map(supplied).collect())
     }
 
     fn is_due(&self, id: &str, computed: usize) -> PyResult<bool> {
@@ -95,9 +103,10 @@ impl Scheduler {
         (!plan.is_empty()).then(|| plan.encode()).transpose().or_raise()
     }
 
-    fn reported(&self, reports: Vec<(u64, bool)>) -> PyResult<()> {
+    fn reported(&self, reports: Vec<(u64, bool)>) -> PyResult<Vec<Supplied>> {
         let reports = reports.into_iter().map(|(job, complete)| Report { job, complete });
-        self.0.with(|scheduler| reports.for_each(|report| scheduler.reported(report)))
+        self.0
+            .with(|scheduler| reports.flat_map(|it| scheduler.reported(it)).map(supplied).collect())
     }
 
     fn take_pins(&self) -> PyResult<(Vec<u32>, Vec<u32>)> {
@@ -108,7 +117,11 @@ impl Scheduler {
         self.0.with(|scheduler| scheduler.holds_blocks())
     }
 
-    fn reset(&self) -> PyResult<()> {
-        self.0.with(engine::Scheduler::reset)
+    fn release_saves(&self) -> PyResult<()> {
+        self.0.with(engine::Scheduler::release_saves)
+    }
+
+    fn rename(&self, model: &str, fields: Fields) -> PyResult<()> {
+        self.0.with(|scheduler| scheduler.rename(namespace(model, &fields)))?.or_raise()
     }
 }

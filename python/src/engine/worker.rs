@@ -61,6 +61,10 @@ impl Worker {
         Ok(Self { bond: Bond::new(store, worker), cuda_layer, layouts, chunk_bytes })
     }
 
+    fn set_suspended(&self, is_suspended: bool) -> PyResult<()> {
+        self.bond.with(|worker| worker.set_suspended(is_suspended))
+    }
+
     fn begin(&self, py: Python<'_>, plan: Option<&[u8]>) -> PyResult<()> {
         let plan = plan.map(Plan::decode).transpose().or_raise()?;
         self.on_stream(py, |worker| worker.begin(plan.unwrap_or_default()))

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, mem};
 
 use kvrack_manager::{Chain, Lease, service};
 
-use super::plan::{Job, Plan, Report, Run};
+use super::{
+    Supply,
+    plan::{Job, Plan, Report, Run},
+};
 
 /// Changes to the reference counts of the engine's blocks. Apply `hold` first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -17,8 +20,12 @@ pub struct Pins {
 }
 
 pub(super) enum Work {
-    /// The lease keeps the chunks until every rank has claimed and loaded its part.
-    Load { _lease: Option<Lease> },
+    Load {
+        /// Keeps the chunks until every rank has claimed and loaded its part.
+        _lease: Option<Lease>,
+        tokens: usize,
+        supplies: Vec<Supply>,
+    },
     Save {
         /// Where to start again if it fails. A state is offered only once.
         retry_from: Option<usize>,
@@ -99,8 +106,19 @@ impl Ledger {
         }
     }
 
+    /// Lets go of the blocks of all saves, whose reports are yet to come.
+    pub(super) fn release_saves(&mut self) {
+        for entry in self.entries.values_mut() {
+            if let Work::Save { blocks, .. } = &mut entry.work {
+                self.pins.release.extend(mem::take(blocks).iter().filter(|_| self.holding));
+            }
+        }
+    }
+
     pub(super) fn holds_blocks(&self) -> bool {
-        self.holding && self.entries.values().any(|entry| matches!(entry.work, Work::Save { .. }))
+        let holds =
+            |entry: &Entry| matches!(&entry.work, Work::Save { blocks, .. } if !blocks.is_empty());
+        self.holding && self.entries.values().any(holds)
     }
 
     pub(super) fn take_plan(&mut self) -> Plan {

@@ -1,6 +1,7 @@
 //! Lookups, which run beside the engine's thread.
 
 use std::{
+    ops::Range,
     sync::{
         Arc,
         mpsc::{self, RecvTimeoutError},
@@ -8,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvrack_manager::{Chain, Lease, Manager};
+use kvrack_manager::{Chain, Lease, Manager, service};
 use tokio::runtime::Handle;
 
 /// For this long after it starts, a lookup is waited for: most answer by then, and asking again
@@ -34,7 +35,7 @@ impl Step {
 
 /// Starts an engine's lookups, and bounds what they cost it.
 pub(super) struct Lookups {
-    manager: Manager,
+    pub(super) manager: Manager,
     runtime: Handle,
     /// Each lookup has a clone.
     count: Arc<()>,
@@ -97,6 +98,30 @@ impl Lookup {
     pub(super) fn into_lease(self) -> Option<Lease> {
         self.lease.or_else(|| self.answer?.try_recv().ok())
     }
+}
+
+/// The tokens of a load that one tier supplies.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Supply {
+    /// The tier's name.
+    pub tier: String,
+    /// Whether the tier is this host's memory.
+    pub is_ram: bool,
+    /// Whether other hosts use it too.
+    pub is_shared: bool,
+    /// How many.
+    pub tokens: usize,
+}
+
+/// Splits `tokens` by the tier in which the lookup found them.
+pub(super) fn supplies(lease: &Lease, tokens: &Range<usize>, chunk_tokens: usize) -> Vec<Supply> {
+    let supply = |service::Source { tier, is_ram, is_shared, chunks }| {
+        let [start, end] = [chunks.start, chunks.end]
+            .map(|chunk| chunk.saturating_mul(chunk_tokens).clamp(tokens.start, tokens.end));
+        (start < end).then(|| Supply { tier, is_ram, is_shared, tokens: end - start })
+    };
+    service::sources(lease).into_iter().filter_map(supply).collect()
 }
 
 #[cfg(test)]

@@ -11,7 +11,6 @@
 //! - The engine reuses no block that [`Scheduler::take_pins`] holds. So a save goes on through a
 //!   preemption or an abort, and no step waits for it.
 
-mod fingerprint;
 mod geometry;
 mod group;
 mod ledger;
@@ -24,10 +23,10 @@ mod shared;
 mod views;
 mod worker;
 
-pub use fingerprint::fingerprint;
 pub use geometry::{Boundary, Geometry};
 pub use group::{Group, Kind, NULL_BLOCK};
 pub use ledger::Pins;
+pub use lookup::Supply;
 pub use plan::{Plan, Report};
 pub use prompt::{Input, Prompt};
 pub use ranks::Ranks;

@@ -1,20 +1,15 @@
 //! Decides what each request loads and saves.
 
-use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
-    mem, process,
-    time::SystemTime,
-};
+use std::{collections::HashMap, mem};
 
 use kvrack_backend::{Error, Result};
-use kvrack_manager::{Lease, Manager, NamespaceBuilder};
+use kvrack_manager::{Lease, Manager, NamespaceBuilder, service};
 use tokio::runtime::Handle;
 
 use super::{
-    Boundary, Geometry, Pins, Plan, Prompt, Report,
+    Boundary, Geometry, Pins, Plan, Prompt, Report, Supply,
     ledger::{Ledger, Work},
-    lookup::{Lookup, Lookups},
+    lookup::{Lookup, Lookups, supplies},
     prompt::Sequence,
 };
 
@@ -60,6 +55,7 @@ impl Scheduler {
     ///
     /// Call it for **every** request, before it is given any block,
     /// with no prompt for one that is to pass the cache by. After an error it does that too.
+    /// A request that has no blocks may arrive again, and so start afresh.
     pub fn arrive(&mut self, id: &str, prompt: Option<Prompt>) -> Result<()> {
         self.ledger.set_holding(true);
         self.requests.insert(id.into(), None);
@@ -111,10 +107,16 @@ impl Scheduler {
 
     /// The engine has given a request blocks, and wants `tokens` of the match loaded into them.
     /// `tables` has its block table for each group, and is read only if `tokens` is not 0.
-    pub fn allocated(&mut self, id: &str, tokens: usize, tables: &[Vec<u32>]) -> Result<()> {
+    /// It says which tiers will supply them.
+    pub fn allocated(
+        &mut self,
+        id: &str,
+        tokens: usize,
+        tables: &[Vec<u32>],
+    ) -> Result<Vec<Supply>> {
         let Some(Some(request)) = self.requests.get_mut(id) else {
             return match tokens {
-                0 => Ok(()),
+                0 => Ok(Vec::new()),
                 _ => Err(Error::input(format!("request {id} has no match to load"))),
             };
         };
@@ -122,14 +124,17 @@ impl Scheduler {
         if let Some(hit) = lease.as_ref().map(Lease::chunks) {
             (request.stored, request.offered) = (hit, hit);
         }
-        if tokens > 0 {
-            let tokens = request.computed..request.computed.saturating_add(tokens);
-            let chain =
-                request.sequence.chain(tokens.end.div_ceil(self.geometry.chunk_tokens()))?;
-            let runs = self.geometry.to_load(tokens, tables)?;
-            self.ledger.add(id, &chain, runs, Work::Load { _lease: lease });
+        if tokens == 0 {
+            return Ok(Vec::new());
         }
-        Ok(())
+        let each = self.geometry.chunk_tokens();
+        let wanted = request.computed..request.computed.saturating_add(tokens);
+        let chain = request.sequence.chain(wanted.end.div_ceil(each))?;
+        let supplies = lease.as_ref().map_or_else(Vec::new, |it| supplies(it, &wanted, each));
+        let runs = self.geometry.to_load(wanted, tables)?;
+        let work = Work::Load { _lease: lease, tokens, supplies: supplies.clone() };
+        self.ledger.add(id, &chain, runs, work);
+        Ok(supplies)
     }
 
     /// Whether [`save`](Self::save) would have work. It is cheap enough for every step.
@@ -199,17 +204,27 @@ impl Scheduler {
 
     /// Hears one rank's report. A request whose load failed is a miss from then on, so that it is
     /// computed and does not try for ever.
-    pub fn reported(&mut self, report: Report) {
-        let Some(entry) = self.ledger.record(report, self.geometry.ranks.count()) else { return };
-        let Some(Some(request)) = self.requests.get_mut(&entry.request) else { return };
-        match entry.work {
-            _ if entry.complete => {}
-            Work::Load { .. } => (request.load, request.stored, request.offered) = (false, 0, 0),
-            Work::Save { retry_from: Some(chunk), .. } => {
+    ///
+    /// If this completes a load that a request still waits for, it counts the tokens as loaded,
+    /// and says which tiers have supplied them.
+    pub fn reported(&mut self, report: Report) -> Vec<Supply> {
+        let entry = self.ledger.record(report, self.geometry.ranks.count());
+        let Some(entry) = entry else { return Vec::new() };
+        let Some(Some(request)) = self.requests.get_mut(&entry.request) else { return Vec::new() };
+        match (entry.work, entry.complete) {
+            (Work::Load { tokens, supplies, .. }, true) => {
+                service::of(&self.lookups.manager).count_loaded(tokens as u64);
+                return supplies;
+            }
+            (Work::Load { .. }, false) => {
+                (request.load, request.stored, request.offered) = (false, 0, 0)
+            }
+            (Work::Save { retry_from: Some(chunk), .. }, false) => {
                 request.stored = request.stored.min(chunk)
             }
-            Work::Save { retry_from: None, .. } => {}
+            (Work::Save { .. }, _) => {}
         }
+        Vec::new()
     }
 
     /// The blocks to hold and to release. Apply them after each [`arrive`](Self::arrive), each
@@ -223,15 +238,18 @@ impl Scheduler {
         self.ledger.holds_blocks()
     }
 
-    /// Moves this engine alone to a namespace that is empty, as after a change of weights.
-    /// Requests that are under way may hold KV from before, so they store no more.
-    pub fn reset(&mut self) {
-        let seed = (process::id(), SystemTime::now());
-        let [high, low] = [(); 2].map(|()| RandomState::new().hash_one(seed));
-        self.namespace = self.namespace.clone().field("reset", format!("{high:016x}{low:016x}"));
-        for request in self.requests.values_mut().flatten() {
-            (request.load, request.store, request.lookup) = (false, false, None);
-        }
+    /// Releases the blocks of all saves without waiting for their reports. Call it only after every
+    /// worker has [settled](super::Worker::settle), and before the next plan.
+    pub fn release_saves(&mut self) {
+        self.ledger.release_saves();
+    }
+
+    /// Moves this engine to another namespace, as after a change of weights. Requests that have
+    /// arrived may hold KV from before, so they pass the cache by unless they arrive again.
+    pub fn rename(&mut self, namespace: NamespaceBuilder) -> Result<()> {
+        self.requests.values_mut().for_each(|request| *request = None);
+        self.namespace = self.geometry.describe(namespace);
+        self.namespace.clone().build().map(drop)
     }
 }
 

@@ -40,6 +40,7 @@ pub struct Worker {
     rank: usize,
     groups: Vec<Arc<SharedMemory>>,
     pub(super) stream: EngineStream,
+    is_suspended: bool,
     /// Saves whose KV the forward pass has yet to write.
     waiting: Vec<Job>,
     running: HashMap<u64, AbortHandle>,
@@ -66,12 +67,19 @@ impl Worker {
             rank,
             groups,
             stream,
+            is_suspended: false,
             waiting,
             running,
             last_save,
             sender,
             finished,
         }
+    }
+
+    /// While it is suspended, each job that would start fails instead. That is for the time in
+    /// which the worker knows that the weights have changed, and the scheduler does not.
+    pub fn set_suspended(&mut self, is_suspended: bool) {
+        self.is_suspended = is_suspended;
     }
 
     /// Starts a step's loads. Its saves wait for [`computed`](Self::computed).
@@ -119,7 +127,12 @@ impl Worker {
 
     /// Gives the running jobs up to `patience`, and cuts short those that are left. When it
     /// returns, nothing touches the engine's memory. The next [`poll`](Self::poll) has them all.
+    ///
+    /// Saves that still wait for their forward pass fail.
     pub fn settle(&mut self, patience: Duration) {
+        for job in mem::take(&mut self.waiting) {
+            self.spawn(job.id, None, async { Ok(false) });
+        }
         let (started, mut ended) = (Instant::now(), Vec::new());
         while ended.len() < self.running.len() {
             let next = self.finished.recv_timeout(patience.saturating_sub(started.elapsed()));
@@ -154,9 +167,12 @@ impl Worker {
     ) {
         let (report, sender) = (Report { job, complete: false }, self.sender.clone());
         let mut reporter = Reporter { report, loaded, error: None, sender };
+        let is_suspended = self.is_suspended;
         let task = self.runtime.spawn(async move {
-            let outcome = tokio::time::timeout(DEADLINE, work).await;
-            reporter.record(outcome.unwrap_or(Ok(false)));
+            if !is_suspended {
+                let outcome = tokio::time::timeout(DEADLINE, work).await;
+                reporter.record(outcome.unwrap_or(Ok(false)));
+            }
         });
         self.running.insert(job, task.abort_handle());
     }
@@ -196,7 +212,7 @@ async fn load(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<
     for Share { run, part, mut pages } in shares {
         let (part, memory) = (chain.part(run.group, part)?, &mut pages.memory);
         let chunks = run.chunks(memory.layout().chunk_blocks());
-        let lease = connector.manager().claim(&part, chunks.clone()).await;
+        let lease = service::claim_uncounted(connector.manager(), &part, chunks.clone()).await;
         if lease.chunks() < chunks.end {
             return Ok(false);
         }

@@ -1,8 +1,7 @@
-//! Which prompts and which weights count as the same.
+//! Which prompts and which engines count as the same.
 
-use std::{fs, path::Path};
-
-use kvrack_connector::engine::{Geometry, Input, Prompt, Ranks, fingerprint};
+use kvrack_connector::engine::{Geometry, Input, Prompt, Ranks};
+use kvrack_manager::Namespace;
 
 use crate::rig::{Host, full, tables, text, with};
 
@@ -64,20 +63,21 @@ fn a_draft_models_lookahead_is_in_the_key_and_delays_the_save() {
 }
 
 #[test]
-fn a_reset_moves_one_engine_and_silences_its_running_requests() {
+fn a_rename_moves_one_engine_and_silences_its_running_requests() {
     let host = Host::new();
     let (mut engine, mut other) = (host.engine(), host.engine());
     engine.store(text(17));
     engine.scheduler.arrive("r", Some(text(30))).unwrap();
-    engine.scheduler.reset();
+    engine.scheduler.rename(Namespace::builder("retrained")).unwrap();
     assert_eq!(engine.scheduler.matched("r", 0), Some(0));
     engine.scheduler.save("r", 30, &tables(50)).unwrap();
     assert!(engine.scheduler.take_plan().is_empty());
     assert_eq!((engine.hit(text(30)), other.hit(text(30))), (0, 16));
 
     engine.store(text(30));
-    other.scheduler.reset();
-    assert_eq!((engine.hit(text(30)), other.hit(text(30))), (24, 0));
+    assert_eq!((engine.hit(text(30)), other.hit(text(30))), (24, 16));
+    engine.scheduler.rename(Namespace::builder("model")).unwrap();
+    assert_eq!(engine.hit(text(30)), 16);
 }
 
 #[test]
@@ -90,40 +90,4 @@ fn a_chunk_is_whole_blocks_of_every_group() {
     assert_eq!(chunk(&[96, 64], None), Ok(384));
     assert!(chunk(&[128], Some(300)).unwrap_err().contains("a multiple of 128, such as 256"));
     assert!(chunk(&[0], None).is_err() && chunk(&[], None).is_err());
-}
-
-/// A small tensor between two large ones, and a config.
-fn write_model(folder: &Path, small: u8, config: &str) {
-    let header = r#"{"a":{"data_offsets":[0,3000001]},"b":{"data_offsets":[3000001,3000003]},
-        "c":{"data_offsets":[3000003,6000003]},"__metadata__":{}}"#;
-    let mut data = vec![7; 6_000_003];
-    data[3_000_002] = small;
-    let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat();
-    fs::write(folder.join("model.safetensors"), file).unwrap();
-    fs::write(folder.join("config.json"), config).unwrap();
-}
-
-#[test]
-fn a_fingerprint_follows_every_tensor_and_the_config_but_not_the_path() {
-    let of = |small, config, other: &str| {
-        let folder = tempfile::tempdir().unwrap();
-        write_model(folder.path(), small, config);
-        for name in ["README.md", "training_args.bin"] {
-            fs::write(folder.path().join(name), other).unwrap();
-        }
-        fingerprint(folder.path()).unwrap().unwrap()
-    };
-    let first = of(1, "{}", "one");
-    assert_eq!(first, of(1, "{}", "two"));
-    assert_ne!(first, of(2, "{}", "one"));
-    assert_ne!(first, of(1, "{ }", "one"));
-}
-
-#[test]
-fn a_config_alone_has_no_fingerprint_and_a_damaged_header_still_has_one() {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("config.json"), "{}").unwrap();
-    assert_eq!(fingerprint(folder.path()), Ok(None));
-    fs::write(folder.path().join("model.safetensors"), vec![255; 5 << 20]).unwrap();
-    assert!(fingerprint(folder.path()).unwrap().is_some());
 }

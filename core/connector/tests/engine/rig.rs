@@ -111,7 +111,7 @@ impl Engine<'_> {
     /// Waits for one rank's jobs, and reports them.
     pub(crate) fn hear(&mut self, rank: usize) -> Vec<Finished> {
         let finished = drain(&mut self.workers[rank]);
-        finished.iter().for_each(|ended| self.scheduler.reported(ended.report));
+        finished.iter().for_each(|ended| drop(self.scheduler.reported(ended.report)));
         finished
     }
 

@@ -15,7 +15,7 @@ use crate::{
 pub struct Lease {
     chain: Chain,
     chunks: usize,
-    held: Box<dyn Leased>,
+    pub(crate) held: Box<dyn Leased>,
 }
 
 impl Lease {

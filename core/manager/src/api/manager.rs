@@ -6,7 +6,8 @@ use kvrack_backend::{Error, Hint, MAX_PAYLOAD, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Builder, Chain, Config, Lease, Resized, Status, Store, Verified, Wait, service::Service,
+    Builder, Chain, Config, Lease, Resized, Status, Store, Verified, Wait,
+    service::{Claim, Service},
 };
 
 /// What a [`clear`](Manager::clear) takes.
@@ -46,17 +47,17 @@ impl Manager {
     /// Leases the leading chunks of `range` that are cached, for a worker to load its part of what
     /// a lookup elsewhere has found. It counts as no hit and no use.
     pub async fn claim(&self, part: &Chain, range: Range<usize>) -> Lease {
-        self.claim_with(part, range, false).await
+        self.claim_with(part, range, Claim::default()).await
     }
 
     pub(crate) async fn claim_with(
         &self,
         part: &Chain,
         range: Range<usize>,
-        is_use: bool,
+        claim: Claim,
     ) -> Lease {
         let end = range.end.min(part.len());
-        Lease::new(part, self.0.claim(part, range.start.min(end)..end, is_use).await)
+        Lease::new(part, self.0.claim(part, range.start.min(end)..end, claim).await)
     }
 
     /// Tells the tiers that [lend](Lease::borrow) the chunks of `range` whether they will be read

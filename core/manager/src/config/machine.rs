@@ -14,6 +14,10 @@ use super::schema::STAGING;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
+/// What the engines of a host need, even if they keep no weights and no KV in its memory.
+const ENGINE_RESERVE: u64 = 16 * GIB;
+/// ext4's largest file is just under twice this, and network file systems report exabytes free.
+const MAX_DISK: u64 = 8192 * GIB;
 
 /// Fails with the arithmetic if the staging area and these `tiers` take more RAM than there is.
 pub(crate) fn check_memory<'a>(
@@ -39,7 +43,7 @@ pub(crate) fn check_memory<'a>(
 /// A `cpu` tier and a `disk` tier in the user's cache folder.
 pub(super) fn default_config() -> Value {
     let memory = memory_limit().unwrap_or(2 * GIB);
-    let cpu = power_of_two_within(memory / 8, 8 * MIB, 4 * GIB);
+    let cpu = cpu_capacity(memory);
     let staging = power_of_two_within(memory / 8, 8 * MIB, STAGING);
     // With no home, the `~` makes the disk tier ask for a path.
     let path = user_dir("XDG_CACHE_HOME", ".cache").unwrap_or_else(|| "~/.cache/kvrack".into());
@@ -56,12 +60,18 @@ pub(super) fn default_config() -> Value {
     })
 }
 
-/// A quarter of the room. What the tier holds counts as room, so filling it does not shrink it,
+/// Half of the memory that is left after a reserve for the engines, and an eighth of a small
+/// machine. The tier takes memory only as it fills.
+fn cpu_capacity(memory: u64) -> u64 {
+    let half_of_the_rest = memory.saturating_sub(ENGINE_RESERVE) / 2 / GIB * GIB;
+    half_of_the_rest.max(power_of_two_within(memory / 8, 8 * MIB, u64::MAX))
+}
+
+/// Half of the room. What the tier holds counts as room, so filling it does not shrink it,
 /// and it is never cut below what it holds, so a run does not evict what the last one stored.
 fn disk_capacity(free: u64, held: u64) -> u64 {
-    const MOST: u64 = 32 * GIB;
-    let least = held.clamp(64 * MIB, MOST).next_power_of_two();
-    power_of_two_within(free.saturating_add(held) / 4, least, MOST)
+    let least = held.clamp(64 * MIB, MAX_DISK).next_power_of_two();
+    power_of_two_within(free.saturating_add(held) / 2, least, MAX_DISK)
 }
 
 /// Rounding hides the small changes in a machine from one run to the next.
@@ -109,11 +119,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_default_ram_tier_grows_with_the_machine_and_leaves_the_engines_over_half() {
+        let capacities = [1, 16, 24, 64, 256, 2048].map(|memory| cpu_capacity(memory * GIB));
+        assert_eq!(capacities, [GIB / 8, 2 * GIB, 4 * GIB, 24 * GIB, 120 * GIB, 1016 * GIB]);
+    }
+
+    #[test]
     fn the_default_disk_tier_keeps_its_size_as_it_fills_and_never_drops_below_its_contents() {
-        assert_eq!(disk_capacity(33 * GIB, 0), 8 * GIB);
-        assert_eq!(disk_capacity(26 * GIB, 7 * GIB), 8 * GIB);
+        assert_eq!(disk_capacity(17 * GIB, 0), 8 * GIB);
+        assert_eq!(disk_capacity(10 * GIB, 7 * GIB), 8 * GIB);
         assert_eq!(disk_capacity(GIB, 7 * GIB), 8 * GIB);
-        assert_eq!(disk_capacity(u64::MAX, 0), 32 * GIB);
+        assert_eq!(disk_capacity(3500 * GIB, 0), 1024 * GIB);
+        assert_eq!(disk_capacity(u64::MAX, 0), MAX_DISK);
         assert_eq!(disk_capacity(0, 0), 64 * MIB);
     }
 }

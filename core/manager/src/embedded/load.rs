@@ -265,6 +265,8 @@ impl Load {
         {
             return None;
         }
+        state.totals.loaded_tokens =
+            state.totals.loaded_tokens.saturating_add(self.request.counted_tokens);
         state.lanes[from].totals.hit_chunks += 1;
         state.lanes[from].totals.hit_bytes += len as u64;
         state.emit(Change::Hit, from, key, len);

@@ -28,7 +28,7 @@ use self::{feed::Feed, lease::Lease, listing::Listing, store::Store, survey::Sur
 use crate::{
     Chain, Namespace, Resized, Scope, Status, Verified, Wait,
     hub::{Hub, closed},
-    service::{Generation, Glimpse, Leased, Service, Storing},
+    service::{Claim, Generation, Glimpse, Leased, Service, Storing},
 };
 
 pub(crate) struct Embedded {
@@ -57,11 +57,11 @@ impl Service for Embedded {
         Box::new(Lease::look_up(&self.hub, chain))
     }
 
-    async fn claim(&self, part: &Chain, range: Range<usize>, is_use: bool) -> Box<dyn Leased> {
+    async fn claim(&self, part: &Chain, range: Range<usize>, claim: Claim) -> Box<dyn Leased> {
         if let Some(survey) = Survey::begin(&self.hub, part) {
             survey.of_part(range.clone()).await;
         }
-        Box::new(Lease::claim(&self.hub, part, range, is_use))
+        Box::new(Lease::claim(&self.hub, part, range, claim))
     }
 
     fn store(
@@ -105,6 +105,11 @@ impl Service for Embedded {
     async fn generation(&self, chain: &Chain) -> Option<Generation> {
         let cleared = self.hub.state.lock().marks.of(chain.namespace.owner);
         Some(Generation { epoch: self.hub.pool.epoch(), cleared })
+    }
+
+    fn count_loaded(&self, tokens: u64) {
+        let totals = &mut self.hub.state.lock().totals;
+        totals.loaded_tokens = totals.loaded_tokens.saturating_add(tokens);
     }
 
     async fn hint(&self, keys: &[Key], hint: Hint) {

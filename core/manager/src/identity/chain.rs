@@ -121,6 +121,13 @@ impl Chain {
         Shard { rank, ranks: self.namespace.groups[usize::from(group)].ranks }
     }
 
+    /// Whether this is the one part of each chunk that counts its tokens as loaded: rank 0 of the
+    /// first group with full attention, of which a hit loads every chunk.
+    pub(crate) fn stands_for_its_tokens(&self) -> bool {
+        let full = self.namespace.groups.iter().position(|group| group.window.is_none());
+        self.part == Some((full.unwrap_or(0) as u8, 0))
+    }
+
     /// Whether each chunk is of use only with all before it, as a window's or a state's is not.
     pub(crate) fn needs_prefix(&self) -> bool {
         let (group, _) = self.part.unwrap_or_default();

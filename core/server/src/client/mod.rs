@@ -15,7 +15,7 @@ use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 use kvrack_backend::{Error, Result, async_trait, show_size};
 use kvrack_manager::{
     Chain, Manager, Resized, Scope, Status, Verified, Wait,
-    service::{self, Generation, Leased, Service, Storing},
+    service::{self, Claim, Generation, Leased, Service, Storing},
 };
 
 pub(crate) use self::dial::reach;
@@ -23,11 +23,11 @@ pub use self::follower::Follower;
 use self::{
     exchange::{Answer, Exchange, PROMPT},
     link::Link,
-    transfer::{Lease, Store},
+    transfer::{Held, Lease, Store},
 };
 use crate::{
     Report,
-    protocol::{Reply, Request, millis},
+    protocol::{NO_EXCHANGE, Reply, Request, millis},
 };
 
 /// How long a flush, a clear or a step of a verify may take on a server that still answers pings.
@@ -46,6 +46,11 @@ pub async fn inspect(socket: impl AsRef<Path>) -> Result<Report> {
     Client::new(socket.as_ref()).await?.report().await
 }
 
+/// Asks the server at `socket` to flush and exit, which it does only if an engine has started it.
+pub(crate) async fn ask_to_give_way(socket: &Path) -> Result<()> {
+    Client::new(socket).await?.order(Request::GiveWay {}, PROMPT).await
+}
+
 struct Client(Arc<Link>);
 
 impl Client {
@@ -62,7 +67,9 @@ impl Client {
             let connection = self.0.connection().await.ok()?;
             let mut exchange = Exchange::open(connection, &request, Some(chain)).ok()?;
             match exchange.answer(PROMPT).await.ok()? {
-                Answer::Reply(Reply::Leased { chunks }) if chunks > 0 => Some((exchange, chunks)),
+                Answer::Reply(Reply::Leased { chunks, sources }) if chunks > 0 => {
+                    Some(Held { exchange, chunks, sources })
+                }
                 _ => None,
             }
         };
@@ -93,8 +100,9 @@ impl Service for Client {
         self.lease(Request::Lookup {}, chain).await
     }
 
-    async fn claim(&self, part: &Chain, chunks: Range<usize>, is_use: bool) -> Box<dyn Leased> {
-        self.lease(Request::Claim { chunks, is_use }, part).await
+    async fn claim(&self, part: &Chain, chunks: Range<usize>, claim: Claim) -> Box<dyn Leased> {
+        let Claim { is_use, is_uncounted } = claim;
+        self.lease(Request::Claim { chunks, is_use, is_uncounted }, part).await
     }
 
     fn store(
@@ -162,6 +170,12 @@ impl Service for Client {
         match exchange.answer(PROMPT).await.ok()? {
             Answer::Reply(Reply::Generation { cleared }) => Some(Generation { epoch, cleared }),
             _ => None,
+        }
+    }
+
+    fn count_loaded(&self, tokens: u64) {
+        if let Ok(Some(connection)) = self.0.current() {
+            connection.outbox.send(NO_EXCHANGE, &Request::Loaded { tokens });
         }
     }
 

@@ -12,7 +12,7 @@ use std::{
 use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Placement, Result, async_trait};
 use kvrack_manager::{
     Chain, Slot,
-    service::{self, Leased, Loading, Storing},
+    service::{self, Leased, Loading, Source, Storing},
 };
 
 use super::{
@@ -100,17 +100,27 @@ impl Batches {
     }
 }
 
-/// A lease's exchange and its length, or `None` for a miss.
-pub(super) struct Lease(pub(super) Option<(Exchange, usize)>);
+/// `None` is a miss.
+pub(super) struct Lease(pub(super) Option<Held>);
+
+pub(super) struct Held {
+    pub(super) exchange: Exchange,
+    pub(super) chunks: usize,
+    pub(super) sources: Vec<Source>,
+}
 
 impl Leased for Lease {
     fn chunks(&self) -> usize {
-        self.0.as_ref().map_or(0, |(_, chunks)| *chunks)
+        self.0.as_ref().map_or(0, |held| held.chunks)
+    }
+
+    fn sources(&self) -> Vec<Source> {
+        self.0.as_ref().map_or_else(Vec::new, |held| held.sources.clone())
     }
 
     fn load(&self, chunks: Range<usize>) -> Box<dyn Loading> {
         let held = self.0.as_ref().filter(|_| !chunks.is_empty());
-        let exchange = held.and_then(|(lease, _)| {
+        let exchange = held.and_then(|Held { exchange: lease, .. }| {
             let request = Request::Load { lease: lease.id, chunks };
             Exchange::open(lease.connection.clone(), &request, None).ok()
         });

@@ -49,8 +49,9 @@ fn of_server(out: &mut Writer, Report { server, status, clients }: &Report) -> f
     let connected = clients.iter().filter(|client| client.connected).count() as u64;
     out.family("build_info", "The server's version.", [(vec![("version", &*server.version)], gauge(1))])?;
     out.one("uptime_seconds", "The time since the tiers were opened.", ConstGauge::new(status.uptime_seconds))?;
+    out.one("loaded_tokens", "Tokens whose KV the cache has supplied.", counter(status.loaded_tokens))?;
     out.one("looked_up_tokens", "Tokens that lookups asked for, in whole chunks.", counter(status.looked_up_tokens))?;
-    out.one("hit_tokens", "Tokens that lookups found.", counter(status.hit_tokens))?;
+    out.one("hit_tokens", "Tokens that lookups found, whether or not the engine lacked them.", counter(status.hit_tokens))?;
     out.one("looked_up_chunks", "Chunks that lookups asked for.", counter(status.looked_up_chunks))?;
     out.one("hit_chunks", "Chunks that lookups found.", counter(status.hit_chunks))?;
     out.one("stored_chunks", "Chunks that stores committed.", counter(status.stored_chunks))?;

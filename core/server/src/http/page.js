@@ -100,7 +100,7 @@ function record(report, askedAt, follows) {
     follows: follows && !isNew,
     restart: isNew && new Date(Date.now() - uptime * 1000),
     asked: report.looked_up_tokens,
-    hit: report.hit_tokens,
+    hit: report.loaded_tokens,
     loaded: sum(report.tiers, "hit_bytes"),
     written: sum(report.tiers, "written_bytes"),
   });
@@ -140,12 +140,12 @@ function chart(id, points, keys, top, label) {
     labels("div.times", [`${duration(span)} ago`, "now"]));
 }
 
-function showTraffic({ hit_tokens: hit, looked_up_tokens: asked }) {
+function showTraffic({ loaded_tokens: hit, looked_up_tokens: asked }) {
   const figure = (name, value, caption) => html("p", html(name, value), html("small", caption));
   const { ratio, loaded, written } = traffic(samples.length - 1, RECENT);
   fill("ratio",
-    figure("b.first", percent(ratio), `last ${RECENT} s`),
-    figure("b", percent(hit / asked), `of ${some(asked, "token")} since the start`));
+    figure("b", count(hit), `of ${count(asked)} looked up since the start`),
+    figure("b.first", percent(ratio), `of those looked up, last ${RECENT} s`));
   fill("throughput",
     figure("b.first", rate(loaded), `loaded, last ${RECENT} s`),
     figure("b.second", rate(written), "written to all tiers"));

@@ -15,7 +15,10 @@ use std::{
 
 pub(crate) use inbox::Inbox;
 use kvrack_backend::{Error, ErrorKind};
-use kvrack_manager::{Resized, Scope, Verified, Wait, service::Notice};
+use kvrack_manager::{
+    Resized, Scope, Verified, Wait,
+    service::{Notice, Source},
+};
 pub(crate) use outbox::Outbox;
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +54,8 @@ pub(crate) enum Request {
     Claim {
         chunks: Range<usize>,
         is_use: bool,
+        #[serde(default)]
+        is_uncounted: bool,
     },
     /// Has no reply. A refusal is the reply to `Finish`.
     Store {
@@ -86,6 +91,8 @@ pub(crate) enum Request {
     },
     /// A chain follows, for its namespace.
     Generation {},
+    /// Asks a server that an engine has started to flush and exit. Any other refuses.
+    GiveWay {},
     /// Ends a grant by publishing what it holds. Neither this nor any below has a reply.
     Commit {
         grant: u64,
@@ -94,6 +101,10 @@ pub(crate) enum Request {
         grant: u64,
     },
     End {},
+    /// Counts tokens that uncounted claims have supplied.
+    Loaded {
+        tokens: u64,
+    },
     /// Names a namespace that the client uses, for reports.
     Describe {
         fields: Fields,
@@ -114,6 +125,9 @@ pub(crate) enum Reply {
     Done {},
     Leased {
         chunks: usize,
+        /// Only for a lookup.
+        #[serde(default)]
+        sources: Vec<Source>,
     },
     /// After the `last`, there are no more to ask for.
     Granted {

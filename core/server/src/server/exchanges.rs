@@ -11,7 +11,7 @@ use std::{
 use kvrack_backend::{Error, Result};
 use kvrack_manager::{
     Lease,
-    service::{self, Feed, decode},
+    service::{self, Claim, Feed, Source, decode},
 };
 use tokio::{
     sync::Mutex,
@@ -73,15 +73,15 @@ impl Exchanges {
             Request::Lookup {} => {
                 let chain = decode(tail)?;
                 client.host.recorder.iter().for_each(|recorder| recorder.note(&chain));
-                self.lease(id, async move { manager.lookup(&chain).await });
-            }
-            Request::Claim { chunks, is_use } => {
-                let part = decode(tail)?;
                 self.lease(id, async move {
-                    match is_use {
-                        true => service::claim_as_use(&manager, &part, chunks).await,
-                        false => manager.claim(&part, chunks).await,
-                    }
+                    let lease = manager.lookup(&chain).await;
+                    (service::sources(&lease), lease)
+                });
+            }
+            Request::Claim { chunks, is_use, is_uncounted } => {
+                let (part, claim) = (decode(tail)?, Claim { is_use, is_uncounted });
+                self.lease(id, async move {
+                    (Vec::new(), service::claim(&manager, &part, chunks, claim).await)
                 });
             }
             Request::Load { lease, chunks } => self.open(id, self.load(lease, chunks)),
@@ -138,6 +138,14 @@ impl Exchanges {
                         .map_or(Reply::Done {}, |it| Reply::Generation { cleared: it.cleared }))
                 });
             }
+            Request::GiveWay {} if client.host.about.started_by_engine => {
+                client.outbox.send(id, &Reply::Done {});
+                client.host.displaced.notify_one();
+            }
+            Request::GiveWay {} => {
+                return Err(Error::input("only a server that an engine has started gives way"));
+            }
+            Request::Loaded { tokens } => service::of(&manager).count_loaded(tokens),
             Request::End {} => self.end(id),
             Request::Describe { fields } => client.account.describe(&fields),
             Request::Unmapped { segment } => client.account.forget_segment(segment),
@@ -156,13 +164,17 @@ impl Exchanges {
         }
     }
 
-    fn lease(&mut self, id: u64, lease: impl Future<Output = Lease> + Send + 'static) {
+    fn lease(
+        &mut self,
+        id: u64,
+        lease: impl Future<Output = (Vec<Source>, Lease)> + Send + 'static,
+    ) {
         let place = Arc::new(OnceLock::new());
         self.leases.insert(id, place.clone());
         self.count_leases();
         self.answer(id, async move {
-            let lease = Arc::new(lease.await);
-            Ok(Reply::Leased { chunks: place.get_or_init(|| lease).chunks() })
+            let (sources, lease) = lease.await;
+            Ok(Reply::Leased { chunks: place.get_or_init(|| lease.into()).chunks(), sources })
         });
     }
 

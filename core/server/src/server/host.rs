@@ -6,7 +6,10 @@ use kvrack_backend::{Error, Result};
 use kvrack_lock::Mutex;
 use kvrack_manager::{Config, Manager, service};
 use kvrack_memory::Pool;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::{Notify, watch},
+    time::timeout,
+};
 
 use super::{account::Account, budget::Limits, recorder::Recorder};
 use crate::{
@@ -25,6 +28,8 @@ pub(crate) struct Host {
     pub(super) patience: Duration,
     pub(super) accounts: Mutex<BTreeMap<u64, Arc<Account>>>,
     pub(super) connected: watch::Sender<usize>,
+    /// Another server wants the socket.
+    pub(super) displaced: Notify,
     tiers: u32,
     config_digest: String,
     /// Held from the start of a flush until every account knows how it went.
@@ -42,6 +47,7 @@ impl Host {
             socket: socket.path().display().to_string(),
             http: socket.http.as_ref().map(|http| http.address),
             config: config.file.as_ref().map_or("the default config".into(), |_| config.origin()),
+            started_by_engine: socket.is_for_engine,
             grant_cap_bytes: limits.cap(),
         };
         Ok(Self {
@@ -53,6 +59,7 @@ impl Host {
             patience: config.tiers.iter().map(|tier| tier.timeout).max().unwrap_or_default(),
             accounts: Mutex::default(),
             connected: watch::Sender::new(0),
+            displaced: Notify::new(),
             tiers: config.tiers.len() as u32,
             config_digest: digest(config),
             flushing: ().into(),

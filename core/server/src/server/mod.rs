@@ -69,6 +69,10 @@ impl Server {
             tokio::select! {
                 () = &mut stop => break,
                 () = &mut idle => break,
+                () = host.displaced.notified() => {
+                    tracing::info!("giving way to another server");
+                    break;
+                }
                 Some(_) = sessions.join_next() => {}
                 connection = listener.accept() => match connection {
                     Ok((stream, _)) => {
