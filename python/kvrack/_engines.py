@@ -1,24 +1,16 @@
 """What the adapters for inference engines share."""
 
+import functools
 import hashlib
 import json
-import os
-import sys
-from pathlib import Path
+import re
+from collections.abc import Callable
 from typing import Any
 
-from kvrack import ConfigError, Store, _native
+from kvrack import ConfigError, Store
 
 _PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
-
-
-def find_server(socket: str | None, config: str | None) -> str:
-    """The socket of the server, which is started unless `socket` names it."""
-    if socket is not None:
-        return os.path.abspath(os.path.expanduser(socket))
-    config = config and os.path.abspath(os.path.expanduser(config))
-    # With -P, nothing is imported from the working folder.
-    return os.fspath(_native.ensure_server([sys.executable, "-P", "-m", "kvrack"], config))
+_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[0-9a-f]+/?")
 
 
 def refusal(reason: str) -> ConfigError:
@@ -36,31 +28,21 @@ def lack_of_room(store: Store, chunk_bytes: int) -> str | None:
     return f"the server's pool holds {pool} and its largest tier {tier}"
 
 
-def local_copy(name: str, revision: str | None = None, cache: str | None = None) -> Path | None:
-    """Where an engine has found or downloaded a model or an adapter. It asks no server."""
-    if (path := Path(os.path.expanduser(name))).exists():
-        return path
-    from huggingface_hub import snapshot_download
-
-    try:
-        found = snapshot_download(
-            name, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=[]
-        )
-    except (OSError, ValueError):
-        return None
-    return Path(str(found))
+def hub_name(model: str) -> str:
+    """The model's id, if `model` is a folder of Hugging Face's cache. Offline engines name that."""
+    snapshot = _SNAPSHOT.fullmatch(model)
+    return snapshot[1].replace("--", "/") if snapshot else model
 
 
-def weights(source: str, version: str | None, cache: str | None, revision: str, where: str) -> str:
-    """A hash of a model's files. Without them, the `revision` that is set in `where` must do."""
-    path = local_copy(source, version, cache)
-    found = _native.fingerprint(path) if path is not None else None
-    if found is None and not revision:
-        raise ConfigError(
-            f"kvrack finds no weight files of {source} on this host, so it could not tell them "
-            f'from others; name their version as "revision" in {where}'
-        )
-    return found or ""
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """From now on, `owner.name(...)` calls `around(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
 
 
 def portable(value: Any) -> Any:
@@ -71,7 +53,7 @@ def portable(value: Any) -> Any:
 
 
 def chosen(config: Any, *names: str) -> dict[str, Any]:
-    return {name: getattr(config, name, None) for name in names}
+    return {name: getattr(config, name) for name in names}
 
 
 def digest(value: Any) -> str:

@@ -42,3 +42,21 @@ def _finish(thread: threading.Thread, sink: int, pid: int) -> None:
         with contextlib.suppress(BlockingIOError):
             os.write(sink, b"\n")
         thread.join(_EXIT_SECONDS)
+
+
+class _Forward(logging.Handler):
+    def __init__(self, logger: logging.Logger) -> None:
+        super().__init__()
+        self._logger = logger
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._logger.log(record.levelno, "%s", record.getMessage())
+
+
+def send_to(logger: logging.Logger) -> None:
+    """Puts kvrack's records in an engine's log, unless the program has handlers for them."""
+    own = logging.getLogger("kvrack")
+    if not own.handlers:
+        own.addHandler(_Forward(logger))
+        own.setLevel(logger.getEffectiveLevel())
+        own.propagate = False

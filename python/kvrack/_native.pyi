@@ -172,7 +172,13 @@ _Supplies: TypeAlias = list[tuple[str, bool, bool, int]]
 @final
 class Named:
     def __new__(
-        cls, store: Store, model: str, salt: str, chunk_tokens: int, fields: dict[str, str], is_counted: bool
+        cls,
+        store: Store,
+        model: str,
+        salt: str,
+        chunk_tokens: int,
+        fields: dict[str, str],
+        is_counted: bool,
     ) -> Self: ...
     def leading(self, names: Sequence[str]) -> int: ...
     def find(self, names: Sequence[str]) -> Found: ...

@@ -29,8 +29,8 @@ _Completion = tuple[int, bool, str, list[bool] | None]
 class Connector:
     """Opens the tiers of `config` within LMCache's server, or joins the server at `socket`.
 
-    Chunks of one `revision` are never served to another. There is no `submit_batch_delete`:
-    the tiers evict by themselves.
+    `revision` is required, and chunks of one are never served to another. There is no
+    `submit_batch_delete`: the tiers evict by themselves.
     """
 
     def __init__(
@@ -49,6 +49,12 @@ class Connector:
             raise _mistake("give either config to open its tiers, or socket to join a server")
         if not isinstance(revision, str):
             raise _mistake(f"revision is {revision!r}; give a string")
+        if not revision.strip():
+            raise _mistake(
+                "revision is required, because LMCache tells a plugin neither the weights nor the "
+                'dtype of the KV; name both, as in "revision": "llama-3.1-8b-bfloat16", and change '
+                "it whenever one of them changes"
+            )
         if not isinstance(socket, str | os.PathLike | None):
             raise _mistake(f"socket is {socket!r}; give a path")
         if socket is None:
@@ -163,7 +169,9 @@ class Connector:
             batches[model, rank, group, salt, length][at] = chunk_hash
         for (model, rank, group, salt, _), hashes in batches.items():
             fields = {"engine": "lmcache", "revision": self._revision, "rank": rank, "group": group}
-            named = _native.Named(self._store, model, salt, _CHUNK_TOKENS, fields)
+            named = _native.Named(
+                self._store, model, salt, _CHUNK_TOKENS, fields, _is_first_part(rank, group)
+            )
             yield named, list(hashes), list(hashes.values())
 
 
@@ -198,6 +206,14 @@ class _Leases:
         now = time.monotonic()
         with self._lock:
             self._held = [held for held in self._held if held.deadline > now]
+
+
+def _is_first_part(rank: str, group: str) -> bool:
+    """Every rank and group loads the same tokens, so only the first of each counts them.
+
+    Both are hexadecimal. A rank's second highest byte is its number in the engine.
+    """
+    return not group.strip("0") and not rank.zfill(8)[2:4].strip("0")
 
 
 def _lengths(keys: Sequence[str], views: Sequence[memoryview]) -> list[int]:

@@ -1,29 +1,32 @@
 """All that changes the KV of every request of an engine. No path or time is part of it."""
 
+import hashlib
 import os
+import re
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
 from sglang.srt import runtime_context
 from sglang.version import __version__
 
 from kvrack import ConfigError
-from kvrack._engines import chosen, digest, portable, weights
+from kvrack._engines import chosen, digest, hub_name, portable
 
-_SETTINGS = "the backend's extra config"
-# With these, the weights that serve are not those at the model's path.
-_REPLACING = ("checkpoint_engine_wait_weights_before_ready", "modelopt_checkpoint_restore_path")
+_WEIGHT_FILES = (".bin", ".gguf", ".pt", ".pth", ".safetensors")
+
+
+def split_model_name(name: str | None, pool: Any) -> tuple[str, str]:
+    """The served name, and the pool's format and KV dtype, which SGLang has appended to it."""
+    tag = f"(?:{re.escape(tag)}-)?" if (tag := pool.storage_format_tag) else ""
+    parts = re.fullmatch(rf"(.*?)(?:(?:^|-)({tag}dtype_\w+))?", name or "", re.DOTALL)
+    assert parts is not None
+    return hub_name(parts[1]), parts[2] or ""
 
 
 def engine_fields(revision: str) -> dict[str, str]:
     """A backend's own config has only the model's name, so this reads the process's."""
     model, options = runtime_context.process_model_config(), runtime_context.get_model()
-    for name in _REPLACING:
-        if getattr(options, name) and not revision:
-            raise ConfigError(
-                f"--{name.replace('_', '-')} replaces the weights, so kvrack could not tell them "
-                f'from others; name their version as "revision" in {_SETTINGS}'
-            )
     scales = options.quantization_param_path
     config = [
         portable(model.hf_config.to_dict()),
@@ -35,7 +38,6 @@ def engine_fields(revision: str) -> dict[str, str]:
         "engine": f"sglang {__version__}",
         # A pool shows every 8-bit type as uint8.
         "dtype": f"{model.dtype} with {options.kv_cache_dtype} KV".removeprefix("torch."),
-        "weights": _weights(model.model_path, model.revision, options, revision),
         "config": digest(config),
         "quantization": model.quantization or "",
         "attention": " ".join(map(str, runtime_context.attention_backends())),
@@ -43,11 +45,8 @@ def engine_fields(revision: str) -> dict[str, str]:
     # A draft model's KV lies in the same pages.
     drafts = runtime_context.get_spec()
     if drafts.speculative_algorithm:
-        path, version = drafts.speculative_draft_model_path, drafts.speculative_draft_model_revision
-        files = _weights(path, version, options, revision) if path else ""
         names = ("speculative_draft_kv_cache_dtype", "speculative_draft_model_quantization")
-        described = digest([files, chosen(drafts, *names)])
-        fields["draft"] = f"{drafts.speculative_algorithm} {described}"
+        fields["draft"] = f"{drafts.speculative_algorithm} {digest(chosen(drafts, *names))}"
     return fields
 
 
@@ -66,7 +65,29 @@ def rank_field(config: Any, is_replicated: bool) -> str:
     return ", ".join(parts)
 
 
-def _weights(source: str, version: str | None, options: Any, revision: str) -> str:
-    if options.load_format == "dummy":
-        return "dummy"
-    return weights(source, version, options.download_dir, revision, _SETTINGS)
+def file_fields() -> dict[str, str]:
+    """For a process that uses a backend but loads no model, there are only the files to go by."""
+    model, drafts = runtime_context.process_model_config(), runtime_context.get_spec()
+    sources = [(model.model_path, model.revision)]
+    if path := drafts.speculative_draft_model_path:
+        sources.append((path, drafts.speculative_draft_model_revision))
+    sources += [
+        (adapter.lora_path, None) for adapter in runtime_context.get_lora().lora_paths or ()
+    ]
+    return {"weights": "files " + digest([_hash_files(*source) for source in sources])}
+
+
+def _hash_files(source: str, version: str | None) -> dict[str, str]:
+    folder, hashes = Path(source), {}
+    if not folder.exists():
+        cache = runtime_context.get_model().download_dir
+        folder = Path(
+            str(snapshot_download(source, revision=version, cache_dir=cache, local_files_only=True))
+        )
+    for path in [folder] if folder.is_file() else folder.iterdir():
+        if path.suffix in _WEIGHT_FILES or path.name == "adapter_config.json":
+            with path.open("rb") as file:
+                hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    if not hashes:
+        raise ConfigError(f"no model is loaded, and kvrack finds no weight files in {source}")
+    return hashes

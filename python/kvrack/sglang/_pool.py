@@ -8,6 +8,7 @@ import torch
 
 from kvrack import Error, InputError, Store, _native
 from kvrack._engines import lack_of_room, refusal
+from kvrack.sglang._engine import ENGINE, State
 from kvrack.sglang._identity import rank_field
 
 _LOGGER = logging.getLogger("kvrack")
@@ -32,7 +33,7 @@ class Pool:
     """A page is a chunk. A failed transfer is a miss, since raising would end SGLang's thread."""
 
     def __init__(
-        self, store: Store, config: Any, fields: dict[str, str], name: str, host: Any
+        self, store: Store, config: Any, model: str, fields: dict[str, str], name: str, host: Any
     ) -> None:
         kind = type(host).__name__
         if kind not in _SHAPES:
@@ -49,28 +50,53 @@ class Pool:
             raise refusal(f"a page of its {name} pool is {self._page_bytes} bytes, but {room}")
 
         shape = ", ".join(f"{axis} {getattr(host, axis)}" for axis in _SHAPES[kind])
-        fields = fields | {
+        self._store, self._model = store, model
+        # Every pool of every rank loads the same tokens.
+        self._is_counted = name == "kv" and not any(
+            [config.tp_rank, config.pp_rank, config.attn_cp_rank]
+        )
+        self._fields = fields | {
             "pool": name,
             "layout": f"{host.layout} of {host.dtype}, {shape}, {self._page_bytes} bytes",
             "first_layer": str(getattr(host, "start_layer", 0)),
-            "rank": rank_field(config, config.is_mla_model and kind in _REPLICATED),
+            "rank": rank_field(config, config.is_rank_replicated and kind in _REPLICATED),
         }
-        self.named = _native.Named(store, config.model_name or "", "", host.page_size, fields)
+        self._latest = self._name(ENGINE.state.fields)
+
+    @property
+    def named(self) -> _native.Named:
+        """The pages of the weights that the engine holds now."""
+        return self._named(ENGINE.state)
 
     def get(self, keys: Sequence[str], pages: Any) -> list[bool]:
         """`pages` is a list of flat pages, or a tensor with the pool's index of each token."""
         try:
-            return self.named.get(keys, self._chunks(pages)) if keys else []
+            return self._named(ENGINE.use()).get(keys, self._chunks(pages)) if keys else []
         except Error as error:
             _LOGGER.warning("SGLang's load failed: %s", error)
             return [False] * len(keys)
 
     def set(self, keys: Sequence[str], pages: Any) -> list[bool]:
+        state = ENGINE.state
+        if not keys or not state.may_store:
+            return [False] * len(keys)
         try:
-            return [self.named.put(keys, self._chunks(pages))] * len(keys) if keys else []
+            return [self._named(state).put(keys, self._chunks(pages))] * len(keys)
         except Error as error:
             _LOGGER.warning("SGLang's store failed: %s", error)
             return [False] * len(keys)
+
+    def _named(self, state: State) -> _native.Named:
+        latest = self._latest
+        if latest[0] != state.fields:
+            latest = self._latest = self._name(state.fields)
+        return latest[1]
+
+    def _name(self, weights: dict[str, str]) -> tuple[dict[str, str], _native.Named]:
+        fields, tokens = self._fields | weights, self.host.page_size
+        return weights, _native.Named(
+            self._store, self._model, "", tokens, fields, self._is_counted
+        )
 
     def _chunks(self, pages: Any) -> Any:
         if isinstance(pages, list):

@@ -1,6 +1,7 @@
 """The calls of `HiCacheStorage`."""
 
 import itertools
+import logging
 from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import (
@@ -11,8 +12,11 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 import kvrack
-from kvrack._engines import find_server
-from kvrack.sglang._identity import engine_fields
+from kvrack._engines import refusal
+from kvrack._server import Server
+from kvrack.sglang import _plugin
+from kvrack.sglang._engine import ENGINE
+from kvrack.sglang._identity import engine_fields, file_fields, split_model_name
 from kvrack.sglang._pool import Pool
 
 _KEYS = ("socket", "config", "revision")
@@ -30,10 +34,18 @@ class KvrackStorage(HiCacheStorage):
         settings = _settings(storage_config.extra_config or {})
         if storage_config.tp_lcm_size:
             raise _mistake("engines of different tensor sizes share no page; leave out tp_lcm_size")
+        if storage_config.unified_suffixes or storage_config.unified_pool_plans:
+            raise refusal("it has the unified key scheme; leave out --hicache-storage-key-scheme")
+        _plugin.check()
+        ENGINE.attach()
         self._config = storage_config
         self._fields = engine_fields(settings.get("revision", ""))
+        if not ENGINE.has_model:
+            self._fields |= file_fields()
         self._pools: dict[str, Pool] = {}
-        self._store = kvrack.connect(find_server(settings.get("socket"), settings.get("config")))
+        self._model: str | None = None
+        self._server = Server(settings.get("socket"), settings.get("config"))
+        self._server.watch(logging.getLogger("kvrack"))
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -47,14 +59,20 @@ class KvrackStorage(HiCacheStorage):
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
-        name = str(host_pool_name)
-        self._pools[name] = Pool(self._store, self._config, self._fields, name, host_pool)
+        # The KV pool comes first.
+        if self._model is None:
+            self._model, self._fields["format"] = split_model_name(
+                self._config.model_name, host_pool
+            )
+        name, store = str(host_pool_name), self._server.store
+        self._pools[name] = Pool(store, self._config, self._model, self._fields, name, host_pool)
 
     def clear(self) -> None:
-        self._store.clear(model=self._config.model_name)
+        if self._model is not None:
+            self._server.store.clear(model=self._model)
 
     def close(self) -> None:
-        self._store.close()
+        self._server.close()
 
     # The KV pool, in place.
 

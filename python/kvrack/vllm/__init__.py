@@ -1,6 +1,5 @@
 """kvrack as a KV connector of vLLM. Importing this package does not import vLLM."""
 
-import contextlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,11 +10,9 @@ __all__ = ["KvrackConnector", "register"]
 
 def register() -> None:
     """Makes `KvrackConnector` known to vLLM, which calls this in each of its processes."""
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from kvrack.vllm._plugin import install
 
-    # That is how it refuses a second registration.
-    with contextlib.suppress(ValueError):
-        KVConnectorFactory.register_connector("KvrackConnector", __name__, "KvrackConnector")
+    install()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,7 @@
-"""All that differs between vLLM 0.32 and 0.35, as far as the connector is concerned."""
+"""All that differs between releases of vLLM, as far as the connector is concerned.
+
+Each attribute is read with no default, so a check cannot go quiet because its attribute has moved.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,68 +16,88 @@ _KINDS = {
     "MambaManager": "recurrent",
 }
 KNOWN_KINDS = frozenset(_KINDS.values())
+# The pages that a manager of each kind is known to serve exactly.
+_PAGES = {
+    "full": {"AttentionSpec", "MLAAttentionSpec"},
+    "window": {"AttentionSpec"},
+    "recurrent": {"MambaSpec"},
+}
 
 
 class Group(NamedTuple):
     """Layers that share a block table."""
 
     layers: list[str]
+    classes: set[str]
+    """Those of its layers. It is empty in a process that holds no model."""
     specs: list[Any]
     kind: str
     """One of `KNOWN_KINDS`, or else vLLM's name for it."""
     block_tokens: int
     window_tokens: int
+    has_prefill_checkpoints: bool
+    """Its recurrent layers save their state within a step."""
+    is_causal: bool
     is_context_sharded: bool
     is_replicated: bool
     is_cacheable: bool
     """Whether vLLM can take up a prefix from its blocks."""
 
 
-def groups(kv_cache_config: Any) -> list[Group]:
+def groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
+    modules = vllm_config.compilation_config.static_forward_context
     cacheable = kv_cache_config.prefix_cacheable_group_ids
     numbered = enumerate(kv_cache_config.kv_cache_groups)
-    return [_group(group, number in cacheable) for number, group in numbered]
+    return [_group(group, modules, number in cacheable) for number, group in numbered]
 
 
-def _group(group: Any, is_cacheable: bool) -> Group:
-    if hasattr(group, "manager_config"):
-        # 0.35: a spec says only how a page is laid out, and the manager says which are kept.
-        specs, table, policy = list(group.distinct_specs), group, group.manager_config.params
-        names = [group.manager_cls.__name__]
-        is_aligned = getattr(policy, "enable_prefix_caching", True)
-    else:
+def _group(group: Any, modules: dict[str, Any], is_cacheable: bool) -> Group:
+    classes = {type(modules[name]).__name__ for name in group.layer_names if name in modules}
+    is_causal = not any("PrefixLM" in name for name in classes)
+    if hasattr(group, "kv_cache_spec"):
         spec = group.kv_cache_spec
-        specs = list(dict.fromkeys(getattr(spec, "kv_cache_specs", {"": spec}).values()))
+        is_mixed = type(spec).__name__ == "UniformTypeKVCacheSpecs"
+        specs = list(dict.fromkeys(spec.kv_cache_specs.values() if is_mixed else [spec]))
         table = policy = specs[0]
-        names = [type(spec).__name__ for spec in specs]
-        is_aligned = getattr(policy, "mamba_cache_mode", "align") == "align"
-    kind = "+".join(sorted({_KINDS.get(name, name) for name in names}))
+        names = {type(spec).__name__ for spec in specs}
+        kind = "+".join(sorted({_KINDS.get(name, name) for name in names}))
+        is_aligned = kind != "recurrent" or policy.mamba_cache_mode == "align"
+        is_causal &= kind != "full" or not any(spec.non_causal for spec in specs)
+    else:
+        # From 0.35 a spec says only how a page is laid out, and the manager says which are kept.
+        specs = list(dict.fromkeys(group.kv_cache_specs.values()))
+        table, policy = group, group.manager_config.params
+        kind = _KINDS.get(manager := group.manager_cls.__name__, manager)
+        is_aligned = kind != "recurrent" or policy.enable_prefix_caching
+        if kind in _PAGES and (pages := {type(spec).__name__ for spec in specs} - _PAGES[kind]):
+            kind = f"{manager} with {'+'.join(sorted(pages))}"
+    is_known, is_recurrent = kind in KNOWN_KINDS, kind == "recurrent"
     return Group(
         layers=list(group.layer_names),
+        classes=classes,
         specs=specs,
         kind=kind,
         block_tokens=table.block_size,
         window_tokens=policy.sliding_window + policy.extra_retained_tokens
         if kind == "window"
         else 0,
+        has_prefill_checkpoints=is_recurrent and policy.num_prefill_checkpoint_blocks > 0,
+        is_causal=is_causal,
         is_context_sharded=table.dcp_sharded,
-        is_replicated=all(map(_is_replicated, specs)),
+        is_replicated=is_known
+        and all(spec.tp_replicated if is_recurrent else spec.max_tp_shards == 1 for spec in specs),
         is_cacheable=is_cacheable and is_aligned,
     )
 
 
-def _is_replicated(spec: Any) -> bool:
-    return getattr(spec, "max_tp_shards", None) == 1 or getattr(spec, "tp_replicated", False)
-
-
 def is_causal(vllm_config: Any, groups: list[Group]) -> bool:
-    """0.32 marks a prefix LM in its specs, and 0.35 gives it a scheduler of its own."""
+    """A prefix LM is marked in its specs, in its layers' class, or by a scheduler of its own."""
     model = vllm_config.model_config
-    return not (
-        any(getattr(spec, "non_causal", False) for group in groups for spec in group.specs)
-        or "PrefixLM" in str(vllm_config.scheduler_config.scheduler_cls)
+    return all(group.is_causal for group in groups) and not (
+        "PrefixLM" in str(vllm_config.scheduler_config.scheduler_cls)
         or vllm_config.attention_config.use_non_causal
         or model.is_diffusion
+        # Only the configs of some models have this key.
         or not getattr(model.hf_text_config, "is_causal", True)
     )
 

@@ -1,12 +1,14 @@
 """The class that vLLM makes, once in its scheduler and once in each worker."""
 
+import weakref
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
-from kvrack import connect
-from kvrack._engines import find_server
-from kvrack.vllm import _compat
+from kvrack import _logs
+from kvrack._server import Server
+from kvrack.vllm import _compat, _metrics, _version
+from kvrack.vllm._log import log
 from kvrack.vllm._scheduler import SchedulerHooks
 from kvrack.vllm._settings import Settings, geometry
 from kvrack.vllm._worker import WorkerHooks
@@ -17,11 +19,14 @@ class KvrackConnector(SchedulerHooks, WorkerHooks, KVConnectorBase_V1, SupportsH
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        _logs.send_to(log)
         self._settings = Settings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        self._groups = _compat.groups(kv_cache_config)
-        self._geometry = geometry(vllm_config, self._groups, self._settings)
-        self._socket = find_server(self._settings.socket, self._settings.config)
-        self._store = connect(self._socket)
+        with _version.checked():
+            self._groups = _compat.groups(vllm_config, kv_cache_config)
+            self._geometry = geometry(vllm_config, self._groups, self._settings)
+        self._server = Server(self._settings.socket, self._settings.config)
+        # An engine that is dropped with no shutdown must not keep its server alive.
+        weakref.finalize(self, self._server.stop_watching)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -32,6 +37,14 @@ class KvrackConnector(SchedulerHooks, WorkerHooks, KVConnectorBase_V1, SupportsH
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
         return True
 
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> _metrics.LoadedTokens:
+        return _metrics.LoadedTokens(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any) -> _metrics.PrometheusCounter:
+        return _metrics.PrometheusCounter(*args)
+
     def shutdown(self) -> None:
         self.unregister_kv_caches()
-        self._store.close()
+        self._server.close()

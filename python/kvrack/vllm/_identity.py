@@ -8,7 +8,7 @@ import torch
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 
-from kvrack._engines import chosen, digest, portable, weights
+from kvrack._engines import chosen, digest, hub_name, portable
 from kvrack.vllm import _compat
 
 # Their frequencies depend on the longest sequence that the engine is set up for.
@@ -25,18 +25,22 @@ _MULTIMODAL = (
 
 def model_name(vllm_config: Any) -> str:
     """The first name that the model is served under."""
-    return str(vllm_config.model_config.served_model_name)
+    return hub_name(str(vllm_config.model_config.served_model_name))
 
 
 def engine_fields(vllm_config: Any, revision: str) -> dict[str, str]:
+    """The ranks add what only they know, such as the weights."""
     model, cache = vllm_config.model_config, vllm_config.cache_config
     lora = vllm_config.lora_config
     fields = {
         "revision": revision,
         "engine": f"vllm {vllm.__version__}",
         "dtype": f"{model.dtype} with {cache.cache_dtype} KV".removeprefix("torch."),
-        **_model_fields(model, vllm_config.load_config, revision),
+        "worker": str(vllm_config.parallel_config.worker_cls).rpartition(".")[2],
+        **_model_fields(model),
     }
+    if vllm_config.quant_config is not None:
+        fields["quantization"] += " " + digest(_scalars(vars(vllm_config.quant_config)))
     if model.multimodal_config is not None:
         fields["multimodal"] = digest(chosen(model.multimodal_config, *_MULTIMODAL))
     if lora is not None:
@@ -46,8 +50,7 @@ def engine_fields(vllm_config: Any, revision: str) -> dict[str, str]:
     if (speculative := vllm_config.speculative_config) is not None:
         draft = speculative.draft_model_config
         if draft is not None and draft is not model:
-            described = _model_fields(draft, vllm_config.load_config, revision)
-            fields["draft"] = f"{speculative.method} {digest(described)}"
+            fields["draft"] = f"{speculative.method} {digest(_model_fields(draft))}"
     return fields
 
 
@@ -80,11 +83,10 @@ def merged(ranks: list[dict[str, str]]) -> dict[str, str]:
     }
 
 
-def _model_fields(model: Any, load: Any, revision: str) -> dict[str, str]:
+def _model_fields(model: Any) -> dict[str, str]:
     config = json.dumps(portable(model.hf_config.to_dict()), sort_keys=True, default=repr)
     names = ("model_impl", "disable_sliding_window", "quantization_config")
     fields = {
-        "weights": _weights(model, load, revision),
         "config": digest([config, chosen(model, *names)]),
         "quantization": model.quantization or "",
     }
@@ -93,8 +95,6 @@ def _model_fields(model: Any, load: Any, revision: str) -> dict[str, str]:
     return fields
 
 
-def _weights(model: Any, load: Any, revision: str) -> str:
-    if load.load_format == "dummy":
-        return f"dummy {model.seed}"
-    source = model.model_weights or model.model
-    return weights(source, model.revision, load.download_dir, revision, "kv_connector_extra_config")
+def _scalars(settings: dict[str, Any]) -> dict[str, Any]:
+    """Some quantized checkpoints have their settings in a file beside the model's config."""
+    return {name: value for name, value in settings.items() if isinstance(value, str | int | float)}

@@ -1,38 +1,64 @@
-"""What vLLM carries between the scheduler and the workers for the connector."""
+"""What goes between the scheduler and the workers for the connector."""
 
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
 
+Replaced = tuple[int, str | None]
+"""The number of an adapter that a worker has read again, and the hash of its new content."""
 
-@dataclass
-class Greeting(KVConnectorHandshakeMetadata):
-    """From each worker at start: what only it knows."""
+
+class Location(NamedTuple):
+    """Where a process runs, and which server it has joined."""
 
     host_name: str
     boot_id: str
     """The same in all containers of a host."""
     server: tuple[int, int]
     """The device and inode of its socket, whose path may differ between containers."""
+
+    @classmethod
+    def here(cls, socket: str) -> Self:
+        boot_id = Path("/proc/sys/kernel/random/boot_id")
+        name, stat = platform.node(), os.stat(socket)
+        boot = boot_id.read_text() if boot_id.exists() else name
+        return cls(name, boot, (stat.st_dev, stat.st_ino))
+
+
+class Greeting(NamedTuple):
+    """From each worker at start: what only it knows."""
+
+    location: Location
+    has_started_server: bool
     fields: dict[str, str]
     """Its share of the engine's identity."""
     replicated: list[bool]
     """For each group, whether all of its layers here are. The scheduler sees only one layer."""
+    kv_bytes: int
 
-    @classmethod
-    def here(cls, socket: str, fields: dict[str, str], replicated: list[bool]) -> Self:
-        boot_id = Path("/proc/sys/kernel/random/boot_id")
-        name, stat = platform.node(), os.stat(socket)
-        boot = boot_id.read_text() if boot_id.exists() else name
-        return cls(name, boot, (stat.st_dev, stat.st_ino), fields, replicated)
+
+class RankState(NamedTuple):
+    """From each worker at start, and whenever its weights may have changed."""
+
+    weights: str
+    drafts: list[str]
+    is_known: bool
+    """If not, the fingerprints are random."""
+    is_spoiled: bool
+    """Since the last state, its pages were given up or were computed with unreported weights."""
+    replaced: list[Replaced]
+
+
+class AdapterReply(NamedTuple):
+    content: str | None
+    replaced: list[Replaced]
 
 
 @dataclass
@@ -46,9 +72,17 @@ class Step(KVConnectorMetadata):
 
 @dataclass
 class Reports(KVConnectorWorkerMetadata):
-    """From the workers: the jobs that have ended, once for each rank, and if they are complete."""
+    """From the workers, after a step."""
 
-    jobs: list[tuple[int, bool]]
+    jobs: list[tuple[int, bool]] = field(default_factory=list)
+    """Those that have ended, once for each rank, and if they are complete."""
+    dropped_adapters: set[int] = field(default_factory=set)
+    is_suspended: bool = False
+    """A worker fails every job until the scheduler asks for its state."""
 
     def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.jobs + other.jobs)
+        return Reports(
+            self.jobs + other.jobs,
+            self.dropped_adapters | other.dropped_adapters,
+            self.is_suspended or other.is_suspended,
+        )

@@ -1,80 +1,94 @@
 """The connector's hooks in vLLM's scheduler."""
 
-import logging
 from collections import Counter
 from typing import Any
 
-from kvrack import Error, Store, _native
-from kvrack.vllm import _compat, _identity
-from kvrack.vllm._messages import Greeting, Step
-from kvrack.vllm._prompts import Prompts
-from kvrack.vllm._settings import Settings, geometry, several_hosts, several_servers
-
-# vLLM shows only the loggers under its own.
-_log = logging.getLogger("vllm.kvrack")
+from kvrack import Error, _native
+from kvrack._server import Server
+from kvrack.vllm import _compat, _identity, _metrics, _start, _version
+from kvrack.vllm._adapters import Adapters
+from kvrack.vllm._core import Core
+from kvrack.vllm._log import log
+from kvrack.vllm._media import Media
+from kvrack.vllm._messages import RankState, Step
+from kvrack.vllm._namespace import Namespace
+from kvrack.vllm._prompts import Prompts, Terms
+from kvrack.vllm._reset import Resets
+from kvrack.vllm._settings import Settings, geometry, may_reuse_prefixes
 
 
 class SchedulerHooks:
     """Translates vLLM's requests and steps for the native scheduler, which decides."""
 
     _vllm_config: Any
-    _kv_cache_manager: Any
     _settings: Settings
     _groups: list[_compat.Group]
     _geometry: _native.Geometry
-    _socket: str
-    _store: Store
+    _server: Server
 
-    def set_xfer_handshake_metadata_pp_aware(
-        self, metadata: dict[tuple[int, int], Greeting]
-    ) -> None:
-        """vLLM calls this once, before any request. Only now is the identity complete."""
-        config, ranks = self._vllm_config, [metadata[rank] for rank in sorted(metadata)]
-        everyone = [Greeting.here(self._socket, {}, []), *ranks]
-        hosts = {process.boot_id: process.host_name for process in everyone}
-        if len(hosts) > 1:
-            raise several_hosts(" and ".join(hosts.values()))
-        if len({tuple(process.server) for process in everyone}) > 1:
-            raise several_servers()
+    _loaded: _metrics.LoadedTokens | None = None
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        """vLLM calls this once, when its workers are ready. Only now is the identity complete."""
+        self._kv_cache_manager = kv_cache_manager
+        self._requests: dict[str, Any] = {}
+        self._terms: dict[str, Terms] = {}
+        """What each request was described with, unless it must arrive again."""
+        self._held: Counter[int] = Counter()
+        self._computed: dict[str, int] = {}
+        self._doubtful_hashes: set[bytes] = set()
+        self._supplies: list[_metrics.Supply] = []
+        with _version.checked():
+            self._core = Core.starting()
+            self._adapters = Adapters(self._core)
+            self._media = Media(self._core, self._settings.cache_media)
+            self._resets = Resets(self._core, self._release_saves, self._note_reset)
+            self._greet_ranks()
+
+    def _greet_ranks(self) -> None:
+        config, replies = self._vllm_config, self._core.ask_ranks("greet")
+        ranks, states = [greeting for greeting, _ in replies], [state for _, state in replies]
+        _start.check_one_server(self._server, ranks)
         groups = [
             group._replace(is_replicated=all(rank.replicated[number] for rank in ranks))
             for number, group in enumerate(self._groups)
         ]
         self._geometry = geometry(config, groups, self._settings)
-        model = _identity.model_name(config)
+        self._model, chunk_tokens = _identity.model_name(config), self._geometry.chunk_tokens
         fields = _identity.engine_fields(config, self._settings.revision)
         fields |= _identity.merged([rank.fields for rank in ranks])
-        self._scheduler = _native.Scheduler(self._store, self._geometry, model, fields)
-        self._prompts = Prompts(config, self._geometry.chunk_tokens, self._settings.cache_media)
-        self._requests: dict[str, Any] = {}
-        self._held: Counter[int] = Counter()
-        self._computed: dict[str, int] = {}
-        self._doubtful_hashes: set[bytes] = set()
-        if config.weight_transfer_config is not None:
-            # Its weights will not stay those of the files.
-            self._scheduler.reset()
-        _log.info("kvrack caches %s in chunks of %d tokens", model, self._geometry.chunk_tokens)
-        if config.kv_transfer_config.kv_load_failure_policy != "recompute":
-            _log.warning(
-                "A request will fail if kvrack loses a chunk while loading it; "
-                'add "kv_load_failure_policy": "recompute" to --kv-transfer-config'
-            )
+        self._namespace = Namespace(fields, states, config.cache_config.enable_prefix_caching)
+        self._scheduler = _native.Scheduler(
+            self._server.store, self._geometry, self._model, self._namespace.fields
+        )
+        is_enabled = may_reuse_prefixes(config, self._settings)
+        self._prompts = Prompts(config, chunk_tokens, is_enabled)
+
+        self._server.is_new |= any(rank.has_started_server for rank in ranks)
+        self._server.watch(log)
+        if is_enabled:
+            log.info("kvrack caches %s in chunks of %d tokens", self._model, chunk_tokens)
+            _start.warn_of_small_tiers(config, self._server, ranks)
+        else:
+            log.warning("vLLM cannot reuse prefixes with this engine, so kvrack caches nothing")
 
     def on_new_request(self, request: Any) -> None:
+        """Starts the lookup early. With an adapter it waits for its turn, to read that then."""
         self._requests[request.request_id] = request
-        try:
-            self._scheduler.arrive(request.request_id, self._prompts.describe(request))
-        except Error as error:
-            _log.warning("Request %s passes kvrack by: %s", request.request_id, error)
+        if request.lora_request is None:
+            self._admit(request)
+        else:
             self._scheduler.arrive(request.request_id, None)
-        self._apply_pins()
+            self._apply_pins()
 
     def may_load_async(self, request: Any) -> bool:
-        return self._scheduler.tokens(request.request_id) is not None
+        return bool(self._prompts.loads)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
+        self._check_weights()
+        self._admit(request)
         self._tell_tokens(request)
         if self._doubtful_hashes and not self._doubtful_hashes.isdisjoint(request.block_hashes):
             self._scheduler.stop_storing(request.request_id)
@@ -84,9 +98,20 @@ class SchedulerHooks:
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         tables = blocks.get_block_ids() if num_external_tokens else ()
-        self._scheduler.allocated(request.request_id, num_external_tokens, tables)
+        self._supplies = self._scheduler.allocated(request.request_id, num_external_tokens, tables)
+        self._namespace.note_kv()
+        if num_external_tokens:
+            self._resets.note_load(request)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
+        """vLLM asks this right after it has allocated the request's blocks."""
+        return _metrics.hit_sources(self._supplies)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
+        if scheduler_output.total_num_scheduled_tokens:
+            self._check_weights()
+            self._namespace.note_kv()
+        self._resets.note_step()
         if self._vllm_config.scheduler_config.policy == "priority":
             for request_id in scheduler_output.preempted_req_ids or ():
                 self._doubt(request_id)
@@ -107,14 +132,24 @@ class SchedulerHooks:
         return Step(self._scheduler.take_plan(), not scheduler_output.total_num_scheduled_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if (reports := connector_output.kv_connector_worker_meta) is not None:
-            self._scheduler.reported(reports.jobs)
-            self._apply_pins()
+        if (reports := connector_output.kv_connector_worker_meta) is None:
+            return
+        self._core.is_suspect |= reports.is_suspended
+        self._adapters.note_dropped(reports.dropped_adapters)
+        for tier, _, _, tokens in self._scheduler.reported(reports.jobs):
+            more = _metrics.LoadedTokens({tier: tokens})
+            self._loaded = more if self._loaded is None else self._loaded.aggregate(more)
+        self._apply_pins()
+
+    def get_kv_connector_stats(self) -> _metrics.LoadedTokens | None:
+        loaded, self._loaded = self._loaded, None
+        return loaded
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         """Never delays the free: saves hold their own blocks, and vLLM itself waits for a load."""
         self._requests.pop(request.request_id, None)
         self._computed.pop(request.request_id, None)
+        self._terms.pop(request.request_id, None)
         self._scheduler.finish(request.request_id)
         self._apply_pins()
         return False, None
@@ -131,8 +166,58 @@ class SchedulerHooks:
         return self._scheduler.holds_blocks()
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        """A sleep or a pause resets the connector too, in case the weights are about to change."""
+        if not self._core.is_pausing:
+            self._namespace.leave_chunks_behind()
+            self._rename()
         return True
+
+    def _check_weights(self) -> None:
+        """It runs only before work is scheduled, so never while the weights are asleep."""
+        if not self._core.is_suspect:
+            return
+        self._core.is_suspect = False
+        states: list[RankState] = self._core.ask_ranks("state")
+        self._adapters.forget_held()
+        self._adapters.note_replaced(each for state in states for each in state.replaced)
+        if self._namespace.update(states):
+            self._media.note_new_weights()
+            self._rename()
+
+    def _rename(self) -> None:
+        """Requests that hold KV pass the cache by from now on. The others arrive again."""
+        self._scheduler.rename(self._model, self._namespace.fields)
+        self._terms.clear()
+
+    def _release_saves(self) -> None:
+        self._scheduler.release_saves()
+        self._apply_pins()
+
+    def _note_reset(self) -> None:
+        self._namespace.note_reset()
+        self._adapters.note_reset()
+        self._doubtful_hashes.clear()
+        self._terms.clear()
+
+    def _current_terms(self, request: Any) -> Terms:
+        adapter, may_store = (
+            self._adapters.identify(request) if request.lora_request else ("", True)
+        )
+        media = self._media.contents(request)
+        return Terms(adapter, media, may_store and self._namespace.may_store)
+
+    def _admit(self, request: Any) -> None:
+        """Describes a request that has no blocks, unless its description still holds."""
+        terms = self._current_terms(request)
+        if self._terms.get(request.request_id) == terms:
+            return
+        self._terms[request.request_id] = terms
+        try:
+            self._scheduler.arrive(request.request_id, self._prompts.describe(request, terms))
+        except Error as error:
+            log.warning("Request %s passes kvrack by: %s", request.request_id, error)
+            self._scheduler.arrive(request.request_id, None)
+        self._apply_pins()
 
     def _doubt(self, request_id: str) -> None:
         """By priority, vLLM may preempt a request whose new blocks are cached but not computed.
@@ -147,7 +232,7 @@ class SchedulerHooks:
 
     def _prepare_save(self, request: Any) -> bool:
         """False if the request can be stored no more."""
-        if self._prompts.adapter(request) is None:
+        if self._terms.get(request.request_id) != self._current_terms(request):
             self._scheduler.stop_storing(request.request_id)
             return False
         self._tell_tokens(request)

@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 from kvrack import ConfigError, Store, _native
 from kvrack._engines import lack_of_room, refusal
 from kvrack.vllm import _compat
+from kvrack.vllm._plugin import PREFIX_CACHING_DECLINED
 
 _TYPES = {
     "socket": str,
@@ -32,10 +33,13 @@ class Settings:
     chunk_tokens: int | None = None
     threads: int = min(4, len(os.sched_getaffinity(0)))
     kernel_threshold: int | None = None
-    cache_media: bool = False
+    cache_media: bool = True
+    is_prefix_caching_declined: bool = False
 
     @classmethod
     def read(cls, extra: dict[str, Any]) -> Self:
+        extra = dict(extra)
+        is_declined = extra.pop(PREFIX_CACHING_DECLINED, False)
         for key, value in extra.items():
             wanted = _TYPES.get(key)
             if wanted is None:
@@ -44,7 +48,7 @@ class Settings:
                 raise _mistake(f"{key} is {value!r}; give {_WANTED[wanted]}")
         if "socket" in extra and "config" in extra:
             raise _mistake("give socket to join a running server, or config to start one, not both")
-        return cls(**extra)
+        return cls(**extra, is_prefix_caching_declined=is_declined)
 
 
 def geometry(vllm_config: Any, groups: list[_compat.Group], settings: Settings) -> _native.Geometry:
@@ -93,7 +97,7 @@ def _check_group(vllm_config: Any, group: _compat.Group) -> None:
             "vLLM hands off recurrent state only in the cache mode align; give "
             "--enable-prefix-caching, which selects it (with MLA, that needs a CPU with AMX)"
         )
-    if any(getattr(spec, "num_prefill_checkpoint_blocks", 0) for spec in group.specs):
+    if group.has_prefill_checkpoints and not _is_qwens_recurrence(group):
         raise refusal(
             "its recurrent layers save their state within a prefill step, as Mamba2 does, "
             "which has not been shown to be exact"
@@ -114,6 +118,24 @@ def _check_group(vllm_config: Any, group: _compat.Group) -> None:
             f"{drafts.method} drafts are not supported with {group.kind} layers; "
             "leave out --speculative-config"
         )
+
+
+def _is_qwens_recurrence(group: _compat.Group) -> bool:
+    """Hits on its checkpoints are tested. Other models' layers use the same backend."""
+    is_gated_delta = all(spec.mamba_type.name == "GDN_ATTN" for spec in group.specs)
+    return is_gated_delta and group.classes <= {"QwenGatedDeltaNetAttention"}
+
+
+def may_reuse_prefixes(vllm_config: Any, settings: Settings) -> bool:
+    """False where vLLM has ruled its own prefix cache out, as it does for mean pooling.
+
+    An operator who turns that cache off still wants kvrack's.
+    """
+    model = vllm_config.model_config
+    if model.pooler_config is not None and not model.is_prefix_caching_supported:
+        return False
+    is_declined = settings.is_prefix_caching_declined and model.is_prefix_caching_supported
+    return bool(vllm_config.cache_config.enable_prefix_caching or is_declined)
 
 
 def check_room(store: Store, chunk_bytes: int, chunk_tokens: int) -> None:

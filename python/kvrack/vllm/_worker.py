@@ -1,17 +1,18 @@
 """The connector's hooks in each of vLLM's workers."""
 
-import logging
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
-from kvrack import Store, _native
+from kvrack import _native
+from kvrack._engines import refusal
+from kvrack._server import Server
 from kvrack.vllm import _compat, _identity
-from kvrack.vllm._messages import Greeting, Reports, Step
+from kvrack.vllm._log import log
+from kvrack.vllm._messages import Greeting, Location, Reports, Step
+from kvrack.vllm._rank import Rank
 from kvrack.vllm._settings import Settings, check_room
-
-_log = logging.getLogger("vllm.kvrack")
 
 # A step with nothing to compute waits this long for a job, so that the engine does not spin.
 _IDLE_MILLISECONDS = 2
@@ -27,14 +28,18 @@ class WorkerHooks:
     _settings: Settings
     _groups: list[_compat.Group]
     _geometry: _native.Geometry
-    _socket: str
-    _store: Store
+    _server: Server
 
     _worker: _native.Worker | None = None
-    _reports: Reports | None = None
     _is_idle = False
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._rank = Rank.current()
+        if self._rank.connector not in (None, self):
+            raise refusal(
+                "it names KvrackConnector twice; name it once, with more tiers if need be"
+            )
+        self._rank.connector, self._reports = self, Reports()
         tensor, pipeline = get_tp_group(), get_pp_group()
         rank = pipeline.rank_in_group * tensor.world_size + tensor.rank_in_group
         # A layer that shares another's KV is listed with that one's tensor.
@@ -44,18 +49,26 @@ class WorkerHooks:
         ]
         blocks = self._kv_cache_config.num_blocks
         copying = self._settings.threads, self._settings.kernel_threshold
-        self._worker = _native.Worker(self._store, self._geometry, rank, groups, blocks, *copying)
-        check_room(self._store, self._worker.chunk_bytes, self._geometry.chunk_tokens)
+        store = self._server.store
+        self._worker = _native.Worker(store, self._geometry, rank, groups, blocks, *copying)
+        check_room(store, self._worker.chunk_bytes, self._geometry.chunk_tokens)
+        # The groups lie in the same memory, and take turns with its blocks.
+        self._kv_bytes: int = max(sum(layer.nbytes for layer in layers) for layers in groups)
 
-    def get_handshake_metadata(self) -> Greeting:
-        layouts = self._registered.layouts
-        fields = _identity.rank_fields(self._vllm_config, self._groups, layouts)
-        return Greeting.here(self._socket, fields, [group.is_replicated for group in self._groups])
+    def greeting(self) -> Greeting:
+        return Greeting(
+            location=Location.here(self._server.socket),
+            has_started_server=self._server.is_new,
+            fields=_identity.rank_fields(self._vllm_config, self._groups, self._registered.layouts),
+            replicated=[group.is_replicated for group in self._groups],
+            kv_bytes=self._kv_bytes,
+        )
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """On a GPU, loads follow the current stream, where earlier steps may use their blocks."""
         if (step := self._connector_metadata) is not None:
             self._is_idle = step.is_idle
+            self._check_step()
             self._registered.begin(step.plan)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
@@ -66,29 +79,35 @@ class WorkerHooks:
 
     def wait_for_save(self) -> None:
         """On a GPU the forward pass is only queued by now, so saves follow the current stream."""
+        self._check_step()
         self._registered.computed()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         results = KVConnectorTransferResults()
         finished = self._registered.poll(_IDLE_MILLISECONDS if self._is_idle else 0)
         for job, complete, request_id in finished:
-            self._reports = self._reports or Reports([])
             self._reports.jobs.append((job, complete))
             if request_id is not None:
                 results.finished_recving.add(request_id)
                 if not complete:
-                    _log.info("kvrack's load for request %s was cut short", request_id)
+                    log.info("kvrack's load for request %s was cut short", request_id)
                     results.failed_recving.add(request_id)
+        self._reports.dropped_adapters |= self._rank.adapters.take_dropped(finished_req_ids)
         return results
 
     def build_connector_worker_meta(self) -> Reports | None:
-        reports, self._reports = self._reports, None
-        return reports
+        reports, self._reports = self._reports, Reports()
+        return None if reports == self._reports else reports
 
     def unregister_kv_caches(self) -> None:
         """The memory is about to go, so the saves that still read it end first."""
         if self._worker is not None:
             self._worker.settle(_SETTLE_MILLISECONDS)
+
+    def _check_step(self) -> None:
+        is_suspended = not self._rank.check_step(self._is_idle)
+        self._reports.is_suspended |= is_suspended
+        self._registered.set_suspended(is_suspended)
 
     @property
     def _registered(self) -> _native.Worker:

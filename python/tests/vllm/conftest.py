@@ -3,7 +3,14 @@
 import contextlib
 
 import pytest
-from engines import ENVIRONMENT, Process
+from engines import ENVIRONMENT, IS_NEWEST, Process
+
+
+def pytest_collection_modifyitems(config, items):
+    """The newest vLLM is slow without a GPU, so only the tests that are marked for it run there."""
+    if IS_NEWEST:
+        config.hook.pytest_deselected(items=[it for it in items if "newest" not in it.keywords])
+        items[:] = [item for item in items if "newest" in item.keywords]
 
 
 @pytest.fixture(scope="session")
@@ -19,19 +26,29 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def engine(models, home):
-    """Starts an engine. `extra` is the connector's settings, or a server to join."""
+    """Starts an engine. `extra` is the connector's settings, or a server to join.
+
+    `beside` gives the children of a `MultiConnector`, from kvrack's own config. `before` runs in
+    the engine's process before vLLM starts.
+    """
     with contextlib.ExitStack() as running:
 
-        def engine(extra, model="llama", policy="recompute", **options):
+        def engine(extra, model="llama", beside=None, before=None, module=None, **options):
             transfer = {
                 "kv_connector": "KvrackConnector",
+                "kv_connector_module_path": module,
                 "kv_role": "kv_both",
-                "kv_load_failure_policy": policy,
                 "kv_connector_extra_config": (
                     {"socket": str(extra.socket)} if hasattr(extra, "socket") else extra
                 ),
             }
+            if beside is not None:
+                children = {"connectors": beside(transfer)}
+                multi = {"kv_connector": "MultiConnector", "kv_connector_extra_config": children}
+                transfer = transfer | multi | {"kv_buffer_device": "cpu"}
             process = running.enter_context(contextlib.closing(Process()))
+            if before is not None:
+                process.run(before)
             process.start(models / model, None if extra is None else transfer, **options)
             return process
 

@@ -1,5 +1,6 @@
 """Real vLLM engines, each in a process that is forked from one that has imported vLLM."""
 
+import importlib.metadata
 import multiprocessing
 import os
 import random
@@ -7,6 +8,9 @@ import signal
 import traceback
 
 import inside
+
+# scripts/test runs this folder a second time, with scripts/newest-vllm's folder on the path.
+IS_NEWEST = not importlib.metadata.version("vllm").startswith("0.32.")
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -21,11 +25,16 @@ ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
     # Logprobs are the same, bit for bit, only with the same number of threads.
     "OMP_NUM_THREADS": "1",
+    "TRITON_INTERPRET": str(int(IS_NEWEST)),
+    "UCX_NET_DEVICES": "lo",
+    "UCX_TLS": "tcp,self",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
 }
 PRELOADED = [
     "vllm.entrypoints.llm",
     "vllm.model_executor.models.gemma3",
     "vllm.model_executor.models.llama",
+    "vllm.model_executor.models.llava",
     "vllm.model_executor.models.qwen3_5",
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.attention.backends.cpu_attn",
@@ -49,7 +58,10 @@ class Failed(Exception):
 
 
 class Process:
-    """Calls functions of `inside` in a process of their own: `process.name(...)`."""
+    """Calls functions in a process of its own.
+
+    `process.name(...)` calls one of `inside`, and `process.run(function, ...)` any other.
+    """
 
     def __init__(self):
         self._pipe, theirs = CONTEXT.Pipe()

@@ -3,7 +3,6 @@
 import collections
 import copy
 import dataclasses
-import json
 import logging
 import multiprocessing
 import os
@@ -12,20 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-SHAPE = {
-    "vocab_size": 1024,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "initializer_range": 0.1,
-    "num_hidden_layers": 2,
-}
 BLOCK = 128
 
 llm = None
-warnings = []
+records = []
 
 
 class Answer(NamedTuple):
@@ -34,41 +23,9 @@ class Answer(NamedTuple):
 
 
 def make_models(folder):
-    """Two Llamas that differ only in their weights, two adapters, and two hybrid models."""
-    import torch
-    from safetensors.torch import save_file
-    from transformers import AutoModelForCausalLM, Gemma3TextConfig, LlamaConfig, Qwen3_5TextConfig
+    import models
 
-    deeper = SHAPE | {"num_hidden_layers": 4}
-    configs = {
-        "llama": LlamaConfig(**SHAPE),
-        "retrained": LlamaConfig(**SHAPE),
-        "window": Gemma3TextConfig(
-            **deeper,
-            layer_types=["sliding_attention", "full_attention"] * 2,
-            sliding_window=256,
-            query_pre_attn_scalar=64,
-        ),
-        "recurrent": Qwen3_5TextConfig(
-            **deeper,
-            layer_types=["linear_attention", "full_attention"] * 2,
-            linear_key_head_dim=128,
-            linear_value_head_dim=128,
-            linear_num_key_heads=2,
-            linear_num_value_heads=2,
-        ),
-    }
-    torch.manual_seed(0)
-    for name, config in configs.items():
-        AutoModelForCausalLM.from_config(config).to(torch.bfloat16).save_pretrained(folder / name)
-    for name in ("adapter-a", "adapter-b"):
-        (folder / name).mkdir()
-        config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
-        (folder / name / "adapter_config.json").write_text(json.dumps(config))
-        module = "base_model.model.model.layers.0.self_attn.v_proj"
-        shapes = {f"{module}.lora_A.weight": (8, 128), f"{module}.lora_B.weight": (128, 8)}
-        weights = {key: torch.randn(shape) / 8 for key, shape in shapes.items()}
-        save_file(weights, folder / name / "adapter_model.safetensors")
+    models.make(folder)
 
 
 def start(model, transfer, blocks=64, **options):
@@ -76,16 +33,18 @@ def start(model, transfer, blocks=64, **options):
     from vllm import LLM, ModelRegistry
     from vllm.model_executor.models.gemma3 import Gemma3ForCausalLM
     from vllm.model_executor.models.llama import LlamaForCausalLM
+    from vllm.model_executor.models.llava import LlavaForConditionalGeneration
     from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
     from vllm.v1.executor import multiproc_executor
 
     # On the CPU vLLM insists on spawning its workers, and each would import it again.
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
     # Given a class, vLLM starts no process to inspect it.
-    for architecture in (LlamaForCausalLM, Gemma3ForCausalLM, Qwen3_5ForCausalLM):
+    classes = LlamaForCausalLM, Gemma3ForCausalLM, Qwen3_5ForCausalLM, LlavaForConditionalGeneration
+    for architecture in classes:
         ModelRegistry.register_model(architecture.__name__, architecture)
     # vLLM sets up its loggers anew as it starts, which drops their handlers but not their filters.
-    logging.getLogger("vllm.kvrack").addFilter(_note_warning)
+    logging.getLogger("vllm.kvrack").addFilter(_note_record)
     defaults = {
         "served_model_name": "tiny",
         "skip_tokenizer_init": True,
@@ -100,15 +59,20 @@ def start(model, transfer, blocks=64, **options):
     llm.collective_rpc(_allocate_stage_inputs)
 
 
-def _note_warning(record):
-    if record.levelno >= logging.WARNING:
-        warnings.append(record.getMessage())
+def _note_record(record):
+    records.append((record.levelno, record.getMessage()))
     return True
+
+
+def run(function, *args, **kwargs):
+    return function(*args, **kwargs)
 
 
 def _allocate_stage_inputs(worker):
     """vLLM does this in its warm-up, which it skips on the CPU in eager mode."""
     runner = worker.model_runner
+    if worker.vllm_config.parallel_config.pipeline_parallel_size == 1:
+        return
     make = runner.get_model().make_empty_intermediate_tensors
     runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
 
@@ -118,34 +82,50 @@ def shut_down():
         llm.llm_engine.engine_core.shutdown()
 
 
-def logged():
-    return warnings
+def logged(level=logging.WARNING):
+    return [message for its_level, message in records if its_level >= level]
 
 
-def _scheduler():
-    return llm.llm_engine.engine_core.engine_core.scheduler
+def runs_as_on_a_gpu():
+    """Whether the engine has the V2 model runner and asynchronous scheduling."""
+    runners = llm.collective_rpc(_runner_modules)
+    is_v2 = all("vllm.v1.worker.gpu.model_runner" in modules for modules in runners)
+    return is_v2 and type(vllm_scheduler()).__name__ == "AsyncScheduler"
 
 
-def _layers():
+def _runner_modules(worker):
+    return [kind.__module__ for kind in type(worker.model_runner).__mro__]
+
+
+def vllm_scheduler():
+    return vllm_core().scheduler
+
+
+def vllm_core():
+    return llm.llm_engine.engine_core.engine_core
+
+
+def kv_layers():
     return llm.llm_engine.model_executor.driver_worker.model_runner.kv_caches
 
 
-def _sampling(tokens=4, store=True, **options):
+def greedy(tokens=4, store=True, params=None, **options):
     from vllm import SamplingParams
 
-    extra = None if store else {"kv_transfer_params": {"kvrack_store": False}}
+    params = params if store else {"kvrack_store": False}
+    extra = params and {"kv_transfer_params": params}
     options |= {"max_tokens": tokens, "logprobs": 5, "extra_args": extra}
     return SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **options)
 
 
-def _answer(output):
+def answer_of(output):
     assert output.outputs[0].finish_reason == "length"
     steps = output.outputs[0].logprobs
     logprobs = [{token: entry.logprob for token, entry in step.items()} for step in steps]
     return Answer(output.num_cached_tokens, logprobs)
 
 
-def ask(prompt, salt=None, adapter=None, **sampling):
+def ask(prompt, salt=None, adapter=None, is_inplace=False, **sampling):
     """`prompt` is tokens, or an array of embeddings. `adapter` is a number and a folder."""
     import torch
     from vllm.lora.request import LoRARequest
@@ -155,41 +135,35 @@ def ask(prompt, salt=None, adapter=None, **sampling):
     else:
         request = {"prompt_embeds": torch.from_numpy(prompt).to(torch.bfloat16)}
     request |= {"cache_salt": salt} if salt else {}
-    lora = adapter and LoRARequest(f"adapter {adapter[0]}", adapter[0], str(adapter[1]))
-    [output] = llm.generate(request, _sampling(**sampling), lora_request=lora, use_tqdm=False)
-    return _answer(output)
+    number, path = adapter or (0, "")
+    lora = adapter and LoRARequest(f"adapter {number}", number, str(path), load_inplace=is_inplace)
+    [output] = llm.generate(request, greedy(**sampling), lora_request=lora, use_tqdm=False)
+    return answer_of(output)
 
 
 def ask_together(prompts, **sampling):
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-    return list(map(_answer, llm.generate(requests, _sampling(**sampling), use_tqdm=False)))
+    return list(map(answer_of, llm.generate(requests, greedy(**sampling), use_tqdm=False)))
 
 
 def finish_saves():
     """Waits for the saves under way, as the workers do before they sleep."""
-    llm.collective_rpc(_finish_saves)
-
-
-def _finish_saves(worker):
-    from vllm.distributed.kv_transfer import get_kv_transfer_group
-
-    get_kv_transfer_group().unregister_kv_caches()
+    vllm_core().model_executor.collective_rpc("kvrack_call", args=("settle",))
 
 
 def forget(reset_connector=False):
-    """Empties vLLM's own cache. That works only if the connector holds no block."""
-    finish_saves()
+    """Empties vLLM's own cache. The saves under way end first."""
     assert llm.reset_prefix_cache(reset_connector=reset_connector)
 
 
 def spoil_kv():
-    for layer in _layers():
+    for layer in kv_layers():
         layer.neg_()
 
 
 def _tensors(group):
     """Those of a group's layers, each indexed by block."""
-    scheduler = _scheduler()
+    scheduler = vllm_scheduler()
     layers = scheduler.vllm_config.compilation_config.static_forward_context
     for name in scheduler.kv_cache_config.kv_cache_groups[group].layer_names:
         cache = layers[name].kv_cache
@@ -201,21 +175,24 @@ def _pages(request):
     """The bytes of each full block, by its group and the tokens up to its end."""
     import torch
 
-    scheduler, computed = _scheduler(), request.num_computed_tokens
+    scheduler, computed = vllm_scheduler(), request.num_computed_tokens
     for group, table in enumerate(scheduler.kv_cache_manager.get_block_ids(request.request_id)):
-        spec = scheduler.kv_cache_config.kv_cache_groups[group].kv_cache_spec
-        for end, block in zip(
-            range(spec.block_size, computed + 1, spec.block_size), table, strict=False
-        ):
+        described = scheduler.connector._groups[group]
+        ends = range(described.block_tokens, computed + 1, described.block_tokens)
+        for end, block in zip(ends, table, strict=False):
             # Only a recurrent group's last block is known to hold the state at its position.
-            if block and (end == computed or type(spec).__name__ != "MambaSpec"):
+            if block and (end == computed or described.kind != "recurrent"):
                 parts = [tensor[block].flatten().view(torch.uint8) for tensor in _tensors(group)]
                 yield (group, *request.all_token_ids[:end]), torch.cat(parts).numpy().tobytes()
 
 
 def ask_and_compare_pages(prompts, **sampling):
     """Holds each page that is loaded against those that were computed for the same tokens."""
-    scheduler, computed, counts = _scheduler(), collections.defaultdict(set), collections.Counter()
+    scheduler, computed, counts = (
+        vllm_scheduler(),
+        collections.defaultdict(set),
+        collections.Counter(),
+    )
     update = scheduler.update_from_output
 
     def watch(step, output):
@@ -239,12 +216,12 @@ def ask_and_compare_pages(prompts, **sampling):
 
 
 def count_groups():
-    return len(_scheduler().kv_cache_config.kv_cache_groups)
+    return len(vllm_scheduler().kv_cache_config.kv_cache_groups)
 
 
 def ask_with_a_group_zeroed(prompt, group):
     """Zeroes what the load has written for one layer group, before the request goes on."""
-    scheduler = _scheduler()
+    scheduler = vllm_scheduler()
     update = scheduler.update_from_output
 
     def zero(step, output):
@@ -269,26 +246,26 @@ def kill_during_next_load(server):
 
     def start_load_kv(context):
         del connector.start_load_kv
-        assert _scheduler().kv_holding_waiting, "the step has no load"
+        assert vllm_scheduler().kv_holding_waiting, "the step has no load"
         os.kill(server, signal.SIGSTOP)
         connector.start_load_kv(context)
         os.kill(server, signal.SIGKILL)
 
-    match = _scheduler().connector.update_state_after_alloc
+    match = vllm_scheduler().connector.update_state_after_alloc
 
     def update_state_after_alloc(request, blocks, tokens):
         if tokens:
-            del _scheduler().connector.update_state_after_alloc
+            del vllm_scheduler().connector.update_state_after_alloc
             connector.start_load_kv = start_load_kv
         match(request, blocks, tokens)
 
-    _scheduler().connector.update_state_after_alloc = update_state_after_alloc
+    vllm_scheduler().connector.update_state_after_alloc = update_state_after_alloc
 
 
 def abort_when(prompt, status):
     """Aborts a request once it has this status, and steps until the engine has let go of it."""
-    engine, scheduler = llm.llm_engine, _scheduler()
-    engine.add_request("aborted", {"prompt_token_ids": prompt}, _sampling())
+    engine, scheduler = llm.llm_engine, vllm_scheduler()
+    engine.add_request("aborted", {"prompt_token_ids": prompt}, greedy())
     [request] = scheduler.requests.values()
     while request.status.name != status:
         assert not request.is_finished()
@@ -300,7 +277,7 @@ def abort_when(prompt, status):
 
 def ask_and_watch_steps(prompt, is_preempted=False):
     """For each step: whether a save holds blocks, and whether vLLM would wait for them."""
-    connector, seen = _scheduler().connector, set()
+    connector, seen = vllm_scheduler().connector, set()
     build = connector.build_connector_meta
 
     def build_connector_meta(step):
@@ -315,47 +292,24 @@ def ask_and_watch_steps(prompt, is_preempted=False):
     return seen
 
 
-def set_variable(name, value):
-    from vllm import envs
-
-    os.environ[name] = value
-    envs.disable_envs_cache()
-
-
-def hit_with_image(prompt, start, name):
-    """The tiny models see no images, so one is added to the request as the scheduler gets it."""
-    from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-
-    connector = _scheduler().connector
-    place = PlaceholderRange(offset=start, length=100)
-
-    def on_new_request(request):
-        del connector.on_new_request
-        request.mm_features = [MultiModalFeatureSpec(None, "image", name, place)]
-        connector.on_new_request(request)
-        request.mm_features = []
-
-    forget()
-    connector.on_new_request = on_new_request
-    return ask(prompt).cached
-
-
 def mapped_segments():
     maps = Path("/proc/self/maps").read_text().splitlines()
     return sum("memfd:kvrack" in line for line in maps)
 
 
 def greet_as_if(**changes):
-    from kvrack.vllm._messages import Greeting
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    connector = _scheduler().connector
-    greeting = dataclasses.replace(Greeting.here(connector._socket, {}, []), **changes)
-    connector.set_xfer_handshake_metadata_pp_aware({(0, 0): greeting})
+    worker = get_kv_transfer_group()
+    greeting = worker.greeting()
+    elsewhere = greeting._replace(location=greeting.location._replace(**changes))
+    with mock.patch.object(worker, "greeting", return_value=elsewhere):
+        vllm_scheduler().connector._greet_ranks()
 
 
 def connect_as_if(part, name, value):
     """Makes another connector for this engine, with one of its settings changed."""
-    connector = _scheduler().connector
+    connector = vllm_scheduler().connector
     config = connector._vllm_config
     before = getattr(getattr(config, part), name)
     setattr(getattr(config, part), name, value)
@@ -376,15 +330,19 @@ def connect_on_a_gpu(is_rocm):
         mock.patch.object(worker._vllm_config.device_config, "device_type", "cuda"),
     ):
         connect_as_if("device_config", "device_type", "cuda")
-        return worker.get_handshake_metadata().fields["attention"]
+        return worker.greeting().fields["attention"]
 
 
 def native_copy_settings():
     """The threads and the kernel's threshold that the worker hands to the native module."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    with mock.patch("kvrack._native.Worker", return_value=mock.Mock(chunk_bytes=1)) as native:
-        copy.copy(get_kv_transfer_group()).register_kv_caches(collections.defaultdict(mock.Mock))
+    layers = collections.defaultdict(lambda: mock.Mock(nbytes=1))
+    with (
+        mock.patch("kvrack._native.Worker", return_value=mock.Mock(chunk_bytes=1)) as native,
+        mock.patch("kvrack.vllm._worker.Rank.current", return_value=mock.Mock(connector=None)),
+    ):
+        copy.copy(get_kv_transfer_group()).register_kv_caches(layers)
     return native.call_args.args[-2:]
 
 
@@ -402,7 +360,7 @@ def connect_with_a_group_of(kind, **changes):
     """Makes another connector for this engine, as if its layer group were another."""
     from vllm.v1 import kv_cache_interface
 
-    connector = _scheduler().connector
+    connector = vllm_scheduler().connector
     config = connector._kv_cache_config
     [group] = config.kv_cache_groups
     spec = kv_cache_interface.replace_as(

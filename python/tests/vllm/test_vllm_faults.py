@@ -1,7 +1,10 @@
 """Whatever happens to the cache, a request is answered as if there were none."""
 
 import itertools
+import socket
 
+import inside
+import pytest
 from engines import CHUNK, prompt
 from rig import DISK, RAM, until
 
@@ -10,6 +13,7 @@ import kvrack
 PROMPT = prompt(1)
 
 
+@pytest.mark.newest
 def test_damaged_files_are_recomputed_and_stored_again(engine, serve, home):
     server = serve(DISK)
     cached = engine(server)
@@ -55,3 +59,36 @@ def test_a_server_that_is_killed_during_a_load(engine, serve):
         return cached.ask(fresh).cached == 3 * CHUNK
 
     until(is_caching)
+
+
+def embed(asked):
+    [output] = inside.llm.embed({"prompt_token_ids": asked}, use_tqdm=False)
+    return output.num_cached_tokens, output.outputs.embedding
+
+
+@pytest.mark.parametrize(("pooling", "hit"), [("MEAN", 0), ("CLS", 0), ("LAST", 3 * CHUNK)])
+def test_only_a_pooler_that_vllm_would_give_a_hit_gets_one(engine, serve, pooling, hit):
+    options = {"runner": "pooling", "convert": "embed", "max_num_batched_tokens": 2048}
+    pooler = {"pooling_type": pooling}
+    cached = engine(serve(RAM), pooler_config=pooler, skip_tokenizer_init=False, **options)
+    cached.run(embed, PROMPT)
+    own = cached.run(embed, PROMPT)
+    cached.forget()
+    assert cached.run(embed, PROMPT) == own
+    assert own[0] == hit
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("order", [1, -1], ids=["kvrack first", "nixl first"])
+def test_beside_nixl_it_hits_and_a_lost_load_fails_no_request(engine, serve, monkeypatch, order):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_PORT", str(free.getsockname()[1]))
+    nixl = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
+    server = serve(RAM)
+    cached = engine(server, beside=lambda own: [own, nixl][::order])
+    cold, own = cached.ask(PROMPT), cached.ask(PROMPT)
+    cached.forget()
+    assert cached.ask(PROMPT) == own
+    cached.forget()
+    cached.kill_during_next_load(server.process.pid)
+    assert cached.ask(PROMPT).logprobs == cold.logprobs

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from engines import CHUNK, prompt
+from engines import CHUNK, IS_NEWEST, prompt
 from rig import DISK, RAM
 
 import kvrack
@@ -13,12 +13,16 @@ PROMPT = prompt(1)
 
 @pytest.mark.parametrize(
     "ranks",
-    [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}],
-    ids=["one rank", "tensor parallel", "pipeline parallel"],
+    [
+        pytest.param({}, id="one rank", marks=pytest.mark.newest),
+        pytest.param({"tensor_parallel_size": 2}, id="tensor parallel", marks=pytest.mark.newest),
+        pytest.param({"pipeline_parallel_size": 2}, id="pipeline parallel"),
+    ],
 )
 def test_a_prompt_is_an_exact_hit_after_vllm_and_the_server_restart(engine, serve, ranks):
     server = serve(RAM, DISK)
     first = engine(server, **ranks)
+    assert first.runs_as_on_a_gpu() == IS_NEWEST
     assert first.ask(PROMPT).cached == 0
     own = first.ask(PROMPT)
     assert own.cached == 3 * CHUNK
@@ -96,6 +100,7 @@ def test_engines_share_a_server_if_their_weights_are_the_same(engine, serve, mod
         assert second.ask(PROMPT, salt="b").cached == 0
 
 
+@pytest.mark.newest
 def test_under_preemption_the_loaded_pages_are_the_stored_ones(engine, serve):
     cached = engine(serve(RAM), blocks=17, enable_prefix_caching=False)
     shared = prompt(0, CHUNK)

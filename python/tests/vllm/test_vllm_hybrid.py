@@ -28,6 +28,7 @@ def damage(home, key):
         data.write(b"\xff" * 4096)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(("model", "shorter"), [("window", 2048), ("recurrent", 1536)])
 def test_hits_are_exact_after_a_restart_over_turns_and_after_a_loss(
     engine, serve, home, model, shorter

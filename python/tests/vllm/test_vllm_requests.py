@@ -1,7 +1,5 @@
 """What a request brings besides its tokens."""
 
-import shutil
-
 import numpy as np
 from engines import CHUNK, prompt
 from rig import RAM, until
@@ -16,10 +14,12 @@ def test_opt_outs_aborts_and_embeddings_leave_the_right_chunks_and_no_lease(engi
     cached = engine(server, enable_prompt_embeds=True)
     with kvrack.connect(server.socket) as store:
         cached.ask(PROMPT, store=False)
-        cached.forget()
+        for skip in (True, "true", 1):
+            cached.ask(prompt(3), params={"lmcache.skip_save": skip})
+            cached.forget()
         assert store.status()["stored_chunks"] == 0
 
-        cached.ask(PROMPT)
+        cached.ask(PROMPT, params={"lmcache.skip_save": False})
         own = cached.ask(PROMPT)
         cached.forget()
         assert cached.ask(PROMPT, prompt_logprobs=1).cached == 0
@@ -44,15 +44,6 @@ def test_opt_outs_aborts_and_embeddings_leave_the_right_chunks_and_no_lease(engi
         until(lambda: store.status()["leases"] == 0)
 
 
-def test_an_image_is_cached_only_on_the_operators_word_and_by_a_hash(engine, serve):
-    server = serve(RAM)
-    cached = engine({"socket": str(server.socket), "cache_media": True})
-    names = ["a" * 64, "a" * 64, "a" * 63 + "b", "my-image", "my-image"]
-    hits = [cached.hit_with_image(PROMPT, CHUNK + 10, name) for name in names]
-    assert hits == [0, 3 * CHUNK, CHUNK, CHUNK, CHUNK]
-    assert engine(server).hit_with_image(PROMPT, CHUNK + 10, names[0]) == CHUNK
-
-
 def test_a_save_delays_no_preemption_and_one_by_priority_ends_storing(engine, serve):
     cached = engine(serve(RAM), scheduling_policy="priority")
     steps = cached.ask_and_watch_steps(PROMPT)
@@ -60,37 +51,11 @@ def test_a_save_delays_no_preemption_and_one_by_priority_ends_storing(engine, se
     cached.ask_and_watch_steps(prompt(2), is_preempted=True)
     cached.forget()
     assert [cached.ask(asked).cached for asked in (PROMPT, prompt(2))] == [3 * CHUNK, 0]
-    # That last request could have taken up the blocks of the preempted one.
+    # Until vLLM's cache is reset, a request could take up the blocks of the preempted one.
+    cached.ask_and_watch_steps(prompt(3), is_preempted=True)
+    cached.ask(prompt(3))
     cached.forget()
-    assert cached.ask(prompt(2)).cached == 0
-
-
-def test_an_adapter_is_known_by_its_content(engine, serve, models, home):
-    cached = engine(serve(RAM), enable_lora=True, max_lora_rank=8)
-    copy = shutil.copytree(models / "adapter-a", home / "copy")
-    base = cached.ask(PROMPT)
-    cached.finish_saves()
-    cold = cached.ask(PROMPT, adapter=(1, models / "adapter-a"))
-    assert cold.cached == 0 and cold.logprobs != base.logprobs
-    own = cached.ask(PROMPT, adapter=(1, models / "adapter-a"))
-    cached.forget()
-    assert cached.ask(PROMPT, adapter=(2, copy)) == own
-
-    # vLLM goes on with the weights that it has loaded, which the files no longer describe.
-    shutil.copytree(models / "adapter-b", copy, dirs_exist_ok=True)
-    cached.forget()
-    assert cached.ask(PROMPT, adapter=(2, copy)) == cold
-    assert cached.logged() == ["kvrack no longer caches adapter adapter 2: its files have changed"]
-    cached.forget()
-    assert cached.ask(PROMPT, adapter=(3, models / "adapter-b")).cached == 0
-
-    cached.forget()
-    cached.set_variable("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
-    assert cached.ask(PROMPT, adapter=(1, models / "adapter-a")) == cold
-    cached.set_variable("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "0")
-    for place in ("not/downloaded", models / "adapter-a"):
-        cached.forget()
-        assert cached.ask(PROMPT, adapter=(1, place)) == cold
+    assert [cached.ask(prompt(seed)).cached for seed in (2, 3)] == [3 * CHUNK, 0]
 
 
 def test_drafts_that_were_rejected_are_never_stored(engine, serve):

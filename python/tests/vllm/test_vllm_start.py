@@ -13,9 +13,8 @@ def test_a_config_starts_a_server_that_ends_after_its_last_engine(engine, home):
     config.write_text(json.dumps({"server": {"socket": str(socket)}, "tiers": [RAM]}))
     (home / "kvrack.py").write_text("raise SystemExit(1)")
     extra = {"config": str(config), "chunk_tokens": 2 * CHUNK, "threads": 3, "kernel_threshold": 99}
-    cached = engine(extra, policy="fail")
+    cached = engine(extra)
     (home / "kvrack.py").unlink()
-    assert "recompute" in cached.logged()[0]
     assert cached.native_copy_settings() == (3, 99)
     cached.ask(prompt(1))
     cached.forget()

@@ -1,0 +1,139 @@
+"""The parts of vLLM that kvrack relies on, and the check that a vLLM has them all.
+
+The check reads vLLM's source, since importing a worker would load CUDA in the wrong process.
+`scripts/vllm-api-diff.py` compares the same parts between two releases, so this file imports
+nothing but the standard library.
+"""
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+
+OLDEST, NEWEST = (0, 32), (0, 36)
+
+Table = dict[str, str]
+"""For each `path/of/file.py:Class`, the names that are needed of it. With no class, the file's."""
+
+_CONNECTORS = "distributed/kv_transfer/kv_connector/"
+_MANAGERS = "v1/core/single_type_kv_cache_manager.py:"
+_SPECS = "v1/kv_cache_interface.py:"
+
+_IN_ALL: Table = {
+    "config/attention.py:AttentionConfig": "use_non_causal",
+    "config/ec_transfer.py:ECTransferConfig": "is_ec_consumer",
+    "config/kv_transfer.py:KVTransferConfig": "is_kv_consumer kv_load_failure_policy",
+    "config/model.py:ModelConfig": "is_diffusion is_moe is_prefix_caching_supported pooler_config",
+    "config/parallel.py:ParallelConfig": """cp_kv_cache_interleave_size enable_ep_weight_filter
+        decode_context_parallel_size nnodes_within_dp prefill_context_parallel_size worker_cls""",
+    "config/vllm.py:VllmConfig": "num_prefill_lookahead_tokens quant_config weight_transfer_config",
+    _CONNECTORS + "factory.py:KVConnectorFactory": "register_connector",
+    _CONNECTORS + "utils.py:": "get_current_attn_backends",
+    _CONNECTORS + "v1/base.py:": "KVConnectorMetadata KVConnectorWorkerMetadata",
+    _CONNECTORS + "v1/base.py:KVConnectorBase_V1": """bind_kv_cache_manager build_connector_meta
+        build_connector_worker_meta build_kv_connector_stats build_prom_metrics
+        get_kv_connector_stats get_num_new_matched_tokens get_transfer_results
+        has_pending_block_frees has_pending_push_work on_new_request register_kv_caches
+        request_finished requires_kv_delivery reset_cache save_kv_layer shutdown start_load_kv
+        update_connector_output update_state_after_alloc wait_for_layer_load wait_for_save""",
+    _CONNECTORS + "v1/base.py:KVConnectorTransferResults": "failed_recving finished_recving",
+    _CONNECTORS + "v1/base.py:SupportsHMA": "request_finished_all_groups",
+    _CONNECTORS + "v1/metrics.py:KVConnectorPromMetrics": "_counter_cls per_engine_labelvalues",
+    _CONNECTORS + "v1/metrics.py:KVConnectorStats": "aggregate is_empty reduce reset",
+    "engine/arg_utils.py:EngineArgs": "create_engine_config enable_prefix_caching",
+    "lora/request.py:LoRARequest": "load_inplace lora_int_id lora_name lora_path",
+    "lora/worker_manager.py:WorkerLoRAManager": "_load_adapter list_adapters",
+    "model_executor/model_loader/base_loader.py:BaseModelLoader": "load_model load_weights",
+    "multimodal/inputs.py:MultiModalFeatureSpec": "data identifier mm_position modality",
+    "v1/core/block_pool.py:BlockPool": "blocks free_blocks hash_block_size touch",
+    "v1/core/encoder_cache_manager.py:EncoderCacheManager": "cached",
+    "v1/core/kv_cache_manager.py:KVCacheManager": "block_pool free get_block_ids",
+    "v1/core/sched/output.py:KVConnectorBlockState": "boundary_state_offloads",
+    "v1/core/sched/output.py:SchedulerOutput": "kv_connector_block_state preempted_req_ids",
+    "v1/core/sched/scheduler.py:Scheduler": """_handle_failed_recving defer_block_free
+        deferred_frees encoder_cache_manager requests running""",
+    "v1/engine/core.py:EngineCore": """_initialize_kv_caches _reset_caches add_lora collective_rpc
+        model_executor preprocess_add_request remove_lora reset_prefix_cache wake_up""",
+    _SPECS + "KVCacheConfig": "prefix_cacheable_group_ids",
+    _SPECS + "MambaSpec": "mamba_type tp_replicated",
+    "v1/request.py:Request": "block_hashes cache_salt prompt_embeds prompt_is_token_ids resumable",
+    "v1/worker/gpu_worker.py:Worker": """discard finish_weight_update get_draft_model get_model
+        reload_weights sleep start_draft_weight_update start_weight_update update_weights""",
+    "v1/worker/worker_base.py:WorkerBase": "synchronize_device",
+    "v1/worker/worker_base.py:WorkerWrapperBase": "init_device",
+}
+
+# Parts that vLLM has moved. It must have all of one table in each list. The newest comes first.
+_MOVED: list[list[Table]] = [
+    [
+        {
+            _SPECS + "KVCacheGroup": "dcp_sharded kv_cache_specs manager_cls manager_config",
+            _MANAGERS
+            + "MambaManager.Params": "enable_prefix_caching num_prefill_checkpoint_blocks",
+            _MANAGERS + "SlidingWindowManager.Params": "extra_retained_tokens sliding_window",
+        },
+        {
+            _SPECS + "KVCacheGroupSpec": "kv_cache_spec layer_names",
+            _SPECS + "FullAttentionSpec": "non_causal",
+            _SPECS + "MambaSpec": "mamba_cache_mode num_prefill_checkpoint_blocks",
+            _SPECS + "SlidingWindowSpec": "extra_retained_tokens sliding_window",
+        },
+    ],
+    [
+        {"v1/request.py:Request": "skip_reading_external_kv"},
+        {"v1/request.py:Request": "skip_reading_prefix_cache"},
+    ],
+]
+
+TABLES = [_IN_ALL, *(table for choices in _MOVED for table in choices)]
+
+
+class Source:
+    """The source of one vLLM. `package` is the folder `vllm`."""
+
+    def __init__(self, package: Path) -> None:
+        self._package = package
+        self._files: dict[str, ast.Module] = {}
+
+    def missing(self) -> list[str]:
+        names = list(self._missing(_IN_ALL))
+        for choices in _MOVED:
+            closest = min((list(self._missing(table)) for table in choices), key=len)
+            names += closest
+        return names
+
+    def definitions(self, place: str) -> dict[str, ast.AST]:
+        """What a file or a class defines, with the attributes that its constructor sets."""
+        file, _, classes = place.partition(":")
+        if file not in self._files:
+            path = self._package / file
+            self._files[file] = ast.parse(path.read_bytes() if path.exists() else "")
+        found = _definitions(self._files[file].body)
+        for name in filter(None, classes.split(".")):
+            node = found.get(name)
+            found = _definitions(node.body) if isinstance(node, ast.ClassDef) else {}
+        for node in ast.walk(found.get("__init__", ast.Pass())):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                found.setdefault(node.attr, node)
+        return found
+
+    def _missing(self, table: Table) -> Iterator[str]:
+        for place, names in table.items():
+            defined = self.definitions(place)
+            yield from (full_name(place, name) for name in names.split() if name not in defined)
+
+
+def full_name(place: str, name: str) -> str:
+    file, _, classes = place.partition(":")
+    parts = ["vllm", *file.removesuffix(".py").split("/"), classes, name]
+    return ".".join(filter(None, parts))
+
+
+def _definitions(body: list[ast.stmt]) -> dict[str, ast.AST]:
+    found: dict[str, ast.AST] = {}
+    for node in body:
+        match node:
+            case ast.ClassDef() | ast.FunctionDef() | ast.AsyncFunctionDef():
+                found[node.name] = node
+            case ast.AnnAssign(target=ast.Name(name)) | ast.Assign(targets=[ast.Name(name)]):
+                found[name] = node
+    return found
