@@ -11,11 +11,7 @@ import time
 
 from vllm import LLM, SamplingParams
 
-KVRACK = {
-    "kv_connector": "KvrackConnector",
-    "kv_role": "kv_both",
-    "kv_load_failure_policy": "recompute",
-}
+KVRACK = {"kv_connector": "KvrackConnector", "kv_role": "kv_both"}
 NOTES = "\n".join(f"Locker {number} holds {number * 37 % 101} coins." for number in range(1, 200))
 QUESTION = [{"role": "user", "content": f"{NOTES}\nWhat do the lockers hold?"}]
 

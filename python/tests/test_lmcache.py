@@ -24,7 +24,7 @@ def view(data):
 
 class Caller:
     def __init__(self, **params):
-        self.connector = lmcache.Connector(**params)
+        self.connector = lmcache.Connector(**{"revision": "1"} | params)
         self.completions = {}
 
     def wait(self, number):
@@ -224,4 +224,10 @@ def test_a_read_only_buffer_is_not_loaded_into_and_a_closed_plugin_refuses(plug,
 )
 def test_a_mistake_stops_the_start(home, params, message):
     with pytest.raises(kvrack.ConfigError, match=message):
-        lmcache.Connector(**params)
+        lmcache.Connector(**{"revision": "1"} | params)
+
+
+def test_it_does_not_start_without_a_revision(home):
+    """Nothing else tells float16 KV from bfloat16."""
+    with pytest.raises(kvrack.ConfigError, match="revision is required"):
+        lmcache.Connector(config={"tiers": [RAM]})

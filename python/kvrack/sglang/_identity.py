@@ -71,9 +71,10 @@ def file_fields() -> dict[str, str]:
     sources = [(model.model_path, model.revision)]
     if path := drafts.speculative_draft_model_path:
         sources.append((path, drafts.speculative_draft_model_revision))
-    sources += [
-        (adapter.lora_path, None) for adapter in runtime_context.get_lora().lora_paths or ()
-    ]
+    for adapter in runtime_context.get_lora().lora_paths or ():
+        # SGLang parses `NAME=PATH` only when it launches an engine.
+        path = adapter.split("=", 1)[-1] if isinstance(adapter, str) else adapter.lora_path
+        sources.append((path, None))
     return {"weights": "files " + digest([_hash_files(*source) for source in sources])}
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from pathlib import Path
+from unittest import mock
 
 import torch
 from sglang.srt import runtime_context
@@ -35,8 +36,12 @@ def publish(folder, weights=b"weights", **options):
     runtime_context.publish(arguments, role="scheduler", ranks=ranks)
 
 
+@mock.patch("sglang.srt.managers.cache_controller.ensure_native_hash", lambda: None)
 def controller(settings, pool):
-    """The part of SGLang that makes a backend and calls it, from its own threads."""
+    """The part of SGLang that makes a backend and calls it, from its own threads.
+
+    The tests give it their own keys, so it need not compile the extension that hashes tokens.
+    """
     device = _mha_device()
     allocator = TokenToKVPoolAllocator(device.size, device.dtype, "cpu", device, need_sort=False)
     return HiCacheController(
@@ -95,8 +100,17 @@ def indexer_pool(layout="page_first"):
         index_head_dim=128,
         layer_num=LAYERS,
     )
-    declared = dsa.make_dsa_indexer_pool_decl(device)
-    return dsa.DSAIndexerPoolHost(declared, mla_pool(layout, device), pin_memory=False)
+    return dsa.DSAIndexerPoolHost(
+        device.get_device_pool_infos()[-1].buffer_info,
+        layer_mapping={layer: layer for layer in range(LAYERS)},
+        target_device_layer_num=LAYERS,
+        num_host_pages=mla_pool(layout, device).page_num,
+        transfer_page_size=PAGE,
+        layout=layout,
+        buffer_device="cpu",
+        dtype=device.store_dtype,
+        pin_memory=False,
+    )
 
 
 def mamba_pool():

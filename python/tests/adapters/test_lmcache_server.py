@@ -30,6 +30,7 @@ def free_ports(count):
 def bench(params):
     """Starts a server with the manual's flag, and gives the benchmark's log and its results."""
     adapter = json.loads(re.search(r"--l2-adapter '(.*?)'", MANUAL.read_text(), re.DOTALL)[1])
+    params |= {"revision": adapter["adapter_params"]["revision"]}
     rpc, http = free_ports(2)
     # With skip_l1 a chunk leaves LMCache's RAM once the plugin has it.
     flags = f"""server --host 127.0.0.1 --port {rpc} --http-host 127.0.0.1 --http-port {http}

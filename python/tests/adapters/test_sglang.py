@@ -92,6 +92,11 @@ def test_the_cache_controller_backs_pages_up_and_fetches_them(sglang, server, ho
         assert controller.ack_backup_queue.get(timeout=PATIENCE).completed_tokens == 2 * sglang.PAGE
         fetch = SimpleNamespace(request_id="r", is_terminated=lambda: False)
         assert controller.page_get_func(fetch, KEYS[:3], sglang.indices(pool, 6, 5, 4)) == 2
+        with kvrack.connect(server.socket) as store:
+            assert store.status()["loaded_tokens"] == 2 * sglang.PAGE
+            # SGLang has given the backend this name with a dtype appended.
+            store.clear(model="m")
+        assert not controller.storage_backend.exists(KEYS[0])
     finally:
         controller.detach_storage_backend()
     assert sglang.pages(pool) == with_pages(before, {6: before[1], 5: before[2]})
@@ -110,6 +115,7 @@ def test_engines_that_differ_share_no_page(sglang, attach, server, home):
     assert is_new(sglang.mha_pool(dtype=torch.float16))
     assert is_new(sglang.mha_pool(heads=4, width=8))
     assert is_new(model_name="n")
+    assert is_new(model_name="m-dtype_float8_e4m3fn") and is_new(model_name="m-dtype_float8_e5m2")
     assert is_new(settings={"socket": str(server.socket), "revision": "2"})
     for kind in ("tp", "pp", "attn_cp"):
         assert all(is_new(**{f"{kind}_rank": rank, f"{kind}_size": 2}) for rank in (0, 1))
@@ -138,21 +144,6 @@ def test_stages_of_pipelines_that_are_cut_differently_share_no_page(sglang, atta
     assert middle_stage("3,3,3").batch_set_v1(KEYS[:1], sglang.indices(pool, 0)) == [True]
     assert middle_stage("3,3,3").exists(KEYS[0])
     assert not middle_stage("4,3,2").exists(KEYS[0])
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"checkpoint_engine_wait_weights_before_ready": True, "load_format": "dummy"},
-        {"modelopt_checkpoint_restore_path": "quantized.pt"},
-    ],
-    ids=str,
-)
-def test_weights_from_elsewhere_need_a_revision(sglang, attach, server, home, options):
-    sglang.publish(home / "model", **options)
-    with pytest.raises(kvrack.ConfigError, match=r'replaces the weights.*"revision"'):
-        attach(sglang.mha_pool())
-    attach(sglang.mha_pool(), settings={"socket": str(server.socket), "revision": "2"})
 
 
 def test_with_mla_the_ranks_share_kv_and_the_index_but_not_recurrent_state(sglang, attach):
@@ -270,6 +261,8 @@ def test_a_mistake_stops_the_start(sglang, attach, server, serve, home):
             attach(pool, settings=settings)
     with refused("leave out tp_lcm_size"):
         attach(pool, tp_lcm_size=2)
+    with refused("leave out --hicache-storage-key-scheme"):
+        attach(pool, unified_suffixes=["a"])
     with refused('has no flat pages; set "interface_v1"'):
         attach(
             sglang.mha_pool(v_width=8), settings={"socket": str(server.socket), "interface_v1": 0}

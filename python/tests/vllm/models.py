@@ -60,7 +60,7 @@ def _tokenizer():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="w1", extra_special_tokens={"image_token": "<image>"}
+        tokenizer_object=tokenizer, eos_token="w0", extra_special_tokens={"image_token": "<image>"}
     )
 
 

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 
-import inside
 import pytest
 from engines import CHUNK, IS_NEWEST, prompt
 from rig import COMMAND, DISK, RAM, until
@@ -49,17 +48,17 @@ def test_its_own_server_comes_back_and_gives_way_to_the_operators(engine, home):
     assert told("has set kv_load_failure_policy to recompute")
 
     os.kill(first, signal.SIGKILL)
-    until(lambda: told("is back"))
+    until(lambda: told("kvrack is back"))
     assert told("has lost its server") and about(socket)["pid"] != first
     until(is_caching)
 
     with subprocess.Popen([*COMMAND, "serve", "--config", config]) as operators:
         try:
-            until(lambda: f"(process {operators.pid})" in told("is back")[-1])
+            until(lambda: f"(process {operators.pid})" in told("kvrack is back")[-1])
             until(is_caching)
         finally:
             operators.kill()
-    until(lambda: len(told("has lost")) > len(told("is back")))
+    until(lambda: len(told("kvrack has lost")) > len(told("kvrack is back")))
     cached.forget()
     assert cached.ask(PROMPT).cached == 0
     assert not about(socket)

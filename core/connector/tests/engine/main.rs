@@ -1,6 +1,7 @@
 //! The scheduler and the workers, driven as an engine drives them.
 #![cfg(test)]
 
+mod counting;
 mod device;
 mod hybrid;
 mod identity;

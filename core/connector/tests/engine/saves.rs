@@ -40,7 +40,7 @@ fn a_save_waits_for_the_forward_pass() {
     let plan = engine.scheduler.take_plan();
     for worker in &mut engine.workers {
         worker.begin(plan.clone());
-        assert!(drain(worker).is_empty());
+        assert!(worker.poll(Duration::from_secs(600)).is_empty());
     }
     engine.compute(0..9, &tables(50));
     assert!(engine.run());
@@ -125,4 +125,39 @@ fn a_request_that_is_not_to_be_stored_is_still_served() {
     assert!(engine.run());
     assert_eq!(engine.hit(text(30)), 8);
     assert!(engine.workers[0].poll(Duration::from_secs(600)).is_empty());
+}
+
+#[test]
+fn a_suspended_worker_stores_nothing_until_it_is_resumed() {
+    let host = Host::new();
+    let mut engine = host.engine();
+    engine.admit(text(30), 0);
+    engine.workers.iter_mut().for_each(|worker| worker.set_suspended(true));
+    engine.scheduler.save("r", 16, &tables(50)).unwrap();
+    assert!(!engine.run());
+    assert_eq!(engine.hit(text(30)), 0);
+
+    engine.workers.iter_mut().for_each(|worker| worker.set_suspended(false));
+    engine.scheduler.save("r", 30, &tables(50)).unwrap();
+    assert!(engine.run());
+    assert_eq!(engine.hit(text(30)), 24);
+}
+
+#[test]
+fn blocks_that_are_released_before_their_reports_are_released_once() {
+    let host = Host::new();
+    let mut engine = host.engine();
+    engine.admit(text(30), 0);
+    engine.scheduler.save("r", 30, &tables(50)).unwrap();
+    let mut held = engine.scheduler.take_pins().hold;
+    engine.step();
+    engine.workers.iter_mut().for_each(|worker| worker.settle(Duration::from_secs(600)));
+
+    engine.scheduler.release_saves();
+    let mut released = engine.scheduler.take_pins().release;
+    held.sort_unstable();
+    released.sort_unstable();
+    assert!(!held.is_empty() && released == held && !engine.scheduler.holds_blocks());
+    assert_eq!((engine.hear(0).len(), engine.hear(1).len()), (1, 1));
+    assert!(engine.scheduler.take_pins().release.is_empty());
 }
