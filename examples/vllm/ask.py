@@ -39,7 +39,9 @@ def send(url: str) -> Any:
 
 
 def main() -> None:
-    reply = send(sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000")
+    url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
+    print(f"Waiting for vLLM at {url}. If that takes minutes, see its log.", flush=True)
+    reply = send(url)
     usage = reply["usage"]
     cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
     print(f"Answer: {reply['choices'][0]['message']['content']!r}")

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import json
 import re
 from collections.abc import Callable
@@ -42,6 +43,9 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
+    # SGLang asks a model's bound `load_weights` which function it is.
+    if inspect.ismethod(original):
+        vars(wrapper)["__func__"] = original.__func__
     setattr(owner, name, wrapper)
 
 

@@ -15,8 +15,10 @@ _KEYS = bytes(
     byte | (at % 8 == 0) for at, byte in enumerate(hashlib.shake_128(b"kvrack").digest(2048 * 8))
 )
 _ROW_BYTES = len(_KEYS) // 2
-# One thread's share of a tensor. On a GPU, a piece needs four times this much scratch memory.
-_PIECE_BYTES = 2048 * _ROW_BYTES
+# One thread's share of a tensor.
+_HOST_PIECE_BYTES = 256 * _ROW_BYTES
+# A piece needs up to four times this much scratch memory.
+_DEVICE_PIECE_BYTES = 2048 * _ROW_BYTES
 # Handing less than this to a thread takes longer than hashing it.
 _INLINE_BYTES = 64 * _ROW_BYTES
 
@@ -39,10 +41,11 @@ def start_checksum(tensor: Any, pool: Executor) -> Callable[[], bytes]:
     parts = list(_parts(tensor))
     sums: list[Callable[[], bytes]] = []
     for _, data in parts:
-        if data.device.type != "cpu":
+        if len(data) and data.device.type != "cpu":
             sums.append(_device_row_sums(data))
         elif len(data) > _INLINE_BYTES:
-            sums += [pool.submit(_row_sums, piece).result for piece in data.split(_PIECE_BYTES)]
+            pieces = data.split(_HOST_PIECE_BYTES)
+            sums += [pool.submit(_row_sums, piece).result for piece in pieces]
         elif len(data):
             sums.append(_ready(_row_sums(data)))
     header = repr([described for described, _ in parts]).encode()
@@ -75,6 +78,8 @@ def _parts(tensor: Any) -> Iterator[tuple[str, Any]]:
     plain = tensor.data if isinstance(tensor, torch.nn.Parameter) else tensor
     if type(plain) is not torch.Tensor or plain.is_meta or plain.layout != torch.strided:
         raise UnreadableError(f"it holds a {type(tensor).__name__} with no plain bytes")
+    if plain.numel() and not plain.untyped_storage().nbytes():
+        raise UnreadableError("it holds a tensor whose memory has been freed")
     # In the order of its memory, a transposed tensor needs no copy.
     axes = list(range(plain.dim()))
     if not plain.is_contiguous():
@@ -96,7 +101,7 @@ def _device_row_sums(data: Any) -> Callable[[], bytes]:
     """What `_row_sums` computes, queued on the tensor's device."""
     keys = torch.frombuffer(bytearray(_KEYS), dtype=torch.int64).to(data.device)
     sums = []
-    for piece in data.split(_PIECE_BYTES):
+    for piece in data.split(_DEVICE_PIECE_BYTES):
         padding = -len(piece) % _ROW_BYTES
         if padding or piece.storage_offset() % 4:
             piece = torch.cat([piece, piece.new_zeros(padding)])

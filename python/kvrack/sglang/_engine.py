@@ -11,6 +11,11 @@ from kvrack._engines import digest
 from kvrack._weights import Weights, is_unknown, unknown
 
 _LOGGER = logging.getLogger("kvrack")
+# These put every weight through `load_weights` whole, or else every one into the parameters.
+_KNOWN_LOADERS = (
+    *("auto", "fastsafetensors", "gguf", "instanttensor", "mistral", "npcache", "pt"),
+    *("runai_streamer", "safetensors", "flash_rl", "dummy", "remote_instance", "sharded_state"),
+)
 
 
 class State(NamedTuple):
@@ -141,7 +146,8 @@ class Engine:
     def _name(self, weights: Weights) -> str:
         """Ranks name their pages alone, but a rank's KV depends on the weights of them all."""
         parallel = runtime_context.get_parallel()
-        if weights.is_one_checkpoint or parallel.tp_size * parallel.pp_size == 1:
+        is_whole = weights.is_one_checkpoint or parallel.tp_size * parallel.pp_size == 1
+        if is_whole and runtime_context.get_model().load_format in _KNOWN_LOADERS:
             return weights.fingerprint
         return f"{self._private} {digest(weights.fingerprint)}"
 

@@ -7,6 +7,7 @@ hash nothing, and a part that has moved is no error.
 import functools
 import pkgutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from sglang.srt import plugins, runtime_context
@@ -73,8 +74,9 @@ def _is_configured() -> bool:
     """Whether SGLang was started with kvrack. A backend can also be attached later."""
     memory = runtime_context.get_memory()
     extra = str(memory.hicache_storage_backend_extra_config)
-    # After an @ comes the name of a file.
-    return memory.hicache_storage_backend == "dynamic" and ("kvrack" in extra or extra[:1] == "@")
+    if memory.hicache_storage_backend != "dynamic":
+        return False
+    return b"kvrack" in Path(extra[1:]).read_bytes() if extra[:1] == "@" else "kvrack" in extra
 
 
 def _initialize_model(initialize: _Call, *args: Any, **kwargs: Any) -> Any:
@@ -84,9 +86,10 @@ def _initialize_model(initialize: _Call, *args: Any, **kwargs: Any) -> Any:
     return model
 
 
-def _load_model(load: _Call, runner: Any) -> None:
-    load(runner)
+def _load_model(load: _Call, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    result = load(runner, *args, **kwargs)
     ENGINE.note_loaded(runner)
+    return result
 
 
 def _forward(forward: _Call, *args: Any, **kwargs: Any) -> Any:
@@ -102,46 +105,48 @@ def _update_alone(update: _Call, updater: Any, *args: Any, **kwargs: Any) -> Any
     ENGINE.begin_update(model)
     is_done = False
     try:
-        is_done, message = update(updater, *args, **kwargs)
+        result = update(updater, *args, **kwargs)
+        is_done = result[0]
     finally:
         ENGINE.end_update(model, is_done)
-    return is_done, message
+    return result
 
 
-def _begin_update(begin: _Call, updater: Any) -> None:
+def _begin_update(begin: _Call, updater: Any, *args: Any, **kwargs: Any) -> Any:
     ENGINE.begin_update(updater.get_model())
-    begin(updater)
+    return begin(updater, *args, **kwargs)
 
 
-def _update_from_tensors(
-    update: _Call, updater: Any, named_tensors: Any, load_format: str | None = None
-) -> Any:
+def _update_from_tensors(update: _Call, updater: Any, *args: Any, **kwargs: Any) -> Any:
+    """SGLang calls this only between `begin_weight_update` and its end."""
+    load_format = args[1] if len(args) > 1 else kwargs.get("load_format")
     if load_format not in _LOADED_FORMATS:
         ENGINE.note_direct_write(updater.get_model())
-    return _update_alone(update, updater, named_tensors, load_format)
+    return _update_alone(update, updater, *args, **kwargs)
 
 
-def _end_update(end: _Call, updater: Any, **options: Any) -> Any:
-    error = end(updater, **options)
+def _end_update(end: _Call, updater: Any, *args: Any, **kwargs: Any) -> Any:
+    error = end(updater, *args, **kwargs)
     ENGINE.end_update(updater.get_model(), error is None)
     return error
 
 
-def _resume_memory(resume: _Call, manager: Any, request: Any) -> Any:
+def _resume_memory(resume: _Call, manager: Any, *args: Any, **kwargs: Any) -> Any:
     """Weights that were released come back as noise, unless SGLang has kept a copy."""
     were_released = "weights" in manager.offload_tags
-    reply = resume(manager, request)
+    reply = resume(manager, *args, **kwargs)
     if were_released and "weights" not in manager.offload_tags:
         ENGINE.refresh()
     return reply
 
 
-def _load_adapter(load: _Call, manager: Any, reference: Any) -> None:
-    load(manager, reference)
+def _load_adapter(load: _Call, manager: Any, reference: Any, *args: Any, **kwargs: Any) -> Any:
+    result = load(manager, reference, *args, **kwargs)
     # An adapter that is loaded at run time gets a random id, so its keys are never used again.
     if reference.lora_id == reference.deterministic_id(reference.lora_name, reference.lora_path):
         adapter = manager.loras[reference.lora_id]
         ENGINE.note_adapter(reference.lora_id, _hash(adapter) if _is_configured() else unknown())
+    return result
 
 
 def _hash(adapter: Any) -> str:
@@ -150,6 +155,7 @@ def _hash(adapter: Any) -> str:
     return content_hash([adapter.scaling, layers, embeddings]).hex()
 
 
-def _flush(reset: _Call, controller: Any) -> None:
-    reset(controller)
+def _flush(reset: _Call, *args: Any, **kwargs: Any) -> Any:
+    result = reset(*args, **kwargs)
     ENGINE.note_flush()
+    return result

@@ -52,7 +52,8 @@ _IN_ALL: Table = {
     "v1/core/sched/scheduler.py:Scheduler": """_handle_failed_recving defer_block_free
         deferred_frees encoder_cache_manager requests running""",
     "v1/engine/core.py:EngineCore": """_initialize_kv_caches _reset_caches add_lora collective_rpc
-        model_executor preprocess_add_request remove_lora reset_prefix_cache wake_up""",
+        model_executor preprocess_add_request remove_lora reset_encoder_cache reset_prefix_cache
+        wake_up""",
     _SPECS + "KVCacheConfig": "prefix_cacheable_group_ids",
     _SPECS + "MambaSpec": "mamba_type tp_replicated",
     "v1/request.py:Request": "block_hashes cache_salt prompt_embeds prompt_is_token_ids resumable",

@@ -23,22 +23,42 @@ class Media:
         encoders = core.vllm.vllm_config.ec_transfer_config
         # Such an engine gets encoder outputs from another, by identifier.
         self._is_enabled = is_enabled and not (encoders and encoders.is_ec_consumer)
+        lora = core.vllm.vllm_config.lora_config
+        self._is_encoder_adapted = bool(lora and lora.enable_tower_connector_lora)
         self._contents: OrderedDict[str, bytes | None] = OrderedDict()
+        self._is_prefix_cache_empty = True
         self._outdated: set[str] = set()
         """Earlier weights have computed their entries in vLLM's encoder cache."""
+        wrap(core.vllm, "reset_encoder_cache", self._reset_encoder_cache)
         wrap(core.vllm, "preprocess_add_request", self._preprocess)
 
-    def contents(self, request: Any) -> tuple[bytes | None, ...]:
+    def contents(self, request: Any, adapter: str | None) -> tuple[bytes | None, ...]:
         """A hash for each of the request's items, or `None` for one that must miss."""
-        pairs = zip(request.mm_features, self._hashes(request), strict=True)
+        hashes = self._hashes(request)
+        if self._is_encoder_adapted and adapter != "":
+            hashes = [it + adapter.encode() if it and adapter else None for it in hashes]
+        pairs = zip(request.mm_features, hashes, strict=True)
         return tuple(self._confirm(feature.identifier, content) for feature, content in pairs)
 
     def note_new_weights(self) -> None:
         self._outdated = set(self._encoder_cache)
 
+    def note_reset(self) -> None:
+        """vLLM's prefix cache is empty, so only its encoder cache still goes by identifiers."""
+        self._is_prefix_cache_empty = True
+        kept = (item for item in self._contents.items() if item[0] in self._encoder_cache)
+        self._contents = OrderedDict(kept)
+
     @property
     def _encoder_cache(self) -> Any:
         return self._core.vllm.scheduler.encoder_cache_manager.cached
+
+    def _reset_encoder_cache(self, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """After both resets, with no request between them, vLLM holds nothing by identifier."""
+        result = reset(*args, **kwargs)
+        if self._is_prefix_cache_empty:
+            self._contents.clear()
+        return result
 
     def _preprocess(self, preprocess: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A server runs this on its input thread, so no step waits for the hashing."""
@@ -66,6 +86,7 @@ class Media:
             return None
 
     def _confirm(self, identifier: str, content: bytes | None) -> bytes | None:
+        self._is_prefix_cache_empty = False
         if identifier in self._outdated:
             self._outdated.remove(identifier)
             content = None if identifier in self._encoder_cache else content

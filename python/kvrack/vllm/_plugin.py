@@ -54,7 +54,9 @@ def _create_engine_config(create: Callable[..., Any], args: Any, *more: Any, **n
     return config
 
 
-def _initialize_kv_caches(initialize: Callable[..., Any], core: Any, *args: Any) -> Any:
+def _initialize_kv_caches(
+    initialize: Callable[..., Any], core: Any, *args: Any, **named: Any
+) -> Any:
     """vLLM may load plugins within `EngineCore.__init__`, which is too late to wrap that."""
     if _own_configs(core.vllm_config.kv_transfer_config):
         _recompute_failed_loads(core.vllm_config.kv_transfer_config)
@@ -62,17 +64,17 @@ def _initialize_kv_caches(initialize: Callable[..., Any], core: Any, *args: Any)
             from kvrack.vllm._core import Core
 
             Core.attach(core)
-    return initialize(core, *args)
+    return initialize(core, *args, **named)
 
 
-def _init_device(initialize: Callable[..., Any], wrapper: Any) -> Any:
+def _init_device(initialize: Callable[..., Any], wrapper: Any, *args: Any, **named: Any) -> Any:
     if _own_configs(wrapper.vllm_config.kv_transfer_config):
         _recompute_failed_loads(wrapper.vllm_config.kv_transfer_config)
         with _version.checked():
             from kvrack.vllm._rank import Rank
 
             Rank.attach(wrapper.worker)
-    return initialize(wrapper)
+    return initialize(wrapper, *args, **named)
 
 
 def _own_configs(transfer: Any) -> list[dict[str, Any]]:

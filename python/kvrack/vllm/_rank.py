@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
+from vllm.config import get_current_vllm_config
+from vllm.distributed.parallel_state import get_tp_group
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from kvrack._engines import digest, refusal, wrap
@@ -44,9 +46,10 @@ class Rank:
         wrap(worker, "reload_weights", self._reload)
         wrap(worker, "start_weight_update", functools.partial(self._start_update, False))
         wrap(worker, "start_draft_weight_update", functools.partial(self._start_update, True))
+        wrap(worker, "update_weights", self._update)
         wrap(worker, "finish_weight_update", self._finish_update)
         wrap(worker, "sleep", self._sleep)
-        wrap(worker, "discard", self._discard)
+        wrap(worker, "discard", self._sleep)
 
     @classmethod
     def attach(cls, worker: Any) -> None:
@@ -133,26 +136,37 @@ class Rank:
         for draft in drafts:
             draft.end_update(is_replacement=True, is_optional=True)
 
-    def _start_update(self, is_draft: bool, start: Callable[[], None]) -> None:
-        """An update that fails is never finished, so its weights stay unknown until the next."""
-        start()
+    def _start_update(
+        self, is_draft: bool, start: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        result = start(*args, **kwargs)
         self._updating = self._models[1:] if is_draft else self._models[:1]
         for model in self._updating:
             model.begin_update()
+        return result
 
-    def _finish_update(self, finish: Callable[[], None]) -> None:
-        finish()
-        backend = self._worker.vllm_config.weight_transfer_config.backend
+    def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A transfer may write into the parameters itself. vLLM ends one that fails."""
         for model in self._updating:
-            model.end_update(is_replacement=backend in _DENSE_TRANSFERS)
+            model.is_outdated = True
+        try:
+            return update(*args, **kwargs)
+        except BaseException:
+            while self._updating:
+                self._updating.pop().fail_update()
+            raise
+
+    def _finish_update(self, finish: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = self._update(finish, *args, **kwargs)
+        backend = self._worker.vllm_config.weight_transfer_config.backend
+        while self._updating:
+            self._updating.pop().end_update(is_replacement=backend in _DENSE_TRANSFERS)
+        return result
 
     def _sleep(self, sleep: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.settle()
         self._is_spoiled = True
         return sleep(*args, **kwargs)
-
-    def _discard(self, discard: Callable[..., Any], tags: tuple[str, ...]) -> Any:
-        return self._sleep(discard, tags)
 
 
 @functools.cache
@@ -165,8 +179,15 @@ def _load_with(load_model: Callable[..., Any], loader: Any, *args: Any, **kwargs
     if (loading := Rank._loading) is None:
         return load_model(loader, *args, **kwargs)
 
+    # A draft may be loaded on a group of its own, which is the current one then.
+    share = get_tp_group().rank_in_group, get_tp_group().world_size
+
     def fill(load_weights: Callable[..., Any], model: Any, *more: Any, **named: Any) -> None:
         loading.append(weights := Weights.of(model))
+        # Other loaders, and this one with its filter, may hand each rank its own part.
+        is_filtered = get_current_vllm_config().parallel_config.enable_ep_weight_filter
+        if type(loader).__name__ == "DefaultModelLoader" and not is_filtered:
+            weights.share_with_ranks(*share)
         load_weights(model, *more, **named)
         weights.before_processing()
 

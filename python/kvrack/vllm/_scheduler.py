@@ -196,6 +196,7 @@ class SchedulerHooks:
     def _note_reset(self) -> None:
         self._namespace.note_reset()
         self._adapters.note_reset()
+        self._media.note_reset()
         self._doubtful_hashes.clear()
         self._terms.clear()
 
@@ -203,7 +204,7 @@ class SchedulerHooks:
         adapter, may_store = (
             self._adapters.identify(request) if request.lora_request else ("", True)
         )
-        media = self._media.contents(request)
+        media = self._media.contents(request, adapter)
         return Terms(adapter, media, may_store and self._namespace.may_store)
 
     def _admit(self, request: Any) -> None:

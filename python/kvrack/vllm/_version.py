@@ -26,7 +26,7 @@ def check(also_missing: Iterable[str] = ()) -> None:
         raise _unsupported(missing)
     if tuple(vllm.__version_tuple__[:2]) > _api.NEWEST:
         log.warning(
-            "kvrack %s is tested with vLLM %s. vLLM %s has all the parts that it relies on",
+            "kvrack %s knows vLLM %s. vLLM %s has all the parts that it relies on",
             *(kvrack.__version__, _TESTED, vllm.__version__),
         )
 

@@ -35,13 +35,14 @@ def start(model, transfer, blocks=64, **options):
     from vllm.model_executor.models.llama import LlamaForCausalLM
     from vllm.model_executor.models.llava import LlavaForConditionalGeneration
     from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
     from vllm.v1.executor import multiproc_executor
 
     # On the CPU vLLM insists on spawning its workers, and each would import it again.
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
     # Given a class, vLLM starts no process to inspect it.
     classes = LlamaForCausalLM, Gemma3ForCausalLM, Qwen3_5ForCausalLM, LlavaForConditionalGeneration
-    for architecture in classes:
+    for architecture in (*classes, Qwen3MoeForCausalLM):
         ModelRegistry.register_model(architecture.__name__, architecture)
     # vLLM sets up its loggers anew as it starts, which drops their handlers but not their filters.
     logging.getLogger("vllm.kvrack").addFilter(_note_record)

@@ -42,6 +42,9 @@ def make(folder):
             linear_num_value_heads=2,
         ),
     }
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    for name in ("experts", "retrained experts"):
+        configs[name] = transformers.Qwen3MoeConfig(**SHAPE, **experts)
     torch.manual_seed(0)
     for name, config in configs.items():
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -51,6 +54,8 @@ def make(folder):
         _adapter(folder / name)
     _vision(folder / "vision")
     _edit(folder / "llama", folder / "one k_proj", K_PROJ)
+    # Of two tensor ranks, one hashes that tensor and the other hashes this one.
+    _edit(folder / "llama", folder / "one up_proj", "model.layers.0.mlp.up_proj.weight")
     _quantize(folder / "llama", folder / "int8")
     _edit(folder / "int8", folder / "one int8 k_proj", K_PROJ)
 

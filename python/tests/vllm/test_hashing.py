@@ -35,3 +35,7 @@ def test_each_byte_the_shape_and_the_type_count(hash_):
     assert hash_(torch.nn.Parameter(data.clone(), requires_grad=False)) == hash_(data)
     with pytest.raises(_hashing.UnreadableError):
         hash_(torch.empty(4, device="meta"))
+    freed = torch.empty(4)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(_hashing.UnreadableError):
+        hash_(freed)

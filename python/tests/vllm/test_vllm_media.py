@@ -52,6 +52,9 @@ def test_an_image_hits_by_default_and_another_under_its_uuid_does_not(engine, se
     second.run(forget_images)
     assert second.run(ask, 4).cached == CHUNK
 
+    # Now that vLLM has forgotten both, the uuid is free again.
+    assert second.run(ask, 4, "dog").cached == 3 * CHUNK
+
 
 def test_with_cache_media_off_a_prompt_is_cached_up_to_its_image(engine, serve):
     cached = engine({"socket": str(serve(RAM).socket), "cache_media": False}, **VISION)

@@ -1,5 +1,6 @@
 """A key names the weights that computed the KV, whenever and however they change."""
 
+import logging
 import shutil
 from unittest import mock
 
@@ -62,6 +63,14 @@ def transfer(folder, backend):
     inside.llm.collective_rpc("finish_weight_update")
 
 
+def fail_a_transfer():
+    worker = inside.vllm_core().model_executor.driver_worker.worker
+    worker.weight_transfer_engine = mock.Mock(update_weights=mock.Mock(side_effect=OSError))
+    inside.llm.collective_rpc("start_weight_update")
+    with pytest.raises(OSError):
+        inside.llm.collective_rpc("update_weights", args=({},))
+
+
 def stored(server):
     with kvrack.connect(server.socket) as store:
         return store.status()["stored_chunks"]
@@ -119,6 +128,27 @@ def test_reloaded_weights_share_chunks_with_those_who_started_on_them(engine, se
     assert trainer.ask(OTHER).cached == HIT
 
 
+def test_reloaded_experts_share_nothing_with_an_engine_that_started_on_them(engine, serve, models):
+    """On the CPU, vLLM packs reloaded experts in another way than it does at a start."""
+    server = serve(RAM)
+    trainer = engine(server, "experts")
+    trainer.run(reload, models / "retrained experts")
+    trainer.ask(PROMPT)
+    trainer.forget()
+    assert trainer.ask(PROMPT).cached == HIT
+    assert engine(server, "retrained experts").ask(PROMPT).cached == 0
+
+
+def test_two_ranks_that_share_the_hashing_see_a_change_to_either_share(engine, serve, models):
+    cached = engine(serve(RAM), tensor_parallel_size=2)
+    hits = []
+    for name in ("llama", "one k_proj", "one up_proj", "llama"):
+        cached.run(reload, models / name)
+        cached.forget()
+        hits.append(cached.ask(PROMPT).cached)
+    assert hits == [0, 0, 0, HIT]
+
+
 def test_weights_that_a_trainer_writes_or_sends_get_a_name_of_their_own(engine, serve, models):
     server = serve(RAM)
     trainer = engine(server)
@@ -138,6 +168,15 @@ def test_weights_that_a_trainer_writes_or_sends_get_a_name_of_their_own(engine, 
     trainer.run(transfer, models / "llama", "nccl")
     trainer.forget()
     assert trainer.ask(PROMPT) == first
+
+    trainer.run(fail_a_transfer)
+    trainer.forget()
+    told = len(trainer.logged(logging.INFO))
+    assert trainer.ask(PROMPT, tokens=20).cached == 0
+    assert len(trainer.logged(logging.INFO)) == told + 1
+    trainer.forget()
+    assert trainer.ask(PROMPT).cached == HIT
+    trainer.run(transfer, models / "llama", "nccl")
 
     # The scheduler hears of this change only from the worker, after it has found the old hit.
     trainer.forget()
