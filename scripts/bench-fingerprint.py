@@ -3,7 +3,7 @@
 
 Run it in an environment that has vLLM and a release build of kvrack. Each round starts one engine
 with kvrack and one without, in processes of their own. Whole starts scatter by more than the
-difference, so it is taken between the parts that hash: loading the model, and greeting the workers.
+difference, so it is taken between the parts that hash: loading weights, and greeting the workers.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def start(model: str, config: str | None) -> tuple[float, float]:
     began, parts = time.perf_counter(), []
     os.environ.update(ENVIRONMENT)
     from vllm import LLM
-    from vllm.v1.worker.gpu_worker import Worker
+    from vllm.model_executor.model_loader import DefaultModelLoader
 
     from kvrack.vllm._rank import Rank
 
@@ -43,7 +43,7 @@ def start(model: str, config: str | None) -> tuple[float, float]:
         parts.append(time.perf_counter() - called)
         return result
 
-    wrap(Worker, "load_model", timed)
+    wrap(DefaultModelLoader, "load_weights", timed)
     wrap(Rank, "greet", timed)
     transfer = config and {
         "kv_connector": "KvrackConnector",

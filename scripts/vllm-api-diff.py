@@ -49,6 +49,31 @@ def fetch(release: str, scratch: Path) -> Path:
     return scratch / "vllm"
 
 
+def definitions(package: Path, place: str) -> dict[str, ast.AST]:
+    """What a file or a class defines, with the attributes that its constructor sets."""
+    file, _, classes = place.partition(":")
+    path = package / file
+    found = members(ast.parse(path.read_bytes() if path.exists() else "").body)
+    for name in filter(None, classes.split(".")):
+        owner = found.get(name)
+        found = members(owner.body) if isinstance(owner, ast.ClassDef) else {}
+    for node in ast.walk(found.get("__init__", ast.Pass())):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            found.setdefault(node.attr, node)
+    return found
+
+
+def members(statements: list[ast.stmt]) -> dict[str, ast.AST]:
+    found: dict[str, ast.AST] = {}
+    for node in statements:
+        match node:
+            case ast.ClassDef() | ast.FunctionDef() | ast.AsyncFunctionDef():
+                found[node.name] = node
+            case ast.AnnAssign(target=ast.Name(name)) | ast.Assign(targets=[ast.Name(name)]):
+                found[name] = node
+    return found
+
+
 def declaration(node: ast.AST) -> str:
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef():
@@ -67,13 +92,13 @@ def body(node: ast.AST) -> list[str]:
     return "\n".join(map(ast.unparse, statements)).splitlines()
 
 
-def changes(old: Any, new: Any, shows_bodies: bool) -> Iterator[str]:
+def changes(old: Path, new: Path, shows_bodies: bool) -> Iterator[str]:
     needed: dict[str, set[str]] = {}
     for table in api.TABLES:
         for place, names in table.items():
             needed.setdefault(place, set()).update(names.split())
     for place, names in sorted(needed.items()):
-        before, after = old.definitions(place), new.definitions(place)
+        before, after = definitions(old, place), definitions(new, place)
         is_watched = any(part in place for part in WATCHED_FOR_ADDITIONS)
         is_engine = place.endswith((":Worker", ":EngineCore"))
         for name in sorted(before.keys() | after.keys()):
@@ -99,9 +124,9 @@ def main() -> int:
     parser.add_argument("--bodies", action="store_true", help="also show how new bodies differ")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        old = api.Source(fetch(arguments.old, Path(scratch, "old")))
-        new = api.Source(fetch(arguments.new, Path(scratch, "new")))
-        lines, missing = list(changes(old, new, arguments.bodies)), new.missing()
+        old = fetch(arguments.old, Path(scratch, "old"))
+        new = fetch(arguments.new, Path(scratch, "new"))
+        lines, missing = list(changes(old, new, arguments.bodies)), api.missing(new)
     print("\n".join(lines) or "Nothing that kvrack relies on has changed.")
     if missing:
         print(f"\nkvrack would refuse {arguments.new}, which lacks:", *missing, sep="\n  ")

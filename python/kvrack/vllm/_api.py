@@ -5,8 +5,7 @@ The check reads vLLM's source, since importing a worker would load CUDA in the w
 nothing but the standard library.
 """
 
-import ast
-from collections.abc import Iterator
+import re
 from pathlib import Path
 
 OLDEST, NEWEST = (0, 32), (0, 36)
@@ -88,53 +87,38 @@ _MOVED: list[list[Table]] = [
 TABLES = [_IN_ALL, *(table for choices in _MOVED for table in choices)]
 
 
-class Source:
-    """The source of one vLLM. `package` is the folder `vllm`."""
+def missing(package: Path) -> list[str]:
+    """What the vLLM in this folder lacks."""
+    names = _missing(package, _IN_ALL)
+    for choices in _MOVED:
+        closest = min((_missing(package, table) for table in choices), key=len)
+        names += closest
+    return names
 
-    def __init__(self, package: Path) -> None:
-        self._package = package
-        self._files: dict[str, ast.Module] = {}
 
-    def missing(self) -> list[str]:
-        names = list(self._missing(_IN_ALL))
-        for choices in _MOVED:
-            closest = min((list(self._missing(table)) for table in choices), key=len)
-            names += closest
-        return names
+def _missing(package: Path, table: Table) -> list[str]:
+    return [
+        full_name(place, name)
+        for place, names in table.items()
+        for name in sorted(set(names.split()) - _defined(package, place))
+    ]
 
-    def definitions(self, place: str) -> dict[str, ast.AST]:
-        """What a file or a class defines, with the attributes that its constructor sets."""
-        file, _, classes = place.partition(":")
-        if file not in self._files:
-            path = self._package / file
-            self._files[file] = ast.parse(path.read_bytes() if path.exists() else "")
-        found = _definitions(self._files[file].body)
-        for name in filter(None, classes.split(".")):
-            node = found.get(name)
-            found = _definitions(node.body) if isinstance(node, ast.ClassDef) else {}
-        for node in ast.walk(found.get("__init__", ast.Pass())):
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-                found.setdefault(node.attr, node)
-        return found
 
-    def _missing(self, table: Table) -> Iterator[str]:
-        for place, names in table.items():
-            defined = self.definitions(place)
-            yield from (full_name(place, name) for name in names.split() if name not in defined)
+def _defined(package: Path, place: str) -> set[str]:
+    """It goes by indentation, since parsing these files would add half a second to each start."""
+    file, _, classes = place.partition(":")
+    path, indent = package / file, ""
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    for name in filter(None, classes.split(".")):
+        _, *after = re.split(rf"\n{indent}class {name}\b", text, maxsplit=1)
+        text = re.split(rf"\n{indent}(?:class|def) ", "".join(after), maxsplit=1)[0]
+        indent += "    "
+    members = re.findall(rf"\n{indent}(?:(?:class|def) (\w+)|(\w+)(?::| =))", text)
+    attributes = re.findall(r"self\.(\w+)(?::| =) ", text)
+    return {*attributes, *(name for pair in members for name in pair)}
 
 
 def full_name(place: str, name: str) -> str:
     file, _, classes = place.partition(":")
     parts = ["vllm", *file.removesuffix(".py").split("/"), classes, name]
     return ".".join(filter(None, parts))
-
-
-def _definitions(body: list[ast.stmt]) -> dict[str, ast.AST]:
-    found: dict[str, ast.AST] = {}
-    for node in body:
-        match node:
-            case ast.ClassDef() | ast.FunctionDef() | ast.AsyncFunctionDef():
-                found[node.name] = node
-            case ast.AnnAssign(target=ast.Name(name)) | ast.Assign(targets=[ast.Name(name)]):
-                found[name] = node
-    return found

@@ -22,7 +22,7 @@ class UnsupportedVllmError(kvrack.ConfigError, SystemExit):
 
 
 def check(also_missing: Iterable[str] = ()) -> None:
-    if missing := [*also_missing, *_api.Source(Path(vllm.__file__).parent).missing()]:
+    if missing := [*also_missing, *_api.missing(Path(vllm.__file__).parent)]:
         raise _unsupported(missing)
     if tuple(vllm.__version_tuple__[:2]) > _api.NEWEST:
         log.warning(

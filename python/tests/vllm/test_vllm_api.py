@@ -77,9 +77,9 @@ def connect_with_checkpoints_of(mamba_type):
     ],
 )
 def test_a_moved_part_is_found_in_the_source_and_by_the_script(home, file, name):
-    assert _api.Source(VLLM).missing() == []
+    assert _api.missing(VLLM) == []
     moved = copy_with(home, file, name, "elsewhere")
-    [missing] = _api.Source(moved).missing()
+    [missing] = _api.missing(moved)
     assert missing.endswith(f".{name}")
 
     run = subprocess.run([sys.executable, DIFF, VLLM, moved], capture_output=True, text=True)
