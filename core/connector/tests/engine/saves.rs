@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kvrack_connector::engine::Pins;
 
-use crate::rig::{Host, drain, tables, text, with};
+use crate::rig::{Host, tables, text, with};
 
 fn sorted(mut blocks: Vec<u32>) -> Vec<u32> {
     blocks.sort_unstable();
