@@ -113,7 +113,8 @@ function traffic(last, seconds) {
   while (first > 0 && samples[first].follows && samples[last].at - samples[first].at < seconds) first--;
   const gain = (key) => samples[last][key] - samples[first][key];
   const [loaded, written] = ["loaded", "written"].map((key) => gain(key) / gain("at"));
-  return { ratio: gain("hit") / gain("asked"), loaded, written };
+  // A load can end within these seconds though its lookup came before them.
+  return { ratio: Math.min(gain("hit") / gain("asked"), 1), loaded, written };
 }
 
 /** Draws a line for each of `keys`, on a scale from 0 to `top`, and leaves gaps open. */
