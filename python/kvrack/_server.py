@@ -54,16 +54,14 @@ class Server:
 
     def _wait_for_loss(self) -> str | None:
         """Why the server counts as lost, or `None` once this is closed."""
-        uptime = 0.0
-        while True:
+        while not self._closed.wait(_CHECK_SECONDS):
             try:
-                before, uptime = uptime, self.store.status()["uptime_seconds"]
-            except Error as error:
+                self.store.status()
+                if self._socket_file() != self._reported_socket_file:
+                    return "another server has taken its place"
+            except (Error, OSError) as error:
                 return None if self._closed.is_set() else str(error)
-            if self._closed.wait(_CHECK_SECONDS):
-                return None
-            if before and uptime < before + _CHECK_SECONDS / 2:
-                return "another server has taken its place"
+        return None
 
     def _wait_for_return(self, log: logging.Logger, restart: bool) -> dict[str, Any] | None:
         next_start, pause = 0.0, _CHECK_SECONDS
@@ -71,7 +69,7 @@ class Server:
             try:
                 self.store.status()
                 return self._report()
-            except Error:
+            except (Error, OSError):
                 pass
             if restart and time.monotonic() >= next_start:
                 try:
@@ -88,7 +86,13 @@ class Server:
         socket, is_new = _native.ensure_server([sys.executable, "-P", "-m", "kvrack"], self._config)
         return os.fspath(socket), is_new
 
+    def _socket_file(self) -> tuple[int, int]:
+        """Each server makes its socket anew."""
+        stat = os.stat(self.socket)
+        return stat.st_ino, stat.st_mtime_ns
+
     def _report(self) -> dict[str, Any]:
+        self._reported_socket_file = self._socket_file()
         report: dict[str, Any] = json.loads(_native.inspect(self.socket))
         return report
 

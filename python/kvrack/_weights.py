@@ -24,6 +24,8 @@ _UNKNOWN = "unknown "
 _ENGINE_PACKAGES = ("sglang", "torch", "vllm")
 
 _PLAIN_METHODS = ("UnquantizedEmbeddingMethod", "UnquantizedLinearMethod")
+# They are processed after loading, but derive nothing from unquantized weights.
+_PLAIN_MODULES = ("Attention", "ParallelLMHead", "VocabParallelEmbedding")
 
 _Named = tuple[str, Any]
 
@@ -202,10 +204,8 @@ def _is_plain(model: Any) -> bool:
         method = getattr(module, "quant_method", None)
         if method is not None and type(method).__name__ not in _PLAIN_METHODS:
             return False
-        if (
-            hasattr(module, "process_weights_after_loading")
-            and type(module).__name__ != "Attention"
-        ):
+        is_processed = hasattr(module, "process_weights_after_loading")
+        if is_processed and type(module).__name__ not in _PLAIN_MODULES:
             return False
         attributes = (value for name, value in vars(module).items() if name != "kv_cache")
         if any(isinstance(value, torch.Tensor) and value.numel() > 1 for value in attributes):
