@@ -54,7 +54,7 @@ pub use kvrack_attention as attention;
 #[doc(inline)]
 pub use kvrack_backend as backend;
 pub use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Key, Result};
-pub use kvrack_connector::{Connector, Layout, PagedMemory, PrefixKeeper};
+pub use kvrack_connector::{Connector, Layout, PagedMemory, PinnedPool, PrefixKeeper};
 pub use kvrack_manager::{
     AuditStatus, Builder, Chain, Clock, Config, Latency, Lease, Load, Manager, ManualClock,
     Namespace, NamespaceBuilder, PoolStatus, RecentError, Resized, Scope, Slot, Status, Store,

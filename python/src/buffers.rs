@@ -1,7 +1,7 @@
 //! The buffers that chunks are put from and read into.
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
+use std::{ptr::NonNull, slice};
 
 use kvrack::{Chain, Connector, Error, Layout, Lease, PagedMemory, Result, Wait};
 use pyo3::prelude::*;
@@ -107,10 +107,9 @@ impl Buffers {
         let memory = |(index, tensor): (usize, &Tensor)| {
             let len = tensor.contiguous().ok_or_else(|| self.strided(index))?.len();
             let (layout, whole) = (Layout::pages(1, 1, len, 1)?, [(tensor.address, len)]);
-            let stream = tensor.cuda.and_then(|cuda| cuda.stream);
             // SAFETY: `self` keeps it allocated, the call runs on its caller's thread, and the
             // caller does not touch what it has lent.
-            unsafe { cuda::memory(&layout, device, whole.into_iter(), stream.into_iter()) }
+            unsafe { cuda::memory(&layout, device, whole.into_iter(), slice::from_ref(tensor)) }
         };
         self.tensors.iter().enumerate().map(memory).collect()
     }

@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, ops::Range};
 use kvrack::{Layout, PagedMemory, Result};
 use pyo3::{prelude::*, types::PyDict};
 
-use crate::error::InputError;
+use crate::{error::InputError, tensor::Tensor};
 
 pub(crate) const INTERFACE: &str = "__cuda_array_interface__";
 /// DLPack's kinds of memory that are a CUDA device's: plain and managed.
@@ -46,23 +46,25 @@ impl Cuda {
     }
 }
 
-/// Memory on `device`, whose transfers follow all that `streams` have been given so far.
+/// Memory on `device`, whose transfers follow all that the streams of `tensors` have been given so
+/// far. A copy keeps the tensors allocated.
 ///
 /// # Safety
 ///
-/// As for [`PagedMemory::on_device`]. The streams are those of arrays that are still alive, and
-/// this is the thread that asked for them.
+/// As for [`PagedMemory::on_device`]. This is the thread that described the tensors.
 pub(crate) unsafe fn memory<'a>(
     layout: &Layout,
     device: u32,
     allocations: impl Iterator<Item = (usize, usize)>,
-    streams: impl Iterator<Item = usize>,
+    tensors: &[Tensor],
 ) -> Result<PagedMemory<'a>> {
     let range = |(start, len): (usize, usize)| -> Range<u64> {
         start as u64..start.saturating_add(len) as u64
     };
     // SAFETY: the caller's promise.
     let mut memory = unsafe { PagedMemory::on_device(layout, device, allocations.map(range)) }?;
+    memory.keep_alive(tensors.iter().map(Tensor::storage).collect::<Vec<_>>());
+    let streams = tensors.iter().filter_map(|tensor| tensor.cuda?.stream);
     for stream in streams.collect::<BTreeSet<_>>() {
         // SAFETY: an array keeps its stream alive, and torch never destroys one.
         unsafe { memory.after(stream) }?;

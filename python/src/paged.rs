@@ -103,12 +103,11 @@ impl Paged {
     /// engine does not write the blocks that it names, or read those that it loads.
     pub(crate) unsafe fn memory<'a>(&self) -> Result<PagedMemory<'a>> {
         let allocations = self.allocations.iter().copied();
-        let streams = self.tensors.iter().filter_map(|tensor| tensor.cuda?.stream);
         // SAFETY: the layout reaches just the elements of the tensors, which `self` keeps
         // allocated. The rest is the caller's promise.
         unsafe {
             match self.tensors[0].device() {
-                Some(device) => cuda::memory(&self.layout, device, allocations, streams),
+                Some(device) => cuda::memory(&self.layout, device, allocations, &self.tensors),
                 None => {
                     let spans = allocations.filter_map(|(start, len)| span(start, len));
                     PagedMemory::from_raw(&self.layout, spans)

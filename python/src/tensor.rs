@@ -6,6 +6,7 @@ use std::{
     fmt::Display,
     ptr::{self, NonNull},
     slice,
+    sync::Arc,
 };
 
 use pyo3::{
@@ -38,7 +39,7 @@ pub(crate) struct Tensor {
     pub(crate) element: Element,
     /// `None` in host memory.
     pub(crate) cuda: Option<Cuda>,
-    _owner: Owner,
+    owner: Owner,
 }
 
 /// As much of an element's type as it takes to read tokens.
@@ -50,7 +51,7 @@ pub(crate) enum Element {
 
 enum Owner {
     Buffer { _export: PyUntypedBuffer },
-    Storage { _storage: Py<PyAny> },
+    Storage(Arc<Py<PyAny>>),
 }
 
 impl Tensor {
@@ -105,7 +106,7 @@ impl Tensor {
             writable: !buffer.readonly(),
             element,
             cuda: None,
-            _owner: Owner::Buffer { _export: buffer },
+            owner: Owner::Buffer { _export: buffer },
         })
     }
 
@@ -156,7 +157,7 @@ impl Tensor {
             writable: !read_only,
             element: Element::Other,
             cuda: Some(Cuda::of(array)?),
-            _owner: Owner::Storage { _storage: array.clone().unbind() },
+            owner: Owner::Storage(array.clone().unbind().into()),
         };
         let end = address.saturating_add(tensor.len().saturating_mul(item_bytes));
         match whole && isize::try_from(end).is_ok() {
@@ -200,7 +201,7 @@ impl Tensor {
             writable: true,
             element,
             cuda,
-            _owner: Owner::Storage { _storage: storage.unbind() },
+            owner: Owner::Storage(storage.unbind().into()),
         };
         let inside = start != 0 && tensor.address.saturating_add(tensor.extent()) <= end;
         match inside || tensor.len() == 0 {
@@ -212,6 +213,14 @@ impl Tensor {
     /// `None` in host memory.
     pub(crate) fn device(&self) -> Option<u32> {
         self.cuda.map(|cuda| cuda.device)
+    }
+
+    /// What keeps a torch tensor or an array on a device allocated.
+    pub(crate) fn storage(&self) -> Option<Arc<Py<PyAny>>> {
+        match &self.owner {
+            Owner::Buffer { .. } => None,
+            Owner::Storage(storage) => Some(storage.clone()),
+        }
     }
 
     /// The number of elements.

@@ -27,9 +27,9 @@ def paged(layers, **options):
 
 def behind(gate, transfer):
     '''Opens the gate once the transfer has asked for its wait.'''
-    before = calls("cuStreamWaitEvent")
+    before = calls("waits for other threads")
     def opener():
-        until(lambda: calls("cuStreamWaitEvent") > before)
+        until(lambda: calls("waits for other threads") > before)
         gate.set()
     threading.Thread(target=opener).start()
     result = transfer()
@@ -112,7 +112,7 @@ def test_an_engines_worker_follows_the_stream_that_is_current_at_each_step(run):
         from kvrack import _native
         group = types.SimpleNamespace(
             kind="full", block_tokens=4, window_tokens=0,
-            is_context_sharded=False, is_replicated=False,
+            is_context_sharded=False, replicas=1,
         )
         geometry = _native.Geometry([group], (1, 1), (1, 1), 4, 0)
         layer = Tensor(np.zeros((4, 1, 4, 8), np.uint8), Stream())

@@ -5,33 +5,31 @@
 //! for long, and a future that is dropped, or even leaked, leaves nothing behind that could touch
 //! the engine. Device memory is left to [`gpu`].
 
-use std::{io, ops::Range, sync::Arc};
+use std::{io, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, Result};
 use kvrack_kernels::{Copier, Transfer};
 use kvrack_manager::{Chain, Lease, Manager, Wait};
 
 use crate::{
-    Layout, PagedMemory,
+    Layout, PagedMemory, PinnedPool,
     gpu::{self, OnDevice},
-    memory::Side,
+    memory::{Owners, Side},
     refused,
 };
 
 /// Small chunks that never wait yield after this many bytes in all.
 const YIELD_BYTES: usize = 4 << 20;
-/// A copy engine spends longer on starting a shorter run than on moving it.
-const KERNEL_THRESHOLD: usize = 32 << 10;
 
 /// Stores an engine's blocks as chunks, and loads them back. A clone shares the threads.
 ///
 /// Dropping a store or a load of device memory blocks until the copies that it has started have
-/// ended, and those may be waiting for the engine's stream.
+/// ended. That takes milliseconds, and is [given up](PagedMemory::keep_alive) after 5 seconds.
 #[derive(Clone)]
 pub struct Connector {
     manager: Manager,
     copier: Arc<Copier>,
-    kernel_threshold: usize,
+    gpu: gpu::Options,
 }
 
 impl Connector {
@@ -41,21 +39,60 @@ impl Connector {
             io::ErrorKind::InvalidInput => Error::input(error.to_string()),
             _ => Error::from(error).context("starting the threads that copy"),
         })?;
-        Ok(Self { manager, copier: Arc::new(copier), kernel_threshold: KERNEL_THRESHOLD })
+        Ok(Self { manager, copier: Arc::new(copier), gpu: gpu::Options::default() })
     }
 
     /// On a device, runs shorter than `bytes` go through a kernel: none with 0, and with
     /// `usize::MAX` all that one can reach.
     #[doc(hidden)]
     #[must_use]
-    pub fn with_kernel_threshold(self, bytes: usize) -> Self {
-        Self { kernel_threshold: bytes, ..self }
+    pub fn with_kernel_threshold(mut self, bytes: usize) -> Self {
+        self.gpu.tuning.kernel_threshold = Some(bytes);
+        self
     }
 
-    /// Blocks until the segments that devices have used are pinned, and retired ones unpinned.
+    /// On a device, each launch of a kernel takes this many multiprocessors.
     #[doc(hidden)]
-    pub fn wait_for_pinning(&self) {
-        gpu::wait_for_pinning();
+    #[must_use]
+    pub fn with_multiprocessors(mut self, count: u32) -> Self {
+        self.gpu.tuning.multiprocessors = Some(count);
+        self
+    }
+
+    /// On a device, a copy that has not ended after `deadline` fails.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_copy_deadline(mut self, deadline: Duration) -> Self {
+        self.gpu.deadline = deadline;
+        self
+    }
+
+    /// Copies as it does where the pool cannot be pinned.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn without_pinning(mut self) -> Self {
+        self.gpu.pins_pool = false;
+        self
+    }
+
+    /// Pins the pool for the device that has `memory`. Call it before the engine serves, since it
+    /// slows the engine's own calls of the driver. It does nothing for host memory.
+    ///
+    /// While the result lives, the pool keeps 2 GiB mapped ahead of use, and what it adds is pinned
+    /// in small pieces with pauses. Without this call, memory is pinned that way after its first use.
+    pub async fn pin_pool(&self, memory: &PagedMemory<'_>) -> PinnedPool {
+        match &memory.side {
+            Side::Device(device) if self.gpu.pins_pool => {
+                device.pin_pool(&self.manager, memory.layout.chunk_bytes()).await
+            }
+            _ => PinnedPool::default(),
+        }
+    }
+
+    /// Resolves once the segments that devices have used are pinned, and retired ones unpinned.
+    #[doc(hidden)]
+    pub async fn wait_for_pinning(&self) {
+        gpu::wait_for_pinning().await;
     }
 
     /// The manager, for lookups.
@@ -82,7 +119,7 @@ impl Connector {
         block_ids: &[u32],
         wait: Wait,
     ) -> Result<usize> {
-        let PagedMemory { layout, side } = memory;
+        let PagedMemory { layout, side, owners } = memory;
         layout.check_count(&range, block_ids)?;
         layout.strides().check_source(block_ids).map_err(refused)?;
         let (first, each) = (range.start, layout.chunk_blocks());
@@ -90,7 +127,7 @@ impl Connector {
         let pages = match side {
             Side::Host(pages) => pages,
             Side::Device(memory) => {
-                return self.on_gpu(layout, memory).store(store, first, block_ids).await;
+                return self.on_gpu(layout, memory, owners).store(store, first, block_ids).await;
             }
         };
         let mut pace = Pace::default();
@@ -135,14 +172,16 @@ impl Connector {
         memory: &mut PagedMemory<'_>,
         block_ids: &[u32],
     ) -> Result<usize> {
-        let PagedMemory { layout, side } = memory;
+        let PagedMemory { layout, side, owners } = memory;
         layout.strides().check_destination(block_ids).map_err(refused)?;
         let (each, end) = (layout.chunk_blocks(), first.saturating_add(block_ids.len()));
         let mut load = lease.load(first / each..end.div_ceil(each));
         let mut parts = Parts { layout, first, block_ids, taken: 0 };
         let pages = match side {
             Side::Host(pages) => pages,
-            Side::Device(memory) => return self.on_gpu(layout, memory).load(load, parts).await,
+            Side::Device(memory) => {
+                return self.on_gpu(layout, memory, owners).load(load, parts).await;
+            }
         };
         let mut pace = Pace::default();
         while !parts.is_empty() {
@@ -157,9 +196,13 @@ impl Connector {
         Ok(parts.taken())
     }
 
-    fn on_gpu<'a>(&'a self, layout: &'a Layout, memory: &'a OnDevice) -> gpu::Transfer<'a> {
-        let Self { manager, kernel_threshold, .. } = self;
-        gpu::Transfer { manager, layout, memory, kernel_threshold: *kernel_threshold }
+    fn on_gpu<'a>(
+        &'a self,
+        layout: &'a Layout,
+        memory: &'a OnDevice,
+        owners: &'a Owners,
+    ) -> gpu::Transfer<'a> {
+        gpu::Transfer { manager: &self.manager, layout, memory, owners, options: self.gpu }
     }
 }
 

@@ -9,10 +9,14 @@ use std::{
 };
 
 use kvrack_backend::{Error, ErrorKind, Location, Result};
+use kvrack_lock::Mutex;
 use kvrack_manager::{Chain, Wait};
 use kvrack_memory::elastic::{Block, Model, Paused};
 
 use crate::{Connector, Layout, PagedMemory, gpu};
+
+/// How long the work that is queued on a device may take.
+const DEVICE_TIME: Duration = Duration::from_secs(60);
 
 /// Keeps the prompts of a [`Model`] in the storage manager while it sleeps.
 ///
@@ -80,10 +84,12 @@ impl PrefixKeeper {
         let count = chunks.len() * each;
         let allocate =
             move |model: Arc<Model>| Ok(Unfilled { blocks: model.kv().allocate(count)?, model });
-        let mut new = self.blocking(allocate).await?;
-        let _mapped = self.model.kv().lease(&new.blocks)?;
-        let mut memory = self.memory().await?;
-        let loaded = self.connector.load(&lease, chunks, &mut memory, &ids(&new.blocks)).await?;
+        let new = self.blocking(allocate).await?;
+        let (_mapped, block_ids) = (self.model.kv().lease(&new.blocks)?, ids(&new.blocks));
+        let (new, mut memory) = (Arc::new(Mutex::new(new)), self.memory().await?);
+        memory.keep_alive(new.clone());
+        let loaded = self.connector.load(&lease, chunks, &mut memory, &block_ids).await?;
+        let mut new = new.lock();
         let lost = new.blocks.split_off(loaded * each);
         Ok(mem::replace(&mut new.blocks, lost))
     }
@@ -107,7 +113,13 @@ impl PrefixKeeper {
                 // SAFETY: as below, and no queued work is left.
                 unsafe { PagedMemory::on_device(&layout, device, layers) }
             };
-            return self.blocking(bind).await;
+            return tokio::time::timeout(DEVICE_TIME, self.blocking(bind)).await.unwrap_or_else(
+                |_| {
+                    let message =
+                        format!("CUDA device {device} is still at work after {DEVICE_TIME:?}");
+                    Err(Error::new(ErrorKind::Timeout, message + "; look for a kernel that hangs"))
+                },
+            );
         }
         let starts = starts.filter_map(|at| NonNull::new(ptr::with_exposed_provenance_mut(at)));
         let layers = starts.map(|start| NonNull::slice_from_raw_parts(start, len));

@@ -40,8 +40,9 @@ mod layout;
 mod memory;
 
 pub use connector::Connector;
+pub use gpu::PinnedPool;
 #[doc(hidden)]
-pub use gpu::DummyEngine;
+pub use gpu::{DummyEngine, pinned_bytes};
 pub use keeper::PrefixKeeper;
 pub use layout::Layout;
 pub use memory::PagedMemory;

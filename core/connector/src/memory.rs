@@ -1,10 +1,11 @@
 //! An engine's allocations, bound to their layout.
 #![allow(unsafe_code)]
 
-use std::{ops::Range, ptr::NonNull};
+use std::{any::Any, ops::Range, ptr::NonNull, sync::Arc};
 
 use kvrack_backend::Result;
 use kvrack_kernels::Pages;
+use kvrack_lock::Mutex;
 
 use crate::{Layout, gpu::OnDevice, refused};
 
@@ -13,7 +14,11 @@ use crate::{Layout, gpu::OnDevice, refused};
 pub struct PagedMemory<'a> {
     pub(crate) layout: Layout,
     pub(crate) side: Side<'a>,
+    pub(crate) owners: Owners,
 }
+
+/// What [`PagedMemory::keep_alive`] was given. Each copy on a device has a clone.
+pub(crate) type Owners = Arc<Mutex<Vec<Box<dyn Any + Send>>>>;
 
 #[derive(Debug)]
 pub(crate) enum Side<'a> {
@@ -29,7 +34,7 @@ impl<'a> PagedMemory<'a> {
         allocations: impl IntoIterator<Item = &'a mut [u8]>,
     ) -> Result<Self> {
         let pages = Pages::new(layout.strides().clone(), allocations).map_err(refused)?;
-        Ok(Self { layout: layout.clone(), side: Side::Host(pages) })
+        Ok(Self::of(layout, Side::Host(pages)))
     }
 
     /// As [`new`](Self::new), for host memory that the engine goes on using, such as a tensor's.
@@ -49,7 +54,7 @@ impl<'a> PagedMemory<'a> {
     ) -> Result<Self> {
         // SAFETY: the caller's promise, since no transfer outlives the store or load that made it.
         let pages = unsafe { Pages::from_raw(layout.strides().clone(), allocations) };
-        Ok(Self { layout: layout.clone(), side: Side::Host(pages.map_err(refused)?) })
+        Ok(Self::of(layout, Side::Host(pages.map_err(refused)?)))
     }
 
     /// Memory of the CUDA device with this ordinal, each allocation as its range of addresses.
@@ -62,17 +67,29 @@ impl<'a> PagedMemory<'a> {
     /// As for [`from_raw`](Self::from_raw), in the device's primary context. Work that is queued
     /// on a stream counts as using the blocks, unless [`after`](Self::after) has been called since.
     /// Copies run behind the future of a store or load, so one that is leaked never gives its
-    /// blocks back.
+    /// blocks back. On a device that hangs, a copy has its blocks until what was given to
+    /// [`keep_alive`](Self::keep_alive) drops.
     pub unsafe fn on_device(
         layout: &Layout,
         device: u32,
         allocations: impl IntoIterator<Item = Range<u64>>,
     ) -> Result<Self> {
-        let side = Side::Device(OnDevice::new(layout, device, allocations)?);
-        Ok(Self { layout: layout.clone(), side })
+        Ok(Self::of(layout, Side::Device(OnDevice::new(layout, device, allocations)?)))
     }
 
-    /// Has later stores and loads wait, on the device, for all that `stream` has been given so far.
+    fn of(layout: &Layout, side: Side<'a>) -> Self {
+        Self { layout: layout.clone(), side, owners: Owners::default() }
+    }
+
+    /// Keeps `owner` until this has dropped and all of its copies are known to have ended.
+    ///
+    /// A store or a load gives up on a device that hangs, and its copy may then still run. So give
+    /// this whatever keeps the allocations from being freed, or the blocks from being reused.
+    pub fn keep_alive(&self, owner: impl Any + Send) {
+        self.owners.lock().push(Box::new(owner));
+    }
+
+    /// Has later stores and loads wait for all that `stream` has been given so far.
     /// It does not wait itself, and does nothing for host memory.
     ///
     /// Nothing is needed the other way: when a store or a load returns, its copies have ended.

@@ -5,7 +5,7 @@
 
 use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
 
-use kvrack_backend::{Backend, Buffer, BufferMut, Hint, Key, Result, async_trait};
+use kvrack_backend::{Backend, Buffer, BufferMut, Hint, Key, Result, Segment, async_trait};
 use kvrack_memory::Pool;
 use serde::{Deserialize, Serialize};
 
@@ -79,6 +79,10 @@ pub trait Service: Send + Sync + 'static {
     fn pool(&self) -> Option<&Pool> {
         None
     }
+
+    /// The segments of the pool that this process has mapped, for a GPU to pin. The pool
+    /// [grows ahead](Pool::grow_ahead) first. Call it until no new one comes, to have them all.
+    async fn segments(&self, chunk_bytes: usize) -> Vec<Segment>;
 
     /// Whether a [`Staging`] could ever be used.
     fn wants_staging(&self) -> bool {
@@ -160,6 +164,12 @@ pub trait Loading: Send {
         None
     }
 
+    /// The next chunk, for a caller that is still copying `in_flight` earlier ones. It waits for a
+    /// read or a server's answer, but never for memory. Dropping the future loses no chunk.
+    async fn next_ahead(&mut self, _in_flight: usize) -> Option<Buffer> {
+        self.try_next()
+    }
+
     /// From now on it may give chunks that lie in `staging`.
     fn stage(&mut self, _staging: Arc<dyn Staging>) {}
 }
@@ -171,6 +181,11 @@ pub trait Storing: Send {
     /// A further slot, if that needs no wait. Slots are committed in order.
     fn try_next(&mut self) -> Option<Slot> {
         None
+    }
+
+    /// As [`Loading::next_ahead`].
+    async fn next_ahead(&mut self, _in_flight: usize) -> Option<Slot> {
+        self.try_next()
     }
 
     /// From now on it may give slots that lie in `staging`.

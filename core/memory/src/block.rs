@@ -28,6 +28,10 @@ impl Segment {
         let _ = fallocate(&self.file, flags, 0, self.len());
     }
 
+    pub(crate) fn handle(self: &Arc<Self>) -> kvrack_backend::Segment {
+        self.mapping.handle(self.id, self)
+    }
+
     pub(crate) fn len(&self) -> u64 {
         self.mapping.len() as u64
     }
@@ -75,7 +79,7 @@ unsafe impl Memory for Block {
     }
 
     fn segment(&self) -> Option<kvrack_backend::Segment> {
-        Some(self.segment.mapping.handle(self.segment.id, &self.segment))
+        Some(self.segment.handle())
     }
 }
 

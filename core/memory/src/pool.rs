@@ -30,6 +30,8 @@ pub(crate) const SEGMENTS: u64 = 64;
 pub(crate) const MAX_SEGMENT: u64 = MAX_PAYLOAD as u64;
 /// How long the pool stays as it is after the system has refused it a segment.
 const PAUSE: Duration = Duration::from_secs(1);
+/// The free memory that [`Pool::grow_ahead`] keeps mapped. Pinning it takes about a second.
+const HEADROOM: u64 = 2 << 30;
 
 /// How a pool gets its memory.
 #[derive(Clone, Debug, Default)]
@@ -135,6 +137,33 @@ impl Pool {
             self.0.runtime.spawn_blocking(growth);
         }
         block.map(Block::into_buffer).ok_or(shortage)
+    }
+
+    /// Adds a segment for buffers of `len` bytes if little is free, and waits for it. A GPU's client
+    /// asks for this, so that it can pin memory before any buffer lies there.
+    pub async fn grow_ahead(&self, len: usize) {
+        let (growth, before) = {
+            let mut state = self.0.state.lock();
+            let is_low = len <= MAX_PAYLOAD && state.space.available() < HEADROOM;
+            let growth = is_low.then(|| self.0.plan_growth(&mut state, padded(len), false));
+            (growth.flatten(), state.segments_made)
+        };
+        if let Some(growth) = growth {
+            self.0.runtime.spawn_blocking(growth);
+        }
+        let is_waiting = |state: &State| state.coming > 0 && state.segments_made == before;
+        loop {
+            let changed = self.changed();
+            if !is_waiting(&self.0.state.lock()) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    /// The segments that buffers may come from, oldest first.
+    pub fn segments(&self) -> Vec<kvrack_backend::Segment> {
+        self.0.state.lock().space.staying().map(Segment::handle).collect()
     }
 
     /// Resolves once a buffer has returned or the pool has grown, counting from this call.

@@ -222,7 +222,7 @@ impl Space {
         bytes as usize / self.budget.page_size()
     }
 
-    fn staying(&self) -> impl Iterator<Item = &Arc<Segment>> {
+    pub(crate) fn staying(&self) -> impl Iterator<Item = &Arc<Segment>> {
         self.segments.values().filter(|segment| !self.is_leaving(segment.id))
     }
 }

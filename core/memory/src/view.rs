@@ -27,6 +27,11 @@ impl View {
         self.0.warm();
     }
 
+    /// A handle to it, under the number that it has in its pool.
+    pub fn segment(&self, id: u64) -> Segment {
+        self.0.handle(id, &self.0)
+    }
+
     /// The `len` bytes at `at`, if they lie in the segment. `guard` drops when they are let go of.
     ///
     /// # Safety
@@ -65,6 +70,6 @@ unsafe impl<G: Send + Sync + 'static> Memory for Loan<G> {
     }
 
     fn segment(&self) -> Option<Segment> {
-        Some(self.view.0.handle(self.at.segment, &self.view.0))
+        Some(self.view.segment(self.at.segment))
     }
 }

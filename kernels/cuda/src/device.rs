@@ -2,9 +2,15 @@
 
 use std::{fmt, marker::PhantomData, ptr};
 
-use cudarc::driver::sys::{CUcontext, CUpointer_attribute, CUstreamCaptureMode};
+use cudarc::driver::sys::{
+    CUcontext, CUdevice_attribute, CUpointer_attribute, CUstreamCaptureMode,
+};
 
-use crate::{Cause, Error, Result, driver::Driver, reserved::reserved_for};
+use crate::{
+    Cause, Error, Result,
+    driver::{CopyBatch, Driver},
+    reserved::reserved_for,
+};
 
 /// A CUDA device. Its context is never released, since that could free the engine's memory.
 #[derive(Clone, Copy)]
@@ -12,6 +18,8 @@ pub struct Device {
     pub(crate) driver: &'static Driver,
     context: CUcontext,
     ordinal: u32,
+    /// Whether registered memory has its host address on the device too. Under WSL2 it does not.
+    pub(crate) uses_host_addresses: bool,
 }
 
 // SAFETY: a context may be current on any number of threads.
@@ -32,12 +40,16 @@ impl Device {
                 format!("there is no device {ordinal} among {count}; check CUDA_VISIBLE_DEVICES"),
             ));
         };
-        // SAFETY: each writes one handle.
+        let attribute =
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+        let mut value = 0;
+        // SAFETY: each writes one handle or integer.
         unsafe {
             driver.cuDeviceGet(&mut device, index)?;
+            driver.cuDeviceGetAttribute(&mut value, attribute, device)?;
             driver.cuDevicePrimaryCtxRetain(&mut context, device)?;
         }
-        Ok(Self { driver, context, ordinal })
+        Ok(Self { driver, context, ordinal, uses_host_addresses: value != 0 })
     }
 
     /// The number that it was opened by.
@@ -63,6 +75,11 @@ impl Device {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: it only waits.
         self.with(|driver| unsafe { driver.cuCtxSynchronize() })
+    }
+
+    /// The driver's call for many copies at once, unless that would fault on registered memory.
+    pub(crate) fn batch_copy(&self) -> Option<CopyBatch> {
+        self.driver.copy_batch.filter(|_| self.uses_host_addresses)
     }
 
     /// Runs `calls` with the context current.

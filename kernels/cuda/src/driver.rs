@@ -26,7 +26,7 @@ pub(crate) struct CopyAttributes {
 const _: () = assert!(size_of::<CopyAttributes>() == size_of::<sys::CUmemcpyAttributes>());
 
 /// As CUDA 12.8 declared it. Later drivers keep that under this name, and add a `_v2`.
-type CopyBatch = unsafe extern "C" fn(
+pub(crate) type CopyBatch = unsafe extern "C" fn(
     *mut CUdeviceptr,
     *mut CUdeviceptr,
     *mut usize,
@@ -104,7 +104,6 @@ functions! {
     cuMemHostGetDevicePointer_v2(address: *mut CUdeviceptr, host: *mut c_void, flags: c_uint);
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     cuStreamDestroy_v2(stream: CUstream);
-    cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
     cuStreamSynchronize(stream: CUstream);
     cuEventCreate(event: *mut CUevent, flags: c_uint);
     cuEventDestroy_v2(event: CUevent);

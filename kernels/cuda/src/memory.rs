@@ -12,6 +12,18 @@ use cudarc::driver::sys::{
 
 use crate::{Device, Result};
 
+/// A registration holds a lock of the driver for about 0.1 ms for each MiB, and the engine's own
+/// calls wait for that lock.
+const PIECE: u64 = 8 << 20;
+
+/// The bytes from a host address to the end of its piece.
+///
+/// Host memory is registered in pieces that end at the multiples of 8 MiB, and copies are split at
+/// the same addresses.
+pub fn rest_of_piece(address: u64) -> usize {
+    (PIECE - address % PIECE) as usize
+}
+
 impl Device {
     /// Memory on the device. What it holds is arbitrary.
     pub fn allocate(&self, len: usize) -> Result<DeviceMemory> {
@@ -30,7 +42,7 @@ impl Device {
         Ok(PinnedMemory { device: *self, address: start.expose_provenance() as u64 })
     }
 
-    /// Pins host memory for every device.
+    /// Pins one [piece](rest_of_piece) of host memory, or all that there is of it, for every device.
     ///
     /// # Safety
     ///

@@ -23,6 +23,14 @@ unsafe impl Send for Event {}
 // SAFETY: as above.
 unsafe impl Sync for Event {}
 
+impl Event {
+    /// Sleeps until its stream has reached it.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        self.device.with(|driver| unsafe { driver.cuEventSynchronize(self.handle) })
+    }
+}
+
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the driver keeps an event for as long as queued work refers to it.
@@ -80,12 +88,6 @@ impl Stream {
         self.handle.expose_provenance()
     }
 
-    /// Later work waits for `event`. The caller does not.
-    pub(crate) fn wait_for(&self, event: &Event) -> Result<()> {
-        // SAFETY: both handles are live.
-        self.device.with(|it| unsafe { it.cuStreamWaitEvent(self.handle, event.handle, 0) })
-    }
-
     /// Queues a copy. Either side may be on the host or on a device.
     ///
     /// # Safety
@@ -125,7 +127,7 @@ impl Stream {
             if lens.is_empty() {
                 return Ok(());
             }
-            // Any looser order would let the source be read before the engine's event.
+            // Any looser order would let the source be read before the work that is queued already.
             let mut attributes = CopyAttributes {
                 source_order: CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM as u32,
                 location_hints: [0; 4],
@@ -133,7 +135,7 @@ impl Stream {
             };
             // SAFETY: the caller's promise. The lists are equally long, one set of attributes holds
             // from copy 0 on, and the driver is done with all of them when it returns.
-            let code = driver.copy_batch.map(|batch| unsafe {
+            let code = self.device.batch_copy().map(|batch| unsafe {
                 let (to, from, count) = (to.as_mut_ptr(), from.as_mut_ptr(), lens.len());
                 let (lens, mut first, mut failed) = (lens.as_mut_ptr(), 0, 0);
                 batch(

@@ -51,7 +51,7 @@ fn the_gpu_case_checks_its_bytes_on_the_stand_in_and_names_a_threshold() {
     let rows = Run::of(&mut command).ends(0, &["set kernel_threshold to"]).json();
     let against =
         |name| rows.as_array().unwrap().iter().filter(|row| row["baseline"] == name).count();
-    assert_eq!([against("one pinned copy"), against("copy engine")], [2, 16]);
+    assert_eq!(["one pinned copy", "a pinned pool", "copy engine"].map(against), [3, 2, 16]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod deaths;
 mod deploy;
 mod events;
 mod flushing;
+mod gpu;
 mod http;
 mod lifetime;
 mod logs;

@@ -50,15 +50,24 @@ impl Sample {
         Read { key: self.key, into: self.loans.for_get(room) }
     }
 
+    pub(crate) fn payload(&self) -> Result<&[u8]> {
+        self.payload.bytes()
+    }
+
     pub(crate) fn verify(&self, answer: Option<&Found>) -> Outcome {
+        let bytes = self.verify_answer(answer)?.buffer.bytes()?;
+        self.verify_payload(bytes.get(..self.len()).unwrap_or(bytes))
+    }
+
+    /// All but the payload.
+    pub(crate) fn verify_answer<'a>(&self, answer: Option<&'a Found>) -> Outcome<&'a Found> {
         let len = self.len();
         let found = answer.ok_or_else(|| {
             Stop::Fail(format!("get found nothing where a record of {len} bytes was stored"))
         })?;
         require!(found.len == len, "get reported {} bytes of a record of {len}", found.len);
         require!(found.header == self.header, "get gave another header than the one stored");
-        let bytes = found.buffer.bytes()?;
-        self.verify_payload(bytes.get(..len).unwrap_or(bytes))
+        Ok(found)
     }
 
     pub(crate) fn verify_payload(&self, bytes: &[u8]) -> Outcome {

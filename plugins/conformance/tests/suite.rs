@@ -39,7 +39,17 @@ async fn the_mock_passes_all_that_applies_to_memory() {
     report.assert_passed();
     assert_eq!(
         skipped(&report),
-        ["peek", "reopen", "segments", "touch", "purge", "drops", "borrow", "metrics"]
+        [
+            "peek",
+            "reopen",
+            "segments",
+            "device_buffers",
+            "touch",
+            "purge",
+            "drops",
+            "borrow",
+            "metrics"
+        ]
     );
 }
 
@@ -156,8 +166,18 @@ async fn nothing_is_purged_from_a_store_whose_scan_failed() {
     assert!(report.contains("skipped  purge: `scan` did not pass"), "{report}");
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_store_whose_flush_does_nothing_is_told_that_its_durability_went_untested() {
+    for (mock, is_told) in [(Mock::new("m").persistent(), true), (Mock::new("m"), false)] {
+        let report = run(&BuggyFactory(mock, Bug::NeverFlushes), &settings(json!({}))).await;
+        assert_eq!(report.to_string().contains("note     durability went untested"), is_told);
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Bug {
+    /// None of these passes a flush on, and this one has no other bug.
+    NeverFlushes,
     ShortKeys,
     ReversesAnswers,
     LosesAResult,

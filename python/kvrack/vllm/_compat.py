@@ -39,7 +39,8 @@ class Group(NamedTuple):
     """Its recurrent layers save their state within a step."""
     is_causal: bool
     is_context_sharded: bool
-    is_replicated: bool
+    replicas: int
+    """How many neighbouring tensor ranks hold the same pages."""
     is_cacheable: bool
     """Whether vLLM can take up a prefix from its blocks."""
 
@@ -48,10 +49,11 @@ def groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
     modules = vllm_config.compilation_config.static_forward_context
     cacheable = kv_cache_config.prefix_cacheable_group_ids
     numbered = enumerate(kv_cache_config.kv_cache_groups)
-    return [_group(group, modules, number in cacheable) for number, group in numbered]
+    ranks = vllm_config.parallel_config.tensor_parallel_size
+    return [_group(group, modules, number in cacheable, ranks) for number, group in numbered]
 
 
-def _group(group: Any, modules: dict[str, Any], is_cacheable: bool) -> Group:
+def _group(group: Any, modules: dict[str, Any], is_cacheable: bool, ranks: int) -> Group:
     classes = {type(modules[name]).__name__ for name in group.layer_names if name in modules}
     is_causal = not any("PrefixLM" in name for name in classes)
     if hasattr(group, "kv_cache_spec"):
@@ -72,6 +74,9 @@ def _group(group: Any, modules: dict[str, Any], is_cacheable: bool) -> Group:
         if kind in _PAGES and (pages := {type(spec).__name__ for spec in specs} - _PAGES[kind]):
             kind = f"{manager} with {'+'.join(sorted(pages))}"
     is_known, is_recurrent = kind in KNOWN_KINDS, kind == "recurrent"
+    is_replicated = is_known and all(
+        spec.tp_replicated if is_recurrent else spec.max_tp_shards == 1 for spec in specs
+    )
     return Group(
         layers=list(group.layer_names),
         classes=classes,
@@ -84,8 +89,7 @@ def _group(group: Any, modules: dict[str, Any], is_cacheable: bool) -> Group:
         has_prefill_checkpoints=is_recurrent and policy.num_prefill_checkpoint_blocks > 0,
         is_causal=is_causal,
         is_context_sharded=table.dcp_sharded,
-        is_replicated=is_known
-        and all(spec.tp_replicated if is_recurrent else spec.max_tp_shards == 1 for spec in specs),
+        replicas=ranks if is_replicated else 1,
         is_cacheable=is_cacheable and is_aligned,
     )
 

@@ -33,6 +33,11 @@ class KvrackConnector(SchedulerHooks, WorkerHooks, KVConnectorBase_V1, SupportsH
         """A save that is lost is only a later miss."""
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """From 0.35 vLLM then asks for results between steps, and a hit starts sooner."""
+        return True
+
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
         return True
@@ -46,5 +51,7 @@ class KvrackConnector(SchedulerHooks, WorkerHooks, KVConnectorBase_V1, SupportsH
         return _metrics.PrometheusCounter(*args)
 
     def shutdown(self) -> None:
-        self.unregister_kv_caches()
-        self._server.close()
+        try:
+            self.unregister_kv_caches()
+        finally:
+            self._server.close()

@@ -39,8 +39,8 @@ class Greeting(NamedTuple):
     has_started_server: bool
     fields: dict[str, str]
     """Its share of the engine's identity."""
-    replicated: list[bool]
-    """For each group, whether all of its layers here are. The scheduler sees only one layer."""
+    replicas: list[int]
+    """For each group, how many ranks hold the same pages. The scheduler sees only one layer."""
     kv_bytes: int
 
 

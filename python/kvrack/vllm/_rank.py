@@ -62,6 +62,11 @@ class Rank:
             raise refusal(NO_PLUGIN)
         return rank
 
+    @property
+    def modules(self) -> list[Any]:
+        """The target model, and the draft if there is one."""
+        return list(filter(None, [self._worker.get_model(), self._worker.get_draft_model()]))
+
     def greet(self) -> tuple[Greeting, RankState]:
         assert self.connector is not None
         with _version.checked():
@@ -118,8 +123,7 @@ class Rank:
             load(*args, **kwargs)
         finally:
             Rank._loading = None
-        models = filter(None, [self._worker.get_model(), self._worker.get_draft_model()])
-        self._models = list(dict.fromkeys([*map(Weights.of, models), *loaded]))
+        self._models = list(dict.fromkeys([*map(Weights.of, self.modules), *loaded]))
 
     def _reload(self, reload: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         target, *drafts = self._models

@@ -1,5 +1,6 @@
 """The connector's hooks in vLLM's scheduler."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -50,7 +51,7 @@ class SchedulerHooks:
         ranks, states = [greeting for greeting, _ in replies], [state for _, state in replies]
         _start.check_one_server(self._server, ranks)
         groups = [
-            group._replace(is_replicated=all(rank.replicated[number] for rank in ranks))
+            group._replace(replicas=math.gcd(*(rank.replicas[number] for rank in ranks)))
             for number, group in enumerate(self._groups)
         ]
         self._geometry = geometry(config, groups, self._settings)

@@ -18,6 +18,7 @@ _TYPES = {
     "chunk_tokens": int,
     "threads": int,
     "kernel_threshold": int,
+    "multiprocessors": int,
     "cache_media": bool,
 }
 _WANTED = {str: "a string that is not empty", int: "a whole number above 0", bool: "true or false"}
@@ -33,6 +34,7 @@ class Settings:
     chunk_tokens: int | None = None
     threads: int = min(4, len(os.sched_getaffinity(0)))
     kernel_threshold: int | None = None
+    multiprocessors: int | None = None
     cache_media: bool = True
     is_prefix_caching_declined: bool = False
 

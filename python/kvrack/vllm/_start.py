@@ -19,10 +19,9 @@ def check_one_server(server: Server, ranks: list[Greeting]) -> None:
 
 def warn_of_small_tiers(vllm_config: Any, server: Server, ranks: list[Greeting]) -> None:
     """vLLM's own cache has the prompts that such tiers have."""
-    kv_bytes = sum(rank.kv_bytes for rank in ranks)
-    if all(all(rank.replicated) for rank in ranks):
-        parallel = vllm_config.parallel_config
-        kv_bytes //= parallel.tensor_parallel_size // parallel.decode_context_parallel_size
+    replicas = min(min(rank.replicas) for rank in ranks)
+    copies = max(1, replicas // vllm_config.parallel_config.decode_context_parallel_size)
+    kv_bytes = sum(rank.kv_bytes for rank in ranks) // copies
     # A shared tier has no capacity.
     largest = max(tier["capacity_bytes"] or kv_bytes for tier in server.store.status()["tiers"])
     if largest < kv_bytes:

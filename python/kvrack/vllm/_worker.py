@@ -7,8 +7,8 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
 from kvrack import _native
 from kvrack._engines import refusal
-from kvrack._server import Server
-from kvrack.vllm import _compat, _identity
+from kvrack._server import Server, gibibytes
+from kvrack.vllm import _compat, _identity, _replicas
 from kvrack.vllm._log import log
 from kvrack.vllm._messages import Greeting, Location, Reports, Step
 from kvrack.vllm._rank import Rank
@@ -40,6 +40,7 @@ class WorkerHooks:
                 "it names KvrackConnector twice; name it once, with more tiers if need be"
             )
         self._rank.connector, self._reports = self, Reports()
+        self._results = KVConnectorTransferResults()
         tensor, pipeline = get_tp_group(), get_pp_group()
         rank = pipeline.rank_in_group * tensor.world_size + tensor.rank_in_group
         # A layer that shares another's KV is listed with that one's tensor.
@@ -48,9 +49,14 @@ class WorkerHooks:
             for group in self._groups
         ]
         blocks = self._kv_cache_config.num_blocks
-        copying = self._settings.threads, self._settings.kernel_threshold
-        store = self._server.store
-        self._worker = _native.Worker(store, self._geometry, rank, groups, blocks, *copying)
+        store, settings = self._server.store, self._settings
+        self._worker = _native.Worker(
+            *(store, self._geometry, rank, groups, blocks, settings.threads),
+            kernel_threshold=settings.kernel_threshold,
+            multiprocessors=settings.multiprocessors,
+        )
+        if pinned := _native.pinned_bytes():
+            log.info("kvrack has pinned %s of its pool for rank %d", gibibytes(pinned), rank)
         check_room(store, self._worker.chunk_bytes, self._geometry.chunk_tokens)
         # The groups lie in the same memory, and take turns with its blocks.
         self._kv_bytes: int = max(sum(layer.nbytes for layer in layers) for layers in groups)
@@ -60,7 +66,7 @@ class WorkerHooks:
             location=Location.here(self._server.socket),
             has_started_server=self._server.is_new,
             fields=_identity.rank_fields(self._vllm_config, self._groups, self._registered.layouts),
-            replicated=[group.is_replicated for group in self._groups],
+            replicas=_replicas.of_groups(self._vllm_config, self._groups, self._rank.modules),
             kv_bytes=self._kv_bytes,
         )
 
@@ -70,6 +76,8 @@ class WorkerHooks:
             self._is_idle = step.is_idle
             self._check_step()
             self._registered.begin(step.plan)
+            if step.is_idle:
+                self._collect(_IDLE_MILLISECONDS)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not computed until all of its load has ended."""
@@ -83,16 +91,10 @@ class WorkerHooks:
         self._registered.computed()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        results = KVConnectorTransferResults()
-        finished = self._registered.poll(_IDLE_MILLISECONDS if self._is_idle else 0)
-        for job, complete, request_id in finished:
-            self._reports.jobs.append((job, complete))
-            if request_id is not None:
-                results.finished_recving.add(request_id)
-                if not complete:
-                    log.info("kvrack's load for request %s was cut short", request_id)
-                    results.failed_recving.add(request_id)
+        """It never waits, since vLLM polls it on the thread that runs the model."""
+        self._collect(0)
         self._reports.dropped_adapters |= self._rank.adapters.take_dropped(finished_req_ids)
+        results, self._results = self._results, KVConnectorTransferResults()
         return results
 
     def build_connector_worker_meta(self) -> Reports | None:
@@ -100,9 +102,21 @@ class WorkerHooks:
         return None if reports == self._reports else reports
 
     def unregister_kv_caches(self) -> None:
-        """The memory is about to go, so the saves that still read it end first."""
+        """The memory is about to go, so the saves that still read it end first.
+
+        It raises if a GPU hangs in a copy, so that vLLM does not unmap the memory under that.
+        """
         if self._worker is not None:
             self._worker.settle(_SETTLE_MILLISECONDS)
+
+    def _collect(self, milliseconds: int) -> None:
+        for job, complete, request_id in self._registered.poll(milliseconds):
+            self._reports.jobs.append((job, complete))
+            if request_id is not None:
+                self._results.finished_recving.add(request_id)
+                if not complete:
+                    log.info("kvrack's load for request %s was cut short", request_id)
+                    self._results.failed_recving.add(request_id)
 
     def _check_step(self) -> None:
         is_suspended = not self._rank.check_step(self._is_idle)

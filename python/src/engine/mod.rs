@@ -22,6 +22,7 @@ use crate::{
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(ensure_server, module)?)?;
     module.add_function(wrap_pyfunction!(inspect, module)?)?;
+    module.add_function(wrap_pyfunction!(pinned_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(row_sums, module)?)?;
     module.add_class::<Geometry>()?;
     module.add_class::<named::Found>()?;
@@ -47,6 +48,12 @@ fn ensure_server(
 fn inspect(py: Python<'_>, socket: PathBuf) -> PyResult<String> {
     let report = Process::current(py)?.wait(py, kvrack::inspect(socket))?;
     serde_json::to_string(&report).map_err(|error| Error::new_err(error.to_string()))
+}
+
+/// How much memory of pools this process has pinned for its GPUs.
+#[pyfunction]
+fn pinned_bytes() -> usize {
+    kvrack_connector::pinned_bytes()
 }
 
 /// [`kvrack_kernels::row_sums`] of a contiguous array. Keys and sums have 8 bytes each.
@@ -83,7 +90,7 @@ struct DescribedGroup {
     block_tokens: usize,
     window_tokens: usize,
     is_context_sharded: bool,
-    is_replicated: bool,
+    replicas: usize,
 }
 
 impl DescribedGroup {
@@ -95,7 +102,7 @@ impl DescribedGroup {
             other => return Err(InputError::new_err(format!("{other} is no kind of layer group"))),
         };
         let mut group = Group::new(kind, self.block_tokens);
-        (group.context_sharded, group.replicated) = (self.is_context_sharded, self.is_replicated);
+        (group.context_sharded, group.replicas) = (self.is_context_sharded, self.replicas);
         Ok(group)
     }
 }

@@ -31,10 +31,16 @@ pub(super) struct Worker {
 
 #[pymethods]
 impl Worker {
-    /// `groups` has, for each layer group, a tensor for each layer.
+    /// `groups` has, for each layer group, a tensor for each layer. If those are on a device, this
+    /// pins the pool, which takes about 0.1 s for each GiB.
     #[new]
-    #[pyo3(signature = (store, geometry, rank, groups, blocks, threads, kernel_threshold=None))]
+    #[pyo3(signature = (
+        store, geometry, rank, groups, blocks, threads, *,
+        kernel_threshold=None, multiprocessors=None, pins_pool=true
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "the last are keywords")]
     fn new(
+        py: Python<'_>,
         store: &Store,
         geometry: &Geometry,
         rank: usize,
@@ -42,6 +48,8 @@ impl Worker {
         blocks: usize,
         threads: usize,
         kernel_threshold: Option<usize>,
+        multiprocessors: Option<u32>,
+        pins_pool: bool,
     ) -> PyResult<Self> {
         let all = tensors(groups.iter().flatten())?;
         check_one_place(&all, "layer").or_raise()?;
@@ -56,8 +64,12 @@ impl Worker {
         let connector = Connector::new(store.manager()?, threads).or_raise()?;
         let connector =
             kernel_threshold.into_iter().fold(connector, Connector::with_kernel_threshold);
+        let connector =
+            multiprocessors.into_iter().fold(connector, Connector::with_multiprocessors);
+        let connector = if pins_pool { connector } else { connector.without_pinning() };
         let runtime = store.process().runtime.handle().clone();
-        let worker = engine::Worker::new(connector, runtime, rank, groups);
+        let mut worker = engine::Worker::new(connector, runtime, rank, groups);
+        store.process().wait(py, worker.pin_pool())?;
         Ok(Self { bond: Bond::new(store, worker), cuda_layer, layouts, chunk_bytes })
     }
 
@@ -98,7 +110,9 @@ impl Worker {
     }
 
     fn settle(&self, py: Python<'_>, milliseconds: u64) -> PyResult<()> {
-        self.bond.detached(py, |worker| worker.settle(Duration::from_millis(milliseconds)))
+        self.bond
+            .detached(py, |worker| worker.settle(Duration::from_millis(milliseconds)))?
+            .or_raise()
     }
 }
 

@@ -66,6 +66,15 @@ EXPORT void standInIgnoreWaits(int ignore) {
   control([&](Controls& controls) { controls.ignore_waits = ignore; });
 }
 
+EXPORT void standInDenyHostAddresses() {
+  control([](Controls& controls) { controls.uses_host_addresses = false; });
+}
+
+EXPORT uint64_t standInLongestRegistration() {
+  Lock lock(state.mutex);
+  return state.controls.longest_registration;
+}
+
 EXPORT uint64_t standInCalls(const char* function) {
   Lock lock(state.mutex);
   return state.controls.calls[function];

@@ -110,6 +110,9 @@ EXPORT Status cuMemcpyBatchAsync(Address* to, Address* from, size_t* sizes, size
     }
     pieces.push_back({to[i], from[i], sizes[i]});
   }
+  for (Region* region : work.uses)
+    if (region->kind == Region::REGISTERED && !state.controls.uses_host_addresses)
+      report("a batch named the host address of registered memory, which faults on this device");
   state.controls.calls["batched copies"] += count;
   // A batch has no order, so it runs from its end.
   std::reverse(pieces.begin(), pieces.end());

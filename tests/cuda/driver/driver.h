@@ -87,6 +87,9 @@ struct Controls {
   uint64_t delay_micros = 0;
   int pauses = 0;
   bool ignore_waits = false;
+  // Whether registered memory has its host address on the device too.
+  bool uses_host_addresses = true;
+  uint64_t longest_registration = 0;
 };
 
 struct State {

@@ -128,6 +128,7 @@ EXPORT Status cuLaunchKernel(Handle handle, unsigned gx, unsigned gy, unsigned g
   if (!grid.count() || gx > INT32_MAX || gy > 65535 || gz > 65535) return INVALID_VALUE;
   if (!block.count() || block.count() > 1024 || bz > 64) return INVALID_VALUE;
   if (shared_bytes || extra) report("shared memory and packed parameters are not modelled");
+  state.controls.calls["launched blocks"] += grid.count();
   Work work = {.background = true};
   Arguments arguments = {};
   for (size_t i = 0; i < function.sizes.size(); ++i) {

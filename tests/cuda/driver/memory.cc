@@ -46,6 +46,10 @@ void Access::touch(Address at, size_t size) {
   if (!region->accessible) report("a kernel touched %#lx, which has no access set", at);
   if (region->context != context && !region->portable)
     report("a kernel on device %d touched memory of another device", ordinal(context));
+  auto is_registered = [](Region* it) { return it->kind == Region::REGISTERED; };
+  if (!state.controls.uses_host_addresses && is_registered(region) &&
+      std::any_of(opened.begin(), opened.end(), is_registered))
+    report("a kernel ran from one registration into another, which may lie elsewhere on a device");
   lock.unlock();
   open(region);
 }
@@ -133,6 +137,7 @@ EXPORT Status cuMemHostRegister_v2(Address start, size_t size, unsigned flags) {
   if (!size || msync(first, bytes, MS_ASYNC)) return INVALID_VALUE;
   if (region_at(start, size)) return ALREADY_REGISTERED;
   state.regions[start] = region;
+  state.controls.longest_registration = std::max(state.controls.longest_registration, size);
   return SUCCESS;
 }
 

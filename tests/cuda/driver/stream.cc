@@ -33,6 +33,7 @@ struct Event {
   bool timed;
   Mark mark = {};
   std::shared_ptr<Clock::time_point> time = {};
+  std::thread::id recorder = {};
 };
 
 static auto& streams = *new std::map<Handle, std::shared_ptr<Stream>>;
@@ -219,6 +220,7 @@ EXPORT Status cuEventRecord(Handle recorded, Handle handle) {
   Event* event;
   TRY(find_event(recorded, event));
   if (event->context != stream->context) return INVALID_HANDLE;
+  event->recorder = std::this_thread::get_id();
   auto time = event->time = std::make_shared<Clock::time_point>();
   event->mark = push(stream, {[time] { *time = Clock::now(); }});
   return SUCCESS;
@@ -235,6 +237,10 @@ EXPORT Status cuEventSynchronize(Handle handle) {
   ENTER(INIT);
   Event* event;
   TRY(find_event(handle, event));
+  if (event->recorder != std::this_thread::get_id()) {
+    ++state.controls.calls["waits for other threads"];
+    if (state.controls.ignore_waits) return SUCCESS;
+  }
   return await(lock, event->mark);
 }
 

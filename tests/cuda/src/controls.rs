@@ -61,14 +61,29 @@ impl Controls {
         Pause(())
     }
 
-    /// Makes `cuStreamWaitEvent` do nothing, to show that a test needs the wait.
+    /// Makes `cuStreamWaitEvent` do nothing, and so too a wait for an event that another thread has
+    /// recorded. That shows that a test needs the wait.
     pub fn ignore_event_waits(&self, ignore: bool) {
         // SAFETY: the signature in `driver/controls.cc`.
         unsafe { call!(standInIgnoreWaits(ignore.into() => i32)) }
     }
 
+    /// From now on devices say that registered memory has other addresses for them, as under WSL2.
+    pub fn deny_host_addresses(&self) {
+        // SAFETY: the signature in `driver/controls.cc`.
+        unsafe { call!(standInDenyHostAddresses()) }
+    }
+
+    /// The most bytes that one call has registered in this test.
+    pub fn longest_registration(&self) -> u64 {
+        // SAFETY: the signature in `driver/controls.cc`.
+        unsafe { call!(standInLongestRegistration() -> u64) }
+    }
+
     /// How often `function` was called in this test. `batched copies` counts the pieces of batches,
-    /// and `pageable copies` the pieces in host memory that is not pinned.
+    /// `pageable copies` the pieces in host memory that is not pinned, `launched blocks` the blocks
+    /// of all kernels, and `waits for other threads` the waits for an event that another thread has
+    /// recorded.
     pub fn calls(&self, function: &str) -> u64 {
         let name = CString::new(function).unwrap_or_default();
         // SAFETY: the signature in `driver/controls.cc`, and the name outlives the call.

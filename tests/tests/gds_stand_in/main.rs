@@ -1,6 +1,7 @@
 //! The `gds` backend where NVIDIA's cuFile cannot be had: with device memory but no GPU, and failing.
 #![cfg(test)]
 
+mod conformance;
 mod direct;
 mod faults;
 #[allow(dead_code)]

@@ -59,7 +59,7 @@ impl Geometry {
             kind: group.kind,
             span,
             chunk_blocks: chunk_tokens / span,
-            shards: ranks.shards(group),
+            sharding: ranks.sharding(group),
         };
         let groups = groups.iter().zip(spans).map(cut).collect();
         Ok(Self { chunk_tokens, groups, step, ranks, lookahead: 0 })
@@ -96,7 +96,7 @@ impl Geometry {
             .field("parallel", self.ranks.to_string())
             .field("lookahead", lookahead);
         self.groups.iter().fold(namespace, |namespace, group| {
-            namespace.group(group.window(), self.ranks.parts(group.shards))
+            namespace.group(group.window(), self.ranks.parts(group.sharding))
         })
     }
 
@@ -127,7 +127,7 @@ impl Geometry {
                      of them is the null block"
                 )));
             }
-            let parts = self.ranks.holders(group.shards).map(|(part, _)| Some(part)).collect();
+            let parts = self.ranks.holders(group.sharding).map(|(part, _)| Some(part)).collect();
             Ok(Run { group: number, parts, first, ids: ids.to_vec() })
         };
         self.groups.iter().zip(tables).enumerate().map(of_group).collect()
@@ -169,7 +169,7 @@ impl Geometry {
 
     /// Of the ranks that hold the same bytes, only the first stores them.
     fn saved(&self, number: usize, group: &Chunked, chunk: usize, ids: &[u32]) -> Run {
-        let holders = self.ranks.holders(group.shards);
+        let holders = self.ranks.holders(group.sharding);
         let parts = holders.map(|(part, is_first)| is_first.then_some(part)).collect();
         Run { group: number, parts, first: chunk * group.kept(), ids: ids.to_vec() }
     }

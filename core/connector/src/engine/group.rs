@@ -2,6 +2,8 @@
 
 use std::{fmt, ops::Range};
 
+use super::ranks::Sharding;
+
 /// The block that stands in a table where there is none. It is never stored or loaded.
 pub const NULL_BLOCK: u32 = 0;
 
@@ -27,14 +29,15 @@ pub struct Group {
     pub block_tokens: usize,
     /// Whether decode context parallelism deals its tokens out to the ranks.
     pub context_sharded: bool,
-    /// Whether tensor ranks hold the same bytes for a token, as with MLA. They are stored once.
-    pub replicated: bool,
+    /// How many neighbouring tensor ranks hold the same bytes for a token, which are stored once.
+    /// With MLA all do, and with fewer KV heads than ranks, those that share a head.
+    pub replicas: usize,
 }
 
 impl Group {
     /// The usual case: each tensor rank has heads of its own, and only attention is dealt out.
     pub fn new(kind: Kind, block_tokens: usize) -> Self {
-        Self { kind, block_tokens, context_sharded: kind != Kind::Recurrent, replicated: false }
+        Self { kind, block_tokens, context_sharded: kind != Kind::Recurrent, replicas: 1 }
     }
 }
 
@@ -45,8 +48,7 @@ pub(super) struct Chunked {
     /// The tokens that one block id covers, over all ranks.
     pub(super) span: usize,
     pub(super) chunk_blocks: usize,
-    /// How many of a pipeline stage's ranks hold bytes that differ.
-    pub(super) shards: usize,
+    pub(super) sharding: Sharding,
 }
 
 impl Chunked {

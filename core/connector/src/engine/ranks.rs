@@ -47,6 +47,12 @@ impl Ranks {
                 greatest_common_divisor(tensor, context)
             )));
         }
+        if let Some(odd) = groups.iter().find(|group| !tensor.is_multiple_of(group.replicas)) {
+            return Err(Error::input(format!(
+                "{} replicas do not divide the {tensor} tensor ranks; give a divisor, such as 1",
+                odd.replicas
+            )));
+        }
         let sharded = groups.iter().filter(|group| group.context_sharded);
         let block = sharded.map(|group| group.block_tokens).fold(0, greatest_common_divisor);
         if !block.is_multiple_of(interleave) {
@@ -64,23 +70,31 @@ impl Ranks {
         if group.context_sharded { self.context } else { 1 }
     }
 
-    /// How many of a stage's ranks hold bytes of `group` that differ.
-    pub(super) fn shards(&self, group: &Group) -> usize {
-        if group.replicated { self.dealt(group) } else { self.tensor }
+    pub(super) fn sharding(&self, group: &Group) -> Sharding {
+        let dealt = self.dealt(group);
+        let run = if group.replicas.is_multiple_of(dealt) { group.replicas } else { dealt };
+        Sharding { run, distinct: dealt }
     }
 
-    /// How many parts a chunk has, of a group with so many shards.
-    pub(super) fn parts(&self, shards: usize) -> usize {
-        self.pipeline * shards
+    /// How many parts a chunk has.
+    pub(super) fn parts(&self, Sharding { run, distinct }: Sharding) -> usize {
+        self.count() / run * distinct
     }
 
     /// For each rank, the part that it holds, and whether it is the first to hold it.
-    pub(super) fn holders(self, shards: usize) -> impl Iterator<Item = (usize, bool)> {
-        (0..self.count()).map(move |rank| {
-            let (stage, within) = (rank / self.tensor, rank % self.tensor);
-            (stage * shards + within % shards, within < shards)
-        })
+    pub(super) fn holders(self, sharding: Sharding) -> impl Iterator<Item = (usize, bool)> {
+        let Sharding { run, distinct } = sharding;
+        (0..self.count())
+            .map(move |rank| (rank / run * distinct + rank % distinct, rank % run < distinct))
     }
+}
+
+/// Which ranks hold the same bytes of a group. Within each `run` of neighbouring ranks, the first
+/// `distinct` differ, and the others repeat them.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sharding {
+    run: usize,
+    distinct: usize,
 }
 
 /// Part of every key.

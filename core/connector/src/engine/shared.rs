@@ -49,14 +49,15 @@ impl SharedMemory {
     }
 
     /// On a device, transfers follow what `stream` has been given so far.
-    pub(super) fn pages(self: &Arc<Self>, stream: &EngineStream) -> Result<JobPages> {
-        // SAFETY: the result has a clone of `self`, which it drops last.
+    pub(super) fn pages(self: &Arc<Self>, stream: &EngineStream) -> Result<PagedMemory<'static>> {
+        // SAFETY: the result keeps a clone of `self` alive.
         let mut memory = unsafe { self.bound() }?;
+        memory.keep_alive(self.clone());
         if self.device.is_some() {
             // SAFETY: the promise made to `Worker::follow`.
             unsafe { memory.after(stream.0) }?;
         }
-        Ok(JobPages { memory, _shared: self.clone() })
+        Ok(memory)
     }
 
     /// # Safety
@@ -77,12 +78,6 @@ impl SharedMemory {
         // the promise made to `new`, the blocks of a job are its own until it is reported.
         unsafe { PagedMemory::from_raw(&self.layout, allocations) }
     }
-}
-
-/// One job's hold on the pages of a layer group.
-pub(super) struct JobPages {
-    pub(super) memory: PagedMemory<'static>,
-    _shared: Arc<SharedMemory>,
 }
 
 /// The `CUstream` on which the engine queues its work. At first it is the legacy default stream.

@@ -7,19 +7,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvrack_backend::{Error, Result};
+use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_lock::Mutex;
 use kvrack_manager::{Wait, service};
 use tokio::{runtime::Handle, sync::oneshot, task::AbortHandle};
 
 use super::{
     Plan, Report, SharedMemory,
     plan::{Job, Run},
-    shared::{EngineStream, JobPages},
+    shared::EngineStream,
 };
-use crate::Connector;
+use crate::{Connector, PagedMemory, PinnedPool};
 
 /// The manager's own deadlines come first. This one makes sure that every job is reported.
 const DEADLINE: Duration = Duration::from_secs(60);
+/// How long jobs that were cut short get to end. On a sound device they need milliseconds.
+const STOP_TIME: Duration = Duration::from_secs(5);
 
 /// A job that has ended on this rank.
 #[derive(Debug)]
@@ -40,6 +43,7 @@ pub struct Worker {
     rank: usize,
     groups: Vec<Arc<SharedMemory>>,
     pub(super) stream: EngineStream,
+    pinned_pool: PinnedPool,
     is_suspended: bool,
     /// Saves whose KV the forward pass has yet to write.
     waiting: Vec<Job>,
@@ -67,6 +71,7 @@ impl Worker {
             rank,
             groups,
             stream,
+            pinned_pool: PinnedPool::default(),
             is_suspended: false,
             waiting,
             running,
@@ -74,6 +79,15 @@ impl Worker {
             sender,
             finished,
         }
+    }
+
+    /// [Pins the pool](Connector::pin_pool), if the pages are on a device. Call it before the
+    /// engine serves.
+    pub async fn pin_pool(&mut self) -> Result<()> {
+        if let Some(longest) = self.groups.iter().max_by_key(|group| group.layout().chunk_bytes()) {
+            self.pinned_pool = self.connector.pin_pool(&longest.pages(&self.stream)?).await;
+        }
+        Ok(())
     }
 
     /// While it is suspended, each job that would start fails instead. That is for the time in
@@ -89,8 +103,9 @@ impl Worker {
         self.waiting = plan.saves;
         for job in plan.loads {
             let Job { id, request, chain, runs } = job;
-            let (connector, shares) = (self.connector.clone(), self.shares(runs));
-            self.spawn(id, Some(request), async move { load(connector, &chain, shares?).await });
+            let reporter = self.reporter(id, Some(request));
+            let (connector, shares) = (self.connector.clone(), self.shares(runs, &reporter));
+            self.spawn(reporter, async move { load(connector, &chain, shares?).await });
         }
         plan.cancelled.iter().filter_map(|job| self.running.get(job)).for_each(AbortHandle::abort);
     }
@@ -99,10 +114,11 @@ impl Worker {
     /// [follows](Self::follow). So its saves start.
     pub fn computed(&mut self) {
         for Job { id, chain, runs, .. } in mem::take(&mut self.waiting) {
-            let (connector, shares) = (self.connector.clone(), self.shares(runs));
+            let reporter = self.reporter(id, None);
+            let (connector, shares) = (self.connector.clone(), self.shares(runs, &reporter));
             let (turn, ended) = oneshot::channel::<()>();
             let before = self.last_save.replace(ended);
-            self.spawn(id, None, async move {
+            self.spawn(reporter, async move {
                 let _turn = turn;
                 if let Some(before) = before {
                     let _ = before.await;
@@ -126,34 +142,59 @@ impl Worker {
     }
 
     /// Gives the running jobs up to `patience`, and cuts short those that are left. When it
-    /// returns, nothing touches the engine's memory. The next [`poll`](Self::poll) has them all.
+    /// succeeds, nothing touches the engine's memory, and the next [`poll`](Self::poll) has them all.
     ///
-    /// Saves that still wait for their forward pass fail.
-    pub fn settle(&mut self, patience: Duration) {
+    /// Saves that still wait for their forward pass fail. It is an error if a device has started a
+    /// copy and does not end it. That job is reported once it does.
+    pub fn settle(&mut self, patience: Duration) -> Result<()> {
         for job in mem::take(&mut self.waiting) {
-            self.spawn(job.id, None, async { Ok(false) });
+            self.spawn(self.reporter(job.id, None), async { Ok(false) });
         }
-        let (started, mut ended) = (Instant::now(), Vec::new());
-        while ended.len() < self.running.len() {
-            let next = self.finished.recv_timeout(patience.saturating_sub(started.elapsed()));
-            ended.extend(next.ok().or_else(|| {
-                self.running.values().for_each(AbortHandle::abort);
-                self.finished.recv().ok()
-            }));
-        }
+        let mut ended = Vec::new();
+        self.collect_all(&mut ended, patience);
+        self.running.values().for_each(AbortHandle::abort);
+        self.collect_all(&mut ended, STOP_TIME);
+        let left = self.running.len() - ended.len();
         for finished in ended {
             let _ = self.sender.send(finished);
         }
+        match left {
+            0 => Ok(()),
+            _ => Err(Error::new(
+                ErrorKind::Timeout,
+                format!(
+                    "{left} of the loads and saves cannot be stopped, so the KV cache is still in \
+                     use; restart the engine, and look for an Xid in dmesg"
+                ),
+            )),
+        }
+    }
+
+    /// Adds the jobs that end within `limit` to `ended`, and returns early once it has them all.
+    fn collect_all(&self, ended: &mut Vec<Finished>, limit: Duration) {
+        let started = Instant::now();
+        while ended.len() < self.running.len()
+            && let Ok(next) = self.finished.recv_timeout(limit.saturating_sub(started.elapsed()))
+        {
+            ended.push(next);
+        }
+    }
+
+    fn reporter(&self, job: u64, loaded: Option<String>) -> Arc<Mutex<Reporter>> {
+        let (report, sender) = (Report { job, complete: false }, self.sender.clone());
+        Arc::new(Mutex::new(Reporter { report, loaded, error: None, sender }))
     }
 
     /// The runs that this rank has a part in. It is called on the engine's thread, so that a job
     /// follows this step's work on the device, and not that of later steps.
-    fn shares(&self, runs: Vec<Run>) -> Result<Vec<Share>> {
+    fn shares(&self, runs: Vec<Run>, reporter: &Arc<Mutex<Reporter>>) -> Result<Vec<Share>> {
         let own = runs.into_iter().filter_map(|run| Some(((*run.parts.get(self.rank)?)?, run)));
         let share = |(part, run): (usize, Run)| {
             let missing =
                 || Error::input(format!("rank {} has no layer group {}", self.rank, run.group));
             let pages = self.groups.get(run.group).ok_or_else(missing)?.pages(&self.stream)?;
+            // The report lets the engine reuse the blocks, so it waits for every copy.
+            pages.keep_alive(reporter.clone());
             Ok(Share { run, part, pages })
         };
         own.map(share).collect()
@@ -161,17 +202,14 @@ impl Worker {
 
     fn spawn(
         &mut self,
-        job: u64,
-        loaded: Option<String>,
+        reporter: Arc<Mutex<Reporter>>,
         work: impl Future<Output = Result<bool>> + Send + 'static,
     ) {
-        let (report, sender) = (Report { job, complete: false }, self.sender.clone());
-        let mut reporter = Reporter { report, loaded, error: None, sender };
-        let is_suspended = self.is_suspended;
+        let (job, is_suspended) = (reporter.lock().report.job, self.is_suspended);
         let task = self.runtime.spawn(async move {
             if !is_suspended {
                 let outcome = tokio::time::timeout(DEADLINE, work).await;
-                reporter.record(outcome.unwrap_or(Ok(false)));
+                reporter.lock().record(outcome.unwrap_or(Ok(false)));
             }
         });
         self.running.insert(job, task.abort_handle());
@@ -204,13 +242,13 @@ impl Drop for Reporter {
 struct Share {
     run: Run,
     part: usize,
-    pages: JobPages,
+    pages: PagedMemory<'static>,
 }
 
 async fn load(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<bool> {
     let chain = service::decode(chain)?;
     for Share { run, part, mut pages } in shares {
-        let (part, memory) = (chain.part(run.group, part)?, &mut pages.memory);
+        let (part, memory) = (chain.part(run.group, part)?, &mut pages);
         let chunks = run.chunks(memory.layout().chunk_blocks());
         let lease = service::claim_uncounted(connector.manager(), &part, chunks.clone()).await;
         if lease.chunks() < chunks.end {
@@ -226,7 +264,7 @@ async fn load(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<
 async fn save(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<bool> {
     let chain = service::decode(chain)?;
     for Share { run, part, pages } in shares {
-        let (part, memory) = (chain.part(run.group, part)?, &pages.memory);
+        let (part, memory) = (chain.part(run.group, part)?, &pages);
         let chunks = run.chunks(memory.layout().chunk_blocks());
         let all = chunks.len();
         if connector.store(&part, chunks, memory, &run.ids, Wait::Never).await? < all {

@@ -9,15 +9,15 @@ use std::{
 };
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use kvrack_cuda::{Device, Direction, Lane};
+use kvrack_cuda::{CopyStream, Device, Direction};
 use kvrack_lock::Mutex;
 use kvrack_manager::service::Staging;
 use tokio::task::spawn_blocking;
 
-use super::{failed, flight::Job, staging};
+use super::{failed, in_flight::Job, staging};
 
 /// For each direction. One copies while the other queues its next chunk.
-const LANES: usize = 2;
+const STREAMS: usize = 2;
 
 pub(super) struct Gpu {
     pub(super) device: Device,
@@ -43,9 +43,9 @@ impl Gpu {
             return Ok(gpu);
         }
         let device = Device::open(ordinal).map_err(failed(ordinal))?;
-        let mut lanes = Lane::several(&device, 2 * LANES).map_err(failed(ordinal))?;
-        let stores = start("kvrack-gpu-save", lanes.split_off(LANES))?;
-        let loads = start("kvrack-gpu-load", lanes)?;
+        let mut streams = CopyStream::several(&device, 2 * STREAMS).map_err(failed(ordinal))?;
+        let stores = start("kvrack-gpu-save", streams.split_off(STREAMS))?;
+        let loads = start("kvrack-gpu-load", streams)?;
         let gpu = Box::new(Self { device, stores, loads, staging: OnceLock::new() });
         Ok(gpus.entry(ordinal).or_insert(Box::leak(gpu)))
     }
@@ -83,16 +83,16 @@ pub(super) fn thread_lost() -> Error {
     Error::new(ErrorKind::Internal, "a thread that copies for the GPU has panicked")
 }
 
-/// A thread for each lane, and their one queue.
-fn start(name: &str, lanes: Vec<Lane>) -> Result<mpsc::Sender<Arc<Job>>> {
+/// A thread for each stream, and their one queue.
+fn start(name: &str, streams: Vec<CopyStream>) -> Result<mpsc::Sender<Arc<Job>>> {
     let (sender, jobs) = mpsc::channel::<Arc<Job>>();
     let jobs = Arc::new(Mutex::new(jobs));
-    for mut lane in lanes {
+    for mut stream in streams {
         let jobs = jobs.clone();
         let next = move || jobs.lock().recv();
         let work = move || {
             while let Ok(job) = next() {
-                job.run(&mut lane);
+                job.run(&mut stream);
             }
         };
         let spawned = thread::Builder::new().name(name.to_owned()).spawn(work);

@@ -5,20 +5,39 @@
 
 mod device;
 mod dummy;
-mod flight;
-mod pins;
+mod in_flight;
+mod pinning;
 mod staging;
 mod transfer;
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use kvrack_cuda::{Cause, DevicePages, Event};
+use kvrack_cuda::{Cause, DevicePages, Event, Tuning};
+use kvrack_manager::Manager;
 
 use self::device::Gpu;
-pub use self::dummy::DummyEngine;
-pub(crate) use self::{pins::wait_for_pinning, transfer::Transfer};
+pub use self::{
+    dummy::DummyEngine,
+    pinning::{PinnedPool, pinned_bytes},
+};
+pub(crate) use self::{pinning::wait_for_pinning, transfer::Transfer};
 use crate::Layout;
+
+/// How a connector copies on a device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Options {
+    pub(crate) tuning: Tuning,
+    pub(crate) pins_pool: bool,
+    /// How long one copy may take, with its wait for the engine's stream.
+    pub(crate) deadline: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { tuning: Tuning::default(), pins_pool: true, deadline: Duration::from_secs(60) }
+    }
+}
 
 /// An engine's pages on one device, and what copies of them must wait for.
 #[derive(Debug)]
@@ -38,6 +57,10 @@ impl OnDevice {
         let gpu = Gpu::get(ordinal)?;
         let pages = DevicePages::new(&gpu.device, layout.strides().clone(), allocations);
         Ok(Self { gpu, pages: Arc::new(pages.map_err(failed(ordinal))?), after: Vec::new() })
+    }
+
+    pub(crate) async fn pin_pool(&self, manager: &Manager, chunk_bytes: usize) -> PinnedPool {
+        pinning::pin_pool(manager.clone(), self.gpu.device, chunk_bytes).await
     }
 
     /// # Safety

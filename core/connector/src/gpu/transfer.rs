@@ -1,6 +1,6 @@
 //! One store or load, with several chunks in flight.
 //!
-//! It waits for the manager only when it holds no buffer. So a pool with room for one chunk is
+//! It waits for memory only when it holds no buffer. So a pool with room for one chunk is
 //! enough, and nothing is evicted for a buffer that was about to come back.
 #![allow(unsafe_code)]
 
@@ -13,14 +13,24 @@ use kvrack_manager::{
     service::{self, Loading, Staging, Storing},
 };
 
-use super::{OnDevice, device::check_process, flight::Flight, pins};
-use crate::{Layout, connector::Parts};
+use super::{OnDevice, Options, device::check_process, in_flight::InFlight, pinning};
+use crate::{Layout, connector::Parts, memory::Owners};
 
 pub(crate) struct Transfer<'a> {
     pub(crate) manager: &'a Manager,
     pub(crate) layout: &'a Layout,
     pub(crate) memory: &'a OnDevice,
-    pub(crate) kernel_threshold: usize,
+    pub(crate) owners: &'a Owners,
+    pub(crate) options: Options,
+}
+
+/// What a transfer deals with next.
+enum Step<T> {
+    /// The manager has given a buffer.
+    Start(T),
+    /// The oldest copy has ended.
+    Ended(T),
+    Done,
 }
 
 impl Transfer<'_> {
@@ -32,26 +42,28 @@ impl Transfer<'_> {
         block_ids: &[u32],
     ) -> Result<usize> {
         check_process()?;
-        let (mut store, mut flight) = (service::storing(store), Flight::new(self.memory.gpu));
+        let (mut store, mut copies) = (service::storing(store), self.no_copies());
         if let Some(staging) = self.staging().await {
             store.stage(staging);
         }
-        let gathered = self.gather(&mut *store, &mut flight, first, block_ids).await;
-        flight.abandon().await;
-        gathered?;
+        let gathered = self.gather(&mut *store, &mut copies, first, block_ids).await;
+        copies.stop().await.and(gathered)?;
         store.finish().await
     }
 
     /// Says how many blocks are valid.
     pub(crate) async fn load(&self, load: Load, mut parts: Parts<'_>) -> Result<usize> {
         check_process()?;
-        let (mut load, mut flight) = (service::loading(load), Flight::new(self.memory.gpu));
+        let (mut load, mut copies) = (service::loading(load), self.no_copies());
         if let Some(staging) = self.staging().await {
             load.stage(staging);
         }
-        let scattered = self.scatter(&mut *load, &mut flight, &mut parts).await;
-        flight.abandon().await;
-        scattered.map(|()| parts.taken())
+        let scattered = self.scatter(&mut *load, &mut copies, &mut parts).await;
+        copies.stop().await.and(scattered).map(|()| parts.taken())
+    }
+
+    fn no_copies<T: Send + 'static>(&self) -> InFlight<'_, T> {
+        InFlight::new(self.memory, self.owners, self.options.deadline)
     }
 
     async fn staging(&self) -> Option<Arc<dyn Staging>> {
@@ -62,66 +74,68 @@ impl Transfer<'_> {
     async fn gather(
         &self,
         store: &mut dyn Storing,
-        flight: &mut Flight<Slot>,
+        copies: &mut InFlight<'_, Slot>,
         first: usize,
         block_ids: &[u32],
     ) -> Result<()> {
         let each = self.layout.chunk_blocks();
         loop {
-            let slot = match flight.is_empty() {
-                true => store.next().await,
-                false => flight.has_room().then(|| store.try_next()).flatten(),
+            let step = match copies.len() {
+                0 => store.next().await.map_or(Step::Done, Step::Start),
+                in_flight => next_step(copies, store.next_ahead(in_flight)).await?,
             };
-            let Some(slot) = slot else {
-                let Some(filled) = flight.land().await else { return Ok(()) };
-                store.commit(filled?);
-                continue;
+            let slot = match step {
+                Step::Start(slot) => slot,
+                Step::Ended(slot) => {
+                    store.commit(slot);
+                    continue;
+                }
+                Step::Done => return Ok(()),
             };
             let (buffer, blocks) =
                 (&slot.buffer, &block_ids[(slot.index - first) * each..][..each]);
             self.layout.check_chunk_len(slot.index, buffer.len())?;
-            let place = self.place(buffer.location(), buffer.segment());
+            let place = self.place(buffer.span(), buffer.location(), buffer.segment());
             let mut task = self.task(Direction::Gather, buffer.span(), place, 0, blocks);
             if buffer.location() != Location::Host {
                 task.padding = buffer.span().len() - buffer.len();
             }
             // SAFETY: the slot is the only handle to a buffer of the chunk's length. The blocks are
             // this call's by the promise made to `PagedMemory::on_device`.
-            unsafe { flight.start(task, slot) }?;
+            unsafe { copies.start(task, slot) }?;
         }
     }
 
     async fn scatter(
         &self,
         load: &mut dyn Loading,
-        flight: &mut Flight<Buffer>,
+        copies: &mut InFlight<'_, Buffer>,
         parts: &mut Parts<'_>,
     ) -> Result<()> {
         loop {
-            let chunk = match (parts.is_empty(), flight.is_empty()) {
-                (true, _) => None,
-                (false, true) => load.next().await,
-                // This also starts the reads of later chunks, which go on during the wait below.
-                (false, false) => flight.has_room().then(|| load.try_next()).flatten(),
+            let step = match copies.len() {
+                _ if parts.is_empty() => copies.oldest().await?.map_or(Step::Done, Step::Ended),
+                0 => load.next().await.map_or(Step::Done, Step::Start),
+                in_flight => next_step(copies, load.next_ahead(in_flight)).await?,
             };
-            let Some(chunk) = chunk else {
-                let Some(emptied) = flight.land().await else { return Ok(()) };
-                drop(emptied?);
-                continue;
+            let chunk = match step {
+                Step::Start(chunk) => chunk,
+                Step::Ended(_) => continue,
+                Step::Done => return Ok(()),
             };
             let (skipped, blocks) = parts.take(chunk.len())?;
-            let place = self.place(chunk.location(), chunk.segment());
+            let place = self.place(chunk.span(), chunk.location(), chunk.segment());
             let task = self.task(Direction::Scatter, chunk.span(), place, skipped, blocks);
             // SAFETY: the buffer is sealed, and has the chunk's length. The blocks are as above.
-            unsafe { flight.start(task, chunk) }?;
+            unsafe { copies.start(task, chunk) }?;
         }
     }
 
     /// A segment stays pinned until it retires, which it cannot while a copy holds a buffer of it.
-    fn place(&self, location: Location, segment: Option<Segment>) -> Place {
-        match (location, segment) {
+    fn place(&self, span: NonNull<[u8]>, location: Location, segment: Option<Segment>) -> Place {
+        match (location, segment.filter(|_| self.options.pins_pool)) {
             (Location::Cuda(ordinal), _) => Place::Device(ordinal),
-            (_, Some(it)) if pins::is_pinned(&it, self.memory.gpu.device) => Place::Pinned,
+            (_, Some(it)) if pinning::is_pinned(span, &it, self.memory.gpu.device) => Place::Pinned,
             _ => Place::Pageable,
         }
     }
@@ -143,8 +157,20 @@ impl Transfer<'_> {
             chunk_blocks: self.layout.chunk_blocks(),
             skipped,
             padding: 0,
-            after: self.memory.after.iter().map(|(_, event)| event.clone()).collect(),
-            kernel_threshold: self.kernel_threshold,
+            tuning: self.options.tuning,
         }
+    }
+}
+
+/// Whichever comes first: the end of the oldest copy, or a further buffer if there is room for one.
+async fn next_step<T: Send + 'static>(
+    copies: &mut InFlight<'_, T>,
+    further: impl Future<Output = Option<T>>,
+) -> Result<Step<T>> {
+    let has_room = copies.has_room();
+    tokio::select! {
+        biased;
+        ended = copies.oldest() => Ok(ended?.map_or(Step::Done, Step::Ended)),
+        Some(buffer) = further, if has_room => Ok(Step::Start(buffer)),
     }
 }

@@ -124,3 +124,37 @@ fn a_job_whose_event_cannot_be_recorded_is_reported_with_the_error() {
     assert!(!report.complete && error.unwrap().to_string().contains("cuEventRecord"));
     engine.stream.synchronize();
 }
+
+#[test]
+fn a_worker_settles_behind_a_stalled_stream_and_its_load_never_writes() {
+    let (driver, host) = (driver(), Host::new());
+    let mut engine = Engine::new(&driver, &host);
+    drop(engine.save());
+    assert!(engine.finish().report.complete);
+    let stalled = engine.load();
+    engine.worker.settle(Duration::from_millis(50)).unwrap();
+    assert!(!engine.finish().report.complete);
+    drop(stalled);
+    assert_eq!(engine.loaded(), [9; PAGE]);
+}
+
+#[test]
+fn a_job_whose_copy_hangs_is_not_reported_until_that_ends_and_the_worker_does_not_settle() {
+    let (driver, host) = (driver(), Host::new());
+    let Some(controls) = driver.stand_in() else { return };
+    let mut engine = Engine::new(&driver, &host);
+    host.runtime.block_on(engine.worker.pin_pool()).unwrap();
+    engine.scheduler.arrive("a", Some(text(9))).unwrap();
+    engine.scheduler.save("a", 9, &[vec![STORED]]).unwrap();
+    let pause = controls.pause();
+    engine.worker.begin(engine.scheduler.take_plan());
+    engine.worker.computed();
+    while controls.calls("cuLaunchKernel") == 0 {
+        assert!(engine.worker.poll(Duration::from_millis(1)).is_empty());
+    }
+    let error = engine.worker.settle(Duration::ZERO).unwrap_err().to_string();
+    assert!(error.contains("the KV cache is still in use"), "{error}");
+    assert!(engine.worker.poll(Duration::from_millis(500)).is_empty());
+    drop(pause);
+    assert!(!engine.finish().report.complete);
+}

@@ -37,7 +37,7 @@ fn the_lease_lasts_until_the_last_rank_has_reported() {
     let mut engine = host.engine();
     engine.admit(text(30), 0);
     engine.step();
-    engine.workers[1].settle(Duration::from_secs(600));
+    engine.workers[1].settle(Duration::from_secs(600)).unwrap();
     assert_eq!(engine.hear(0)[0].loaded.as_deref(), Some("r"));
     assert_eq!(host.leases(), 1);
     engine.hear(1);
@@ -117,7 +117,7 @@ fn settling_cuts_short_a_load_that_hangs() {
     let (mut engine, _gate) = (host.engine(), host.mock.gate(Op::Get));
     engine.admit(text(30), 0);
     engine.step();
-    engine.workers[0].settle(Duration::ZERO);
+    engine.workers[0].settle(Duration::ZERO).unwrap();
     assert!(!engine.workers[0].poll(Duration::ZERO)[0].report.complete);
 }
 

@@ -11,7 +11,7 @@ const GLM_CHUNK: usize = 9216;
 
 fn mla(block_tokens: usize) -> Group {
     let mut group = Group::new(Kind::Full, block_tokens);
-    group.replicated = true;
+    group.replicas = 4;
     group
 }
 
@@ -113,6 +113,33 @@ fn replicated_pages_are_stored_once_for_each_stage_and_context_rank() {
 }
 
 #[test]
+fn ranks_that_share_a_kv_head_store_it_once_and_each_loads_its_own_head() {
+    for (replicas, context, parts) in [
+        (2, 1, [0, 0, 1, 1, 2, 2, 3, 3]),
+        (4, 1, [0, 0, 0, 0, 1, 1, 1, 1]),
+        (4, 2, [0, 1, 0, 1, 2, 3, 2, 3]),
+        (2, 4, [0, 1, 2, 3, 4, 5, 6, 7]),
+    ] {
+        let (host, ranks) = (Host::new(), Ranks::new(8, 1).with_decode_context(context, 1));
+        let mut group = Group::new(Kind::Full, 4 / context);
+        group.replicas = replicas;
+        let geometry = Geometry::new(&[group], ranks, Some(4)).unwrap();
+        let mut first = Simulator::new(&host, &geometry, 8);
+        first.arrive(5, 0);
+        (0..8).for_each(|rank| first.write(rank, 1, (0, parts[rank], 0)));
+        first.scheduler.save("r", 5, &[vec![1]]).unwrap();
+        assert!(first.run());
+        assert_eq!(records(&host), parts[7] + 1);
+
+        let mut next = Simulator::new(&host, &geometry, 8);
+        assert_eq!(next.arrive(5, 0), 4);
+        next.scheduler.allocated("r", 4, &[vec![7]]).unwrap();
+        assert!(next.run());
+        (0..8).for_each(|rank| next.assert_holds(rank, [(7, (0, parts[rank], 0))]));
+    }
+}
+
+#[test]
 fn a_geometry_that_cannot_be_exact_is_refused_with_a_value_that_works() {
     for (refused, advice) in [
         (glm(4, 1, Some(2304)), "[2304, 2304, 2304, 9216] tokens; give a multiple of 9216"),
@@ -125,5 +152,7 @@ fn a_geometry_that_cannot_be_exact_is_refused_with_a_value_that_works() {
         assert!(refused.contains(advice), "{refused}");
     }
     assert!(Geometry::new(&[mla(4)], Ranks::new(0, 1), None).is_err());
+    let uneven = Geometry::new(&[mla(4)], Ranks::new(6, 1), None).unwrap_err().to_string();
+    assert!(uneven.contains("4 replicas do not divide the 6 tensor ranks"), "{uneven}");
     assert!(Geometry::new(&[Group::new(Kind::Window(1), 4)], Ranks::new(1, 1), None).is_err());
 }

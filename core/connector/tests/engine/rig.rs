@@ -198,7 +198,7 @@ pub(crate) fn geometry() -> Geometry {
 }
 
 pub(crate) fn drain(worker: &mut Worker) -> Vec<Finished> {
-    worker.settle(Duration::from_secs(600));
+    worker.settle(Duration::from_secs(600)).unwrap();
     worker.poll(Duration::ZERO)
 }
 

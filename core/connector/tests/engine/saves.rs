@@ -151,7 +151,7 @@ fn blocks_that_are_released_before_their_reports_are_released_once() {
     engine.scheduler.save("r", 30, &tables(50)).unwrap();
     let mut held = engine.scheduler.take_pins().hold;
     engine.step();
-    engine.workers.iter_mut().for_each(|worker| worker.settle(Duration::from_secs(600)));
+    engine.workers.iter_mut().for_each(|worker| worker.settle(Duration::from_secs(600)).unwrap());
 
     engine.scheduler.release_saves();
     let mut released = engine.scheduler.take_pins().release;

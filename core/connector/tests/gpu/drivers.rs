@@ -6,7 +6,7 @@ use kvrack_backend::{Error, ErrorKind};
 use kvrack_connector::{Layout, PagedMemory};
 use kvrack_stand_in_cuda::{driver, folder};
 
-use crate::rig::{Engine, left_out};
+use crate::rig::{Engine, WAYS, in_memory, left_out};
 
 const CHILD: &str = "KVRACK_TEST_CHILD";
 
@@ -62,8 +62,29 @@ async fn a_driver_without_batches_copies_one_run_at_a_time() {
     if is_child_without(&["cuMemcpyBatchAsync"]) {
         let driver = driver();
         Engine::pinned(&driver, 0).await.round_trip().await;
-        assert_eq!(controls!(driver).calls("cuMemcpyAsync"), (1 + 8 + 8) * 4 - 2);
+        assert_eq!(controls!(driver).calls("cuMemcpyAsync"), (8 + 8) * 4);
     }
+}
+
+/// The stand-in ends the process on a batch of such memory, or a kernel across two registrations.
+#[tokio::test]
+async fn a_device_with_other_addresses_for_registered_memory_gets_no_batch() {
+    if !is_child_without(&[]) {
+        return;
+    }
+    let driver = driver();
+    let controls = controls!(driver);
+    controls.deny_host_addresses();
+    for way in WAYS {
+        Engine::pinned(&driver, way).await.round_trip().await;
+    }
+    assert_eq!(["cuMemcpyBatchAsync", "cuLaunchKernel"].map(|it| controls.calls(it)), [0, 16]);
+
+    let mut long = Engine::new(&driver, in_memory().await, 1, 12 << 20);
+    long.connector = long.connector.with_kernel_threshold(usize::MAX);
+    long.pin().await;
+    long.round_trip().await;
+    assert_eq!(controls.calls("cuLaunchKernel"), 16);
 }
 
 #[tokio::test]

@@ -139,13 +139,40 @@ mod stand_in {
     async fn adjacent_pages_are_one_copy_and_only_short_runs_take_the_kernel() {
         let driver = driver();
         let controls = controls!(driver);
-        let mut engine = Engine::new(&driver, in_memory().await, 1, 64 << 10);
-        engine.pin().await;
         let counts = || ["batched copies", "cuLaunchKernel"].map(|name| controls.calls(name));
-        let [copies, launches] = counts();
-        // Pages of 16 KiB: apart in the source, and side by side in the target.
-        engine.to = vec![1, 2];
-        engine.round_trip().await;
-        assert_eq!(counts(), [copies + 2, launches + 1]);
+        // A chunk is two pages in each of two layers. Those of the source lie apart.
+        for (page, to, store, load) in [
+            (2 << 10, [1, 3], [0, 1], [0, 1]),
+            (16 << 10, [1, 3], [4, 0], [0, 1]),
+            (16 << 10, [1, 2], [4, 0], [2, 0]),
+            (28 << 10, [1, 3], [4, 0], [4, 0]),
+        ] {
+            let mut engine = Engine::new(&driver, in_memory().await, 1, 4 * page);
+            engine.pin().await;
+            engine.to = to.into();
+            let since = |before: [u64; 2]| [0, 1].map(|it| counts()[it] - before[it]);
+            let before = counts();
+            assert_eq!((engine.store().await, since(before)), (Ok(1), store), "{page}");
+            let before = counts();
+            assert_eq!((engine.load().await, since(before)), (Ok(1), load), "{page}");
+            assert!(engine.holds(0..1));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_load_takes_12_multiprocessors_and_a_store_2_unless_a_number_is_given() {
+        let driver = driver();
+        let controls = controls!(driver);
+        for (given, of_store, of_load) in [(None, 2, 12), (Some(5), 5, 5)] {
+            let mut engine = Engine::new(&driver, in_memory().await, 1, 4096);
+            engine.connector =
+                given.into_iter().fold(engine.connector, Connector::with_multiprocessors);
+            engine.pin().await;
+            let (before, blocks) =
+                (controls.calls("launched blocks"), || controls.calls("launched blocks"));
+            assert_eq!((engine.store().await, blocks() - before), (Ok(1), of_store));
+            assert_eq!((engine.load().await, blocks() - before), (Ok(1), of_store + of_load));
+            assert!(engine.holds(0..1));
+        }
     }
 }

@@ -16,6 +16,7 @@ macro_rules! controls {
 
 #[path = "../common/mod.rs"]
 mod common;
+mod deadlines;
 mod direct;
 mod drivers;
 mod failures;

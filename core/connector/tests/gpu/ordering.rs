@@ -113,7 +113,7 @@ mod stand_in {
         unsafe { memory.after(stream.handle()) }.unwrap();
         // After a panic the gate must drop first.
         let (mut store, gate) = (pin!(saving.store_from(memory)), gate);
-        poll_until(store.as_mut(), || controls.calls("cuStreamWaitEvent") == 2).await;
+        poll_until(store.as_mut(), || controls.calls("waits for other threads") == 2).await;
         let loaded = loading.load().await;
         drop(gate);
         assert_eq!((loaded, store.await), (Ok(8), Ok(8)));

@@ -1,6 +1,5 @@
 //! The pool under a device: how little of it is enough, and when it is pinned.
 
-use kvrack_connector::Connector;
 use kvrack_manager::Manager;
 use kvrack_mock::{Mock, Op};
 use kvrack_stand_in_cuda::driver;
@@ -34,7 +33,9 @@ async fn when_a_chunk_is_lost_those_before_it_are_valid_and_the_rest_untouched()
 }
 
 mod stand_in {
-    use std::pin::pin;
+    use std::{future::pending, pin::pin};
+
+    use kvrack_connector::pinned_bytes;
 
     use super::*;
 
@@ -58,24 +59,60 @@ mod stand_in {
     async fn a_segment_is_pinned_once_for_all_connectors_until_it_retires() {
         let driver = driver();
         let controls = controls!(driver);
-        let first = Engine::new(&driver, in_memory().await, 8, 4096);
-        let watcher = Connector::new(open(cpu(), None).await, 1).unwrap();
-        let registrations = |wanted| {
-            watcher.wait_for_pinning();
-            controls.registrations() == wanted
+        let none_is_pinned = async || {
+            poll_until(pin!(pending::<()>()), || {
+                pinned_bytes() == 0 && controls.registrations() == 0
+            })
+            .await;
         };
-        poll_until(pin!(std::future::pending::<()>()), || registrations(0)).await;
+        none_is_pinned().await;
 
+        let first = Engine::new(&driver, in_memory().await, 8, 4096);
         first.pin().await;
-        let second = Engine::new(&driver, first.manager().clone(), 8, 1 << 20);
+        let pieces = controls.registrations();
+        let second = Engine::new(&driver, first.manager().clone(), 8, 3 << 20);
         let pageable = controls.calls("pageable copies");
         assert_eq!((second.store().await, second.load().await), (Ok(8), Ok(8)));
+        second.connector.wait_for_pinning().await;
         assert_eq!(controls.calls("pageable copies"), pageable);
-        assert!(registrations(1) && controls.calls("cuMemHostRegister_v2") == 1);
+        assert_eq!((controls.calls("cuMemHostRegister_v2"), pinned_bytes()), (pieces, 36 << 20));
+        assert!(second.holds(0..8));
 
         first.manager().close().await.unwrap();
         drop((first, second));
-        poll_until(pin!(std::future::pending::<()>()), || registrations(0)).await;
+        none_is_pinned().await;
+    }
+
+    /// The stand-in refuses a copy that spans two registrations, or the edge of one.
+    #[tokio::test]
+    async fn chunks_lie_across_pieces_that_are_pinned_and_pieces_that_are_not() {
+        let driver = driver();
+        let controls = controls!(driver);
+        for (way, pinned_pieces) in [(0, 2), (0, 99), (usize::MAX, 2)] {
+            controls.fail_from("cuMemHostRegister_v2", pinned_pieces + 1, 2);
+            let mut engine = Engine::new(&driver, in_memory().await, 3, 9 << 20);
+            engine.connector = engine.connector.with_kernel_threshold(way);
+            engine.pin().await;
+            engine.round_trip().await;
+        }
+        assert_eq!(controls.longest_registration(), 8 << 20);
+    }
+
+    #[tokio::test]
+    async fn a_pool_that_nobody_has_pinned_is_pinned_after_its_first_use_unless_that_is_off() {
+        let driver = driver();
+        let controls = controls!(driver);
+        let mut engine = Engine::new(&driver, open(cpu(), None).await, 8, 4096);
+        let pinning = engine.connector.clone();
+        engine.connector = engine.connector.without_pinning();
+        for is_pinned in [false, true] {
+            engine.round_trip().await;
+            engine.connector.wait_for_pinning().await;
+            let pageable = controls.calls("pageable copies");
+            assert_eq!(engine.load().await, Ok(8));
+            assert_eq!(controls.calls("pageable copies") == pageable, is_pinned);
+            engine.connector = pinning.clone();
+        }
     }
 
     #[tokio::test]

@@ -2,7 +2,6 @@
 
 use std::{
     io::{self, Write},
-    ops::Range,
     pin::Pin,
     thread,
     time::{Duration, Instant},
@@ -92,10 +91,7 @@ impl Engine {
     }
 
     pub(crate) async fn pin(&self) {
-        let (other, memory) = (chain("other", 1), self.source.bind());
-        let store = self.connector.store(&other, 0..1, &memory, &[0, 1], Wait::ForRoom);
-        assert_eq!(store.await, Ok(1));
-        self.connector.wait_for_pinning();
+        drop(self.connector.pin_pool(&self.source.bind()).await);
     }
 
     pub(crate) fn manager(&self) -> &Manager {
@@ -129,15 +125,20 @@ impl Engine {
     }
 
     /// Whether these chunks of the source have arrived, and no other byte has changed.
-    pub(crate) fn holds(&self, chunks: Range<usize>) -> bool {
+    pub(crate) fn holds(&self, chunks: impl Iterator<Item = usize> + Clone) -> bool {
         let (mut expected, page) = (noise(&self.target.layout, 2), self.page);
         for (layer, source) in expected.iter_mut().zip(self.source.read()) {
-            for block in chunks.start * 2..chunks.end * 2 {
+            for block in chunks.clone().flat_map(|chunk| [2 * chunk, 2 * chunk + 1]) {
                 let (from, to) = (self.from[block] as usize * page, self.to[block] as usize * page);
                 layer[to..][..page].copy_from_slice(&source[from..][..page]);
             }
         }
         self.target.read() == expected
+    }
+
+    /// Whether some of eight chunks have arrived whole, `these` among them, and nothing else.
+    pub(crate) fn holds_at_least(&self, these: usize) -> bool {
+        (0..256).any(|set| self.holds((0..8).filter(move |&it| it < these || set >> it & 1 == 1)))
     }
 
     pub(crate) async fn pool_bytes(&self) -> u64 {

@@ -70,6 +70,14 @@ impl Loading for Load {
         self.deliver(tier, &chunk)
     }
 
+    async fn next_ahead(&mut self, _in_flight: usize) -> Option<Buffer> {
+        self.fill_window(None);
+        if let (Source::Flight(flight), _) = self.window.front()? {
+            flight.chunk.wait().await;
+        }
+        self.try_next()
+    }
+
     fn stage(&mut self, staging: Arc<dyn Staging>) {
         self.staging = Some(staging);
     }

@@ -138,6 +138,11 @@ impl Service for Embedded {
         Some(&self.hub.pool)
     }
 
+    async fn segments(&self, chunk_bytes: usize) -> Vec<kvrack_backend::Segment> {
+        self.hub.pool.grow_ahead(chunk_bytes).await;
+        self.hub.pool.segments()
+    }
+
     fn wants_staging(&self) -> bool {
         self.hub.tiers.iter().any(|tier| tier.info.takes_device_buffers)
     }

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_backend::{Error, ErrorKind, Result, Segment};
 use kvrack_lock::Mutex;
 use kvrack_manager::Namespace;
 use kvrack_memory::View;
@@ -68,6 +68,16 @@ impl Connection {
 
     pub(super) fn pool_bytes(&self) -> Option<u64> {
         self.with(|open| open.pool_bytes)
+    }
+
+    /// Those that are mapped, oldest first.
+    pub(super) fn segments(&self) -> Vec<Segment> {
+        let handles = |open: &mut Open| {
+            open.segments.iter().map(|(id, view)| view.segment(*id)).collect::<Vec<_>>()
+        };
+        let mut segments = self.with(handles).unwrap_or_default();
+        segments.sort_unstable_by_key(Segment::id);
+        segments
     }
 
     /// Fails every exchange. A segment stays mapped only for the buffers that are still in use.

@@ -12,7 +12,7 @@ mod unflushed;
 
 use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, Result, async_trait, show_size};
+use kvrack_backend::{Error, Result, Segment, async_trait, show_size};
 use kvrack_manager::{
     Chain, Manager, Resized, Scope, Status, Verified, Wait,
     service::{self, Claim, Generation, Leased, Service, Storing},
@@ -177,6 +177,15 @@ impl Service for Client {
         if let Ok(Some(connection)) = self.0.current() {
             connection.outbox.send(NO_EXCHANGE, &Request::Loaded { tokens });
         }
+    }
+
+    async fn segments(&self, chunk_bytes: usize) -> Vec<Segment> {
+        let Ok(mut exchange) = self.open(&Request::Segments { chunk_bytes }).await else {
+            return Vec::new();
+        };
+        // An older server refuses, and sends each segment with the first grant in it.
+        let _ = exchange.answer(LONG).await;
+        exchange.connection.segments()
     }
 
     async fn close(&self) -> Result<()> {

@@ -3,9 +3,7 @@
 use std::{
     collections::VecDeque,
     ops::Range,
-    pin::pin,
     sync::{Arc, Weak},
-    task::{Context, Poll, Waker},
     time::Duration,
 };
 
@@ -37,21 +35,20 @@ impl Batches {
 
     async fn next(&mut self) -> Option<Granted> {
         while self.ready.is_empty() && !self.is_over {
-            self.ask(false);
+            self.ask(Request::Next { ahead: false, in_flight: 0 });
             let answer = self.exchange.answer(self.patience()).await;
             self.receive(answer);
         }
         self.pop()
     }
 
-    /// A grant that has arrived already.
-    fn try_next(&mut self) -> Option<Granted> {
-        if self.ready.is_empty() && !self.is_over {
-            self.ask(true);
-            let patience = self.patience();
-            let polled =
-                pin!(self.exchange.answer(patience)).poll(&mut Context::from_waker(Waker::noop()));
-            if let Poll::Ready(answer) = polled {
+    /// The next grant, if the server has memory for it now.
+    async fn next_ahead(&mut self, in_flight: usize) -> Option<Granted> {
+        // A request that is out already may have come too early, so an empty answer to it is not final.
+        for _ in 0..1 + usize::from(self.is_asking) {
+            if self.ready.is_empty() && !self.is_over {
+                self.ask(Request::Next { ahead: true, in_flight });
+                let answer = self.exchange.answer(self.patience()).await;
                 self.receive(answer);
             }
         }
@@ -67,7 +64,7 @@ impl Batches {
             _ => self.is_over = true,
         }
         if !self.ready.is_empty() {
-            self.ask(true);
+            self.ask(Request::Next { ahead: true, in_flight: 0 });
         }
     }
 
@@ -76,10 +73,10 @@ impl Batches {
         self.ready.pop_front().filter(|_| self.exchange.connection.is_open())
     }
 
-    fn ask(&mut self, ahead: bool) {
+    fn ask(&mut self, next: Request) {
         if !self.is_asking && !self.is_over {
             self.is_asking = true;
-            self.exchange.send(&Request::Next { ahead });
+            self.exchange.send(&next);
         }
     }
 
@@ -140,8 +137,8 @@ impl Loading for Load {
         Some(Buffer::new(granted?.memory))
     }
 
-    fn try_next(&mut self) -> Option<Buffer> {
-        Some(Buffer::new(self.0.as_mut()?.try_next()?.memory))
+    async fn next_ahead(&mut self, in_flight: usize) -> Option<Buffer> {
+        Some(Buffer::new(self.0.as_mut()?.next_ahead(in_flight).await?.memory))
     }
 }
 
@@ -196,8 +193,8 @@ impl Storing for Store {
         self.lend(granted)
     }
 
-    fn try_next(&mut self) -> Option<Slot> {
-        let granted = self.batches.as_mut()?.try_next()?;
+    async fn next_ahead(&mut self, in_flight: usize) -> Option<Slot> {
+        let granted = self.batches.as_mut()?.next_ahead(in_flight).await?;
         self.lend(granted)
     }
 

@@ -68,11 +68,18 @@ pub(crate) enum Request {
         lease: u64,
         chunks: Range<usize>,
     },
-    /// Asks a load or a store for grants. If it is `ahead` of need, it waits for nothing.
+    /// Asks a load or a store for grants. If it is `ahead` of need, it waits for no memory.
     Next {
         ahead: bool,
+        /// How many of its chunks a GPU is copying, if it would start on the next one at once.
+        #[serde(default)]
+        in_flight: usize,
     },
     Finish {},
+    /// Asks for some of the segments that the client lacks, ahead of any grant in them.
+    Segments {
+        chunk_bytes: usize,
+    },
     Flush {},
     Clear {
         scope: Scope,
@@ -153,7 +160,7 @@ pub(crate) enum Reply {
     Resized(Resized),
     Status(Box<Report>),
     Error(Failure),
-    /// Comes with the segment's file, before the first grant in it.
+    /// Comes with the segment's file, when it is asked for or before the first grant in it.
     Segment {
         segment: u64,
     },

@@ -1,7 +1,7 @@
 //! What one client has been given. It outlives the connection for as long as there are grants.
 
 use std::{
-    collections::{BTreeMap, HashMap, btree_map::Entry},
+    collections::{BTreeMap, HashMap},
     mem,
     sync::Arc,
 };
@@ -17,6 +17,9 @@ use crate::{
     protocol::{Grant, NO_EXCHANGE, Outbox, Reply},
     report::{Fields, MAX_NAMESPACES, abridge},
 };
+
+/// Each segment that is on its way takes a file descriptor.
+const SEGMENTS_AT_ONCE: usize = 16;
 
 pub(super) struct Account {
     pub(super) budget: Arc<Budget>,
@@ -37,6 +40,17 @@ struct Books {
     is_settled: bool,
     /// Why another client's flush has failed, since this one's last.
     loss: Option<Error>,
+}
+
+impl Books {
+    fn send(&mut self, handle: Segment, pool: &Pool, outbox: &Outbox) -> Option<()> {
+        let segment = handle.id();
+        let warn = |error: &_| tracing::warn!("cannot pass a segment to a client: {error}");
+        let file = pool.export(segment).inspect_err(warn).ok()?;
+        outbox.send_with(NO_EXCHANGE, &Reply::Segment { segment }, &[], Some(file)).ok()?;
+        self.segments.insert(segment, handle);
+        Some(())
+    }
 }
 
 /// What a grant gives access to.
@@ -106,17 +120,21 @@ impl Account {
     ) -> Option<Grant> {
         let mut books = self.books.lock();
         let grant = memory.locate(books.granted).filter(|_| !books.is_settled)?;
-        let segment = grant.segment;
-        if let Entry::Vacant(unsent) = books.segments.entry(segment) {
-            let handle = memory.segment()?;
-            let warn = |error: &_| tracing::warn!("cannot pass a segment to a client: {error}");
-            let file = pool.export(segment).inspect_err(warn).ok()?;
-            outbox.send_with(NO_EXCHANGE, &Reply::Segment { segment }, &[], Some(file)).ok()?;
-            unsent.insert(handle);
+        if !books.segments.contains_key(&grant.segment) {
+            books.send(memory.segment()?, pool, outbox)?;
         }
         books.granted += 1;
         books.grants.insert(grant.id, (memory, charge));
         Some(grant)
+    }
+
+    /// Sends some of the segments that the client lacks.
+    pub(super) fn send_segments(&self, pool: &Pool, outbox: &Outbox) {
+        let (mut unsent, mut books) = (pool.segments(), self.books.lock());
+        unsent.retain(|segment| !books.segments.contains_key(&segment.id()));
+        for segment in unsent.into_iter().take(SEGMENTS_AT_ONCE) {
+            books.send(segment, pool, outbox);
+        }
     }
 
     pub(super) fn take_back(&self, grant: u64) -> Option<Memory> {

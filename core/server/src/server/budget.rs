@@ -61,18 +61,21 @@ impl Budget {
 
     /// Room for a grant that the client waits for. The last one may reach over the cap.
     pub(super) async fn charge(self: &Arc<Self>, len: usize, wait: Duration) -> Option<Charge> {
-        let has_room =
-            |held: &Held, _| held.grants < LEAST_GRANTS || held.bytes < self.limits.cap();
         let attempts = async {
             loop {
                 let freed = self.freed.notified();
-                match self.charge_if(len, has_room) {
+                match self.try_charge(len) {
                     Some(charge) => return charge,
                     None => freed.await,
                 }
             }
         };
         timeout(wait, attempts).await.ok()
+    }
+
+    /// As [`charge`](Self::charge), with no wait.
+    pub(super) fn try_charge(self: &Arc<Self>, len: usize) -> Option<Charge> {
+        self.charge_if(len, |held, _| held.grants < LEAST_GRANTS || held.bytes < self.limits.cap())
     }
 
     /// As [`charge`](Self::charge), for a transfer that ends if there is no room.

@@ -93,7 +93,14 @@ impl Exchanges {
                     store.map(|it| Transfer::store(it, chunks, chunk_bytes, wait, patience)),
                 );
             }
-            Request::Next { ahead } => self.answer(id, next(client, self.transfer(id)?, ahead)),
+            Request::Next { ahead, in_flight } => {
+                self.answer(id, next(client, self.transfer(id)?, ahead, in_flight));
+            }
+            Request::Segments { chunk_bytes } => self.answer(id, async move {
+                client.host.pool.grow_ahead(chunk_bytes).await;
+                client.account.send_segments(&client.host.pool, &client.outbox);
+                Ok(Reply::Done {})
+            }),
             Request::Commit { grant } => self.commit(id, grant),
             Request::Release { grant } => drop(client.account.take_back(grant)),
             Request::Finish {} => {
@@ -244,10 +251,15 @@ async fn reply(client: Arc<Client>, id: u64, work: impl Future<Output = Result<R
     client.outbox.send(id, &reply);
 }
 
-async fn next(client: Arc<Client>, transfer: Arc<Mutex<Transfer>>, ahead: bool) -> Result<Reply> {
+async fn next(
+    client: Arc<Client>,
+    transfer: Arc<Mutex<Transfer>>,
+    ahead: bool,
+    in_flight: usize,
+) -> Result<Reply> {
     let Client { host, account, outbox, .. } = &*client;
     let mut transfer = transfer.lock().await;
-    let batch = transfer.batch(&account.budget, ahead).await;
+    let batch = transfer.batch(&account.budget, ahead, in_flight).await;
     let (wanted, batch) = (batch.len(), batch.into_iter());
     let grants: Vec<_> = batch.map_while(|each| account.grant(each, &host.pool, outbox)).collect();
     if grants.len() < wanted {

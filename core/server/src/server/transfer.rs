@@ -65,11 +65,13 @@ impl Transfer {
         self.rest.start = self.rest.end;
     }
 
-    /// What is there now. Unless it is `ahead` of need, that is at least one buffer, or the end.
+    /// What is there once the first read has ended. Unless it is `ahead` of need, that is at least
+    /// one buffer, or the end.
     pub(super) async fn batch(
         &mut self,
         budget: &Arc<Budget>,
         ahead: bool,
+        in_flight: usize,
     ) -> Vec<(Memory, Charge)> {
         let mut batch = Vec::new();
         if !ahead && !self.is_over() {
@@ -77,6 +79,8 @@ impl Transfer {
                 Some(first) => batch.push(first),
                 None => self.abandon(),
             }
+        } else if !self.is_over() {
+            batch.extend(self.next_ahead(budget, in_flight).await);
         }
         while !self.is_over()
             && batch.len() < BATCH_CHUNKS
@@ -131,6 +135,25 @@ impl Transfer {
         let charge = budget.charge_or_refuse(len, self.patience).await?;
         let buffer = self.loading()?.next().await?;
         Some((self.give_chunk(buffer), charge))
+    }
+
+    /// A GPU's link stays busy only with a second chunk queued behind the one that it copies. So
+    /// that one counts as needed, however large chunks are and whatever else the client holds.
+    async fn next_ahead(
+        &mut self,
+        budget: &Arc<Budget>,
+        in_flight: usize,
+    ) -> Option<(Memory, Charge)> {
+        let charge = match (self.chunk_bytes, in_flight) {
+            (0, _) => None,
+            (len, 1) => budget.try_charge(len),
+            (len, _) => budget.charge_ahead(len),
+        }?;
+        let memory = match self.loading() {
+            Some(loading) => loading.next_ahead(in_flight).await.map(|it| self.give_chunk(it)),
+            None => self.try_next(),
+        };
+        Some((memory?, charge))
     }
 
     /// Gives back what a load has read ahead. It goes on from the same chunk when it is next asked.

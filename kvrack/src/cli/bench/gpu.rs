@@ -1,9 +1,10 @@
-//! A device's paged memory to the `cpu` tier and back, and the threshold that suits this GPU.
+//! A device's paged memory to the `cpu` tier and back, what pinning costs, and the threshold that
+//! suits this GPU.
 
 use std::path::Path;
 
 use kvrack_backend::{Error, Result, show_size};
-use kvrack_connector::{Connector, DummyEngine, Layout};
+use kvrack_connector::{Connector, DummyEngine, Layout, pinned_bytes};
 use kvrack_manager::{Namespace, Scope, Wait};
 use serde_json::json;
 use tokio::sync::Mutex;
@@ -45,6 +46,17 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     let costs = paired(args.rounds, async || work.round(&connector).await, contiguous).await?;
     let mut rows = Vec::from(work.rows("", "one pinned copy", &costs));
 
+    let cold =
+        async || in_new_pool(scratch, &connector, args.data, async |it| work.round(it).await).await;
+    let costs = paired(args.rounds, cold, async || work.round(&connector).await).await?;
+    rows.extend(work.rows(" in a new pool", "a pinned pool", &costs));
+    let pin =
+        async || in_new_pool(scratch, &connector, args.data, async |it| work.pin(it).await).await;
+    let one_copy = async || Ok([contiguous().await?[0]]);
+    let [costs] = paired(args.rounds, pin, one_copy).await?;
+    let unit = Unit::Throughput(args.data);
+    rows.push(Row::new("gpu", "pin the pool at start", unit, "one pinned copy", &costs));
+
     let [kernel, copier] = [usize::MAX, 0].map(|it| connector.clone().with_kernel_threshold(it));
     let mut sweep = Vec::new();
     for page_bytes in SWEEP.map(|kib| kib << 10) {
@@ -58,6 +70,22 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     }
     output::note(format!("on this GPU, set kernel_threshold to {}", threshold(&sweep)));
     manager.close().await.map(|()| rows)
+}
+
+/// Runs `work` on a manager of its own, whose pool nothing has mapped or pinned yet.
+async fn in_new_pool<T>(
+    scratch: &Path,
+    other: &Connector,
+    capacity: usize,
+    work: impl AsyncFnOnce(&Connector) -> Result<T>,
+) -> Result<T> {
+    let manager = open(scratch, json!({"type": "cpu"}), capacity).await?;
+    let outcome = work(&Connector::new(manager.clone(), 1)?).await;
+    manager.close().await?;
+    drop(manager);
+    // Unpinning it must not slow the next round.
+    other.wait_for_pinning().await;
+    outcome
 }
 
 /// The smallest page size at which the kernel is not ahead in most rounds, both ways together. A
@@ -101,7 +129,6 @@ impl<'a> Work<'a> {
         let (manager, chunks) = (connector.manager(), self.data.len() / CHUNK_BYTES);
         let chain = Namespace::builder("bench").chunk_tokens(1).build()?.chain(&vec![0; chunks])?;
         manager.clear(Scope::All).await?;
-        connector.wait_for_pinning();
         let store =
             timed(connector.store(&chain, 0..chunks, &source, stored, Wait::ForRoom)).await?;
         let lease = manager.lookup(&chain).await;
@@ -109,10 +136,21 @@ impl<'a> Work<'a> {
         ensure(load.0 == chunks, "every chunk to load").map(|()| [store.1.wall, load.1.wall])
     }
 
-    /// A round into zeroed memory. The first of all also has the pool pinned.
+    /// The seconds that an engine's start spends on as much of the pool as a round moves.
+    async fn pin(&self, connector: &Connector) -> Result<[f64; 1]> {
+        let (mut engine, before) = (self.engine.lock().await, pinned_bytes());
+        let [source, _] = engine.pages(&self.layout)?;
+        let (_pinned, spent) = timed(async { Ok(connector.pin_pool(&source).await) }).await?;
+        let bytes = pinned_bytes().saturating_sub(before);
+        ensure(bytes > 0, "the pool to be pinned")?;
+        Ok([spent.wall * self.data.len() as f64 / bytes as f64])
+    }
+
+    /// A round into zeroed memory, after which the pool is pinned.
     async fn check(&self, connector: &Connector) -> Result<()> {
         self.engine.lock().await.wipe()?;
         self.round(connector).await?;
+        connector.wait_for_pinning().await;
         let target = self.engine.lock().await.loaded()?;
         let page = |id: &u32| *id as usize * self.page_bytes..(*id as usize + 1) * self.page_bytes;
         let ([stored, loaded], layer) = (&self.tables, self.data.len() / LAYERS);

@@ -3,6 +3,7 @@
 mod capabilities;
 mod concurrency;
 mod conduct;
+mod devices;
 mod lending;
 mod records;
 mod recovery;
@@ -62,6 +63,9 @@ pub(crate) const CHECKS: &[Check] = checks! {
         `store_id`. Otherwise a restart finds the tier cold, or finds cleared chunks in it.",
     writes capabilities::segments: "Buffers work inside a registered segment and outside one, \
         before and after it is unregistered. Otherwise I/O fails as the pool grows and shrinks.",
+    writes devices::device_buffers: "A payload may lie in a CUDA device's memory, for a put and for a \
+        get, and nothing around it is written. Otherwise a GPU's chunks are never hits, or a read \
+        overwrites another chunk.",
     writes capabilities::touch: "A touch starts a record's expiry again, and neither fails on an \
         absent key nor makes one. Otherwise the chunks that are used most still expire.",
     writes capabilities::purge: "A purge removes and counts the records whose keys start as asked, \

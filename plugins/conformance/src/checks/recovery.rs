@@ -16,6 +16,11 @@ const SCANNED: usize = 2500;
 /// A shared store may hold millions, and read each to list it.
 const MOST_SHARED: usize = 4 * SCANNED;
 
+/// What a close keeps, the page cache keeps too, and the suite cannot cut the power.
+const DURABILITY: &str = "durability went untested: `reopen` closes the store in good order, so a \
+    flush that does nothing passes it too; test yourself that flushed records survive a crash and \
+    a loss of power";
+
 pub(super) async fn scan(subject: &Subject<'_>) -> Outcome {
     let samples = subject.samples(subject.room_for(50).clamp(16, SCANNED), 50)?;
     let (removed, rest) = samples.split_at(4);
@@ -46,6 +51,7 @@ pub(super) async fn reopen(subject: &Subject<'_>) -> Outcome {
     let (kept, removed) = samples.split_at(8);
     subject.remove(keys_of(removed)).await?;
     subject.reopen().await?;
+    subject.note(DURABILITY.to_owned());
     let (before, after) = (&subject.info.store_id, subject.backend().info().store_id);
     require!(*before == after, "store_id changed from {before:?} to {after:?}");
     subject.expect(&samples, |index| index < 8).await?;

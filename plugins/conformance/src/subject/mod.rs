@@ -8,7 +8,8 @@ use std::{
 };
 
 use kvrack_backend::{
-    ALIGNMENT, Backend, Capability, Factory, Found, Info, Key, Read, Result, Settings, Storage,
+    ALIGNMENT, Backend, Capability, Factory, Found, Info, Key, Read, Record, Result, Settings,
+    Storage,
 };
 use kvrack_lock::Mutex;
 
@@ -140,7 +141,10 @@ impl<'a> Subject<'a> {
     }
 
     pub(crate) async fn put(&self, samples: &[Sample]) -> Outcome {
-        let records = samples.iter().map(Sample::record).collect::<Result<_>>()?;
+        self.put_records(samples.iter().map(Sample::record).collect::<Result<_>>()?).await
+    }
+
+    pub(crate) async fn put_records(&self, records: Vec<Record>) -> Outcome {
         let call = |backend: Arc<dyn Backend>, batch| async move { backend.put(batch).await };
         all_ok("put", self.batched("put", records, call).await?).map(drop)
     }

@@ -1,0 +1,38 @@
+"""Finds the tensor ranks that hold the same pages because they share a KV head."""
+
+import math
+from typing import Any
+
+from kvrack.vllm._compat import Group
+
+
+def of_groups(vllm_config: Any, groups: list[Group], models: list[Any]) -> list[int]:
+    """For each group, how many neighbouring ranks are alike in all of its layers here."""
+    ranks = vllm_config.parallel_config.tensor_parallel_size
+    layers = vllm_config.compilation_config.static_forward_context
+    modules = (module for model in models for module in model.modules())
+    parents = {child: module for module in modules for child in module.children()}
+
+    def of_layer(layer: Any) -> int:
+        return _ranks_with_one_head(layer, parents[layer], ranks) if layer in parents else 1
+
+    return [
+        max(group.replicas, math.gcd(*(of_layer(layers.get(name)) for name in group.layers)))
+        for group in groups
+    ]
+
+
+def _ranks_with_one_head(layer: Any, parent: Any, ranks: int) -> int:
+    """vLLM's specs do not say, so this asks the projection that computes the layer's K and V.
+
+    Classes are matched by name, because a subclass may deal out its heads in another way. Any
+    other arrangement counts as not replicated, which costs only space.
+    """
+    names = [type(module).__name__ for module in parent.modules()]
+    if type(layer).__name__ != "Attention" or names.count("Attention") != 1:
+        return 1
+    projections = [it for it in parent.modules() if type(it).__name__ == "QKVParallelLinear"]
+    if len(projections) != 1 or layer.num_kv_heads != 1:
+        return 1
+    replicas: int = projections[0].num_kv_head_replicas
+    return replicas if replicas * projections[0].total_num_kv_heads == ranks else 1
