@@ -1,6 +1,7 @@
 """An engine's side of the stand-in CUDA driver, for a process that has it on its library path."""
 
 import ctypes
+import os
 import sys
 import threading
 import types
@@ -8,9 +9,9 @@ import types
 import numpy as np
 
 _driver = ctypes.CDLL("libcuda.so")
-_driver.standInCalls.restype = ctypes.c_uint64
+_driver.standInCalls.restype = _driver.standInLongestRegistration.restype = ctypes.c_uint64
 assert _driver.cuInit(0) == 0
-DEVICE = 1
+DEVICE = int(os.environ.get("KVRACK_TEST_DEVICE", 1))
 
 
 def call(name, *arguments):
@@ -28,6 +29,10 @@ def create(name, argument):
     handle = ctypes.c_uint64()
     call(name, ctypes.byref(handle), argument)
     return handle.value
+
+
+def longest_registration():
+    return _driver.standInLongestRegistration()
 
 
 def calls(name):
@@ -56,11 +61,11 @@ class Stream:
 
 
 class _OnDevice:
-    """A copy of a C-contiguous array."""
+    """A copy of a C-contiguous array, in new memory or at `address`."""
 
-    def __init__(self, array):
+    def __init__(self, array, address=None):
         self.dtype, self.shape, self.nbytes = array.dtype, array.shape, array.nbytes
-        self.address, self.strides = create("cuMemAlloc_v2", array.nbytes), array.strides
+        self.address, self.strides = address or create("cuMemAlloc_v2", array.nbytes), array.strides
         call("cuMemcpyHtoD_v2", self.address, array.ctypes.data, array.nbytes)
 
     def numpy(self):
@@ -92,8 +97,8 @@ class Tensor(_OnDevice):
 
     is_cuda = True
 
-    def __init__(self, array, stream):
-        super().__init__(array)
+    def __init__(self, array, stream, address=None):
+        super().__init__(array, address)
         torch.cuda.current_stream = {DEVICE: stream}.__getitem__
 
     def untyped_storage(self):

@@ -142,6 +142,37 @@ def test_an_engines_worker_follows_the_stream_that_is_current_at_each_step(run):
     """)
 
 
+def test_a_worker_is_exact_on_layers_with_unmapped_gaps_and_pins_before_it_serves(run, monkeypatch):
+    """The ranges are mapped as the proof maps them on a GPU, which is as vLLM does from 0.35."""
+    monkeypatch.setenv("PYTHONPATH", str(HERE.parents[1] / "scripts"), prepend=os.pathsep)
+    monkeypatch.setenv("KVRACK_TEST_DEVICE", "0")
+    run("""
+        import contextlib
+        sys.modules["gpu_proof.machine"] = types.SimpleNamespace(Machine=None)
+        from gpu_proof.driver import Driver, map_with_gaps
+        from gpu_proof.engine import Engine, new_prompt
+
+        machine = types.SimpleNamespace(named_stream=contextlib.nullcontext)
+        assert Driver().facts()["`CanUseHostPointerForRegisteredMem`"] == "1"
+        # The last block of each layer ends where its mapping does.
+        pages = noise(3, 64, 2, 16, 512)
+        for threshold, way in (0, "cuMemcpyBatchAsync"), (sys.maxsize, "cuLaunchKernel"):
+            ranges = map_with_gaps(Driver(), 3, pages[0].nbytes)
+            assert ranges[1].address - ranges[0].address == 2 * pages[0].nbytes
+            layers = [Tensor(page, stream, at.address) for page, at in zip(pages, ranges)]
+            engine = Engine(machine, store, layers, 2, kernel_threshold=threshold)
+            counts = lambda: [calls(it) for it in (way, "pageable copies", "cuMemHostRegister_v2")]
+            before, tokens = counts(), new_prompt(4)
+            engine.save(tokens, [62, 63, 9, 1])
+            engine.load(tokens, [2, 30, 63, 62])
+            assert counts() == [before[0] + 4, *before[1:]] and not engine.failures
+            expected = pages.copy()
+            expected[:, [2, 30, 63, 62]] = pages[:, [62, 63, 9, 1]]
+            assert ([layer.numpy() for layer in layers] == expected).all()
+        assert 0 < longest_registration() <= 8 << 20
+    """)
+
+
 def test_mistakes_are_refused_with_the_fix(run):
     run("""
         block = noise(1, 6, 4)

@@ -335,7 +335,7 @@ def connect_on_a_gpu(is_rocm):
 
 
 def native_copy_settings():
-    """The threads and the kernel's threshold that the worker hands to the native module."""
+    """The threads and the kernel's settings that the worker hands to the native module."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
     layers = collections.defaultdict(lambda: mock.Mock(nbytes=1))
@@ -344,7 +344,7 @@ def native_copy_settings():
         mock.patch("kvrack.vllm._worker.Rank.current", return_value=mock.Mock(connector=None)),
     ):
         copy.copy(get_kv_transfer_group()).register_kv_caches(layers)
-    return native.call_args.args[-2:]
+    return native.call_args.args[-1], native.call_args.kwargs
 
 
 def connect_without_privilege():

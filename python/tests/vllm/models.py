@@ -27,6 +27,7 @@ def make(folder):
     configs = {
         "llama": transformers.LlamaConfig(**SHAPE),
         "retrained": transformers.LlamaConfig(**SHAPE),
+        "one KV head": transformers.LlamaConfig(**SHAPE | {"num_key_value_heads": 1}),
         "window": transformers.Gemma3TextConfig(
             **deeper,
             layer_types=["sliding_attention", "full_attention"] * 2,

@@ -1,7 +1,10 @@
 """A hit is exact: its logprobs are those of a hit in vLLM's own prefix cache, bit for bit."""
 
+import collections
 import shutil
+import sys
 
+import inside
 import pytest
 from engines import CHUNK, IS_NEWEST, prompt
 from rig import DISK, RAM
@@ -31,6 +34,65 @@ def test_a_prompt_is_an_exact_hit_after_vllm_and_the_server_restart(engine, serv
     assert server.process.wait() == 0
 
     assert engine(serve(RAM, DISK), **ranks).ask(PROMPT) == own
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "heads"),
+    [("llama", 4, 2), pytest.param("one KV head", 2, 1, marks=pytest.mark.newest)],
+)
+def test_ranks_that_share_a_kv_head_store_it_once_and_hit_exactly(
+    engine, serve, model, ranks, heads
+):
+    server = serve(RAM)
+    cached = engine(server, model, tensor_parallel_size=ranks)
+    cached.ask(PROMPT)
+    own = cached.ask(PROMPT)
+    cached.forget()
+    with kvrack.connect(server.socket) as store:
+        assert store.status()["tiers"][0]["chunks"] == 3 * heads
+    cached.run(_zero_kv)
+    assert cached.ask(PROMPT) == own
+
+
+def _zero_kv():
+    inside.llm.collective_rpc(_zero_kv_of)
+
+
+def _zero_kv_of(worker):
+    for layer in worker.model_runner.kv_caches:
+        layer.zero_()
+
+
+@pytest.mark.newest
+def test_vllm_polls_for_results_and_is_never_kept_waiting(engine, serve):
+    cached = engine(serve(RAM))
+    cached.run(_watch_waits)
+    cached.ask(PROMPT)
+    cached.forget()
+    assert cached.ask(PROMPT).cached == 3 * CHUNK
+    is_polled, waits = cached.run(_waits)
+    assert is_polled == IS_NEWEST
+    assert waits == {"get_transfer_results": {0}, "start_load_kv": {2}}
+
+
+_seen_waits = collections.defaultdict(set)
+
+
+def _watch_waits():
+    from kvrack.vllm._worker import WorkerHooks
+
+    collect = WorkerHooks._collect
+
+    def watched(hooks, milliseconds):
+        _seen_waits[sys._getframe(1).f_code.co_name].add(milliseconds)
+        collect(hooks, milliseconds)
+
+    WorkerHooks._collect = watched
+
+
+def _waits():
+    runner = inside.llm.llm_engine.model_executor.driver_worker.model_runner
+    return getattr(getattr(runner, "kv_connector", None), "_polls", False), _seen_waits
 
 
 def test_the_connector_changes_no_answer_and_wrong_kv_would(engine, serve):

@@ -12,10 +12,11 @@ def test_a_config_starts_a_server_that_ends_after_its_last_engine(engine, home):
     socket, config = home / "own.sock", home / "own.json"
     config.write_text(json.dumps({"server": {"socket": str(socket)}, "tiers": [RAM]}))
     (home / "kvrack.py").write_text("raise SystemExit(1)")
-    extra = {"config": str(config), "chunk_tokens": 2 * CHUNK, "threads": 3, "kernel_threshold": 99}
+    kernel = {"kernel_threshold": 99, "multiprocessors": 7}
+    extra = {"config": str(config), "chunk_tokens": 2 * CHUNK, "threads": 3, **kernel}
     cached = engine(extra)
     (home / "kvrack.py").unlink()
-    assert cached.native_copy_settings() == (3, 99)
+    assert cached.native_copy_settings() == (3, kernel)
     cached.ask(prompt(1))
     cached.forget()
     assert cached.ask(prompt(1)).cached == 2 * CHUNK

@@ -1,0 +1,21 @@
+"""The parts of the proof. Each is a module with a function `run(machine, report)`."""
+
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    name: str
+    title: str
+    seconds: int
+    """Its deadline. Together they stay under ten minutes."""
+
+
+PARTS = [
+    Part("link", "Driver and link", 35),
+    Part("exact", "Bytes", 70),
+    Part("order", "Order", 65),
+    Part("model", "A real model", 105),
+    Part("speed", "Speed", 120),
+    Part("decode", "Beside a decode loop", 95),
+    Part("tiers", "Sanitizer and disks", 100),
+]
