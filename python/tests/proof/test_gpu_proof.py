@@ -43,7 +43,7 @@ def test_the_rehearsal_passes_and_calls_itself_one(prove, home, monkeypatch):
     run = prove("--rehearse")
     assert run.returncode == 0, run.stdout + run.stderr
     assert report()["rehearsal"] and report()["passed"]
-    assert [len(names) for names in rows("passed").values()][:6] == [1, 6, 6, 2, 2, 2]
+    assert [len(names) for names in rows("passed").values()][:6] == [1, 6, 6, 2, 2, 1]
     assert "A round trip through `disk`" in rows("passed")["tiers"]
     table = Path("out/report.md").read_text()
     assert table.startswith("This is a rehearsal") and "7 of the 7 parts passed." in table

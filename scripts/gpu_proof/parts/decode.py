@@ -101,9 +101,11 @@ def _while_pinning(machine: Machine, report: PartReport, loop: DecodeLoop, socke
 
     beside = loop.steps(is_pinning)
     added, spent = (_native.pinned_bytes() - before) / GIB, time.monotonic() - started
-    report.check(
+    if resize.wait():
+        raise RuntimeError(f"kvrack resize ended with status {resize.returncode}")
+    report.target(
         f"A pool that grows to {capacity / GIB:g} GiB is pinned meanwhile",
-        resize.wait() == 0 and _native.pinned_bytes() >= wanted,
+        machine.judge(before + added * GIB >= wanted),
         f"{added:.1f} GiB were added and pinned in {spent:.1f} s",
         gib=added,
         seconds=spent,

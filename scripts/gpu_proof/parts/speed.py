@@ -58,7 +58,9 @@ def _one_client(machine: Machine, report: PartReport, store: kvrack.Store, size:
             )
             numbers = {"save_gib_s": saves, "save_ratio": save.ratio}
             numbers |= {"load_gib_s": loads, "load_ratio": load.ratio}
-            if tuning:
+            if engine.failures:
+                report.figure(name, "no figure, since a save or a load failed")
+            elif tuning:
                 report.figure(name, detail, **numbers)
             else:
                 is_fast = meets_target(page.kib, min(save.ratio, load.ratio))

@@ -15,7 +15,8 @@ use crate::{
     tier::{Tier, blocking},
 };
 
-/// Each round evicts about one buffer's worth, so this bounds what a buffer can cost the cache.
+/// Each round evicts about one buffer's worth, so this bounds what a buffer can cost the cache,
+/// except where it takes [more](evict_until_room).
 const ROUNDS: u8 = 4;
 
 /// What a buffer is for.
@@ -81,6 +82,9 @@ async fn make_room(hub: &Arc<Hub>, len: usize) -> bool {
         }
         _ => None,
     };
+    if lacking == 0 && compaction.is_none() && can_spare_one_as_long(hub, tier, len).await {
+        return evict_until_room(hub, tier, len).await;
+    }
     let wanted = if lacking > 0 { lacking } else { len };
     // A protected chunk that found no gap may fit one that an eviction leaves.
     let will_clear = compaction.as_ref().is_some_and(|(_, will_clear)| *will_clear);
@@ -89,4 +93,28 @@ async fn make_room(hub: &Arc<Hub>, len: usize) -> bool {
         hub.settle(pooled).await;
     }
     helped
+}
+
+async fn can_spare_one_as_long(hub: &Arc<Hub>, tier: usize, len: usize) -> bool {
+    let hub = hub.clone();
+    let search = move || {
+        hub.chunks_in(tier).filter(|(_, own)| *own >= len).any(|(key, _)| {
+            let state = hub.state.lock();
+            state.unwritten(&key).is_none() && !state.index.is_protected(tier, &key)
+        })
+    };
+    blocking(search).await.unwrap_or(false)
+}
+
+/// For when chunks as long as `len`, which cannot be moved, break up every run. One of them has to
+/// go, so this evicts in the policy's order until it has reached one. Giving up sooner would cost
+/// the same chunks, a few for each store that is then dropped.
+async fn evict_until_room(hub: &Arc<Hub>, tier: usize, len: usize) -> bool {
+    while matches!(hub.pool.reserve(len), Err(Shortage::Full)) {
+        if !hub.state.lock().evict(tier, len, None) {
+            return false;
+        }
+        hub.settle(hub.tiers_where(Tier::keeps_pool_buffers)).await;
+    }
+    true
 }

@@ -162,6 +162,25 @@ async fn compaction_spares_a_share_and_takes_the_room_from_another_tenant() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_chunk_is_stored_where_every_run_is_broken_up_by_others_as_long() {
+    for is_leased in [false, true] {
+        let rig = Rig { staging: PAGE, ..Rig::new() };
+        let manager = rig.open(&[with(cpu(36 * PAGE), "eviction", json!("lru"))]).await;
+        for prompt in 0..12 {
+            put(&manager, &chain(prompt, 1), PAGE).await;
+            put(&manager, &chain(100 + prompt, 1), 2 * PAGE).await;
+        }
+        let mut leases =
+            join_all((100..112).map(async |it| manager.lookup(&chain(it, 1)).await)).await;
+        leases.retain(|_| is_leased);
+        let stored = manager.put(&chain(200, 1), &[vec![7; 2 * PAGE]], Wait::Never).await;
+        // Nothing can help while the long ones are leased, so it stops early.
+        let expected = if is_leased { (Ok(0), 7) } else { (Ok(1), 13) };
+        assert_eq!((stored, tier(&manager, "cpu").evicted_chunks), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn compaction_hands_down_all_that_it_evicts() {
     let tiers = [cpu(12 * PAGE), with(slow(MIB), "write", json!("on_evict"))];
     let (rig, manager) = scattered(&tiers, ["a"; 4]).await;
