@@ -41,7 +41,7 @@ class Engine:
         )
         geometry = _native.Geometry([group], (1, 1), (1, 1), chunk_blocks * BLOCK_TOKENS, 0)
         self.worker = _native.Worker(
-            store, geometry, 0, [layers], len(layers[0]), _THREADS, **tuning
+            store, geometry, 0, [layers], layers[0].shape[0], _THREADS, **tuning
         )
         self._scheduler = _native.Scheduler(
             store, geometry, model, {"layout": self.worker.layouts[0]}
