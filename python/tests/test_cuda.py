@@ -173,6 +173,29 @@ def test_a_worker_is_exact_on_layers_with_unmapped_gaps_and_pins_before_it_serve
     """)
 
 
+def test_a_fault_on_the_device_is_logged_though_its_job_cannot_be_reported(run, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(HERE.parents[1] / "scripts"), prepend=os.pathsep)
+    run("""
+        import contextlib, logging, stand_in
+        sys.modules["gpu_proof.machine"] = types.SimpleNamespace(Machine=None)
+        from gpu_proof.engine import Engine, new_prompt
+
+        logged = []
+        handler = logging.Handler()
+        handler.emit = lambda record: logged.append(record.getMessage())
+        logging.getLogger("kvrack").addHandler(handler)
+        machine = types.SimpleNamespace(named_stream=contextlib.nullcontext)
+        engine = Engine(machine, store, [Tensor(noise(4, 1, 1, 8), stream)], 1)
+        engine.plan_save(new_prompt(1), [1])
+        stand_in._driver.standInPause(1)
+        engine.step()
+        until(lambda: calls("cuLaunchKernel"))
+        stand_in._driver.standInFault(DEVICE, 700)
+        until(lambda: any("CUDA_ERROR_ILLEGAL_ADDRESS" in line for line in logged))
+        assert engine.worker.poll(0) == []
+    """)
+
+
 def test_mistakes_are_refused_with_the_fix(run):
     run("""
         block = noise(1, 6, 4)

@@ -8,10 +8,11 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from gpu_proof import driver
 from gpu_proof.parts import PARTS, Part
@@ -25,26 +26,40 @@ def main() -> int:
     args = _parse()
     if args.child:
         return _be_part(args.child, args.out, args.rehearse)
-    try:
-        _check_machine(args.rehearse)
-        args.out.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="kvrack-proof-", dir=args.dir)
-        report = Report(args.out, args.rehearse)
-    except (OSError, driver.DriverError, ImportError) as error:
-        print(f"gpu-proof: {error}", file=sys.stderr)
-        return 2
     # The parts and their servers must end with this process.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with scratch:
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, signal.default_int_handler)
+    with contextlib.ExitStack() as folders:
+        try:
+            _check_machine(args.rehearse)
+            with _writing("--dir"):
+                scratch = folders.enter_context(TemporaryDirectory("", "kvrack-proof-", args.dir))
+            with _writing("--out"):
+                args.out.mkdir(parents=True, exist_ok=True)
+                report = Report(args.out, args.rehearse, len(set(args.parts)))
+        except (OSError, driver.DriverError, ImportError) as error:
+            print(f"gpu-proof: {error}", file=sys.stderr)
+            return 2
+        # What a part leaves there goes with it, even if the part is killed.
+        os.environ["TMPDIR"] = folders.enter_context(TemporaryDirectory(prefix="kvrack-"))
         try:
             for part in PARTS:
                 if part.name in args.parts:
-                    report.add(part, *_run(part, Path(scratch.name).resolve(), args.rehearse))
+                    report.add(part, *_run(part, Path(scratch).resolve(), args.rehearse))
         except KeyboardInterrupt:
             print(f"gpu-proof: interrupted; {args.out} has the parts that ended", file=sys.stderr)
             return 1
     print(f"\n{report.markdown()}")
     return 0 if report.has_passed else 1
+
+
+@contextlib.contextmanager
+def _writing(option: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"{option}: {error}; give a folder that you can write to") from error
 
 
 def _parse() -> argparse.Namespace:

@@ -1,6 +1,7 @@
 """Drives the scheduler and the worker that vLLM's connector uses, in the order that vLLM does."""
 
 import itertools
+import time
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,7 @@ from kvrack import _native
 BLOCK_TOKENS = 16
 # The connector's default for pages in host memory. A GPU copies with none.
 _THREADS = 4
+_PATIENCE_SECONDS = 20
 _prompt_numbers = itertools.count(1)
 
 
@@ -84,8 +86,13 @@ class Engine:
 
     def finish(self) -> None:
         self.step()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         while self.running:
             self.poll(100)
+            if time.monotonic() > deadline:
+                # After a fault on the device, this raises CUDA's own error.
+                self._machine.synchronize()
+                raise TimeoutError(f"a {' and a '.join(self.running)} did not end")
 
     def save(self, tokens: list[int], table: Sequence[int]) -> None:
         self.plan_save(tokens, table)

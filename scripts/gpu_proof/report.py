@@ -44,14 +44,14 @@ class PartReport:
 class Report:
     """The whole run. Both of its files are written anew as each part ends."""
 
-    def __init__(self, folder: Path, is_rehearsal: bool) -> None:
-        self._folder, self._is_rehearsal = folder, is_rehearsal
+    def __init__(self, folder: Path, is_rehearsal: bool, wanted_parts: int) -> None:
+        self._folder, self._is_rehearsal, self._wanted_parts = folder, is_rehearsal, wanted_parts
         self._parts: list[dict[str, Any]] = []
         self._write()
 
     @property
     def has_passed(self) -> bool:
-        return bool(self._parts) and all(part["passed"] for part in self._parts)
+        return sum(part["passed"] for part in self._parts) == self._wanted_parts
 
     def add(self, part: Part, report: PartReport, seconds: float) -> None:
         results = {row["result"] for row in report.rows}

@@ -24,7 +24,7 @@ def ram(capacity: int) -> dict[str, Any]:
 def serving(folder: Path, tier: dict[str, Any], preallocate: bool = True) -> Iterator[str]:
     """Gives the socket, once the tier has recovered what it holds."""
     # `folder` may have a longer path than a socket can.
-    with tempfile.TemporaryDirectory(prefix="kvrack-") as short:
+    with tempfile.TemporaryDirectory() as short, tempfile.TemporaryFile("w+") as log:
         socket, file = f"{short}/socket", folder / "server.json"
         config = {
             "state_dir": "state",
@@ -34,7 +34,7 @@ def serving(folder: Path, tier: dict[str, Any], preallocate: bool = True) -> Ite
         }
         file.write_text(json.dumps(config))
         command = [*COMMAND, "serve", "--config", str(file)]
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=log)
         try:
             while not _is_ready(socket):
                 if process.poll() is not None:
@@ -42,6 +42,9 @@ def serving(folder: Path, tier: dict[str, Any], preallocate: bool = True) -> Ite
                 time.sleep(0.02)
             yield socket
         finally:
+            # It is read first, since a server that is told to end says so.
+            log.seek(0)
+            print(log.read(), end="", file=sys.stderr)
             process.terminate()
             process.wait()
 

@@ -42,6 +42,8 @@ _IN_ALL: Table = {
     "lora/request.py:LoRARequest": "load_inplace lora_int_id lora_name lora_path",
     "lora/worker_manager.py:WorkerLoRAManager": "_load_adapter list_adapters",
     "model_executor/layers/attention/attention.py:Attention": "num_kv_heads",
+    "model_executor/layers/linear.py:ColumnParallelLinear": "output_partition_sizes",
+    "model_executor/layers/linear.py:LinearBase": "quant_config",
     "model_executor/layers/linear.py:QKVParallelLinear": "num_kv_head_replicas total_num_kv_heads",
     "model_executor/model_loader/base_loader.py:BaseModelLoader": "load_model load_weights",
     "multimodal/inputs.py:MultiModalFeatureSpec": "data identifier mm_position modality",

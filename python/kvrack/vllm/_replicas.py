@@ -34,5 +34,12 @@ def _ranks_with_one_head(layer: Any, parent: Any, ranks: int) -> int:
     projections = [it for it in parent.modules() if type(it).__name__ == "QKVParallelLinear"]
     if len(projections) != 1 or layer.num_kv_heads != 1:
         return 1
-    replicas: int = projections[0].num_kv_head_replicas
-    return replicas if replicas * projections[0].total_num_kv_heads == ranks else 1
+    [projection] = projections
+    # Moondream scales V by a parameter of its own that differs by rank. Sinks touch no KV.
+    if {name for name, _ in parent.named_parameters(recurse=False)} - {"sinks"}:
+        return 1
+    # Quantized in blocks of 128 rows, K could share a scale with this rank's own part of Q.
+    if projection.quant_config is not None and projection.output_partition_sizes[0] % 128:
+        return 1
+    replicas: int = projection.num_kv_head_replicas
+    return replicas if replicas * projection.total_num_kv_heads == ranks else 1

@@ -1,6 +1,7 @@
 """Faults for the proof to find. Each function plants one in every process of a run."""
 
 import os
+import signal
 import time
 
 from kvrack import _native
@@ -72,3 +73,13 @@ def dead_link_and_one_stream():
 
 def crash():
     _wrap_workers(after_load=lambda layers: os.abort())
+
+
+def hang_up():
+    """The terminal goes away while a part waits for ever."""
+
+    def wait(layers):
+        os.kill(os.getppid(), signal.SIGHUP)
+        signal.pause()
+
+    _wrap_workers(after_load=wait)

@@ -99,6 +99,20 @@ def test_a_part_that_crashes_fails_and_loses_no_other(prove):
     )
 
 
+def test_a_run_that_is_cut_short_has_not_passed_and_leaves_nothing(prove, home, monkeypatch):
+    (home / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(home / "tmp"))
+    run = prove("--rehearse", "--parts", "link", "exact", fault="hang_up")
+    assert run.returncode == 1 and "interrupted" in run.stderr
+    assert not report()["passed"] and list(rows("passed")) == ["link"]
+    assert not list((home / "tmp").iterdir())
+
+
+def test_a_folder_that_cannot_be_written_is_named(prove):
+    run = prove("--rehearse", "--dir", "missing")
+    assert run.returncode == 2 and "--dir: " in run.stderr
+
+
 def test_without_a_gpu_or_with_the_stand_in_it_is_an_error(prove, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     run = prove()

@@ -54,6 +54,29 @@ def test_ranks_that_share_a_kv_head_store_it_once_and_hit_exactly(
     assert cached.ask(PROMPT) == own
 
 
+def test_ranks_whose_kv_may_differ_though_they_share_a_head_each_store_their_own(engine, serve):
+    cached = engine(serve(RAM), "one KV head", tensor_parallel_size=2)
+    assert cached.run(_replicas_after_changes) == [2, 2, 1, 1]
+
+
+def _replicas_after_changes():
+    return inside.llm.collective_rpc(_replicas_after_changes_of)[0]
+
+
+def _replicas_after_changes_of(worker):
+    import torch
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    attention, found = worker.get_model().model.layers[1].self_attn, []
+    attention.qkv_proj.quant_config = "blocks of 128 rows"
+    for rows, parameter in (128, None), (128, "sinks"), (64, None), (128, "tau"):
+        attention.qkv_proj.output_partition_sizes[0] = rows
+        if parameter:
+            attention.register_parameter(parameter, torch.nn.Parameter(torch.zeros(1)))
+        found += get_kv_transfer_group().greeting().replicas
+    return found
+
+
 def _zero_kv():
     inside.llm.collective_rpc(_zero_kv_of)
 

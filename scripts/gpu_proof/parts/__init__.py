@@ -7,13 +7,13 @@ class Part(NamedTuple):
     name: str
     title: str
     seconds: int
-    """Its deadline. Together they stay under ten minutes."""
+    """Its deadline. Together they stay under ten minutes. The first also pays for a cold import."""
 
 
 PARTS = [
-    Part("link", "Driver and link", 35),
-    Part("exact", "Bytes", 70),
-    Part("order", "Order", 65),
+    Part("link", "Driver and link", 60),
+    Part("exact", "Bytes", 60),
+    Part("order", "Order", 55),
     Part("model", "A real model", 105),
     Part("speed", "Speed", 120),
     Part("decode", "Beside a decode loop", 95),

@@ -45,7 +45,8 @@ def _one_client(machine: Machine, report: PartReport, store: kvrack.Store, size:
     plain, rounds, failures, wrong = PlainCopy(machine, size), machine.size(5, 1), 0, 0
     for page in (SMALL, MEDIUM, LARGE):
         workload = Workload(machine, page, size)
-        for way, tuning in {"default": {}, **SWEEP}.items():
+        # The default comes last, when the pool no longer holds chunks of another size.
+        for way, tuning in {**SWEEP, "default": {}}.items():
             engine = workload.engine(store, **tuning)
             workload.wipe()
             save, load = paired(rounds, functools.partial(workload.round, engine), plain.round)
@@ -61,7 +62,7 @@ def _one_client(machine: Machine, report: PartReport, store: kvrack.Store, size:
             if engine.failures:
                 report.figure(name, "no figure, since a save or a load failed")
             elif tuning:
-                report.figure(name, detail, **numbers)
+                report.figure(name, detail + machine.size("", ", by the CPU instead"), **numbers)
             else:
                 is_fast = meets_target(page.kib, min(save.ratio, load.ratio))
                 report.target(name, machine.judge(is_fast), detail, **numbers)

@@ -209,6 +209,11 @@ impl Worker {
         let task = self.runtime.spawn(async move {
             if !is_suspended {
                 let outcome = tokio::time::timeout(DEADLINE, work).await;
+                if let (Ok(Err(error)), 2..) = (&outcome, Arc::strong_count(&reporter)) {
+                    tracing::error!(
+                        "blocks stay out of use, as their copy may not have ended: {error}"
+                    );
+                }
                 reporter.lock().record(outcome.unwrap_or(Ok(false)));
             }
         });
