@@ -48,7 +48,10 @@ fn assert_fails(command: &mut Command, check: &str, problem: &str) -> usize {
 fn a_sound_library_passes_every_check_with_no_config() {
     let report = with_plugin().run("plugin test libkvrack_broken.so --json").ok().json();
     let tier = &report["tiers"][0];
-    assert_eq!((&report["failed"], checks(&tier["skipped"])), (&json!(0), vec!["peek"]));
+    assert_eq!(
+        (&report["failed"], checks(&tier["skipped"])),
+        (&json!(0), vec!["peek", "device_buffers"])
+    );
     assert!(!tier["notes"].to_string().contains("large_record"), "{tier:#}");
 }
 

@@ -1,13 +1,16 @@
 //! A device's paged memory to the `cpu` tier and back, what pinning costs, and the threshold that
 //! suits this GPU.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
 use kvrack_backend::{Error, Result, show_size};
 use kvrack_connector::{Connector, DummyEngine, Layout, pinned_bytes};
 use kvrack_manager::{Namespace, Scope, Wait};
 use serde_json::json;
-use tokio::sync::Mutex;
+use tokio::{
+    sync::Mutex,
+    time::{sleep, timeout},
+};
 
 use super::{
     Args, MIB, ensure, fill_randomly, open,
@@ -24,6 +27,7 @@ const CHUNK_BYTES: usize = 32 * MIB;
 const SWEEP: [usize; 8] = [2, 4, 8, 16, 32, 64, 128, 256];
 /// The copy engine is slow with small pages, so the sweep moves no more than this in a round.
 const SWEEP_BYTES: usize = 256 * MIB;
+const UNPINNING_TIME: Duration = Duration::from_secs(60);
 
 pub(super) fn check() -> Result<()> {
     DummyEngine::check().map_err(|error| Error::config(format!("`bench gpu` needs a GPU: {error}")))
@@ -79,12 +83,21 @@ async fn in_new_pool<T>(
     capacity: usize,
     work: impl AsyncFnOnce(&Connector) -> Result<T>,
 ) -> Result<T> {
-    let manager = open(scratch, json!({"type": "cpu"}), capacity).await?;
+    other.wait_for_pinning().await;
+    let (before, manager) =
+        (pinned_bytes(), open(scratch, json!({"type": "cpu"}), capacity).await?);
     let outcome = work(&Connector::new(manager.clone(), 1)?).await;
     manager.close().await?;
     drop(manager);
-    // Unpinning it must not slow the next round.
-    other.wait_for_pinning().await;
+    // Unpinning it must not slow the next round. It retires once the manager's tasks have ended.
+    let unpinned = async {
+        other.wait_for_pinning().await;
+        while pinned_bytes() > before {
+            sleep(Duration::from_millis(1)).await;
+            other.wait_for_pinning().await;
+        }
+    };
+    ensure(timeout(UNPINNING_TIME, unpinned).await.is_ok(), "a closed pool to be unpinned")?;
     outcome
 }
 
