@@ -77,6 +77,8 @@ def crash():
 
 def hang_up():
     """The terminal goes away while a part waits for ever."""
+    # Tests that run under nohup would pass on that the signal is ignored.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
     def wait(layers):
         os.kill(os.getppid(), signal.SIGHUP)
