@@ -5,16 +5,16 @@
 #![forbid(unsafe_code)]
 
 mod api;
-mod audit;
+use kvrack_audit as audit;
 mod builder;
-mod chunk;
+use kvrack_chunk as chunk;
 mod clock;
-pub mod config;
+pub use kvrack_config as config;
 mod embedded;
 mod hub;
-mod identity;
+use kvrack_chunk as identity;
 mod marks;
-mod policy;
+use kvrack_policy as policy;
 #[doc(hidden)]
 pub mod service;
 mod state;
@@ -26,6 +26,7 @@ pub use builder::{Builder, Checked, CheckedListener, CheckedTier};
 pub use clock::{Clock, ManualClock};
 pub use config::Config;
 pub use identity::{Chain, Namespace, NamespaceBuilder};
+pub use kvrack_audit::AuditStatus;
 pub use status::{
-    AuditStatus, Latency, PoolStatus, RecentError, Resized, Status, TierState, TierStatus, Verified,
+    Latency, PoolStatus, RecentError, Resized, Status, TierState, TierStatus, Verified,
 };

@@ -20,17 +20,9 @@ use kvrack_backend::{Error, ErrorKind, Key, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{chunk::Stamp, identity::Owner};
+use kvrack_chunk::{Owner, Stamp, Target};
 
 const VERSION: u64 = 1;
-
-/// What a clear takes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Target {
-    All,
-    Model(u64),
-    Tenant(u64),
-}
 
 /// Gives out stamps. They follow the wall clock, so they also rise past those that this process
 /// has not seen, and they rise even if that clock is set back.

@@ -5,23 +5,18 @@
 
 use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
 
+use kvrack_audit::Audit;
 use kvrack_backend::{Backend, Buffer, BufferMut, Hint, Key, Result, Segment, async_trait};
 use kvrack_memory::Pool;
 use serde::{Deserialize, Serialize};
 
+pub use crate::embedded::feed::{Feed, Notice, Placement};
 use crate::{
     Chain, Lease, Load, Manager, Namespace, Resized, Scope, Slot, Status, Store, Verified, Wait,
-    audit::Audit, config::TierConfig,
+    config::TierConfig,
 };
-pub use crate::{
-    embedded::feed::{Feed, Notice, Placement},
-    identity::{
-        chain::with_tail,
-        key_after,
-        wire::{decode, encode},
-    },
-    policy::simulation::{Simulation, chain_after, policies},
-};
+pub use kvrack_chunk::{Staging, chain_after, decode, encode, key_after, with_tail};
+pub use kvrack_policy::{Simulation, policies};
 
 /// How long a lease protects its chunks.
 pub const LEASE_TIME: Duration = Duration::from_secs(60);
@@ -128,18 +123,6 @@ pub struct Glimpse {
     pub len: usize,
     /// No checksum vouches for these bytes.
     pub start: Vec<u8>,
-}
-
-/// Memory of a device, through which chunks go straight to and from a tier that takes it.
-///
-/// It is used only for a chunk that no other tier wants in the pool.
-pub trait Staging: Send + Sync + 'static {
-    /// An aligned buffer whose padding is zeroed. It is called under the manager's lock, and never
-    /// waits. With `None` the chunk goes through the pool.
-    fn reserve(&self, len: usize) -> Option<BufferMut>;
-
-    /// What [`kvrack_kernels::checksum`] would give for the payload. It may block.
-    fn checksum(&self, payload: &Buffer) -> Result<u64>;
 }
 
 pub trait Leased: Send + Sync {

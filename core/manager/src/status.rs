@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kvrack_audit::AuditStatus;
 use serde::{Deserialize, Serialize};
 
 /// Counts since the manager was opened, and how things stand now.
@@ -163,21 +164,6 @@ pub struct TierStatus {
     pub audit: Option<AuditStatus>,
     /// The latest thing that went wrong.
     pub last_error: Option<String>,
-}
-
-/// The counts of a tier's audit.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct AuditStatus {
-    /// Its file.
-    pub path: String,
-    /// Lines that it has written.
-    pub lines: u64,
-    /// Lines that the file was too slow for, or refused.
-    pub lost_lines: u64,
-    /// Times that the backend gave other bytes than it was given, and claimed success.
-    pub wrong_chunks: u64,
 }
 
 /// How far a [`Manager::resize`](crate::Manager::resize) got.

@@ -30,7 +30,7 @@ impl Lease {
 
     /// The length of the prefix, in tokens.
     pub fn tokens(&self) -> usize {
-        self.chunks * self.chain.namespace.chunk_tokens()
+        self.chunks * self.chain.namespace().chunk_tokens()
     }
 
     /// Loads the chunks of `range` that lie in the prefix. A lease on several groups or ranks has

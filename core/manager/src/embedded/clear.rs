@@ -6,9 +6,9 @@ use kvrack_backend::{Error, ErrorKind, Result};
 
 use crate::{
     Scope,
+    chunk::Target,
     hub::Hub,
     identity::{Owner, shared_filter},
-    marks::Target,
     state::STRIDE,
     tier::{blocking, within},
 };

@@ -9,7 +9,7 @@ use crate::{
     Chain,
     chunk::Stamp,
     hub::Hub,
-    identity::chain::offset,
+    identity::offset,
     service::{Claim, Leased, Loading, Source},
     state::{LeaseId, State, TierSet},
     tier::renew,
@@ -38,8 +38,9 @@ impl Lease {
             let (id, chunks) = state.index.lookup(chain, state.ready);
             state.totals.looked_up_chunks += chain.len() as u64;
             state.totals.hit_chunks += chunks as u64;
-            state.totals.looked_up_tokens += (chain.len() * chain.namespace.chunk_tokens()) as u64;
-            state.totals.hit_tokens += (chunks * chain.namespace.chunk_tokens()) as u64;
+            state.totals.looked_up_tokens +=
+                (chain.len() * chain.namespace().chunk_tokens()) as u64;
+            state.totals.hit_tokens += (chunks * chain.namespace().chunk_tokens()) as u64;
             id.into_iter().for_each(|id| renew(hub, state, id));
             (id, chunks)
         })
@@ -71,7 +72,7 @@ impl Lease {
             hub: hub.clone(),
             chain: chain.clone(),
             stamp: state.stamps.next(),
-            counted_tokens: if is_counted { chain.namespace.chunk_tokens() as u64 } else { 0 },
+            counted_tokens: if is_counted { chain.namespace().chunk_tokens() as u64 } else { 0 },
         };
         Self { request, id, chunks }
     }

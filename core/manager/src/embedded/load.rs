@@ -269,7 +269,8 @@ impl Load {
     fn deliver(&mut self, from: usize, chunk: &Arc<Chunk>) -> Option<Buffer> {
         let (hub, key, len) = (&self.request.hub, chunk.meta.key, chunk.meta.len);
         let mut state = hub.state.lock();
-        if state.closed || state.marks.voids(self.request.chain.namespace.owner, self.request.stamp)
+        if state.closed
+            || state.marks.voids(self.request.chain.namespace().owner, self.request.stamp)
         {
             return None;
         }

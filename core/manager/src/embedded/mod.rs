@@ -103,7 +103,7 @@ impl Service for Embedded {
     }
 
     async fn generation(&self, chain: &Chain) -> Option<Generation> {
-        let cleared = self.hub.state.lock().marks.of(chain.namespace.owner);
+        let cleared = self.hub.state.lock().marks.of(chain.namespace().owner);
         Some(Generation { epoch: self.hub.pool.epoch(), cleared })
     }
 

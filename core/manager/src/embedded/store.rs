@@ -89,7 +89,7 @@ impl Store {
     }
 
     fn is_void(&self, state: &State) -> bool {
-        state.closed || state.marks.voids(self.chain.namespace.owner, self.stamp)
+        state.closed || state.marks.voids(self.chain.namespace().owner, self.stamp)
     }
 
     /// Moves on to the first chunk that some tier lacks and can take.

@@ -13,10 +13,7 @@ use crate::{
     Chain,
     chunk::Meta,
     hub::Hub,
-    identity::{
-        chain::{Shard, offset},
-        shared_key,
-    },
+    identity::{Shard, offset, shared_key},
     state::{State, TierSet},
     tier::{Outcome, Tier},
 };

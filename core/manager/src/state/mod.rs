@@ -49,10 +49,11 @@ pub(crate) use self::{
 };
 use crate::{
     Status, TierStatus,
+    chunk::Target,
     chunk::{Chunk, Meta},
     config::WriteMode,
     hub::closed,
-    marks::{Marks, Stamps, Target},
+    marks::{Marks, Stamps},
     tier::{Flight, Tier},
 };
 

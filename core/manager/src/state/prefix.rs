@@ -3,7 +3,7 @@
 use kvrack_backend::{ChunkId, Key};
 use kvrack_primitives::{Bitmap, fold, unfold};
 
-use crate::{Chain, identity::chain::offset};
+use crate::{Chain, identity::offset};
 
 /// Its length, and the chunks that it needs, from the head on.
 pub(super) fn longest_prefix(

@@ -15,8 +15,8 @@ use super::TierSet;
 use crate::{
     Chain, Clock,
     chunk::Meta,
-    identity::{Owner, chain::Shard},
-    marks::Target,
+    chunk::Target,
+    identity::{Owner, Shard},
 };
 
 /// It lives for as long as a tier holds the chunk or a lease names it, so a lease's ids stay true.

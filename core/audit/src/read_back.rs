@@ -1,6 +1,6 @@
 //! Reads records after their write, and fails the put of each that differs.
 
-use std::slice;
+use std::{io, slice};
 
 use futures_util::{StreamExt, stream};
 use kvrack_backend::{
@@ -12,14 +12,14 @@ use super::{
     Audited,
     line::{Item, Operation},
 };
-use crate::{
-    chunk::{Meta, stored_checksum},
-    tier::pass_over,
-};
+use kvrack_chunk::{Meta, stored_checksum};
+use tokio::task::spawn_blocking;
 
 /// The memory for one tier's reads. A longer record takes its own length, and is read alone.
 pub(super) const SCRATCH: usize = 64 << 20;
 const READS_AT_ONCE: usize = 16;
+/// Up to this length, comparing costs less than a change of thread.
+const SHORT: usize = 4 << 20;
 
 impl Audited {
     pub(super) async fn read_back(&self, given: Vec<Record>, results: &mut [Result<()>]) {
@@ -54,7 +54,8 @@ impl Audited {
         let wrong = |how| Error::new(ErrorKind::Damaged, format!("record {key} {how}"));
         let found = answer?.ok_or_else(|| wrong("is missing right after its write"))?;
         let compare = move || compare(&record, &found, is_shared);
-        let (sum, is_right) = pass_over(len as u64, false, compare).await??;
+        let compared = if len <= SHORT { Ok(compare()) } else { spawn_blocking(compare).await };
+        let (sum, is_right) = compared.map_err(io::Error::from)??;
         let verdict = if is_right { Ok(()) } else { Err(wrong("is not what was written")) };
         for item in &mut call.items {
             item.checksum = Some(sum);

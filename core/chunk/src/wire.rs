@@ -4,8 +4,12 @@ use std::sync::Arc;
 
 use kvrack_backend::{Error, Key, Result};
 
-use super::{Chain, Group, MAX_GROUPS, MAX_RANKS, MAX_TOKENS, Namespace, Owner};
-use crate::chunk::take;
+use crate::{
+    chain::Chain,
+    hash::Owner,
+    header::take,
+    namespace::{Group, MAX_GROUPS, MAX_RANKS, MAX_TOKENS, Namespace},
+};
 
 /// The chain as bytes, for another process. The namespace's fields are left out.
 pub fn encode(chain: &Chain) -> Vec<u8> {

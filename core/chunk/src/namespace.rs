@@ -1,90 +1,43 @@
-//! From what a chunk is to its key.
-
-pub(crate) mod chain;
-mod shared;
-pub(crate) mod wire;
+//! All but the tokens that decides a chunk's key.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use kvrack_backend::{Error, Key, Result};
-use sha2::{Digest, Sha256};
 
-pub use self::chain::Chain;
-pub(crate) use self::shared::{shared_filter, shared_key};
+use crate::hash::{Domain, Owner, hash};
 
-const MAX_GROUPS: usize = 256;
-const MAX_RANKS: usize = 1024;
+pub(crate) const MAX_GROUPS: usize = 256;
+pub(crate) const MAX_RANKS: usize = 1024;
 const MAX_FIELD: usize = 64 << 10;
-const MAX_TOKENS: usize = 16 << 20;
-
-/// The first byte that is hashed, so that no input of one kind can pass for one of another.
-#[derive(Clone, Copy)]
-enum Domain {
-    Namespace = 1,
-    Tokens = 2,
-    BlockHash = 3,
-    Opaque = 4,
-    Model = 5,
-    Tenant = 6,
-}
-
-fn hash(domain: Domain, parts: &[&[u8]]) -> [u8; 32] {
-    let mut digest = Sha256::new_with_prefix([domain as u8]);
-    parts.iter().for_each(|part| digest.update(part));
-    digest.finalize().into()
-}
-
-/// Whose a chunk is: the two things that a clear can name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Owner {
-    pub(crate) model: u64,
-    pub(crate) tenant: u64,
-}
-
-impl Owner {
-    pub(crate) fn model_id(model: &[u8]) -> u64 {
-        short(hash(Domain::Model, &[model]))
-    }
-
-    pub(crate) fn tenant_id(salt: &[u8]) -> u64 {
-        short(hash(Domain::Tenant, &[salt]))
-    }
-}
-
-/// The key of the chunk with these tokens that follows `parent`.
-pub fn key_after(parent: Key, tokens: &[u32]) -> Key {
-    const { assert!(cfg!(target_endian = "little"), "keys hash tokens as little-endian") };
-    Key::new(hash(Domain::Tokens, &[parent.as_bytes(), bytemuck::cast_slice(tokens)]))
-}
-
-fn short(hash: [u8; 32]) -> u64 {
-    u64::from_le_bytes(hash.as_chunks().0[0])
-}
+pub(crate) const MAX_TOKENS: usize = 16 << 20;
 
 /// Layers whose KV is stored together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Group {
+pub struct Group {
     /// How many chunks before a prefix's end it needs. `None` is all.
-    pub(crate) window: Option<usize>,
-    pub(crate) ranks: u16,
+    pub window: Option<usize>,
+    /// How many ranks hold a share of it.
+    pub ranks: u16,
 }
 
 /// All but the tokens that decides what a chunk's bytes are, and who may have them.
 ///
 /// ```
-/// # use kvrack_manager::Namespace;
+/// # use kvrack_chunk::Namespace;
 /// let namespace = Namespace::builder("llama").dtype("bf16").salt("tenant-a").build()?;
 /// assert_eq!(namespace.chain(&[7; 600])?.len(), 2);
 /// # Ok::<(), kvrack_backend::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Namespace {
-    pub(crate) root: Key,
-    pub(crate) owner: Owner,
-    chunk_tokens: usize,
+    #[doc(hidden)]
+    pub root: Key,
+    #[doc(hidden)]
+    pub owner: Owner,
+    pub(crate) chunk_tokens: usize,
     /// At least one.
-    groups: Arc<[Group]>,
-    fields: Arc<BTreeMap<String, String>>,
+    pub(crate) groups: Arc<[Group]>,
+    pub(crate) fields: Arc<BTreeMap<String, String>>,
 }
 
 /// The fields of a [`Namespace`]. Their order does not matter, and an empty one is as one not set.
@@ -206,14 +159,14 @@ impl NamespaceBuilder {
     }
 }
 
-fn check_field(name: &str, value: &[u8]) -> Result<()> {
+pub(crate) fn check_field(name: &str, value: &[u8]) -> Result<()> {
     match value.len() {
         ..=MAX_FIELD => Ok(()),
         len => Err(Error::input(format!("{name:.64} has {len} bytes, over the limit of 64 KiB"))),
     }
 }
 
-fn check_prompt(tokens: usize) -> Result<()> {
+pub(crate) fn check_prompt(tokens: usize) -> Result<()> {
     match tokens {
         ..=MAX_TOKENS => Ok(()),
         _ => Err(Error::input(format!("the prompt is over the limit of {MAX_TOKENS} tokens"))),
@@ -235,49 +188,5 @@ impl Namespace {
     /// Every field but the salt, for people to compare.
     pub fn fields(&self) -> &BTreeMap<String, String> {
         &self.fields
-    }
-
-    /// A key for each full chunk of a prompt. Each depends on all tokens up to its end.
-    pub fn chain(&self, tokens: &[u32]) -> Result<Chain> {
-        check_prompt(tokens.len())?;
-        let keys = tokens.chunks_exact(self.chunk_tokens).scan(self.root, |key, chunk| {
-            *key = key_after(*key, chunk);
-            Some(*key)
-        });
-        Ok(Chain::new(self, keys.collect(), true))
-    }
-
-    /// A key for each of an engine's own hashes, which stand for one chunk each.
-    pub fn chain_of_hashes<H: AsRef<[u8]>>(
-        &self,
-        hashes: impl IntoIterator<Item = H>,
-    ) -> Result<Chain> {
-        self.keys_of(Domain::BlockHash, hashes, true)
-    }
-
-    /// A key for each name, for chunks that do not depend on one another.
-    pub fn opaque<K: AsRef<[u8]>>(&self, names: impl IntoIterator<Item = K>) -> Result<Chain> {
-        self.keys_of(Domain::Opaque, names, false)
-    }
-
-    /// The same, with chains that go on from `key`.
-    pub(crate) fn rooted_at(&self, key: Key) -> Self {
-        Self { root: key, ..self.clone() }
-    }
-
-    fn keys_of(
-        &self,
-        domain: Domain,
-        names: impl IntoIterator<Item = impl AsRef<[u8]>>,
-        linked: bool,
-    ) -> Result<Chain> {
-        let mut keys: Vec<Key> = Vec::new();
-        for name in names {
-            check_prompt((keys.len() + 1) * self.chunk_tokens)?;
-            check_field("a chunk's name", name.as_ref())?;
-            let before = keys.last().filter(|_| linked).unwrap_or(&self.root);
-            keys.push(Key::new(hash(domain, &[before.as_bytes(), name.as_ref()])));
-        }
-        Ok(Chain::new(self, keys.into(), linked))
     }
 }

@@ -3,19 +3,11 @@
 
 use std::time::Duration;
 
-use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason, Result};
-
-use crate::{Chain, Clock, ManualClock, Namespace};
+use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason};
 
 /// The names of the built-in policies.
 pub fn policies() -> Vec<String> {
     super::built_in().into_iter().map(|(name, _)| name).collect()
-}
-
-/// What [`Namespace::chain_of_hashes`] gives for the rest of a prompt, after the key `before`.
-pub fn chain_after(namespace: &Namespace, before: Option<Key>, ids: &[u64]) -> Result<Chain> {
-    let namespace = before.map_or_else(|| namespace.clone(), |key| namespace.rooted_at(key));
-    namespace.chain_of_hashes(ids.iter().map(|id| id.to_le_bytes()))
 }
 
 /// A tier of chunks of one size. A chunk goes by its number, which is its place among the keys.
@@ -23,7 +15,7 @@ pub struct Simulation<'a> {
     policy: Box<dyn EvictionPolicy>,
     capacity: usize,
     keys: &'a [Key],
-    clock: ManualClock,
+    now: Duration,
     /// By number.
     ids: Vec<Option<ChunkId>>,
     /// By id.
@@ -42,7 +34,7 @@ impl<'a> Simulation<'a> {
             policy: make(),
             capacity,
             keys,
-            clock: ManualClock::default(),
+            now: Duration::ZERO,
             ids: vec![None; keys.len()],
             numbers: Vec::new(),
             free: Vec::new(),
@@ -57,8 +49,8 @@ impl<'a> Simulation<'a> {
     ///
     /// If a number has no key.
     pub fn serve(&mut self, chunks: &[u32], at: Duration) -> usize {
-        self.clock.set(at);
-        let now = self.clock.now();
+        self.now = self.now.max(at);
+        let now = self.now;
         self.prompt.clear();
         self.prompt.extend(chunks.iter().map(|chunk| self.keys[*chunk as usize]));
         self.held.clear();

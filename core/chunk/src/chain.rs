@@ -4,27 +4,33 @@ use std::{ops::Range, sync::Arc};
 
 use kvrack_backend::{Error, Key, Result};
 
-use super::{Group, Namespace, key_after};
+use crate::{
+    hash::{Domain, hash, key_after},
+    namespace::{Group, Namespace, check_field, check_prompt},
+};
 
 /// Which of the ranks of a chunk a record is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Shard {
-    pub(crate) rank: u16,
-    pub(crate) ranks: u16,
+pub struct Shard {
+    /// This one.
+    pub rank: u16,
+    /// How many there are.
+    pub ranks: u16,
 }
 
 impl Shard {
-    pub(crate) const ONLY: Self = Self { rank: 0, ranks: 1 };
+    /// That of a chunk with one rank.
+    pub const ONLY: Self = Self { rank: 0, ranks: 1 };
 
     /// The keys of all ranks of the chunk, given this one's.
-    pub(crate) fn siblings(self, key: Key) -> impl Iterator<Item = Key> {
+    pub fn siblings(self, key: Key) -> impl Iterator<Item = Key> {
         (0..self.ranks).map(move |rank| offset(key, 0, rank ^ self.rank))
     }
 }
 
 /// Keys are uniform, so flipping a few bits gives each part keys of its own with no more hashing,
 /// and lets any rank of a chunk find the others.
-pub(crate) fn offset(key: Key, group: u8, rank: u16) -> Key {
+pub fn offset(key: Key, group: u8, rank: u16) -> Key {
     let mut bytes = *key.as_bytes();
     let [low, high] = rank.to_le_bytes();
     bytes[29..].iter_mut().zip([group, low, high]).for_each(|(byte, bits)| *byte ^= bits);
@@ -38,14 +44,55 @@ pub(crate) fn offset(key: Key, group: u8, rank: u16) -> Key {
 #[derive(Clone, Debug)]
 pub struct Chain {
     pub(crate) namespace: Namespace,
-    pub(super) keys: Arc<[Key]>,
-    pub(super) linked: bool,
+    pub(crate) keys: Arc<[Key]>,
+    pub(crate) linked: bool,
     /// The group and the rank.
-    pub(super) part: Option<(u8, u16)>,
+    pub(crate) part: Option<(u8, u16)>,
+}
+
+impl Namespace {
+    /// A key for each full chunk of a prompt. Each depends on all tokens up to its end.
+    pub fn chain(&self, tokens: &[u32]) -> Result<Chain> {
+        check_prompt(tokens.len())?;
+        let keys = tokens.chunks_exact(self.chunk_tokens).scan(self.root, |key, chunk| {
+            *key = key_after(*key, chunk);
+            Some(*key)
+        });
+        Ok(Chain::new(self, keys.collect(), true))
+    }
+
+    /// A key for each of an engine's own hashes, which stand for one chunk each.
+    pub fn chain_of_hashes<H: AsRef<[u8]>>(
+        &self,
+        hashes: impl IntoIterator<Item = H>,
+    ) -> Result<Chain> {
+        self.keys_of(Domain::BlockHash, hashes, true)
+    }
+
+    /// A key for each name, for chunks that do not depend on one another.
+    pub fn opaque<K: AsRef<[u8]>>(&self, names: impl IntoIterator<Item = K>) -> Result<Chain> {
+        self.keys_of(Domain::Opaque, names, false)
+    }
+
+    fn keys_of(
+        &self,
+        domain: Domain,
+        names: impl IntoIterator<Item = impl AsRef<[u8]>>,
+        linked: bool,
+    ) -> Result<Chain> {
+        let mut keys: Vec<Key> = Vec::new();
+        for name in names {
+            check_prompt((keys.len() + 1) * self.chunk_tokens)?;
+            check_field("a chunk's name", name.as_ref())?;
+            let before = keys.last().filter(|_| linked).unwrap_or(&self.root);
+            keys.push(Key::new(hash(domain, &[before.as_bytes(), name.as_ref()])));
+        }
+        Ok(Chain::new(self, keys.into(), linked))
+    }
 }
 
 impl Chain {
-    pub(super) fn new(namespace: &Namespace, keys: Arc<[Key]>, linked: bool) -> Self {
+    fn new(namespace: &Namespace, keys: Arc<[Key]>, linked: bool) -> Self {
         let part = matches!(*namespace.groups, [Group { ranks: 1, .. }]).then_some((0, 0));
         Self { namespace: namespace.clone(), keys, linked, part }
     }
@@ -96,7 +143,8 @@ impl Chain {
     }
 
     /// Refuses a chain that stands for several parts, and a range that is not within it.
-    pub(crate) fn check_part(&self, range: &Range<usize>) -> Result<()> {
+    #[doc(hidden)]
+    pub fn check_part(&self, range: &Range<usize>) -> Result<()> {
         if self.part.is_none() {
             return Err(Error::input("the chain has several groups or ranks; take one part of it"));
         }
@@ -107,7 +155,8 @@ impl Chain {
 
     /// The groups that a lookup asks for. Their keys are this chain's, [`offset`] by their position
     /// here and by each rank.
-    pub(crate) fn groups(&self) -> Vec<Group> {
+    #[doc(hidden)]
+    pub fn groups(&self) -> Vec<Group> {
         match self.part {
             Some((group, _)) => {
                 vec![Group { ranks: 1, ..self.namespace.groups[usize::from(group)] }]
@@ -116,26 +165,30 @@ impl Chain {
         }
     }
 
-    pub(crate) fn shard(&self) -> Shard {
+    #[doc(hidden)]
+    pub fn shard(&self) -> Shard {
         let (group, rank) = self.part.unwrap_or_default();
         Shard { rank, ranks: self.namespace.groups[usize::from(group)].ranks }
     }
 
     /// Whether this is the one part of each chunk that counts its tokens as loaded: rank 0 of the
     /// first group with full attention, of which a hit loads every chunk.
-    pub(crate) fn stands_for_its_tokens(&self) -> bool {
+    #[doc(hidden)]
+    pub fn stands_for_its_tokens(&self) -> bool {
         let full = self.namespace.groups.iter().position(|group| group.window.is_none());
         self.part == Some((full.unwrap_or(0) as u8, 0))
     }
 
     /// Whether each chunk is of use only with all before it, as a window's or a state's is not.
-    pub(crate) fn needs_prefix(&self) -> bool {
+    #[doc(hidden)]
+    pub fn needs_prefix(&self) -> bool {
         let (group, _) = self.part.unwrap_or_default();
         self.linked && self.namespace.groups[usize::from(group)].window.is_none()
     }
 
     /// The chunk without which the one at `index` is of no use.
-    pub(crate) fn parent(&self, index: usize) -> Option<Key> {
+    #[doc(hidden)]
+    pub fn parent(&self, index: usize) -> Option<Key> {
         self.keys.get(index.checked_sub(1)?).copied().filter(|_| self.needs_prefix())
     }
 }
@@ -147,4 +200,10 @@ pub fn with_tail(chain: &Chain, chunks: usize, tail: &[u32]) -> Chain {
     let parent = *keys.last().unwrap_or(&chain.namespace.root);
     let last = (!tail.is_empty()).then(|| key_after(parent, tail));
     Chain { keys: keys.iter().copied().chain(last).collect(), ..chain.clone() }
+}
+
+/// What [`Namespace::chain_of_hashes`] gives for the rest of a prompt, after the key `before`.
+pub fn chain_after(namespace: &Namespace, before: Option<Key>, ids: &[u64]) -> Result<Chain> {
+    let namespace = Namespace { root: before.unwrap_or(namespace.root), ..namespace.clone() };
+    namespace.chain_of_hashes(ids.iter().map(|id| id.to_le_bytes()))
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, path::Path};
 use kvrack_backend::{Error, Options, Result, parse_size, show_size};
 use serde_json::Value;
 
-use crate::identity::Owner;
+use kvrack_chunk::Owner;
 
 const EXAMPLE: &str = "write a list, such as [{salt: tenant-a, share: 25%}]";
 
@@ -47,7 +47,7 @@ impl Quotas {
     }
 
     /// The bytes of each tenant, and of those that are named, in a tier of this `capacity`.
-    pub(crate) fn resolve(&self, capacity: u64) -> Result<(u64, BTreeMap<u32, u64>)> {
+    pub fn resolve(&self, capacity: u64) -> Result<(u64, BTreeMap<u32, u64>)> {
         let bytes = |share: Share| match share {
             Share::Bytes(bytes) => bytes,
             Share::Percent(percent) => (capacity as f64 * percent / 100.0) as u64,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::*;
-use crate::policy::ordered::{Order, Ordered};
+use crate::ordered::{Order, Ordered};
 
 struct Tier {
     policy: Box<dyn EvictionPolicy>,

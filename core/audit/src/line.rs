@@ -11,8 +11,10 @@ use kvrack_backend::{Error, Key};
 /// Even if each needs an escape, a line stays within the 4096 bytes that a pipe takes whole.
 const MAX_ERROR_CHARS: usize = 400;
 
+/// What a line is about.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Operation {
+#[allow(missing_docs)]
+pub enum Operation {
     Put,
     ReadBack,
     Get,
@@ -36,7 +38,7 @@ pub(crate) enum Operation {
 
 impl Operation {
     /// Those that a config may leave out.
-    pub(crate) const ALL: [Self; 17] = {
+    pub const ALL: [Self; 17] = {
         use Operation::*;
         [
             Put, ReadBack, Get, Peek, Borrow, Hint, Contains, Remove, Touch, Scan, Purge, Dropped,
@@ -44,7 +46,8 @@ impl Operation {
         ]
     };
 
-    pub(crate) fn name(self) -> &'static str {
+    /// As a line and a config spell it.
+    pub fn name(self) -> &'static str {
         match self {
             Self::Put => "put",
             Self::ReadBack => "read_back",

@@ -1,4 +1,5 @@
 //! The eviction policies that come with kvrack.
+#![forbid(unsafe_code)]
 
 mod learned;
 mod lfu;
@@ -6,12 +7,13 @@ mod lineage;
 mod list;
 mod none;
 mod ordered;
-pub(crate) mod simulation;
+mod simulation;
 
 use std::sync::Arc;
 
 use kvrack_backend::EvictionPolicy;
 
+pub use self::simulation::{Simulation, policies};
 use self::{
     learned::Learned,
     lfu::Lfu,
@@ -19,16 +21,18 @@ use self::{
 };
 
 /// Makes a policy for one tier.
-pub(crate) type MakePolicy = Arc<dyn Fn() -> Box<dyn EvictionPolicy> + Send + Sync>;
+pub type MakePolicy = Arc<dyn Fn() -> Box<dyn EvictionPolicy> + Send + Sync>;
 
-pub(crate) const DEFAULT: &str = "learned";
+/// The policy of a tier that names none.
+pub const DEFAULT: &str = "learned";
 
 /// For a shared tier, which evicts by itself.
-pub(crate) fn none() -> MakePolicy {
+pub fn none() -> MakePolicy {
     Arc::new(|| Box::new(none::NoPolicy))
 }
 
-pub(crate) fn built_in() -> Vec<(String, MakePolicy)> {
+/// Each by its name.
+pub fn built_in() -> Vec<(String, MakePolicy)> {
     let ordered = |order| -> MakePolicy { Arc::new(move || Box::new(Ordered::new(order))) };
     vec![
         ("learned".into(), Arc::new(|| Box::new(Learned::default()))),

@@ -2,6 +2,7 @@
 //!
 //! Only the shape is checked here. Whether a backend exists and what its options mean is for
 //! `Builder::check`, which knows the backends.
+#![forbid(unsafe_code)]
 
 mod audit;
 mod file;
@@ -25,15 +26,15 @@ use std::{
     time::Duration,
 };
 
-pub use audit::AuditConfig;
 #[doc(hidden)]
 pub use file::read_text;
 #[doc(hidden)]
 pub use http::http_address;
+pub use kvrack_audit::AuditConfig;
 use kvrack_backend::{Error, Result};
 use kvrack_memory::Numa;
 use layers::Layers;
-pub(crate) use machine::check_memory;
+pub use machine::check_memory;
 pub use machine::{default_socket, memory_limit};
 pub use quotas::Quotas;
 use serde::Serialize;
@@ -139,7 +140,6 @@ pub struct TierConfig {
 /// When a tier takes a chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum WriteMode {
     /// When it is stored.
     Always,
@@ -172,7 +172,6 @@ pub struct ListenerConfig {
 
 /// Where a tier's backend, or a listener, comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Source {
     /// The linked backend of this name, or else its plugin. The name is in lower case.
     Type(String),

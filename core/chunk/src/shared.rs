@@ -11,12 +11,15 @@
 
 use kvrack_backend::{Key, KeyFilter};
 
-use super::Owner;
-use crate::{chunk::VERSION, marks::Target};
+use crate::{
+    hash::{Owner, Target},
+    header::VERSION,
+};
 
 const LOW_HALF: u64 = u32::MAX as u64;
 
-pub(crate) fn shared_key(key: Key, owner: Owner) -> Key {
+/// The key of the record of `owner`'s chunk in a shared store.
+pub fn shared_key(key: Key, owner: Owner) -> Key {
     let mut bytes = *key.as_bytes();
     bytes[..8].copy_from_slice(&(owner.model << 32 | owner.tenant & LOW_HALF).to_be_bytes());
     bytes[8] = VERSION as u8;
@@ -24,7 +27,7 @@ pub(crate) fn shared_key(key: Key, owner: Owner) -> Key {
 }
 
 /// The records that a clear of `target` takes, of every version.
-pub(crate) fn shared_filter(target: Target) -> KeyFilter {
+pub fn shared_filter(target: Target) -> KeyFilter {
     match target {
         Target::All => KeyFilter { mask: 0, bits: 0 },
         Target::Model(model) => KeyFilter { mask: !LOW_HALF, bits: model << 32 },

@@ -12,14 +12,11 @@ use super::{
     call::Call,
     line::{Item, Line, Operation, Outcome},
 };
-use crate::{
-    chunk::{Meta, stored_checksum},
-    tier::blocking,
-};
+use kvrack_chunk::{Meta, stored_checksum};
 
 impl Audited {
     /// A get whose lines wait for the caller to [`judge`](Call::judge) what was found.
-    pub(crate) async fn read(&self, reads: Vec<Read>) -> (Vec<Result<Option<Found>>>, Call) {
+    pub async fn read(&self, reads: Vec<Read>) -> (Vec<Result<Option<Found>>>, Call) {
         let mut call = self.begin(Operation::Get, reads.iter().map(|read| Item::of(read.key)));
         let answers = self.inner.get(reads).await;
         call.end(&answers, |item, found| {
@@ -30,7 +27,7 @@ impl Audited {
     }
 
     /// The same for a borrow.
-    pub(crate) async fn loan(&self, keys: Vec<Key>) -> (Vec<Result<Option<Record>>>, Call) {
+    pub async fn loan(&self, keys: Vec<Key>) -> (Vec<Result<Option<Record>>>, Call) {
         let mut call = self.begin_with(Operation::Borrow, &keys);
         let answers = self.inner.borrow(keys).await;
         call.end(&answers, |item, lent| {
@@ -159,7 +156,8 @@ impl Backend for Audited {
     async fn close(&self) -> Result<()> {
         let closed = self.keyless(Operation::Close, self.inner.close(), nothing_more).await;
         let audit = self.audit.clone();
-        closed.and(blocking(move || audit.log.drain(audit.closing_time)).await)
+        let _ = tokio::task::spawn_blocking(move || audit.log.drain(audit.closing_time)).await;
+        closed
     }
 
     async fn purge(&self, filter: KeyFilter, cursor: Cursor) -> Result<Purged> {

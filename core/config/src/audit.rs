@@ -1,29 +1,11 @@
 //! A tier's `audit` key.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use kvrack_backend::{Error, Options, Result, did_you_mean};
-use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use crate::audit::Operation;
-
-/// The `audit` section of a tier.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct AuditConfig {
-    /// The file that lines are appended to.
-    #[serde(serialize_with = "as_text")]
-    pub path: PathBuf,
-    /// The operations that get no lines, in lower case.
-    pub exclude: Vec<String>,
-    /// Whether each record is read and compared after its write.
-    pub read_back: bool,
-}
-
-fn as_text<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&path.display())
-}
+use kvrack_audit::{AuditConfig, Operation};
 
 /// Reads a section, a path alone, or `false`.
 pub(super) fn read(section: &str, value: &Value, base_dir: &Path) -> Result<Option<AuditConfig>> {

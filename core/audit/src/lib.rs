@@ -2,6 +2,7 @@
 //!
 //! It makes no pass over a payload. A put's checksum is in its header, and a get is judged by the
 //! check that the manager makes anyway, which also reaches device memory. Only `read_back` reads.
+#![forbid(unsafe_code)]
 
 mod backend;
 mod call;
@@ -9,6 +10,7 @@ mod file;
 mod line;
 mod log;
 mod read_back;
+mod settings;
 
 use std::{
     sync::{
@@ -21,18 +23,18 @@ use std::{
 use kvrack_backend::{Backend, Error, Result, Storage};
 use tokio::sync::Semaphore;
 
-pub(crate) use self::line::Operation;
+pub use self::line::Operation;
+pub use self::settings::{AuditConfig, AuditStatus};
 use self::{
     line::{Item, Outcome},
     log::Log,
 };
-use crate::{AuditStatus, config::AuditConfig};
 
 /// How long a close waits for the file.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 
 /// One tier's log, and its counts.
-pub(crate) struct Audit {
+pub struct Audit {
     tier: String,
     config: AuditConfig,
     /// A bit for each operation that gets no lines.
@@ -43,8 +45,9 @@ pub(crate) struct Audit {
 }
 
 /// A backend under audit.
-pub(crate) struct Audited {
-    pub(crate) inner: Arc<dyn Backend>,
+pub struct Audited {
+    /// The backend itself.
+    pub inner: Arc<dyn Backend>,
     storage: Storage,
     audit: Arc<Audit>,
     /// The bytes that reading back may take.
@@ -53,7 +56,7 @@ pub(crate) struct Audited {
 
 impl Audit {
     /// Opens the file, which may block. `timeout` is the tier's.
-    pub(crate) fn open(tier: &str, config: &AuditConfig, timeout: Duration) -> Result<Self> {
+    pub fn open(tier: &str, config: &AuditConfig, timeout: Duration) -> Result<Self> {
         let path = &config.path;
         let log = Log::open(path, tier).map_err(|error| {
             let fix = match error.raw_os_error() == Some(rustix::io::Errno::NXIO.raw_os_error()) {
@@ -74,7 +77,8 @@ impl Audit {
         })
     }
 
-    pub(crate) fn around(self, inner: Arc<dyn Backend>) -> Arc<Audited> {
+    /// Puts `inner` under this audit.
+    pub fn around(self, inner: Arc<dyn Backend>) -> Arc<Audited> {
         let scratch = Semaphore::new(read_back::SCRATCH);
         Arc::new(Audited { storage: inner.info().storage, inner, audit: Arc::new(self), scratch })
     }
@@ -96,7 +100,8 @@ impl Audit {
 }
 
 impl Audited {
-    pub(crate) fn status(&self) -> AuditStatus {
+    /// Its counts so far.
+    pub fn status(&self) -> AuditStatus {
         let (lines, lost_lines) = self.audit.log.counts();
         let path = self.audit.config.path.display().to_string();
         AuditStatus {

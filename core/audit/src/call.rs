@@ -14,7 +14,7 @@ use super::{
 };
 
 /// Its lines are queued when it is dropped, so a call that panics is logged too.
-pub(crate) struct Call {
+pub struct Call {
     audit: Arc<Audit>,
     operation: Operation,
     time: SystemTime,
@@ -50,7 +50,7 @@ impl Call {
     }
 
     /// Takes the manager's verdict on each record that a get or a borrow has found.
-    pub(crate) fn judge<T>(mut self, checked: &[Result<T>]) {
+    pub fn judge<T>(mut self, checked: &[Result<T>]) {
         for (item, verdict) in self.items.iter_mut().zip(checked) {
             match verdict.as_ref().err().filter(|_| item.outcome == Outcome::Ok) {
                 Some(error) if error.kind() == ErrorKind::Damaged => self.audit.accuse(item, error),

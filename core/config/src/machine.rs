@@ -20,10 +20,7 @@ const ENGINE_RESERVE: u64 = 16 * GIB;
 const MAX_DISK: u64 = 8192 * GIB;
 
 /// Fails with the arithmetic if the staging area and these `tiers` take more RAM than there is.
-pub(crate) fn check_memory<'a>(
-    staging: u64,
-    tiers: impl Iterator<Item = (&'a str, u64)>,
-) -> Result<()> {
+pub fn check_memory<'a>(staging: u64, tiers: impl Iterator<Item = (&'a str, u64)>) -> Result<()> {
     let (mut total, mut terms) = (staging, format!("pool.staging {}", show_size(staging)));
     for (name, capacity) in tiers {
         total = total.saturating_add(capacity);

@@ -1,4 +1,4 @@
-//! A chunk on its way between tiers, and the header under which it is stored.
+//! The header under which a chunk is stored.
 //!
 //! A header of version 1, all numbers little-endian:
 //!
@@ -15,134 +15,43 @@
 //! | 108 | any | Room for later fields, which a reader passes over |
 //! | last 8 | 8 | A checksum of the key and all of the above. It stands last in every version |
 
-use std::sync::{Arc, OnceLock};
-
-use kvrack_backend::{Buffer, Error, ErrorKind, Found, Header, Key, Location, Record, Result};
+use kvrack_backend::{Error, ErrorKind, Header, Key, Result};
 use kvrack_kernels::checksum;
 
 use crate::{
-    Chain, Namespace,
-    identity::{Owner, chain::Shard},
-    service::Staging,
+    chain::{Chain, Shard},
+    hash::Owner,
+    namespace::Namespace,
 };
 
 pub(crate) const VERSION: u16 = 1;
 const HAS_PARENT: u16 = 1;
 
 /// When a chunk's store began: nanoseconds on the wall clock, made never to repeat or go back.
-pub(crate) type Stamp = u64;
+pub type Stamp = u64;
 
 /// All that is known of a chunk without its payload.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Meta {
-    pub(crate) key: Key,
-    pub(crate) parent: Option<Key>,
-    pub(crate) namespace: Key,
-    pub(crate) owner: Owner,
-    pub(crate) shard: Shard,
-    pub(crate) stamp: Stamp,
-    pub(crate) len: usize,
-}
-
-pub(crate) struct Chunk {
-    pub(crate) meta: Meta,
-    pub(crate) payload: Buffer,
-    /// Made once, when the first tier outside the pool needs it.
-    checksum: OnceLock<Result<u64>>,
-    /// Where the payload lies, if that is on a device.
-    staging: Option<Arc<dyn Staging>>,
-}
-
-impl Chunk {
-    /// The chunk at `index` of `chain`.
-    pub(crate) fn new(
-        chain: &Chain,
-        index: usize,
-        stamp: Stamp,
-        payload: Buffer,
-        staging: Option<Arc<dyn Staging>>,
-    ) -> Arc<Self> {
-        let meta = Meta::of(chain, index, stamp, payload.len());
-        Arc::new(Self { meta, payload, checksum: OnceLock::new(), staging })
-    }
-
-    /// A chunk whose payload is in the pool.
-    pub(crate) fn pooled(meta: Meta, payload: Buffer) -> Arc<Self> {
-        Arc::new(Self { meta, payload, checksum: OnceLock::new(), staging: None })
-    }
-
-    /// A chunk that only changes its place in the pool, for which its key is all that is needed.
-    pub(crate) fn moved(key: Key, payload: Buffer) -> Arc<Self> {
-        let (owner, len) = (Owner { model: 0, tenant: 0 }, payload.len());
-        let meta =
-            Meta { key, parent: None, namespace: key, owner, shard: Shard::ONLY, stamp: 0, len };
-        Self::pooled(meta, payload)
-    }
-
-    /// What a backend gave for `key`, if every byte of it is as it was stored. A `stamp`
-    /// takes the place of the record's own.
-    pub(crate) fn check(
-        key: Key,
-        found: Found,
-        stamp: Option<Stamp>,
-        staging: Option<Arc<dyn Staging>>,
-    ) -> Result<Arc<Self>> {
-        let (mut meta, sum) = Meta::decode(key, &found.header, found.len)?;
-        meta.stamp = stamp.unwrap_or(meta.stamp);
-        let chunk = Self { meta, payload: found.buffer.seal(), checksum: Ok(sum).into(), staging };
-        if chunk.payload.len() != chunk.meta.len || chunk.sum()? != sum {
-            return Err(damaged(key, "its payload fails the checksum"));
-        }
-        Ok(Arc::new(chunk))
-    }
-
-    /// What a backend lent for `key`. Its payload is not read if it `was_checked` before.
-    pub(crate) fn lent(
-        key: Key,
-        Record { header, payload, .. }: Record,
-        stamp: Option<Stamp>,
-        was_checked: bool,
-    ) -> Result<Arc<Self>> {
-        let (mut meta, sum) = Meta::decode(key, &header, payload.len())?;
-        meta.stamp = stamp.unwrap_or(meta.stamp);
-        let bytes = payload.bytes()?;
-        if !was_checked && checksum(&[bytes]) != sum {
-            return Err(damaged(key, "its payload fails the checksum"));
-        }
-        Ok(Arc::new(Self { meta, payload, checksum: Ok(sum).into(), staging: None }))
-    }
-
-    pub(crate) fn is_on_device(&self) -> bool {
-        self.payload.location() != Location::Host
-    }
-
-    fn sum(&self) -> Result<u64> {
-        match self.staging.as_ref().filter(|_| self.is_on_device()) {
-            Some(staging) => staging.checksum(&self.payload),
-            None => Ok(checksum(&[self.payload.bytes()?])),
-        }
-    }
-
-    /// The record for a tier outside the pool.
-    pub(crate) fn record(&self) -> Result<Record> {
-        let header = self.meta.encode(self.checksum.get_or_init(|| self.sum()).clone()?)?;
-        Ok(Record { key: self.meta.key, header, payload: self.payload.clone() })
-    }
-
-    /// The record for a tier that keeps the buffer itself, where nothing is ever read back.
-    pub(crate) fn bare_record(&self) -> Record {
-        Record { key: self.meta.key, header: Header::default(), payload: self.payload.clone() }
-    }
+#[allow(missing_docs)]
+pub struct Meta {
+    pub key: Key,
+    pub parent: Option<Key>,
+    pub namespace: Key,
+    pub owner: Owner,
+    pub shard: Shard,
+    pub stamp: Stamp,
+    pub len: usize,
 }
 
 impl Meta {
-    pub(crate) fn of(part: &Chain, index: usize, stamp: Stamp, len: usize) -> Self {
+    /// That of the chunk at `index` of `part`.
+    pub fn of(part: &Chain, index: usize, stamp: Stamp, len: usize) -> Self {
         let Namespace { root: namespace, owner, .. } = part.namespace;
         let (key, parent) = (part.keys()[index], part.parent(index));
         Self { key, parent, namespace, owner, shard: part.shard(), stamp, len }
     }
 
-    fn encode(&self, payload_sum: u64) -> Result<Header> {
+    pub(crate) fn encode(&self, payload_sum: u64) -> Result<Header> {
         let mut bytes = Vec::with_capacity(Header::MAX_LEN);
         bytes.extend(VERSION.to_le_bytes());
         bytes.extend(self.parent.map_or(0, |_| HAS_PARENT).to_le_bytes());
@@ -158,7 +67,7 @@ impl Meta {
     }
 
     /// Reads the header of a record of `len` bytes, and gives the payload's checksum too.
-    pub(crate) fn decode(key: Key, header: &Header, len: usize) -> Result<(Self, u64)> {
+    pub fn decode(key: Key, header: &Header, len: usize) -> Result<(Self, u64)> {
         let body = (header.as_bytes().split_last_chunk())
             .filter(|(body, sum)| checksum(&[key.as_bytes(), body]).to_le_bytes() == **sum);
         let Some((&version, fields)) = body.and_then(|(body, _)| body.split_first_chunk()) else {
@@ -193,7 +102,7 @@ impl Meta {
 }
 
 /// The payload's checksum as a header gives it, without checking the header.
-pub(crate) fn stored_checksum(header: &Header) -> Option<u64> {
+pub fn stored_checksum(header: &Header) -> Option<u64> {
     let (version, fields) = header.as_bytes().split_first_chunk()?;
     let fields = (u16::from_le_bytes(*version) == VERSION).then_some(fields)?;
     Meta::read_fields(Key::new([0; 32]), fields).map(|(_, sum)| sum)
@@ -205,7 +114,7 @@ pub(crate) fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
     Some(*field)
 }
 
-fn damaged(key: Key, why: &str) -> Error {
+pub(crate) fn damaged(key: Key, why: &str) -> Error {
     Error::new(ErrorKind::Damaged, format!("record {key} is damaged: {why}"))
 }
 
