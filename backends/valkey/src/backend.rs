@@ -185,7 +185,8 @@ impl Backend for Valkey {
 
     async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {
         if self.lifetime.is_none() {
-            return vec![Ok(()); keys.len()];
+            // Asking for a record counts as a use of all its pieces.
+            return self.contains(keys).await.into_iter().map(|found| found.map(drop)).collect();
         }
         let renew = |pieces: &[String]| {
             Request::transaction(&pieces[0], pieces.iter().map(|piece| self.keep(piece)))

@@ -23,8 +23,8 @@ use std::{
 use kvrack_backend::{Backend, Error, Result, Storage};
 use tokio::sync::Semaphore;
 
-pub use self::line::Operation;
 pub use self::settings::{AuditConfig, AuditStatus};
+pub use self::{call::Call, line::Operation};
 use self::{
     line::{Item, Outcome},
     log::Log,

@@ -13,7 +13,7 @@ use super::{
     line::{Item, Operation},
 };
 use kvrack_chunk::{Meta, stored_checksum};
-use tokio::task::spawn_blocking;
+use tokio::task::{spawn_blocking, yield_now};
 
 /// The memory for one tier's reads. A longer record takes its own length, and is read alone.
 pub(super) const SCRATCH: usize = 64 << 20;
@@ -43,11 +43,19 @@ impl Audited {
     /// The verdict on the record's bytes, or why there is none.
     async fn confirm(&self, record: Record, is_shared: bool) -> Result<Result<()>> {
         let (key, len) = (record.key, record.payload.len());
+        // The manager starts a put to RAM under its lock, and may evict the record right after.
+        let kept = (self.storage == Storage::Pool).then(|| self.inner.peek(&key));
+        if kept.is_some() {
+            yield_now().await;
+        }
         let _room = self.scratch.acquire_many(len.min(SCRATCH) as u32).await;
         let read = Read { key, into: BufferMut::zeroed(len) };
         let mut call = self.begin(Operation::ReadBack, [Item::of(key)]);
         let unanswered = || Err(Error::new(ErrorKind::Internal, "the backend gave no result"));
-        let answer = self.inner.get(vec![read]).await.pop().unwrap_or_else(unanswered);
+        let answer = match kept {
+            Some(kept) => kept.map(|it| read.fill(record.header.clone(), it.bytes()?)).transpose(),
+            None => self.inner.get(vec![read]).await.pop().unwrap_or_else(unanswered),
+        };
         call.end(slice::from_ref(&answer), |item, found| {
             item.found(found.as_ref().map(|found| found.len));
         });

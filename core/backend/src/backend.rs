@@ -54,7 +54,8 @@ pub trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Starts each record's [`Info::expiry`] again. An absent key is no error.
+    /// Says that these records are in use. It starts each one's [`Info::expiry`] again, and a shared
+    /// store that evicts by itself should count it as a use. An absent key is no error.
     async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {
         vec![Ok(()); keys.len()]
     }

@@ -10,7 +10,8 @@ pub const MAX_PAYLOAD: usize = 1 << 30;
 #[non_exhaustive]
 pub enum Storage {
     /// It [keeps](crate::Buffer::keep) the pool's own buffers for [`peek`](crate::Backend::peek),
-    /// so its capacity is part of the pool. From a plugin this counts as `Memory`.
+    /// so its capacity is part of the pool. Its `put` and `remove` are called under the index's
+    /// lock, and must take effect in their first poll. From a plugin this counts as `Memory`.
     Pool,
     /// In this host's RAM, outside the pool. Records end with the process.
     Memory,

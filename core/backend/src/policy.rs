@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{Key, Reason};
 
-/// Stands for a chunk while it is cached. Ids are small and are reused, so they can index a `Vec`.
+/// Stands for a chunk, with all its ranks, while it is cached. Ids are small and are reused, so they can index a `Vec`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChunkId(pub u32);
 
@@ -12,13 +12,13 @@ pub struct ChunkId(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Parent {
-    /// It needs none: it starts a prompt, or is in no chain.
+    /// It needs none: it starts a prompt, is in no chain, or a slower tier serves its parent.
     None,
     /// This tier holds it.
     Held(ChunkId),
-    /// A faster tier holds it, and will hand it down later, as it did this chunk.
+    /// A faster tier holds it, and this tier may get it from there later.
     Above(ChunkId),
-    /// This tier does not hold it.
+    /// No tier holds it.
     Absent,
 }
 
@@ -32,7 +32,7 @@ pub struct Candidate {
     pub key: Key,
     /// The chunk before it.
     pub parent: Parent,
-    /// The bytes that it takes in this tier.
+    /// The bytes that it takes in this tier, with all its ranks.
     pub bytes: u64,
 }
 

@@ -2,12 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use kvrack_backend::{Buffer, BufferMut, Found, Header, Key, Location, Record, Result};
+use kvrack_backend::{Buffer, BufferMut, Found, Key, Location, Record, Result};
 use kvrack_kernels::checksum;
 
 use crate::{
-    chain::{Chain, Shard},
-    hash::Owner,
+    chain::Chain,
     header::{Meta, Stamp, damaged},
 };
 
@@ -50,14 +49,6 @@ impl Chunk {
     /// A chunk whose payload is in the pool.
     pub fn pooled(meta: Meta, payload: Buffer) -> Arc<Self> {
         Arc::new(Self { meta, payload, checksum: OnceLock::new(), staging: None })
-    }
-
-    /// A chunk that only changes its place in the pool, for which its key is all that is needed.
-    pub fn moved(key: Key, payload: Buffer) -> Arc<Self> {
-        let (owner, len) = (Owner { model: 0, tenant: 0 }, payload.len());
-        let meta =
-            Meta { key, parent: None, namespace: key, owner, shard: Shard::ONLY, stamp: 0, len };
-        Self::pooled(meta, payload)
     }
 
     /// What a backend gave for `key`, if every byte of it is as it was stored. A `stamp`
@@ -109,10 +100,5 @@ impl Chunk {
     pub fn record(&self) -> Result<Record> {
         let header = self.meta.encode(self.checksum.get_or_init(|| self.sum()).clone()?)?;
         Ok(Record { key: self.meta.key, header, payload: self.payload.clone() })
-    }
-
-    /// The record for a tier that keeps the buffer itself, where nothing is ever read back.
-    pub fn bare_record(&self) -> Record {
-        Record { key: self.meta.key, header: Header::default(), payload: self.payload.clone() }
     }
 }

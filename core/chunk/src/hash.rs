@@ -52,6 +52,13 @@ pub enum Target {
     Tenant(u64),
 }
 
+impl Target {
+    /// Whether it takes the chunks of `owner`.
+    pub fn takes(self, owner: Owner) -> bool {
+        [Self::All, Self::Model(owner.model), Self::Tenant(owner.tenant)].contains(&self)
+    }
+}
+
 /// The key of the chunk with these tokens that follows `parent`.
 pub fn key_after(parent: Key, tokens: &[u32]) -> Key {
     const { assert!(cfg!(target_endian = "little"), "keys hash tokens as little-endian") };

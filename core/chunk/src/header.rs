@@ -19,7 +19,7 @@ use kvrack_backend::{Error, ErrorKind, Header, Key, Result};
 use kvrack_kernels::checksum;
 
 use crate::{
-    chain::{Chain, Shard},
+    chain::{Chain, Shard, offset},
     hash::Owner,
     namespace::Namespace,
 };
@@ -49,6 +49,25 @@ impl Meta {
         let Namespace { root: namespace, owner, .. } = part.namespace;
         let (key, parent) = (part.keys()[index], part.parent(index));
         Self { key, parent, namespace, owner, shard: part.shard(), stamp, len }
+    }
+
+    /// That of one rank of the chunk at `index`, with no stamp and no length. The group and the rank
+    /// count as in [`Chain::groups`].
+    pub fn of_rank(chain: &Chain, index: usize, group: u8, rank: u16) -> Self {
+        let first = Self::of(chain, index, 0, 0);
+        let Some(of) =
+            chain.namespace.groups.get(usize::from(group)).filter(|_| chain.part.is_none())
+        else {
+            return first;
+        };
+        let key_at = |index: usize| offset(chain.keys[index], group, rank);
+        let parent = index.checked_sub(1).filter(|_| chain.linked && of.window.is_none());
+        Self {
+            key: key_at(index),
+            parent: parent.map(key_at),
+            shard: Shard { rank, ranks: of.ranks },
+            ..first
+        }
     }
 
     pub(crate) fn encode(&self, payload_sum: u64) -> Result<Header> {

@@ -1,42 +1,53 @@
-//! A map from 256-bit keys that spends about ten bytes an entry beyond the key and the value.
+//! A map from 256-bit keys that spends about ten bytes an entry beyond the key and the value, and
+//! that grows in small steps.
 
 use hashbrown::HashTable;
 
+use crate::paged::PagedVec;
+
 type Key = [u8; 32];
 
-/// Entries lie in one dense list, and the hash table holds only their positions. A position, the
+/// The mean size of a table. One insertion rehashes about twice as many entries at most.
+const TABLE_ENTRIES: usize = 512;
+
+/// Entries lie in one dense list, and hash tables hold only their positions. A position, the
 /// entry's *id*, stays the same until the entry is removed, and is then reused.
+///
+/// It grows by linear hashing: it adds one small table at a time, which takes over half of the
+/// entries of an older one.
 pub struct KeyMap<V> {
-    table: HashTable<u32>,
-    entries: Vec<(Key, Option<V>)>,
-    vacant: Vec<u32>,
+    tables: Vec<HashTable<u32>>,
+    entries: PagedVec<(Key, Option<V>)>,
+    vacant: PagedVec<u32>,
 }
 
 impl<V> Default for KeyMap<V> {
     fn default() -> Self {
-        Self { table: HashTable::new(), entries: Vec::new(), vacant: Vec::new() }
+        let (entries, vacant) = Default::default();
+        Self { tables: vec![HashTable::new()], entries, vacant }
     }
 }
 
 impl<V> KeyMap<V> {
     /// The number of entries.
     pub fn len(&self) -> usize {
-        self.table.len()
+        (self.entries.len() - self.vacant.len()) as usize
     }
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
-        self.table.is_empty()
+        self.len() == 0
     }
 
     /// A number above every id.
     pub fn end(&self) -> u32 {
-        self.entries.len() as u32
+        self.entries.len()
     }
 
     /// The id of `key`'s entry.
     pub fn id(&self, key: &Key) -> Option<u32> {
-        self.table.find(hash(key), |&id| self.entries[id as usize].0 == *key).copied()
+        let (hash, is_it) = (hash(key), |id: &u32| has_key(&self.entries, *id, key));
+        self.tables[table_of(hash, self.tables.len())].find(hash, is_it).copied()
     }
 
     /// The value for `key`.
@@ -46,45 +57,81 @@ impl<V> KeyMap<V> {
 
     /// The entry with this id.
     pub fn at(&self, id: u32) -> Option<(&Key, &V)> {
-        let (key, value) = self.entries.get(id as usize)?;
+        let (key, value) = self.entries.get(id)?;
         Some((key, value.as_ref()?))
     }
 
     /// The value with this id.
     pub fn at_mut(&mut self, id: u32) -> Option<&mut V> {
-        self.entries.get_mut(id as usize)?.1.as_mut()
+        self.entries.get_mut(id)?.1.as_mut()
     }
 
     /// Sets the value for `key`, and gives its id and the value that it replaced.
     pub fn insert(&mut self, key: Key, value: V) -> (u32, Option<V>) {
-        if let Some(id) = self.id(&key) {
-            return (id, self.entries[id as usize].1.replace(value));
+        let known = self.id(&key);
+        let id = known.or_else(|| self.vacant.pop());
+        let id = id.unwrap_or_else(|| self.entries.push(Default::default()));
+        let replaced = self.entries.get_mut(id).and_then(|entry| {
+            entry.0 = key;
+            entry.1.replace(value)
+        });
+        if known.is_none() {
+            self.link(hash(&key), id);
+            if self.len() > self.tables.len() * TABLE_ENTRIES {
+                self.split_table();
+            }
         }
-        let id = self.vacant.pop().unwrap_or(self.end());
-        match self.entries.get_mut(id as usize) {
-            Some(entry) => *entry = (key, Some(value)),
-            None => self.entries.push((key, Some(value))),
-        }
-        self.table.insert_unique(hash(&key), id, |&id| hash(&self.entries[id as usize].0));
-        (id, None)
+        (id, replaced)
     }
 
     /// Takes `key`'s entry out.
     pub fn remove(&mut self, key: &Key) -> Option<V> {
-        let found = self.table.find_entry(hash(key), |&id| self.entries[id as usize].0 == *key);
-        let (id, _) = found.ok()?.remove();
+        let (hash, is_it) = (hash(key), |id: &u32| has_key(&self.entries, *id, key));
+        let table = table_of(hash, self.tables.len());
+        let (id, _) = self.tables[table].find_entry(hash, is_it).ok()?.remove();
         self.vacant.push(id);
-        self.entries[id as usize].1.take()
+        self.entries.get_mut(id)?.1.take()
     }
 
     /// The entries whose id is at least `first`, in the order of their ids.
     pub fn iter_from(&self, first: u32) -> impl Iterator<Item = (u32, &Key, &V)> {
-        let entries = self.entries.get(first as usize..).unwrap_or_default();
-        (first..).zip(entries).filter_map(|(id, (key, value))| Some((id, key, value.as_ref()?)))
+        (first..self.end()).filter_map(|id| self.at(id).map(|(key, value)| (id, key, value)))
+    }
+
+    fn link(&mut self, hash: u64, id: u32) {
+        let table = table_of(hash, self.tables.len());
+        self.tables[table].insert_unique(hash, id, |id| hash_at(&self.entries, *id));
+    }
+
+    fn split_table(&mut self) {
+        let oldest = self.tables.len() - (1 << self.tables.len().ilog2());
+        let half = || HashTable::with_capacity(TABLE_ENTRIES);
+        let ids = std::mem::replace(&mut self.tables[oldest], half());
+        self.tables.push(half());
+        // Apart from the insertions, so that the reads of the keys overlap.
+        let hashed: Vec<_> = ids.into_iter().map(|id| (hash_at(&self.entries, id), id)).collect();
+        hashed.into_iter().for_each(|(hash, id)| self.link(hash, id));
     }
 }
 
+/// It takes bits that a table does not use itself.
+#[inline]
+fn table_of(hash: u64, tables: usize) -> usize {
+    let slots = tables.next_power_of_two();
+    let table = (hash >> 32) as usize & (slots - 1);
+    if table < tables { table } else { table - slots / 2 }
+}
+
+fn has_key<V>(entries: &PagedVec<(Key, Option<V>)>, id: u32, key: &Key) -> bool {
+    entries.get(id).is_some_and(|(own, _)| own == key)
+}
+
+fn hash_at<V>(entries: &PagedVec<(Key, Option<V>)>, id: u32) -> u64 {
+    entries.get(id).map_or(0, |(key, _)| hash(key))
+}
+
 /// Real keys are uniform already. Mixing all their words also spreads the counters that tests use.
+#[inline]
 fn hash(key: &Key) -> u64 {
     let words = key.as_chunks::<8>().0.iter().map(|word| u64::from_le_bytes(*word));
     let folded = words.fold(0, |sum: u64, word| sum.rotate_left(17) ^ word);
@@ -97,6 +144,18 @@ mod tests {
     use std::collections::HashMap;
 
     use super::KeyMap;
+
+    #[test]
+    fn every_key_is_found_while_it_grows_and_no_table_grows_with_it() {
+        let key = |number: u32| std::array::from_fn(|at| number.to_le_bytes()[at % 4]);
+        let mut map = KeyMap::default();
+        for number in 0..50_000 {
+            map.insert(key(number), number);
+            assert_eq!(map.get(&key(number / 3)), Some(&(number / 3)));
+        }
+        assert!((0..50_000).all(|number| map.id(&key(number)) == Some(number)));
+        assert!(map.tables.iter().all(|table| table.len() < 3 * super::TABLE_ENTRIES));
+    }
 
     #[test]
     fn agrees_with_a_plain_map_and_keeps_ids_stable_and_small() {

@@ -8,21 +8,11 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::Instant;
-
 /// The clock of eviction policies. Deadlines, leases and the breaker run on that of tokio, which a
 /// test can pause.
 pub trait Clock: Send + Sync + 'static {
     /// The time since some fixed start. It never runs backward.
     fn now(&self) -> Duration;
-}
-
-pub(crate) struct SinceStart(pub(crate) Instant);
-
-impl Clock for SinceStart {
-    fn now(&self) -> Duration {
-        self.0.elapsed()
-    }
 }
 
 /// A clock that moves only when it is set, as by a trace. A clone is the same clock.

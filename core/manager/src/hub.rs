@@ -3,21 +3,26 @@
 use std::{
     iter,
     path::PathBuf,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Release},
+    },
     time::Duration,
 };
 
-use kvrack_backend::{Error, ErrorKind, Key, Result};
-use kvrack_lock::Mutex;
+use kvrack_backend::{Buffer, ChunkId, Result};
+use kvrack_chunk::Meta;
+use kvrack_index::{RankId, TierSet};
 use kvrack_memory::Pool;
 use tokio::{
     runtime::Handle,
-    sync::{Notify, SetOnce, oneshot},
-    time::Instant,
+    sync::{self, Notify, SetOnce, oneshot},
 };
 
 use crate::{
-    state::{STRIDE, State, TierSet},
+    lock::StateLock,
+    outage,
+    state::{BATCH, State, closed},
     tier::Tier,
 };
 
@@ -25,11 +30,10 @@ pub(crate) struct Hub {
     pub(crate) pool: Pool,
     /// Runs all I/O, so that none depends on the runtime of whoever asked for it.
     pub(crate) runtime: Handle,
-    pub(crate) opened: Instant,
     /// The fastest first.
     pub(crate) tiers: Arc<[Tier]>,
     /// It is never held across an `await`, and is taken before the pool's own lock.
-    pub(crate) state: Mutex<State>,
+    pub(crate) state: StateLock,
     /// Told when a write has ended, which may have made room in its queue and in the pool.
     pub(crate) progress: Notify,
     /// Told when a lease has ended, so that its chunks can make room in the pool. Every lookup does
@@ -37,117 +41,115 @@ pub(crate) struct Hub {
     pub(crate) released: Notify,
     pub(crate) closing: SetOnce<()>,
     /// Held by whoever evicts or moves chunks to make room in the pool.
-    pub(crate) making_room: tokio::sync::Mutex<()>,
+    pub(crate) making_room: sync::Mutex<()>,
+    /// Held by whoever copies chunks from a local tier to a shared one.
+    pub(crate) repairing: Arc<sync::Mutex<()>>,
     /// The files of the marks, held while they are written.
-    pub(crate) mark_files: tokio::sync::Mutex<Vec<PathBuf>>,
+    pub(crate) mark_files: sync::Mutex<Vec<PathBuf>>,
     /// The bytes that one load may read ahead, and that one tier may be reading ahead for all.
     pub(crate) window: u64,
-    /// What the pool has beyond the tiers that keep its buffers.
+    /// What the pool has beyond the RAM tiers.
     pub(crate) staging: u64,
-    /// By tier.
-    pub(crate) resizing: Vec<Resizing>,
-    /// Held by whoever changes the pool's capacity or empties its leaving segments.
-    pub(crate) resizing_pool: tokio::sync::Mutex<()>,
-    /// What each tier is growing to, or 0. It is taken before `state`.
-    pub(crate) growing: Mutex<Vec<u64>>,
-    /// Counts the puts that have cached a chunk in a segment that was leaving the pool already.
+    /// Counts the chunks that may have been cached in a segment that was leaving the pool already.
     pub(crate) stragglers: AtomicU64,
-}
-
-/// Orders the resizes of one tier.
-pub(crate) struct Resizing {
-    /// Held for as long as the caller of a resize waits.
-    pub(crate) caller: tokio::sync::Mutex<()>,
-    /// Held by whoever works on a resize.
-    pub(crate) turn: Arc<tokio::sync::Mutex<Turn>>,
-}
-
-pub(crate) struct Turn {
-    /// The capacity that the backend has agreed to.
-    pub(crate) agreed: u64,
-    /// The number of the latest resize, which alone may go on.
-    pub(crate) generation: u64,
-}
-
-impl Resizing {
-    fn of(tier: &Tier) -> Self {
-        let turn = Turn { agreed: tier.capacity(), generation: 0 };
-        Self { caller: tokio::sync::Mutex::new(()), turn: Arc::new(turn.into()) }
-    }
 }
 
 impl Hub {
     pub(crate) fn new(
         pool: Pool,
         staging: u64,
-        mut state: State,
+        tiers: Arc<[Tier]>,
+        state: StateLock,
         mark_files: Vec<PathBuf>,
     ) -> Self {
-        let tiers = state.tiers.clone();
         let window = (staging / 2).max(1);
-        state.fit_lanes(window);
+        state.lock().size_queues(window);
         Self {
             pool,
             runtime: Handle::current(),
-            opened: Instant::now(),
-            staging,
-            resizing: tiers.iter().map(Resizing::of).collect(),
-            resizing_pool: tokio::sync::Mutex::new(()),
-            growing: Mutex::new(vec![0; tiers.len()]),
-            stragglers: AtomicU64::new(0),
             tiers,
-            state: Mutex::new(state),
+            state,
             progress: Notify::new(),
             released: Notify::new(),
             closing: SetOnce::new(),
-            making_room: tokio::sync::Mutex::new(()),
-            mark_files: tokio::sync::Mutex::new(mark_files),
+            making_room: sync::Mutex::new(()),
+            repairing: Arc::default(),
+            mark_files: sync::Mutex::new(mark_files),
             window,
+            staging,
+            stragglers: AtomicU64::new(0),
         }
-    }
-
-    pub(crate) fn tiers_where(&self, test: impl Fn(&Tier) -> bool) -> TierSet {
-        (0..self.tiers.len()).filter(|tier| test(&self.tiers[*tier])).collect()
     }
 
     pub(crate) fn all_tiers(&self) -> TierSet {
         TierSet::above(self.tiers.len())
     }
 
-    /// The key and the length of each chunk of a tier. It takes the lock for a stride at a time, so
-    /// it may miss a chunk that comes meanwhile, and give one that has gone.
-    pub(crate) fn chunks_in(&self, tier: usize) -> impl Iterator<Item = (Key, usize)> {
-        let mut next = Some(0);
-        let strides = iter::from_fn(move || {
-            let stride: Vec<_> = self.state.lock().index.chunks_from(next?).take(STRIDE).collect();
-            next = stride.get(STRIDE - 1).map(|(id, ..)| id + 1);
-            Some(stride)
-        });
-        let held = strides.flatten().filter(move |(_, _, holders, _)| holders.contains(tier));
-        held.map(|(_, key, _, len)| (key, len as usize))
+    pub(crate) fn tiers_where(&self, test: impl Fn(&Tier) -> bool) -> TierSet {
+        self.all_tiers().filter(|tier| test(&self.tiers[tier]))
     }
 
     /// The longest wait for room: by then every call that holds some has met its own deadline.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn longest_timeout(&self) -> Duration {
         self.tiers.iter().map(|tier| tier.timeout).max().unwrap_or_default()
     }
 
-    /// Queues a flush of each of `tiers`. The future gives their results, by tier.
+    /// Call it after a RAM tier was offered this buffer, so that a shrink of the pool looks for it.
+    pub(crate) fn note_cached(&self, payload: &Buffer) {
+        if self.pool.is_leaving(payload) {
+            self.stragglers.fetch_add(1, Release);
+        }
+    }
+
+    /// What `select` gives for the ranks of all chunks, a batch for each hold of the lock. So it may
+    /// miss a chunk that comes meanwhile, and give one that has gone.
+    pub(crate) fn walk<T>(
+        &self,
+        mut select: impl FnMut(&mut State, RankId) -> Option<T>,
+    ) -> impl Iterator<Item = Vec<T>> {
+        let mut next = 0;
+        iter::from_fn(move || {
+            let (mut state, mut found, mut seen) = (self.state.lock(), Vec::new(), 0);
+            while seen < BATCH && next < state.index.entries().end() {
+                let ranks = state.index.entries().rank_ids(ChunkId(next));
+                found.extend(ranks.inspect(|_| seen += 1).filter_map(|id| select(&mut state, id)));
+                (next, seen) = (next + 1, seen + 1);
+            }
+            (seen > 0).then_some(found)
+        })
+    }
+
+    /// Describes each record of a tier, with no stamp, as [`walk`](Self::walk) finds them.
+    pub(crate) fn records_in(&self, tier: usize) -> impl Iterator<Item = Meta> {
+        let describe = move |state: &mut State, id| {
+            let entries = state.index.entries();
+            entries.rank(id).holders().contains(tier).then(|| entries.meta(id, 0))?
+        };
+        self.walk(describe).flatten()
+    }
+
+    /// Queues a flush of each of `tiers`, which also waits `for_debts`, or else only for what is in
+    /// the queue. The future gives their results, by tier.
     pub(crate) fn queue_flushes(
         &self,
         state: &mut State,
         tiers: TierSet,
+        for_debts: bool,
     ) -> impl Future<Output = Vec<(usize, Result<()>)>> + use<> {
         let mut replies = Vec::new();
-        for tier in tiers.iter() {
+        for tier in (tiers - state.ram()).iter() {
             let (reply, answer) = oneshot::channel();
-            if state.closed {
-                drop(reply);
-            } else if state.ready.contains(tier) {
-                state.retry_leftovers(tier, usize::MAX);
-                state.lanes[tier].queue.flush(reply);
+            if let Err(error) = state.check_open() {
+                let _ = reply.send(Err(error));
+            } else if !state.writable().contains(tier) {
+                let _ = reply.send(Err(outage::unavailable(state, tier)));
             } else {
-                let _ = reply.send(Err(state.unavailable(tier)));
+                state.retry_leftovers(tier, usize::MAX);
+                let traffic = &mut state.traffic[tier];
+                match for_debts && traffic.debts.ranks > 0 {
+                    true => traffic.debts.hold_flush(reply),
+                    false => traffic.queue.flush(reply),
+                }
             }
             replies.push((tier, answer));
         }
@@ -160,9 +162,9 @@ impl Hub {
         }
     }
 
-    /// Waits until `tiers` have done, or given up, all that is queued for them now.
+    /// Waits until `tiers` have done, or given up, all that is in their queues now.
     pub(crate) async fn settle(&self, tiers: TierSet) {
-        let flushes = self.queue_flushes(&mut self.state.lock(), tiers);
+        let flushes = self.queue_flushes(&mut self.state.lock(), tiers, false);
         flushes.await;
     }
 
@@ -171,8 +173,4 @@ impl Hub {
         let _ = self.closing.set(());
         self.progress.notify_waiters();
     }
-}
-
-pub(crate) fn closed() -> Error {
-    Error::new(ErrorKind::Closed, "the storage manager is closed")
 }

@@ -1,32 +1,44 @@
 //! The storage manager: tiers, leases, eviction and recovery.
 //!
-//! To follow a chunk to a disk and back, read `embedded/store`, `state`, `state/queue` and
-//! `tier/writer`, and then `embedded/lease`, `embedded/load` and `tier/reader`.
+//! Each module imports only those above it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `tier` | One tier: its backend, and its write queue, health and counters as plain data |
+//! | `placement` | The one function that says which tiers get a chunk |
+//! | `state` | Carries a placement out, on the index and the queues, under the one `lock` |
+//! | `outage`, `expiry` | What failing calls, and time, do to that state |
+//! | `io` | The tasks that make the backends follow the index |
+//! | `embedded` | Store, lookup, load, flush, clear and resize, in this process |
+//! | `api`, `builder` | What a program holds, and how it opens one |
 #![forbid(unsafe_code)]
 
 mod api;
-use kvrack_audit as audit;
 mod builder;
-use kvrack_chunk as chunk;
 mod clock;
-pub use kvrack_config as config;
 mod embedded;
+mod events;
+mod expiry;
 mod hub;
-use kvrack_chunk as identity;
+mod io;
+mod lock;
 mod marks;
-use kvrack_policy as policy;
+mod outage;
+mod params;
+mod placement;
 #[doc(hidden)]
 pub mod service;
 mod state;
 mod status;
 mod tier;
 
-pub use api::{Lease, Load, Manager, Scope, Slot, Store, Wait};
+pub use api::{Lease, Load, Manager, Store};
 pub use builder::{Builder, Checked, CheckedListener, CheckedTier};
 pub use clock::{Clock, ManualClock};
-pub use config::Config;
-pub use identity::{Chain, Namespace, NamespaceBuilder};
 pub use kvrack_audit::AuditStatus;
+pub use kvrack_chunk::{Chain, Namespace, NamespaceBuilder};
+pub use kvrack_config::{self as config, Config};
+pub use params::{Scope, Slot, Wait};
 pub use status::{
     Latency, PoolStatus, RecentError, Resized, Status, TierState, TierStatus, Verified,
 };

@@ -55,11 +55,14 @@ pub(crate) struct Marks {
     all: Stamp,
     models: BTreeMap<u64, Stamp>,
     tenants: BTreeMap<u64, Stamp>,
+    /// What is being cleared now. All of it is void, until its mark is set.
+    #[serde(skip)]
+    pub(crate) under_way: Vec<Target>,
 }
 
 impl Marks {
     pub(crate) fn voids(&self, owner: Owner, stamp: Stamp) -> bool {
-        stamp < self.of(owner)
+        stamp < self.of(owner) || self.under_way.iter().any(|target| target.takes(owner))
     }
 
     /// The latest mark that took `owner`'s chunks, or 0.

@@ -30,6 +30,8 @@ pub struct Status {
     pub lost_events: u64,
     /// How long it has been open.
     pub uptime_seconds: f64,
+    /// How long the lock around the index has been held. Every lookup waits for it.
+    pub lock_holds: Latency,
     /// The last 16 errors that differ, the newest first.
     pub recent_errors: Vec<RecentError>,
     /// The pool.
@@ -62,6 +64,8 @@ pub struct Latency {
     pub count: u64,
     /// Their time together.
     pub sum_seconds: f64,
+    /// The longest of them.
+    pub longest_seconds: f64,
     /// Rising bounds in seconds, each with the number of calls that took no longer.
     pub buckets: Vec<(f64, u64)>,
 }
@@ -91,7 +95,7 @@ pub enum TierState {
     /// Its records have not been scanned yet.
     #[default]
     Recovering,
-    /// It has failed, and is tried from time to time.
+    /// Its reads or its writes have failed, and are tried from time to time.
     // So that an old client can read a state that a later server has.
     #[serde(other)]
     Bypassed,
@@ -109,6 +113,8 @@ pub struct TierStatus {
     pub backend: String,
     /// Whether it is in use.
     pub state: TierState,
+    /// Whether it serves chunks. A tier that is bypassed does, if only its writes have failed.
+    pub readable: bool,
     /// The most that it may take. A shared tier has none, and its `used_bytes` and `chunks` are
     /// only what this host has lately seen of it.
     pub capacity_bytes: Option<u64>,
@@ -140,7 +146,8 @@ pub struct TierStatus {
     /// Chunks that it has let go of, by reason: `evicted`, `expired`, `cleared`, `damaged`,
     /// `missing` and `write_failed`.
     pub removed: BTreeMap<String, u64>,
-    /// Stored chunks that it never got, because it was behind, bypassed or too small for them.
+    /// Stored chunks that it did not get, because it was too small for them, or was behind or
+    /// bypassed until RAM no longer held them.
     pub dropped_writes: u64,
     /// Chunks whose write failed or missed its deadline.
     pub failed_writes: u64,
@@ -148,13 +155,13 @@ pub struct TierStatus {
     pub failed_reads: u64,
     /// Records that failed the check, at start or on a read, and were dropped.
     pub damaged_chunks: u64,
-    /// The chunks that wait to be written, or are being written.
+    /// The chunks that wait to be written, in RAM or in its queue, or are being written.
     pub queued_chunks: u64,
     /// Their length, and that of late writes which have not ended.
     pub queued_bytes: u64,
     /// Its reads and loans, with the check of their records. A hit in the pool needs neither.
     pub read_latency: Latency,
-    /// Its writes, with the making of their checksums.
+    /// Its writes, with the making of their checksums. A RAM tier makes none.
     pub write_latency: Latency,
     /// What its backend wants the operator to know, such as a fallback that it took.
     pub notices: Vec<String>,

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Reason};
+use kvrack_collections::SparseArray;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
@@ -13,7 +14,7 @@ struct Rank {
 #[derive(Default)]
 pub(super) struct Lfu {
     by_rank: BTreeMap<Rank, ChunkId>,
-    ranks: Vec<Rank>,
+    ranks: SparseArray<Rank>,
     uses: i64,
     /// It is spared, or a tier whose chunks all had a hit would never take another.
     newest: Option<ChunkId>,
@@ -23,9 +24,8 @@ impl Lfu {
     /// `direction` is 1 for a use after all others, and -1 for one before them.
     fn rank(&mut self, id: ChunkId, hits: u32, direction: i64) {
         self.uses += 1;
-        let (at, rank) = (id.0 as usize, Rank { hits, last_use: self.uses * direction });
-        self.ranks.resize(self.ranks.len().max(at + 1), Rank::default());
-        self.ranks[at] = rank;
+        let rank = Rank { hits, last_use: self.uses * direction };
+        self.ranks[id.0] = rank;
         self.by_rank.insert(rank, id);
     }
 }
@@ -42,7 +42,7 @@ impl EvictionPolicy for Lfu {
 
     fn touch(&mut self, chain: &[ChunkId], _: Duration) {
         for id in chain.iter().rev() {
-            let old = self.ranks[id.0 as usize];
+            let old = self.ranks[id.0];
             self.by_rank.remove(&old);
             self.rank(*id, old.hits.saturating_add(1), 1);
         }
@@ -57,6 +57,6 @@ impl EvictionPolicy for Lfu {
 
     fn remove(&mut self, id: ChunkId, _: Reason, _: Duration) {
         self.newest.take_if(|newest| *newest == id);
-        self.by_rank.remove(&self.ranks[id.0 as usize]);
+        self.by_rank.remove(&self.ranks[id.0]);
     }
 }

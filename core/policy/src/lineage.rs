@@ -3,13 +3,13 @@
 use std::{collections::HashSet, iter};
 
 use kvrack_backend::{Candidate, ChunkId, Parent};
-
-const NOT_HELD: u32 = u32::MAX;
+use kvrack_collections::SparseArray;
 
 #[derive(Default)]
 pub(super) struct Lineage {
-    /// By id. A chunk with no parent names itself.
-    parents: Vec<u32>,
+    /// By id, one more than the parent's id, or 0 if the chunk is not held. A chunk with no parent
+    /// names itself.
+    parents: SparseArray<u32>,
     /// The chunks of a faster tier that have a child here.
     awaited: HashSet<ChunkId>,
 }
@@ -17,9 +17,7 @@ pub(super) struct Lineage {
 impl Lineage {
     /// Says whether a child has come before the chunk.
     pub(super) fn insert(&mut self, chunk: &Candidate) -> bool {
-        let at = chunk.id.0 as usize;
-        self.parents.resize(self.parents.len().max(at + 1), NOT_HELD);
-        self.parents[at] = match chunk.parent {
+        self.parents[chunk.id.0] = 1 + match chunk.parent {
             Parent::Held(parent) => parent.0,
             Parent::Above(parent) => {
                 self.awaited.insert(parent);
@@ -31,14 +29,12 @@ impl Lineage {
     }
 
     pub(super) fn remove(&mut self, id: ChunkId) {
-        self.parents[id.0 as usize] = NOT_HELD;
+        self.parents[id.0] = 0;
     }
 
     /// A chunk, its parent and so on, as far as the tier holds them.
     pub(super) fn up_from(&self, id: ChunkId) -> Vec<ChunkId> {
-        let parent = |id: &ChunkId| {
-            self.parents.get(id.0 as usize).filter(|it| **it != NOT_HELD).map(|it| ChunkId(*it))
-        };
+        let parent = |id: &ChunkId| self.parents[id.0].checked_sub(1).map(ChunkId);
         // The id of a parent that has left may have gone to any chunk, even to a descendant.
         let mut seen = HashSet::new();
         let is_new = |id: &ChunkId| parent(id).is_some() && seen.insert(*id);

@@ -3,6 +3,7 @@
 use std::iter;
 
 use kvrack_backend::ChunkId;
+use kvrack_collections::SparseArray;
 
 #[derive(Clone, Copy, Default)]
 struct Node {
@@ -11,13 +12,8 @@ struct Node {
 }
 
 /// A ring through node 0, which stands for both ends. Chunk `n` has node `n + 1`.
-pub(super) struct List(Vec<Node>);
-
-impl Default for List {
-    fn default() -> Self {
-        Self(vec![Node::default()])
-    }
-}
+#[derive(Default)]
+pub(super) struct List(SparseArray<Node>);
 
 impl List {
     pub(super) fn push_front(&mut self, id: ChunkId) {
@@ -33,9 +29,9 @@ impl List {
     }
 
     pub(super) fn remove(&mut self, id: ChunkId) {
-        let Node { ahead, behind } = self.0[id.0 as usize + 1];
-        self.0[ahead as usize].behind = behind;
-        self.0[behind as usize].ahead = ahead;
+        let Node { ahead, behind } = self.0[id.0 + 1];
+        self.0[ahead].behind = behind;
+        self.0[behind].ahead = ahead;
     }
 
     pub(super) fn back(&self) -> Option<ChunkId> {
@@ -53,18 +49,15 @@ impl List {
     fn walk(&self, step: fn(Node) -> u32) -> impl Iterator<Item = ChunkId> {
         let mut at = 0;
         iter::from_fn(move || {
-            at = step(self.0[at as usize]);
+            at = step(self.0[at]);
             at.checked_sub(1).map(ChunkId)
         })
     }
 
     fn link(&mut self, ahead: u32, id: ChunkId) {
-        let (node, behind) = (id.0 + 1, self.0[ahead as usize].behind);
-        if self.0.len() <= node as usize {
-            self.0.resize(node as usize + 1, Node::default());
-        }
-        self.0[node as usize] = Node { ahead, behind };
-        self.0[ahead as usize].behind = node;
-        self.0[behind as usize].ahead = node;
+        let (node, behind) = (id.0 + 1, self.0[ahead].behind);
+        self.0[node] = Node { ahead, behind };
+        self.0[ahead].behind = node;
+        self.0[behind].ahead = node;
     }
 }

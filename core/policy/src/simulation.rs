@@ -79,10 +79,14 @@ impl<'a> Simulation<'a> {
                 });
                 self.admit(chunk, parent, now);
             }
+            // What follows a chunk that was turned away is of no use.
+            if self.ids[chunk as usize].is_none() {
+                break;
+            }
         }
     }
 
-    /// As `State::admit`. The lookup's lease has ended, so any chunk can go, the new one too.
+    /// As the manager admits one. The lookup's lease has ended, so any chunk can go, the new one too.
     fn admit(&mut self, chunk: u32, parent: Parent, now: Duration) {
         let id = self.free.pop().unwrap_or_else(|| {
             self.numbers.push(None);

@@ -6,7 +6,7 @@ use kvrack_backend::{Buffer, Key, Result};
 use kvrack_lock::Mutex;
 use kvrack_manager::{
     Chain, Lease, Manager, Namespace, NamespaceBuilder, Wait,
-    service::{self, Glimpse, key_after, with_tail},
+    service::{self, RecordHead, key_after, with_tail},
 };
 
 use crate::{Geometry, Sequence, forest::Forest, hold::Hold, listed::Listed, tree::shared};
@@ -170,14 +170,14 @@ impl PrefixCache {
         let progress = listed.lock().progress(service::root(namespace), has_pages);
         let mut progress = progress.lock().await;
         let Some(seen) = &mut *progress else { return };
-        let mut enter = |Glimpse { key, parent, len, start }| {
+        let mut enter = |RecordHead { key, parent, len, start }| {
             // The key vouches for the tokens, so the rest of the record is left unread.
             let tokens = geometry.read_tokens(&start, len);
             if let Some(tokens) = tokens.filter(|tokens| key_after(parent, tokens) == key) {
                 forest.lock().insert(parent, &tokens, key);
             }
         };
-        if service::of(manager).glimpse(namespace, geometry.tokens_bytes(), seen, &mut enter).await
+        if service::of(manager).list(namespace, geometry.tokens_bytes(), seen, &mut enter).await
         {
             *progress = None;
         }

@@ -4,10 +4,9 @@ use std::{fmt, ops::Range};
 
 use kvrack_backend::{Buffer, BufferMut, Error, Result, async_trait};
 
-use crate::{
-    Chain,
-    service::{Leased, Loading},
-};
+use kvrack_chunk::Chain;
+
+use crate::service::{Leased, Loading};
 
 /// The longest cached prefix of a chain, kept from eviction until this drops or a minute has passed.
 ///

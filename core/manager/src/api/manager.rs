@@ -3,25 +3,14 @@
 use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, Hint, MAX_PAYLOAD, Result};
-use serde::{Deserialize, Serialize};
+use kvrack_chunk::Chain;
 
+use super::{lease::Lease, store::Store};
 use crate::{
-    Builder, Chain, Config, Lease, Resized, Status, Store, Verified, Wait,
+    params::{Scope, Wait},
     service::{Claim, Service},
+    status::{Resized, Status, Verified},
 };
-
-/// What a [`clear`](Manager::clear) takes.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Scope {
-    /// Everything.
-    All,
-    /// The chunks of the model with this name.
-    Model(String),
-    /// The chunks that were stored with this salt.
-    Tenant(Vec<u8>),
-}
 
 /// A cache of chunks over some tiers, in this process or behind a server. A clone is another
 /// handle to the same cache.
@@ -32,11 +21,6 @@ pub enum Scope {
 pub struct Manager(pub(crate) Arc<dyn Service>);
 
 impl Manager {
-    /// Starts to put a manager together. It knows no backend until it is given some.
-    pub fn builder(config: Config) -> Builder {
-        Builder::new(config)
-    }
-
     /// Finds the longest prefix of `chain` that every layer group can serve on all its ranks, and
     /// leases what that needs. It reads no record, and waits for a shared tier no longer than its
     /// `lookup_timeout`. A hit there is an upper bound until it is loaded.
@@ -111,7 +95,7 @@ impl Manager {
     /// Waits until all that was committed before is written, and durable on persistent tiers.
     ///
     /// It fails if a persistent tier is bypassed, or has missed a chunk since the last flush.
-    /// Storing such a chunk again writes it. What a shared tier misses is only counted.
+    /// Storing such a chunk again, or a hit on it, writes it. What a shared tier misses is only counted.
     pub async fn flush(&self) -> Result<()> {
         self.0.flush().await
     }
@@ -131,13 +115,13 @@ impl Manager {
     /// Changes the capacity of the tier with this name, for as long as the cache runs.
     ///
     /// A shrink evicts in the policy's order and gives the memory or the disk space back. It takes
-    /// no chunk that is leased or in use, and waits for those for as long as `patience`. After that
+    /// no chunk that is leased or in use, and waits for those for as long as `timeout`. After that
     /// the result says what is still held, and the rest is freed when it is let go.
     ///
     /// It fails, with nothing changed, for a shared or bypassed tier, a backend that cannot resize,
     /// a capacity that the machine lacks or that holds no chunk, and during another resize of it.
-    pub async fn resize(&self, tier: &str, capacity: u64, patience: Duration) -> Result<Resized> {
-        self.0.resize(tier, capacity, patience).await
+    pub async fn resize(&self, tier: &str, capacity: u64, timeout: Duration) -> Result<Resized> {
+        self.0.resize(tier, capacity, timeout).await
     }
 
     /// Reads every record but those of shared tiers, and drops those that fail the check.

@@ -5,5 +5,5 @@ mod manager;
 mod store;
 
 pub use lease::{Lease, Load};
-pub use manager::{Manager, Scope};
-pub use store::{Slot, Store, Wait};
+pub use manager::Manager;
+pub use store::Store;

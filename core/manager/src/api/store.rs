@@ -2,32 +2,9 @@
 
 use std::fmt;
 
-use kvrack_backend::{BufferMut, Result};
-use serde::{Deserialize, Serialize};
+use kvrack_backend::Result;
 
-use crate::service::Storing;
-
-/// What a store does when tiers are behind with their writes, or the pool is full.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Wait {
-    /// It waits, for each chunk at most as long as the longest timeout of a tier.
-    ForRoom,
-    /// It drops what has no room, and counts it. This is for engines.
-    Never,
-}
-
-/// The memory for one chunk, to be filled and then [committed](Store::commit).
-#[derive(Debug)]
-pub struct Slot {
-    /// The chunk's position in its chain.
-    pub index: usize,
-    /// What it holds at first is arbitrary.
-    pub buffer: BufferMut,
-    /// Tells whose it is.
-    pub(crate) store: u64,
-}
+use crate::{params::Slot, service::Storing};
 
 /// Stores a range of a chain, one chunk after another. Nothing is visible before its commit, so a
 /// store can be dropped at any point.

@@ -1,18 +1,17 @@
 //! Resolves a config against the backends and the machine. It creates nothing.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use kvrack_backend::{Description, Error, Factory, Result, Settings, Storage, did_you_mean};
+use kvrack_backend::{Error, Factory, Result, Settings, Storage, did_you_mean};
 use kvrack_loader::Plugin;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::{Builder, CheckedListener};
-use crate::{
-    config::{self, AuditConfig, Quotas, Source, TierConfig, WriteMode},
-    policy::{self, MakePolicy},
-    state::TierSet,
-};
+use kvrack_config::{self as config, AuditConfig, Source, TierConfig, WriteMode};
+use kvrack_index::TierSet;
+use kvrack_policy::{self as policy, MakePolicy};
+
+use super::{Builder, listeners::CheckedListener, plan::Plan};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -57,22 +56,6 @@ pub struct CheckedTier {
     pub audit: Option<AuditConfig>,
     /// Every option in effect, with secrets hidden. Without its plugin, none can be shown.
     pub options: Map<String, Value>,
-}
-
-/// A tier that is ready to be opened.
-pub(super) struct Plan {
-    pub(super) factory: Arc<dyn Factory>,
-    pub(super) settings: Settings,
-    pub(super) description: Description,
-    /// `u64::MAX` for a shared tier.
-    pub(super) capacity: u64,
-    pub(super) policy: MakePolicy,
-    pub(super) quotas: Option<Quotas>,
-    pub(super) shares: Option<(u64, BTreeMap<u32, u64>)>,
-    pub(super) write: WriteMode,
-    pub(super) ttl: Option<Duration>,
-    pub(super) lookup_timeout: Duration,
-    pub(super) audit: Option<AuditConfig>,
 }
 
 enum Found {

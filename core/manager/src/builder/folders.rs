@@ -9,7 +9,7 @@ use std::{
 use kvrack_backend::{Error, Result, Storage};
 use serde_json::Value;
 
-use super::check::Plan;
+use super::plan::Plan;
 
 /// A persistent backend owns what its `path` option names, so only the first tier would open.
 pub(super) fn refuse_shared(plans: &[Plan]) -> Result<()> {

@@ -8,11 +8,10 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use tokio::sync::oneshot;
 
-use super::{Builder, open::OPENING_TIME};
-use crate::{
-    config::{ListenerConfig, Source},
-    tier::within,
-};
+use super::{Builder, plan::OPENING_TIME};
+use kvrack_config::{ListenerConfig, Source};
+
+use crate::tier::within;
 
 /// One listener of a [`Checked`](super::Checked) config.
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -5,19 +5,19 @@ mod check;
 mod folders;
 mod listeners;
 mod open;
+mod plan;
 
 use std::sync::Arc;
 
 use kvrack_backend::{Error, EvictionPolicy, Factory, Listener};
+use kvrack_config::Config;
+use kvrack_policy::{self as policy, MakePolicy};
 
 pub use self::{
     check::{Checked, CheckedTier},
     listeners::CheckedListener,
 };
-use crate::{
-    Clock, Config,
-    policy::{self, MakePolicy},
-};
+use crate::{api::Manager, clock::Clock};
 
 /// A config, and the backends and hooks that it may name.
 #[must_use]
@@ -30,21 +30,26 @@ pub struct Builder {
     /// In a mutex only so that a builder can be shared between threads.
     listeners: kvrack_lock::Mutex<Vec<Box<dyn Listener>>>,
     clock: Option<Box<dyn Clock>>,
+    times_lock_in_cpu: bool,
 }
 
-impl Builder {
-    pub(crate) fn new(config: Config) -> Self {
+impl Manager {
+    /// Starts to put a manager together. It knows no backend until it is given some.
+    pub fn builder(config: Config) -> Builder {
         let (policies, listeners) = (policy::built_in(), Default::default());
-        Self {
+        Builder {
             config,
             factories: Vec::new(),
             aliases: Vec::new(),
             policies,
             listeners,
             clock: None,
+            times_lock_in_cpu: false,
         }
     }
+}
 
+impl Builder {
     /// Links a type of backend in, in place of any with the same name. Other types are looked for
     /// in the plugin folders.
     pub fn backend(mut self, factory: impl Factory) -> Self {
@@ -81,6 +86,12 @@ impl Builder {
     /// Gives the policies another clock than the time since the start.
     pub fn clock(self, clock: impl Clock) -> Self {
         Self { clock: Some(Box::new(clock)), ..self }
+    }
+
+    /// Has `Status::lock_holds` count CPU time, so that a thread that loses its core adds nothing.
+    #[doc(hidden)]
+    pub fn time_lock_in_cpu(self) -> Self {
+        Self { times_lock_in_cpu: true, ..self }
     }
 
     /// Names the config's file, and the variables that changed it, in front of an error.

@@ -3,28 +3,28 @@
 use std::{mem, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use kvrack_backend::{ErrorKind, Result, Settings, Storage};
+use kvrack_audit::Audit;
+use kvrack_backend::{ErrorKind, Result, Settings};
+use kvrack_index::{Index, SpaceOptions, TierSet};
 use kvrack_memory::{Pool, PoolOptions};
-use tokio::{runtime::Handle, time::Instant};
+use tokio::runtime::Handle;
 
-use super::{Builder, check::Plan};
-use crate::{
-    Manager,
-    audit::Audit,
-    clock::SinceStart,
-    embedded::{Embedded, close_backends},
-    hub::Hub,
-    marks::Marks,
-    service,
-    state::{Events, Index, Shares, Shelf, State},
-    tier::{
-        Segments, Tier, blocking, follow_drops, follow_retirements, follow_ttl, log_bypass,
-        recover, run_writer, within,
-    },
+use super::{
+    Builder,
+    plan::{OPENING_TIME, Plan},
 };
-
-/// Opening may have a large index to read, so it gets more time than a tier's other calls.
-pub(super) const OPENING_TIME: Duration = Duration::from_secs(300);
+use crate::{
+    api::Manager,
+    embedded::{Embedded, close_backends},
+    events::Events,
+    hub::Hub,
+    io::{follow_drops, follow_expiry, follow_retirements, recover, run_writer},
+    lock::StateLock,
+    marks::Marks,
+    outage, service,
+    state::State,
+    tier::{Access, Segments, Tier, blocking, within},
+};
 
 impl Builder {
     /// Opens every tier, and returns once what they hold can be looked up.
@@ -58,7 +58,7 @@ impl Builder {
         probe.await.map_err(|error| self.blame(error))
     }
 
-    async fn start(&mut self, patience: Duration) -> Result<Manager> {
+    async fn start(&mut self, scan_time: Duration) -> Result<Manager> {
         let (plans, capacity) = self.plan()?;
         let listeners = self.open_listeners().await?;
         self.listeners.get_mut().extend(listeners);
@@ -71,35 +71,40 @@ impl Builder {
         tiers.iter().flat_map(notices).for_each(|notice| tracing::warn!("{notice}"));
 
         let mark_files: Vec<_> = (tiers.iter().zip(&plans))
-            .filter(|(tier, _)| tier.info.storage == Storage::Persistent)
+            .filter(|(tier, _)| tier.is_persistent())
             .map(|(tier, plan)| Marks::file(&self.config.state_dir, &store_name(tier, plan)))
             .collect();
-        let state = Marks::load(&mark_files).and_then(|marks| self.state(&tiers, &plans, marks));
-        let state = or_close(state, &tiers).await?;
-        let hub = Arc::new(Hub::new(pool, self.config.pool.staging, state, mark_files));
+        let marks = or_close(Marks::load(&mark_files), &tiers).await?;
+        let (events, names) =
+            (Events::default(), || tiers.iter().map(|it| it.name.clone()).collect());
+        let index = Index::new(tiers.iter().zip(&plans).map(|(tier, plan)| space(tier, plan)));
+        let state = State::new(index, tiers.clone(), marks, events.clone());
+        let listeners = mem::take(self.listeners.get_mut()).into_iter();
+        let listeners = listeners.map(|listener| events.listen(listener, names())).collect();
+        let listeners = or_close(listeners, &tiers).await?;
+        let state = StateLock::new(state, self.clock.take(), self.times_lock_in_cpu);
+        let hub = Arc::new(Hub::new(pool, self.config.pool.staging, tiers, state, mark_files));
         tokio::spawn(follow_retirements(hub.clone()));
-        let manager = service::manager(Embedded::new(hub.clone()));
+        let manager = service::manager(Embedded::new(hub.clone(), listeners));
         let scans =
             join_all(hub.all_tiers().iter().map(|tier| tokio::spawn(bring_up(hub.clone(), tier))));
-        let scans = tokio::time::timeout(patience, scans).await.unwrap_or_default();
+        let scans = tokio::time::timeout(scan_time, scans).await.unwrap_or_default();
         if let Some(refusal) = scans.into_iter().flatten().find_map(Result::err) {
             let _ = manager.close().await;
             return Err(refusal);
         }
         Ok(manager)
     }
+}
 
-    fn state(&mut self, tiers: &Arc<[Tier]>, plans: &[Plan], marks: Marks) -> Result<State> {
-        let mut events = Events::default();
-        mem::take(self.listeners.get_mut())
-            .into_iter()
-            .try_for_each(|listener| events.add(listener))?;
-        let shelves = (tiers.iter().zip(plans)).map(|(tier, plan)| {
-            let shares = plan.shares.clone().map(|shares| Shares::new(shares, plan.capacity));
-            Shelf::new(tier, (plan.policy)(), shares)
-        });
-        let clock = self.clock.take().unwrap_or_else(|| Box::new(SinceStart(Instant::now())));
-        Ok(State::new(Index::new(shelves.collect(), clock), tiers.clone(), marks, events))
+fn space(tier: &Tier, plan: &Plan) -> SpaceOptions {
+    SpaceOptions {
+        policy: (plan.policy)(),
+        footprint: tier.info.footprint,
+        capacity: plan.capacity,
+        quotas: plan.shares.clone(),
+        ttl: tier.ttl,
+        is_listed: tier.can_be_listed(),
     }
 }
 
@@ -145,6 +150,7 @@ async fn open_tier(plan: &Plan) -> Result<Tier> {
         timeout,
         lookup_timeout: plan.lookup_timeout,
         read_only,
+        runtime: Handle::current(),
     })
 }
 
@@ -162,25 +168,26 @@ async fn bring_up(hub: Arc<Hub>, tier: usize) -> Result<()> {
     let is_untidy = {
         let mut state = hub.state.lock();
         match &scan {
-            Ok(()) => state.ready.insert(tier),
+            Ok(()) => outage::heal(&mut state, tier, Access::Scan),
             Err(error) => {
-                state.note_error(tier, error);
-                state.bypass(tier, error);
+                outage::note_error(&mut state, tier, error);
+                outage::warn(&mut state, tier);
             }
         }
-        !state.lanes[tier].queue.is_idle()
+        !state.traffic[tier].queue.is_idle()
     };
-    log_bypass(&hub, tier);
-    tokio::spawn(run_writer(hub.clone(), tier));
+    if !hub.tiers[tier].is_ram() {
+        tokio::spawn(run_writer(hub.clone(), tier));
+    }
     // What is known of a shared tier expires anyway.
     if hub.tiers[tier].info.drops_records && !hub.tiers[tier].is_shared() {
         tokio::spawn(follow_drops(hub.clone(), tier));
     }
-    if hub.tiers[tier].ttl.is_some() {
-        tokio::spawn(follow_ttl(hub.clone(), tier));
+    if hub.tiers[tier].ttl.is_some() || hub.tiers[tier].is_shared() {
+        tokio::spawn(follow_expiry(hub.clone(), tier));
     }
     if is_untidy {
-        hub.settle([tier].into_iter().collect()).await;
+        hub.settle(TierSet::only(tier)).await;
     }
     match scan {
         Err(error) if error.kind() == ErrorKind::Incompatible => Err(hub.tiers[tier].blame(error)),

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_backend::{Error, ErrorKind, Reason, Result};
+use kvrack_chunk::{Owner, Target, shared_filter};
 
 use crate::{
-    Scope,
-    chunk::Target,
     hub::Hub,
-    identity::{Owner, shared_filter},
-    state::STRIDE,
-    tier::{blocking, within},
+    params::Scope,
+    tier::{self, blocking, within},
 };
 
 pub(super) async fn clear(hub: &Arc<Hub>, scope: &Scope, shared: bool) -> Result<()> {
@@ -25,7 +23,7 @@ pub(super) async fn clear(hub: &Arc<Hub>, scope: &Scope, shared: bool) -> Result
         Scope::Tenant(_) => tracing::info!(shared, "clearing a tenant's chunks"),
     }
     let mut outcome = clear_here(hub, target).await;
-    if shared && !hub.state.lock().closed {
+    if shared && !hub.state.lock().is_closed {
         // Loads may fetch records while they are being removed, and copy them to faster tiers. So the
         // slowest goes first, and a clear here follows each.
         let writable = |tier: &usize| hub.tiers[*tier].is_shared() && !hub.tiers[*tier].read_only;
@@ -39,22 +37,46 @@ pub(super) async fn clear(hub: &Arc<Hub>, scope: &Scope, shared: bool) -> Result
 }
 
 async fn clear_here(hub: &Arc<Hub>, target: Target) -> Result<()> {
-    thin_out(hub, target).await?;
-    hub.state.lock().clear(target)?;
-    let saved = within(hub.patience(), save_marks(hub.clone())).await.result;
+    let clearing = Clearing::begin(hub, target)?;
+    let removals = hub.walk(|state, id| {
+        let entries = state.index.entries();
+        let holders = target.takes(entries.owner(id.chunk)?).then(|| entries.rank(id).holders())?;
+        holders.iter().for_each(|tier| state.remove(tier, id, Reason::Cleared));
+        Some(())
+    });
+    for _ in removals {
+        tokio::task::yield_now().await;
+    }
+    {
+        let mut state = hub.state.lock();
+        state.check_open()?;
+        let stamp = state.stamps.next();
+        state.marks.add(target, stamp);
+    }
+    drop(clearing);
+    let saved = within(hub.longest_timeout(), save_marks(hub.clone())).await.result;
     hub.settle(hub.all_tiers()).await;
     saved.map_err(|error| error.context("recording the clear in state_dir"))
 }
 
-/// Takes chunks out a stride at a time, and leaves just one for the hold of the lock in which the
-/// clear takes effect. It cannot follow the mark, or a load could give a cleared chunk a new stamp.
-async fn thin_out(hub: &Hub, target: Target) -> Result<()> {
-    let (stride, end) = (STRIDE as u32, hub.state.lock().index.end());
-    for first in (stride..end).step_by(STRIDE) {
-        hub.state.lock().discard_among(target, first..first + stride)?;
-        tokio::task::yield_now().await;
+/// While it lives, no chunk of its target enters a tier or is loaded. So the index can be walked in
+/// batches. The mark cannot come first, or a load could give a cleared chunk a new stamp.
+struct Clearing<'a>(&'a Hub, Target);
+
+impl<'a> Clearing<'a> {
+    fn begin(hub: &'a Hub, target: Target) -> Result<Self> {
+        let mut state = hub.state.lock();
+        state.check_open()?;
+        state.marks.under_way.push(target);
+        Ok(Self(hub, target))
     }
-    Ok(())
+}
+
+impl Drop for Clearing<'_> {
+    fn drop(&mut self) {
+        let under_way = &mut self.0.state.lock().marks.under_way;
+        under_way.iter().position(|it| *it == self.1).map(|at| under_way.swap_remove(at));
+    }
 }
 
 async fn save_marks(hub: Arc<Hub>) -> Result<()> {
@@ -67,10 +89,10 @@ async fn purge(hub: &Hub, tier: usize, target: Target) -> Result<()> {
     let is_writing = {
         let state = hub.state.lock();
         // Nothing has waited for the calls of a tier that is bypassed.
-        let queue = &state.lanes[tier].queue;
-        queue.has_stuck_keys() || (!state.ready.contains(tier) && queue.bytes() > 0)
+        let queue = &state.traffic[tier].queue;
+        queue.has_stuck_keys() || (!state.writable().contains(tier) && queue.bytes() > 0)
     };
-    hub.tiers[tier].purge(shared_filter(target)).await?;
+    tier::purge(&hub.tiers[tier], shared_filter(target)).await?;
     match is_writing {
         true => Err(Error::new(
             ErrorKind::Timeout,

@@ -2,14 +2,14 @@
 
 use std::{mem, sync::Arc, thread, time::Duration};
 
-use kvrack_backend::Result;
+use kvrack_backend::{Change, Result};
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
 use crate::{
+    events::{Events, Holding, Position},
     hub::Hub,
-    state::{Entry, Holding, name_of},
-    tier::blocking,
+    tier::{blocking, name_of},
 };
 
 /// The most notices in one batch.
@@ -55,25 +55,24 @@ pub struct Placement {
     pub bytes: u32,
 }
 
-/// A follower's place in the journal.
+/// A follower's place among the events.
 pub struct Feed {
     pub(super) hub: Arc<Hub>,
+    events: Events,
     /// Whether it begins with a snapshot, and has a new one after each loss.
     wants_snapshots: bool,
-    /// The number of the last change that is accounted for, unless the first snapshot is yet to come.
-    sequence: Option<u64>,
+    /// How far all is accounted for, unless the first snapshot is yet to come.
+    position: Option<Position>,
     /// What is left of a snapshot.
     unsent: Vec<Holding>,
 }
 
 impl Feed {
     pub(super) fn new(hub: Arc<Hub>, wants_snapshots: bool) -> Self {
-        let sequence = {
-            let journal = &mut hub.state.lock().journal;
-            journal.join();
-            (!wants_snapshots).then(|| journal.sequence())
-        };
-        Self { hub, wants_snapshots, sequence, unsent: Vec::new() }
+        let events = hub.state.lock().events.clone();
+        events.join();
+        let position = (!wants_snapshots).then(|| events.end());
+        Self { hub, events, wants_snapshots, position, unsent: Vec::new() }
     }
 
     /// Waits until there is something to tell. Dropping the future loses nothing.
@@ -81,42 +80,36 @@ impl Feed {
         if !self.unsent.is_empty() {
             return Ok(self.next_of_snapshot());
         }
-        while let Some(last) = self.sequence
-            && let Some(changes) = self.changes_after(last)
+        while let Some(position) = &mut self.position
+            && let first = position.changes + 1
+            && let Some(changes) = self.events.changes(position)
         {
             if !changes.is_empty() {
-                self.sequence = Some(last + changes.len() as u64);
-                return Ok((last + 1..).zip(changes).map(|it| self.describe(it)).collect());
+                return Ok((first..).zip(changes).map(|it| self.describe(it)).collect());
             }
             tokio::time::sleep(POLL).await;
         }
         self.start_over().await
     }
 
-    fn changes_after(&self, sequence: u64) -> Option<Vec<Entry>> {
-        Some(self.hub.state.lock().journal.after(sequence)?.take(BATCH).collect())
-    }
-
     /// Skips to the present.
     async fn start_over(&mut self) -> Result<Vec<Notice>> {
-        let sequence = match self.wants_snapshots {
-            true => self.take_snapshot().await?,
-            false => self.hub.state.lock().journal.sequence(),
-        };
-        let last = self.sequence.replace(sequence);
-        let lost = last.map(|last| Notice::Lost { sequence, count: sequence - last });
+        let now =
+            if self.wants_snapshots { self.take_snapshot().await? } else { self.events.end() };
+        let (sequence, last) = (now.changes, self.position.replace(now));
+        let lost = last.map(|last| Notice::Lost { sequence, count: sequence - last.changes });
         let snapshot = Notice::Snapshot { sequence, chunks: self.unsent.len() };
         Ok(lost.into_iter().chain(self.wants_snapshots.then_some(snapshot)).collect())
     }
 
-    async fn take_snapshot(&mut self) -> Result<u64> {
+    async fn take_snapshot(&mut self) -> Result<Position> {
         loop {
             let hub = self.hub.clone();
             if let Some(snapshot) =
                 blocking(move || Snapshot::take(&hub, thread::yield_now)).await?
             {
                 self.unsent = snapshot.holdings;
-                return Ok(snapshot.sequence);
+                return Ok(snapshot.position);
             }
         }
     }
@@ -129,11 +122,13 @@ impl Feed {
         batch.into_iter().map(|holding| Notice::Held(self.place(holding))).collect()
     }
 
-    fn describe(&self, (sequence, (holding, removal)): (u64, Entry)) -> Notice {
+    fn describe(&self, (sequence, (change, holding)): (u64, (Change, Holding))) -> Notice {
         let chunk = self.place(holding);
-        match removal {
-            None => Notice::Stored { sequence, chunk },
-            Some(reason) => Notice::Removed { sequence, chunk, reason: name_of(reason).into() },
+        match change {
+            Change::Removed(reason) => {
+                Notice::Removed { sequence, chunk, reason: name_of(reason).into() }
+            }
+            _ => Notice::Stored { sequence, chunk },
         }
     }
 
@@ -145,6 +140,6 @@ impl Feed {
 
 impl Drop for Feed {
     fn drop(&mut self) {
-        self.hub.state.lock().journal.leave();
+        self.events.leave();
     }
 }

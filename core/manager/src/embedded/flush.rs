@@ -2,40 +2,40 @@
 
 use std::sync::Arc;
 
-use kvrack_backend::{Error, ErrorKind, Result, Storage};
+use futures_util::future::join_all;
+use kvrack_backend::{Error, ErrorKind, Key, Result};
+use kvrack_collections::KeyMap;
+use kvrack_index::TierSet;
+use tokio::{sync::oneshot, time::timeout};
 
-use super::hand_down;
-use crate::{
-    hub::{Hub, closed},
-    state::State,
-    tier::Tier,
-};
+use crate::{hub::Hub, io::most_useful_first, state::State, tier::Tier};
 
 pub(super) fn flush<'a>(
     hub: &'a Hub,
     state: &mut State,
 ) -> impl Future<Output = Result<()>> + use<'a> {
-    // Taken now, so that two flushes at once both hear of a loss, and a later drop is left to a
-    // later flush.
-    let before: Vec<_> =
-        state.lanes.iter().map(|lane| (lane.reported_losses, lane.totals.dropped_writes)).collect();
-    let (flushes, was_closed) = (hub.queue_flushes(state, hub.all_tiers()), state.closed);
+    // Taken now, so that two flushes at once both hear of a loss, and a chunk that is dropped as it
+    // is stored later is left to a later flush.
+    let counters = state.traffic.iter().map(|traffic| &traffic.counters);
+    let before: Vec<_> = counters
+        .map(|it| (it.reported_losses, it.totals.dropped_writes - it.cancelled_debts))
+        .collect();
+    let (flushes, mut outcome) =
+        (hub.queue_flushes(state, hub.all_tiers(), true), state.check_open());
     async move {
-        let mut outcome = if was_closed { Err(closed()) } else { Ok(()) };
         for (number, result) in flushes.await {
-            let (tier, lane) = (&hub.tiers[number], &mut hub.state.lock().lanes[number]);
-            let (reported, dropped) = before[number];
-            let losses = dropped + lane.totals.failed_writes;
-            lane.reported_losses = lane.reported_losses.max(losses);
+            let (mut state, (reported, dropped)) = (hub.state.lock(), before[number]);
+            let (tier, counters) = (&hub.tiers[number], &mut state.traffic[number].counters);
+            let losses = dropped + counters.cancelled_debts + counters.totals.failed_writes;
+            counters.reported_losses = counters.reported_losses.max(losses);
+            let why = counters.totals.last_error.as_deref().unwrap_or("it had no room for them");
             let complete = match losses - reported {
                 0 => Ok(()),
                 lost => {
-                    let why =
-                        lane.totals.last_error.as_deref().unwrap_or("it had no room for them");
                     Err(Error::new(ErrorKind::Io, format!("{lost} chunks were not written: {why}")))
                 }
             };
-            if tier.info.storage == Storage::Persistent {
+            if tier.is_persistent() {
                 outcome = outcome.and(result.and(complete).map_err(|error| tier.blame(error)));
             }
         }
@@ -43,8 +43,22 @@ pub(super) fn flush<'a>(
     }
 }
 
-pub(super) async fn close(hub: Arc<Hub>) -> Result<()> {
-    hand_down::before_closing(&hub).await;
+/// `listeners` resolve as each ends.
+pub(super) async fn close(hub: Arc<Hub>, listeners: Vec<oneshot::Receiver<()>>) -> Result<()> {
+    for from in hub.tiers_where(Tier::is_ram).iter() {
+        let below = hub.state.lock().demotion_chain(from).iter().last();
+        let Some(to) =
+            below.filter(|to| hub.tiers[*to].is_persistent() || hub.tiers[*to].is_shared())
+        else {
+            continue;
+        };
+        let Tier { name, timeout: limit, .. } = &hub.tiers[to];
+        if timeout(*limit, demote_all(&hub, from, to)).await.is_err() {
+            tracing::warn!(
+                "tier {name:?} did not get all that RAM held within {limit:?}; raise its timeout to keep more"
+            );
+        }
+    }
     let flushed = {
         let mut state = hub.state.lock();
         let flushed = flush(&hub, &mut state);
@@ -52,20 +66,49 @@ pub(super) async fn close(hub: Arc<Hub>) -> Result<()> {
         flushed
     };
     let outcome = flushed.await.and(close_backends(&hub.tiers).await);
-    let listeners = hub.state.lock().events.close();
-    let _ = tokio::time::timeout(hub.patience(), listeners).await;
+    hub.state.lock().events.close();
+    let _ = timeout(hub.longest_timeout(), join_all(listeners)).await;
     outcome
+}
+
+/// Gives a tier that writes on eviction what only RAM has. The latest prompts go first, each from
+/// its head, so that any cut leaves prefixes.
+async fn demote_all(hub: &Hub, from: usize, to: usize) -> Option<()> {
+    let mut cached = KeyMap::default();
+    for meta in hub.walk(|state, id| state.cached_in(from, id).map(|it| it.meta.clone())).flatten()
+    {
+        cached.insert(*meta.key.as_bytes(), meta);
+    }
+    let footprint = hub.tiers[to].info.footprint;
+    let mut room = hub.tiers[to].capacity().saturating_sub(footprint.fixed);
+    let ordered = most_useful_first(&cached).into_iter().filter_map(|id| cached.at(id));
+    for (key, meta) in ordered.filter(|(_, meta)| hub.tiers[to].fits(meta.len)) {
+        room = room.checked_sub(footprint.of(meta.len))?;
+        loop {
+            let progress = hub.progress.notified();
+            {
+                let (mut state, key) = (hub.state.lock(), Key::new(*key));
+                if !state.writable().contains(to) {
+                    return None;
+                } else if state.open_for(&key, meta.len).contains(to) {
+                    let chunk =
+                        state.index.entries().find(&key).and_then(|id| state.cached_in(from, id));
+                    chunk.inspect(|chunk| state.put(chunk, TierSet::only(to), hub.all_tiers()));
+                    break;
+                }
+            }
+            progress.await;
+        }
+    }
+    Some(())
 }
 
 /// Closes all of them, and gives the first error.
 pub(crate) async fn close_backends(tiers: &[Tier]) -> Result<()> {
-    let close = async |tier: &Tier| {
-        let closed = tier.call(|backend| async move { backend.close().await }).await;
-        closed.result.map_err(|error| tier.blame(error))
-    };
     let mut outcome = Ok(());
     for tier in tiers {
-        outcome = outcome.and(close(tier).await);
+        let closed = tier.call(|backend| async move { backend.close().await }).await;
+        outcome = outcome.and(closed.result.map_err(|error| tier.blame(error)));
     }
     outcome
 }

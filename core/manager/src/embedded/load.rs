@@ -2,27 +2,40 @@
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
-use kvrack_backend::{Buffer, BufferMut, Change, Key, Read, Reason, async_trait};
+use kvrack_backend::{Buffer, BufferMut, Change, Key, Location, Reason, async_trait};
+use kvrack_chunk::{Chain, Chunk, Staging, Stamp};
+use kvrack_config::WriteMode;
+use kvrack_index::{RankState, TierSet};
 use tokio::time::timeout;
 
-use super::{
-    lease::Request,
-    room::{self, Need},
-};
 use crate::{
-    chunk::Chunk,
-    service::{Loading, Staging},
-    state::{State, TierSet},
-    tier::{Batch, CALL_BYTES, Flight},
+    expiry,
+    hub::Hub,
+    io::{self, Need, ReadBatch},
+    placement::Cause,
+    service::Loading,
+    state::State,
+    tier::{CALL_BYTES, PendingRead, Tier},
 };
 
 /// The most chunks in the window, which bounds one hold of the lock.
 const MAX_AHEAD: usize = 512;
 
+/// What was asked for, and when.
+#[derive(Clone)]
+pub(super) struct Request {
+    pub(super) hub: Arc<Hub>,
+    pub(super) chain: Chain,
+    /// A clear after this voids it. A chunk that it copies from memory to a tier has this stamp.
+    pub(super) stamp: Stamp,
+    /// What each chunk that is loaded adds to the count of loaded tokens.
+    pub(super) counted_tokens: u64,
+}
+
 /// Where a chunk in the window comes from.
 enum Source {
     Memory { tier: usize, payload: Buffer },
-    Flight(Arc<Flight>),
+    Read(Arc<PendingRead>),
 }
 
 /// Why the window cannot take the next chunk.
@@ -35,7 +48,7 @@ enum Obstacle {
     OnDevice,
 }
 
-pub(super) struct Load {
+pub(super) struct ChainLoad {
     request: Request,
     /// The chunks that have not been given out. The first of them are in the window.
     rest: Range<usize>,
@@ -43,21 +56,25 @@ pub(super) struct Load {
     window_bytes: u64,
     /// The tiers that have failed to give the first chunk of `rest`.
     failed: TierSet,
-    /// The tiers that have turned a chunk away, and so have no use for those after it.
-    full: TierSet,
     staging: Option<Arc<dyn Staging>>,
     /// The tiers whose records it takes in place. There are none unless it borrows.
     lenders: TierSet,
 }
 
 #[async_trait]
-impl Loading for Load {
+impl Loading for ChainLoad {
     async fn next(&mut self) -> Option<Buffer> {
         let payload = self.fetch_first().await;
         if payload.is_none() && !self.rest.is_empty() {
-            // They are about to be computed and stored, which a stale entry would prevent.
+            // The rest is about to be computed and stored. A shared tier may have lost that too,
+            // and would not get it if the index went on saying otherwise.
             let Request { hub, chain, .. } = &self.request;
-            hub.state.lock().doubt(&chain.keys()[self.rest.start..]);
+            for tier in hub.tiers_where(Tier::is_shared).iter() {
+                let mut state = hub.state.lock();
+                chain.keys()[self.rest.start..]
+                    .iter()
+                    .for_each(|key| expiry::mark_stale(&mut state, tier, key));
+            }
             self.rest.start = self.rest.end;
             self.empty_window();
         }
@@ -66,14 +83,13 @@ impl Loading for Load {
 
     fn try_next(&mut self) -> Option<Buffer> {
         self.fill_window(None);
-        let (tier, chunk) = self.arrived()?;
-        self.deliver(tier, &chunk)
+        self.deliver()
     }
 
     async fn next_ahead(&mut self, _in_flight: usize) -> Option<Buffer> {
         self.fill_window(None);
-        if let (Source::Flight(flight), _) = self.window.front()? {
-            flight.chunk.wait().await;
+        if let (Source::Read(read), _) = self.window.front()? {
+            read.chunk.wait().await;
         }
         self.try_next()
     }
@@ -83,30 +99,10 @@ impl Loading for Load {
     }
 }
 
-impl Load {
+impl ChainLoad {
     pub(super) fn new(request: Request, rest: Range<usize>, lenders: TierSet) -> Self {
-        let (failed, full) = (TierSet::NONE, TierSet::NONE);
-        Self {
-            request,
-            rest,
-            window: VecDeque::new(),
-            window_bytes: 0,
-            failed,
-            full,
-            staging: None,
-            lenders,
-        }
-    }
-
-    /// The first chunk of the window and its tier, if it is there and sound.
-    fn arrived(&self) -> Option<(usize, Arc<Chunk>)> {
-        match &self.window.front()?.0 {
-            Source::Flight(flight) => Some((flight.tier, flight.chunk.get()?.clone()?)),
-            Source::Memory { tier, payload } => {
-                let Request { chain, stamp, .. } = &self.request;
-                Some((*tier, Chunk::new(chain, self.rest.start, *stamp, payload.clone(), None)))
-            }
-        }
+        let (window, window_bytes, failed, staging) = Default::default();
+        Self { request, rest, window, window_bytes, failed, staging, lenders }
     }
 
     async fn fetch_first(&mut self) -> Option<Buffer> {
@@ -118,22 +114,21 @@ impl Load {
                 match obstacle? {
                     // Only the first chunk waits for memory, so loads cannot starve one another.
                     Obstacle::NoBuffer(len) => {
-                        spare = Some(room::reserve(&hub, len, Need::Load).await?)
+                        spare = Some(io::reserve(&hub, len, Need::Load).await?)
                     }
-                    Obstacle::OnDevice => timeout(hub.patience(), progress).await.ok()?,
+                    Obstacle::OnDevice => timeout(hub.longest_timeout(), progress).await.ok()?,
                     Obstacle::Gone => return None,
                 }
                 continue;
             };
-            if let Source::Flight(flight) = source
-                && flight.chunk.wait().await.is_none()
+            if let Source::Read(read) = source
+                && read.chunk.wait().await.is_none()
             {
-                self.failed.insert(flight.tier);
+                self.failed.insert(read.tier);
                 self.empty_window();
                 continue;
             }
-            let (tier, chunk) = self.arrived()?;
-            return self.deliver(tier, &chunk);
+            return self.deliver();
         }
         None
     }
@@ -153,16 +148,16 @@ impl Load {
         if is_full || unplanned.is_empty() {
             return None;
         }
-        let (mut state, mut batch) = (hub.state.lock(), Batch::new(hub));
-        state.drop_all_overdue();
+        let (mut state, mut batch) = (hub.state.lock(), ReadBatch::new(hub));
         for key in &self.request.chain.keys()[unplanned] {
             if self.window_bytes >= hub.window || self.window.len() >= MAX_AHEAD {
                 break;
             }
-            match self.locate(&mut state, *key, &mut spare, &mut batch) {
-                Ok((source, len)) => {
-                    self.window_bytes += len as u64;
-                    self.window.push_back((source, len));
+            let rank = state.index.entries().get(key);
+            match self.locate(&mut state, *key, rank, &mut spare, &mut batch) {
+                Ok(source) => {
+                    self.window_bytes += rank.bytes() as u64;
+                    self.window.push_back((source, rank.bytes()));
                 }
                 Err(obstacle) => return Some(obstacle),
             }
@@ -175,45 +170,42 @@ impl Load {
         &self,
         state: &mut State,
         key: Key,
+        rank: RankState,
         spare: &mut Option<BufferMut>,
-        batch: &mut Batch<'_>,
-    ) -> Result<(Source, usize), Obstacle> {
-        let (hub, is_first) = (&self.request.hub, self.window.is_empty());
+        batch: &mut ReadBatch<'_>,
+    ) -> Result<Source, Obstacle> {
+        let (hub, is_first, len) = (&self.request.hub, self.window.is_empty(), rank.bytes());
         let failed = if is_first { self.failed } else { TierSet::NONE };
-        let (holders, len) = state.index.find(&key).ok_or(Obstacle::Gone)?;
-        let usable = (holders & state.ready) - failed;
+        let usable = (rank.holders() & state.readable()) - failed;
         // A loan needs no copy, so it comes before even a faster tier.
         for tier in (usable & self.lenders).iter().chain((usable - self.lenders).iter()) {
-            if let Some(chunk) = state.unwritten(&key) {
-                let source = Source::Memory { tier, payload: chunk.payload.clone() };
-                return if chunk.is_on_device() {
-                    Err(Obstacle::OnDevice)
-                } else {
-                    Ok((source, len))
-                };
-            }
-            if hub.tiers[tier].keeps_pool_buffers() {
+            if hub.tiers[tier].is_ram() {
                 match hub.tiers[tier].backend.peek(&key) {
-                    Some(payload) => return Ok((Source::Memory { tier, payload }, len)),
-                    None => state.discard(tier, key, Reason::Missing),
-                };
+                    Some(payload) => return Ok(Source::Memory { tier, payload }),
+                    None => state.discard(tier, &key, Reason::Missing),
+                }
                 continue;
             }
-            let can_join = |flight: &&Arc<Flight>| match (&flight.staging, &self.staging) {
+            if let Some(chunk) = state.unwritten(&key) {
+                let source = Source::Memory { tier, payload: chunk.payload.clone() };
+                return if chunk.is_on_device() { Err(Obstacle::OnDevice) } else { Ok(source) };
+            }
+            let can_join = |read: &&Arc<PendingRead>| match (&read.staging, &self.staging) {
                 (Some(theirs), ours) => ours.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, theirs)),
-                (None, _) => !flight.is_loan || self.lenders.contains(tier),
+                (None, _) => !read.is_loan || self.lenders.contains(tier),
             };
-            if let Some(flight) = state.lanes[tier].flights.get(&key).filter(can_join) {
-                return Ok((Source::Flight(flight.clone()), len));
+            if let Some(read) = state.traffic[tier].reads.pending.get(&key).filter(can_join) {
+                return Ok(Source::Read(read.clone()));
             }
             if self.lenders.contains(tier) {
-                return Ok((Source::Flight(batch.borrow(state, tier, key, len)), len));
+                return Ok(Source::Read(batch.add(state, tier, key, None, None)));
             }
-            let may_read = is_first || state.lanes[tier].reading < hub.window;
-            let staging = self
-                .staging
-                .as_ref()
-                .filter(|_| may_read && self.is_direct(state, tier, &key, len));
+            let may_read = is_first || state.traffic[tier].reads.bytes < hub.window;
+            let staging = self.staging.as_ref().filter(|_| {
+                may_read
+                    && hub.tiers[tier].info.takes_device_buffers
+                    && !state.promoted_to(tier, rank).meets(state.writable())
+            });
             let (into, staging) = match staging.and_then(|staging| staging.reserve(len)) {
                 Some(into) => (Some(into), staging.cloned()),
                 // Staging comes back as the chunks before this one are used.
@@ -224,69 +216,60 @@ impl Load {
                 }
             };
             let into = into.ok_or(Obstacle::NoBuffer(len))?;
-            let flight = batch.read(state, tier, Read { key, into }, staging);
-            return Ok((Source::Flight(flight), len));
+            return Ok(Source::Read(batch.add(state, tier, key, Some(into), staging)));
         }
         Err(Obstacle::Gone)
     }
 
-    /// Whether a read can pass the pool by: no other tier would take the chunk from there.
-    fn is_direct(&self, state: &State, tier: usize, key: &Key, len: usize) -> bool {
-        let tiers = &self.request.hub.tiers;
-        let takers = || self.faster(state, tier) | (self.slower(state, tier, key) & state.ready);
-        tiers[tier].info.takes_device_buffers && takers().iter().all(|it| !tiers[it].fits(len))
-    }
-
-    fn faster(&self, state: &State, than: usize) -> TierSet {
-        (TierSet::above(than) & state.ready) - self.full
-    }
-
-    fn slower(&self, state: &State, than: usize, key: &Key) -> TierSet {
-        state.awaiting_reuse(than, key) - self.full
-    }
-
-    /// Offers a chunk to the faster tiers, and to the slower ones that write on reuse. Doing that on
-    /// delivery, in the chain's order, lets each of them see a parent before its child. Gives those
-    /// that turned it away.
-    fn spread(&self, state: &mut State, from: usize, chunk: &Arc<Chunk>) -> TierSet {
-        let (faster, slower) =
-            (self.faster(state, from), self.slower(state, from, &chunk.meta.key));
-        if (faster | slower).is_empty() || chunk.is_on_device() {
-            return TierSet::NONE;
-        }
-        let open = state.uncongested(chunk.meta.len);
-        // A promotion is not worth the loss of a chunk that could not be handed down.
-        let is_able = |tier: &usize| {
-            state.can_take(*tier, &chunk.meta)
-                && ((state.heirs(*tier) & state.ready) - open).is_empty()
+    /// Gives out the first chunk of the window if it is there and sound, and counts the hit.
+    fn deliver(&mut self) -> Option<Buffer> {
+        let Request { hub, chain, stamp, counted_tokens } = &self.request;
+        let (from, payload, read) = match &self.window.front()?.0 {
+            Source::Memory { tier, payload } => (*tier, payload.clone(), None),
+            Source::Read(read) => {
+                let chunk = read.chunk.get()?.clone()?;
+                (read.tier, chunk.payload.clone(), Some(chunk))
+            }
         };
-        let able = (faster & open).iter().filter(is_able).collect();
-        let takers = (able & state.offered(able, |_| true)) | slower;
-        takers.iter().filter(|tier| state.offer(*tier, chunk, open) == Some(false)).collect()
-    }
-
-    /// Counts the hit, and gives the chunk out.
-    fn deliver(&mut self, from: usize, chunk: &Arc<Chunk>) -> Option<Buffer> {
-        let (hub, key, len) = (&self.request.hub, chunk.meta.key, chunk.meta.len);
+        let (key, len) = (chain.keys()[self.rest.start], payload.len());
+        let is_on_device = payload.location() != Location::Host;
         let mut state = hub.state.lock();
-        if state.closed
-            || state.marks.voids(self.request.chain.namespace().owner, self.request.stamp)
-        {
+        if state.is_void(chain.namespace().owner, *stamp) {
             return None;
         }
-        state.totals.loaded_tokens =
-            state.totals.loaded_tokens.saturating_add(self.request.counted_tokens);
-        state.lanes[from].totals.hit_chunks += 1;
-        state.lanes[from].totals.hit_bytes += len as u64;
+        state.totals.loaded_tokens = state.totals.loaded_tokens.saturating_add(*counted_tokens);
+        let totals = &mut state.traffic[from].counters.totals;
+        totals.hit_chunks += 1;
+        totals.hit_bytes += len as u64;
+        totals.direct_chunks += u64::from(is_on_device);
         state.emit(Change::Hit, from, key, len);
-        state.lanes[from].totals.direct_chunks += u64::from(chunk.is_on_device());
-        if !self.lenders.contains(from) {
-            self.full = self.full | self.spread(&mut state, from, chunk);
+        // Doing this on delivery, in the chain's order, lets each tier see a parent before its child.
+        if hub.tiers.len() > 1 && !self.lenders.contains(from) && !is_on_device {
+            let wanted = state.wanted(Cause::Load { from }, state.index.entries().get(&key), len);
+            if !wanted.is_empty() {
+                let in_memory =
+                    || Chunk::new(chain, self.rest.start, *stamp, payload.clone(), None);
+                promote(hub, &mut state, &read.unwrap_or_else(in_memory), wanted);
+                hub.note_cached(&payload);
+            }
         }
         drop(state);
         self.window_bytes -= self.window.pop_front().map_or(0, |(_, len)| len as u64);
         self.rest.start += 1;
         self.failed = TierSet::NONE;
-        Some(chunk.payload.clone())
+        Some(payload)
     }
+}
+
+/// Gives a loaded chunk to those `wanted` tiers that it costs nothing. A tier that writes on reuse
+/// has only this chance, so it gets the chunk or counts a dropped write.
+fn promote(hub: &Hub, state: &mut State, chunk: &Arc<Chunk>, wanted: TierSet) {
+    let open = state.open_for(&chunk.meta.key, chunk.meta.len);
+    let takers = wanted.filter(|tier| {
+        // A promotion is not worth the loss of a chunk that RAM could not demote.
+        let is_behind = (state.reached_by(TierSet::only(tier)) - open).meets(state.writable());
+        hub.tiers[tier].write == WriteMode::OnReuse
+            || (state.can_take(tier, &chunk.meta) && !is_behind)
+    });
+    state.put(chunk, takers, open);
 }

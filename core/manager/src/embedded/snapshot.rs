@@ -1,60 +1,66 @@
 //! All that the tiers held at one moment, taken without stopping the cache.
 //!
-//! The index is read in strides, and changes between them. What the journal says of a chunk in the
-//! meantime overrules what a stride saw of it, so the result is exact as of the last stride.
+//! The index is read in batches, and changes between them. What the events say of a chunk in the
+//! meantime overrules what a batch saw of it, so the result is exact as of the last event.
 
 use std::collections::HashMap;
 
+use kvrack_backend::Change;
+
 use crate::{
+    events::{Holding, Position},
     hub::Hub,
-    state::{Holding, STRIDE},
 };
 
 pub(super) struct Snapshot {
-    /// The number of the last change that it includes.
-    pub(super) sequence: u64,
+    /// Just after the last change that it includes.
+    pub(super) position: Position,
     pub(super) holdings: Vec<Holding>,
 }
 
 impl Snapshot {
-    /// It blocks, and calls `pause` outside the lock after each stride. It fails if the journal is
-    /// overrun between two, as a clear may do. The caller must have joined the journal.
+    /// It blocks, and calls `pause` outside the lock after each batch. It fails if it loses events
+    /// between two, as a clear may make it. The caller must have joined the readers of events.
     pub(super) fn take(hub: &Hub, mut pause: impl FnMut()) -> Option<Self> {
-        let mut sequence = hub.state.lock().journal.sequence();
-        let (mut holdings, mut changed, mut next) = (Vec::new(), HashMap::new(), Some(0));
-        while let Some(first) = next {
-            let state = hub.state.lock();
-            let changes: Vec<_> = state.journal.after(sequence)?.collect();
-            sequence = state.journal.sequence();
-            let stride: Vec<_> = state.index.chunks_from(first).take(STRIDE).collect();
-            drop(state);
-
-            next = stride.get(STRIDE - 1).map(|(id, ..)| id + 1);
-            for (_, key, holders, len) in stride {
-                holdings.extend(holders.iter().map(|tier| Holding { tier: tier as u8, key, len }));
+        let events = hub.state.lock().events.clone();
+        let (mut position, mut holdings, mut changed) = (events.end(), Vec::new(), HashMap::new());
+        for batch in hub.walk(|state, id| {
+            Some((state.index.entries().key(id)?, state.index.entries().rank(id)))
+        }) {
+            for (key, rank) in batch {
+                let len = rank.bytes() as u32;
+                holdings.extend(rank.holders().iter().map(|tier| Holding {
+                    tier: tier as u8,
+                    key,
+                    len,
+                }));
             }
-            for (holding, removal) in changes {
-                changed.insert((holding.tier, holding.key), removal.is_none().then_some(holding));
+            let end = events.end().changes;
+            while position.changes < end {
+                for (change, it) in events.changes(&mut position)? {
+                    changed.insert((it.tier, it.key), (change == Change::Stored).then_some(it));
+                }
             }
             pause();
         }
         holdings.retain(|holding| !changed.contains_key(&(holding.tier, holding.key)));
         holdings.extend(changed.into_values().flatten());
-        Some(Self { sequence, holdings })
+        Some(Self { position, holdings })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use kvrack_backend::{Change, Key, Reason};
+    use kvrack_backend::{Key, Reason};
+    use kvrack_chunk::Meta;
     use kvrack_mock::Mock;
     use serde_json::json;
 
     use super::*;
-    use crate::{Config, Manager, Namespace, chunk::Meta, service};
+    use crate::{Config, Manager, Namespace, service, state::BATCH};
 
     #[tokio::test]
-    async fn it_is_exact_whatever_changes_between_strides_and_fails_if_it_misses_a_change() {
+    async fn it_is_exact_whatever_changes_between_batches_and_fails_if_it_misses_a_change() {
         let folder = tempfile::tempdir().unwrap();
         let config = json!({"state_dir": folder.path(), "tiers": [{"type": "a"}, {"type": "a"}]});
         let builder = Manager::builder(Config::from_value(config).unwrap());
@@ -63,14 +69,14 @@ mod tests {
         let hub = &feed.hub;
 
         let namespace = Namespace::builder("m").chunk_tokens(1).build().unwrap();
-        let chain = namespace.chain(&[0; 6 * STRIDE]).unwrap();
+        let chain = namespace.chain(&[0; 6 * BATCH]).unwrap();
         let mut random = fastrand::Rng::with_seed(1);
         let mut churn = || {
             let mut state = hub.state.lock();
             for _ in 0..chain.len() {
                 let (tier, at) = (random.usize(..2), random.usize(..chain.len()));
-                if state.discard(tier, chain.keys()[at], Reason::Missing).is_none() {
-                    state.learn(tier, &Meta::of(&chain, at, 0, 1));
+                if !state.enter(tier, &Meta::of(&chain, at, 0, 1), None) {
+                    state.discard(tier, &chain.keys()[at], Reason::Missing);
                 }
             }
         };
@@ -78,13 +84,13 @@ mod tests {
         let mut moments = HashMap::new();
         let snapshot = Snapshot::take(hub, || {
             let held =
-                [0, 1].map(|tier| hub.chunks_in(tier).map(|(key, _)| key).collect::<Vec<_>>());
-            moments.insert(hub.state.lock().journal.sequence(), held);
+                [0, 1].map(|tier| hub.records_in(tier).map(|meta| meta.key).collect::<Vec<_>>());
+            moments.insert(hub.state.lock().events.end().changes, held);
             churn();
         });
-        let Snapshot { sequence, holdings } = snapshot.unwrap();
+        let Snapshot { position, holdings } = snapshot.unwrap();
         assert!(moments.len() > 3);
-        for (tier, mut expected) in (0..).zip(moments.remove(&sequence).unwrap()) {
+        for (tier, mut expected) in (0..).zip(moments.remove(&position.changes).unwrap()) {
             let held = holdings.iter().filter(|holding| holding.tier == tier);
             let mut held: Vec<_> = held.map(|holding| holding.key).collect();
             held.sort();

@@ -1,80 +1,91 @@
 //! Reads the manager's counters, at one moment.
 
-use std::{collections::BTreeMap, mem};
+use std::collections::BTreeMap;
+
+use kvrack_backend::Result;
+use kvrack_index::TierSet;
 
 use crate::{
-    PoolStatus, Status, TierState, TierStatus,
+    expiry,
     hub::Hub,
-    state::{State, TierSet},
+    placement::{Cause, place},
+    state::State,
+    status::{PoolStatus, Status, TierState, TierStatus},
     tier::Tier,
 };
 
-impl Status {
-    pub(super) fn of(hub: &Hub) -> Self {
-        let notices: Vec<_> = hub.tiers.iter().map(|tier| tier.backend.info().notices).collect();
-        let mut metrics: Vec<_> = hub.tiers.iter().map(metrics_of).collect();
-        let mut state = hub.state.lock();
-        let leases = state.index.live_leases() as u64;
-        state.expire_all();
-        let tiers =
-            hub.tiers.iter().zip(notices).enumerate().map(|(number, (tier, mut notices))| {
-                let direct = tier.info.takes_device_buffers.then(|| {
-                    let detour = detour(hub, &state, number);
-                    notices.extend(detour.clone());
-                    detour.is_none()
-                });
-                let (lane, shelf) = (&state.lanes[number], &state.index.shelves[number]);
-                TierStatus {
-                    name: tier.name.to_string(),
-                    backend: tier.type_name.clone(),
-                    state: match (state.ready.contains(number), &lane.totals.last_error) {
-                        (true, _) => TierState::Ready,
-                        (false, None) => TierState::Recovering,
-                        (false, Some(_)) => TierState::Bypassed,
-                    },
-                    capacity_bytes: (!tier.is_shared()).then_some(tier.capacity()),
-                    shared: tier.is_shared(),
-                    read_only: tier.read_only,
-                    used_bytes: shelf.used,
-                    chunks: shelf.chunks,
-                    removed: lane.removals.status(),
-                    queued_chunks: lane.queue.chunks(),
-                    queued_bytes: lane.queue.bytes(),
-                    read_latency: lane.reads.status(),
-                    write_latency: lane.writes.status(),
-                    direct,
-                    notices,
-                    metrics: mem::take(&mut metrics[number]),
-                    audit: tier.audited.as_ref().map(|audited| audited.status()),
-                    ..lane.totals.clone()
-                }
-            });
-        let usage = hub.pool.usage();
-        let pool = PoolStatus {
-            capacity_bytes: usage.capacity,
-            mapped_bytes: usage.mapped,
-            used_bytes: usage.used,
-            retiring_bytes: usage.retiring,
-        };
-        Self {
-            leases,
-            lost_events: state.events.lost,
-            uptime_seconds: hub.opened.elapsed().as_secs_f64(),
-            recent_errors: state.errors.status(),
-            pool,
-            tiers: tiers.collect(),
-            ..state.totals
-        }
+pub(super) fn status(hub: &Hub) -> Result<Status> {
+    let own: Vec<_> =
+        hub.tiers.iter().map(|tier| (tier.backend.info().notices, metrics_of(tier))).collect();
+    let mut state = hub.state.lock();
+    state.check_sound()?;
+    expiry::expire_all(&mut state);
+    let tiers = own.into_iter().enumerate().map(|(number, (notices, metrics))| {
+        let status = tier_status(hub, &mut state, number);
+        TierStatus { notices: [notices, status.notices].concat(), metrics, ..status }
+    });
+    let (tiers, usage) = (tiers.collect(), hub.pool.usage());
+    let pool = PoolStatus {
+        capacity_bytes: usage.capacity,
+        mapped_bytes: usage.mapped,
+        used_bytes: usage.used,
+        retiring_bytes: usage.retiring,
+    };
+    Ok(Status {
+        leases: state.index.live_leases() as u64,
+        lost_events: state.events.lost(),
+        uptime_seconds: state.index.now().real.as_secs_f64(),
+        lock_holds: state.lock_holds.status(),
+        recent_errors: state.errors.status(),
+        pool,
+        tiers,
+        ..state.totals
+    })
+}
+
+fn tier_status(hub: &Hub, state: &mut State, number: usize) -> TierStatus {
+    let (tier, used_bytes) = (&hub.tiers[number], state.index.space(number).used());
+    // A tier that has since grown well past that point has been given room.
+    let full_early = &mut state.traffic[number].counters.full_early;
+    full_early.take_if(|(then, _)| {
+        used_bytes > *then + tier.capacity() / 10 || *then > tier.capacity() - tier.capacity() / 10
+    });
+    let full_early = full_early.clone().map(|(_, notice)| notice);
+    let detour = tier.info.takes_device_buffers.then(|| detour(hub, state, number));
+    let traffic = &state.traffic[number];
+    TierStatus {
+        name: tier.name.to_string(),
+        backend: tier.type_name.clone(),
+        state: match (state.writable().contains(number), &traffic.counters.totals.last_error) {
+            (true, _) => TierState::Ready,
+            (false, None) => TierState::Recovering,
+            (false, Some(_)) => TierState::Bypassed,
+        },
+        readable: state.readable().contains(number),
+        capacity_bytes: (!tier.is_shared()).then_some(tier.capacity()),
+        shared: tier.is_shared(),
+        read_only: tier.read_only,
+        used_bytes,
+        chunks: state.index.space(number).records(),
+        queued_chunks: traffic.queue.chunks() + traffic.debts.ranks,
+        queued_bytes: traffic.queue.bytes() + traffic.debts.bytes,
+        direct: detour.as_ref().map(Option::is_none),
+        notices: detour.into_iter().flatten().chain(full_early).collect(),
+        audit: tier.audited.as_ref().map(|audited| audited.status()),
+        ..traffic.counters.status()
     }
 }
 
 /// Why chunks go through the pool on their way between a device and a tier that takes its memory.
 fn detour(hub: &Hub, state: &State, tier: usize) -> Option<String> {
-    let takers = hub.tiers_where(|tier| !tier.read_only) & state.ready;
-    let of_stores = takers & state.offered(takers, |_| false);
-    let on_host = of_stores & hub.tiers_where(|tier| !tier.info.takes_device_buffers);
-    let in_stores_way = on_host.fastest().filter(|_| !hub.tiers[tier].read_only);
-    let in_loads_way = (takers & (TierSet::above(tier) | state.reusers_below(tier))).fastest();
+    let wanted =
+        |cause, holders| place(&hub.tiers, cause, 1, holders, state.readable()) & state.writable();
+    let on_host = hub.tiers_where(|tier| !tier.info.takes_device_buffers);
+    let of_stores = wanted(Cause::Store { seen: TierSet::NONE }, TierSet::NONE) & on_host;
+    let in_stores_way = of_stores.fastest().filter(|_| !hub.tiers[tier].read_only);
+    let held = TierSet::only(tier);
+    let in_loads_way =
+        (wanted(Cause::Load { from: tier }, held) - wanted(Cause::Hit, held)).fastest();
     let ways = match (in_stores_way, in_loads_way) {
         (Some(_), Some(_)) => "stores and loads",
         (Some(_), None) => "stores",

@@ -1,40 +1,43 @@
-//! The way in: reserve a pool buffer, let the caller fill it, and offer it to the tiers.
+//! The way in: reserve a pool buffer, let the caller fill it, and give it to the tiers.
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
-use kvrack_backend::{BufferMut, Error, Result, Storage, async_trait, show_size};
+use kvrack_backend::{BufferMut, Error, Result, async_trait, show_size};
+use kvrack_chunk::{Chain, Chunk, Meta, Staging, Stamp};
+use kvrack_index::TierSet;
 use tokio::time::{Instant, timeout_at};
 
-use super::room::{self, Need};
 use crate::{
-    Chain, Slot, Wait,
-    chunk::{Chunk, Stamp},
-    hub::{Hub, closed},
-    service::{Staging, Storing},
-    state::{State, TierSet},
+    expiry,
+    hub::Hub,
+    io::{self, Need},
+    params::{Slot, Wait},
+    service::Storing,
+    state::State,
+    tier::Refusal,
 };
 
 /// Where one chunk goes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 struct Route {
     index: usize,
     /// The tiers that should have it.
     wanted: TierSet,
-    /// Those of them that can take it.
-    takers: TierSet,
-    /// The tiers whose queues had room, for it or for what it pushes out of a faster tier.
+    /// The tiers whose queues had room, for it or for what it pushes out of RAM.
     open: TierSet,
 }
 
 enum Next {
     Write(Route),
-    Congested,
+    /// A tier is behind, and the store may wait for it.
+    Wait,
     End,
 }
 
-pub(super) struct Store {
+pub(super) struct ChainStore {
     hub: Arc<Hub>,
     chain: Chain,
+    /// The chunks that have not been given out or passed over.
     rest: Range<usize>,
     len: usize,
     wait: Wait,
@@ -45,7 +48,7 @@ pub(super) struct Store {
     staging: Option<Arc<dyn Staging>>,
 }
 
-impl Store {
+impl ChainStore {
     pub(super) fn begin(
         hub: &Arc<Hub>,
         chain: &Chain,
@@ -55,23 +58,83 @@ impl Store {
     ) -> Result<Self> {
         check_fits(hub, len)?;
         let mut state = hub.state.lock();
-        if state.closed {
-            return Err(closed());
-        }
-        state.expire_all();
-        state.index.extend(chain, range.end);
-        let (hub, chain, stamp) = (hub.clone(), chain.clone(), state.stamps.next());
+        state.check_open()?;
+        expiry::expire_all(&mut state);
+        // The new chunks are of use in a tier only after those before them.
+        let prompt = state.index.extend(chain, range.end);
+        let new =
+            chain.keys()[range.clone()].iter().filter_map(|key| state.index.entries().find(key));
+        let before = &prompt[..prompt.len().saturating_sub(new.count())];
+        state.repair(before);
+        io::renew(hub, &mut state, before);
         Ok(Self {
-            hub,
-            chain,
+            hub: hub.clone(),
+            chain: chain.clone(),
             rest: range,
             len,
             wait,
-            stamp,
+            stamp: state.stamps.next(),
             accepted: 0,
             routes: VecDeque::new(),
             staging: None,
         })
+    }
+
+    /// Moves on to the first chunk whose bytes some tier needs and can take.
+    fn advance(&mut self, may_wait: bool) -> Next {
+        let hub = self.hub.clone();
+        let mut state = hub.state.lock();
+        while !self.rest.is_empty() && !state.is_void(self.chain.namespace().owner, self.stamp) {
+            let (index, len) = (self.rest.start, self.len);
+            let meta = Meta::of(&self.chain, index, self.stamp, len);
+            let known = state.index.entries().find(&meta.key);
+            let rank = known.map(|id| state.index.entries().rank(id)).unwrap_or_default();
+            known.into_iter().for_each(|id| state.index.stored_again(id));
+            let wanted = state.wanted(state.store_of(&meta.key), rank, len);
+            let open = state.open_for(&meta.key, len);
+            let able = wanted.filter(|tier| {
+                state.can_take(tier, &meta)
+                    && state.standing_refusal(tier, &meta) != Some(Refusal::Dropped)
+            });
+            if let Some(id) = known.filter(|_| rank.holders().meets(state.ram())) {
+                state.replicate(id, wanted, open);
+            } else if may_wait && is_catching_up(&state, state.reached_by(able) - open) {
+                return Next::Wait;
+            } else if able.meets(open) {
+                return Next::Write(Route { index, wanted, open });
+            } else if rank.holders().meets(state.readable()) {
+                wanted.iter().for_each(|tier| state.drop_write(tier, &meta, true));
+            } else {
+                self.drop_rest(&mut state, wanted);
+                break;
+            }
+            state.saw(&[meta.key], len);
+            self.accepted += 1;
+            self.rest.start += 1;
+        }
+        self.drop_rest(&mut state, TierSet::NONE);
+        Next::End
+    }
+
+    /// The `wanted` tiers then drop the other ranks of these chunks too, and what follows them.
+    fn drop_rest(&mut self, state: &mut State, wanted: TierSet) {
+        let mut ends = self.rest.clone();
+        for index in [ends.next(), ends.next_back()].into_iter().flatten() {
+            let meta = Meta::of(&self.chain, index, self.stamp, self.len);
+            wanted.iter().for_each(|tier| state.drop_write(tier, &meta, false));
+        }
+        state.saw(&self.chain.keys()[self.rest.clone()], self.len);
+        state.totals.dropped_chunks += self.rest.len() as u64;
+        self.rest.start = self.rest.end;
+    }
+
+    /// Device memory for a chunk, if every tier that takes it can do so from there.
+    fn staged(&self, route: Route) -> Option<BufferMut> {
+        let staging = self.staging.as_ref()?;
+        let takers = route.wanted & self.hub.state.lock().writable();
+        let mut takers =
+            takers.iter().map(|tier| &self.hub.tiers[tier]).filter(|it| it.fits(self.len));
+        takers.all(|tier| tier.info.takes_device_buffers).then(|| staging.reserve(self.len))?
     }
 
     fn slot(&mut self, route: Route, buffer: BufferMut) -> Slot {
@@ -79,87 +142,33 @@ impl Store {
         self.routes.push_back(route);
         Slot { index: route.index, buffer, store: self.stamp }
     }
-
-    /// Device memory for a chunk, if every tier that takes it can do so from there.
-    fn staged(&self, route: Route) -> Option<BufferMut> {
-        let staging = self.staging.as_ref()?;
-        let is_direct =
-            route.takers.iter().all(|tier| self.hub.tiers[tier].info.takes_device_buffers);
-        is_direct.then(|| staging.reserve(self.len))?
-    }
-
-    fn is_void(&self, state: &State) -> bool {
-        state.closed || state.marks.voids(self.chain.namespace().owner, self.stamp)
-    }
-
-    /// Moves on to the first chunk that some tier lacks and can take.
-    fn advance(&mut self, patient: bool) -> Next {
-        let hub = self.hub.clone();
-        let mut state = hub.state.lock();
-        let fitting = hub.tiers_where(|tier| tier.fits(self.len)) & state.ready;
-        let open = state.uncongested(self.len);
-        let congested = fitting - open;
-        // A queue that only late calls hold up may stay full for ever.
-        let draining: TierSet =
-            congested.iter().filter(|tier| !state.lanes[*tier].queue.is_idle()).collect();
-        let writable = hub.tiers_where(|tier| !tier.read_only);
-        let persistent = hub.tiers_where(|tier| tier.info.storage == Storage::Persistent);
-        while let Some(index) = self.rest.clone().next().filter(|_| !self.is_void(&state)) {
-            let key = self.chain.keys()[index];
-            let holders = state.index.holders(&key);
-            holders.iter().for_each(|tier| state.index.stored_again(tier, &key));
-            // A faster tier can wait until the chunk is loaded, unless it alone would keep it.
-            let fastest = (holders & state.ready).fastest();
-            let urgent = if (holders & persistent).is_empty() { persistent } else { TierSet::NONE };
-            let offered = writable & state.offered(fitting, |tier| state.has_come_back(tier, &key));
-            let wanted = offered - holders - (TierSet::above(fastest.unwrap_or(0)) - urgent);
-            let takers = (wanted & fitting) - congested;
-            let reached = takers.iter().fold(wanted, |all, tier| all | state.heirs(tier));
-            if patient && !(reached & draining).is_empty() {
-                return Next::Congested;
-            } else if !takers.is_empty() {
-                return Next::Write(Route { index, wanted, takers, open });
-            } else if fastest.is_none() {
-                break;
-            }
-            wanted.iter().for_each(|tier| state.lanes[tier].totals.dropped_writes += 1);
-            state.saw(&[key], self.len);
-            self.accepted += 1;
-            self.rest.start += 1;
-        }
-        self.drop_rest(&mut state);
-        Next::End
-    }
-
-    fn drop_rest(&mut self, state: &mut State) {
-        state.saw(&self.chain.keys()[self.rest.clone()], self.len);
-        state.totals.dropped_chunks += self.rest.len() as u64;
-        self.rest.start = self.rest.end;
-    }
 }
 
 #[async_trait]
-impl Storing for Store {
+impl Storing for ChainStore {
     async fn next(&mut self) -> Option<Slot> {
-        let hub = self.hub.clone();
-        let deadline = Instant::now() + hub.patience();
-        let mut patient = self.wait == Wait::ForRoom;
+        let (hub, mut deadline) = (self.hub.clone(), None);
+        let mut may_wait = self.wait == Wait::ForRoom;
         let route = loop {
             let progress = hub.progress.notified();
-            match self.advance(patient) {
+            match self.advance(may_wait) {
                 Next::Write(route) => break route,
-                Next::Congested => patient = timeout_at(deadline, progress).await.is_ok(),
                 Next::End => return None,
+                Next::Wait => {
+                    let deadline =
+                        *deadline.get_or_insert_with(|| Instant::now() + hub.longest_timeout());
+                    may_wait = timeout_at(deadline, progress).await.is_ok();
+                }
             }
         };
-        if let Some(buffer) = self.staged(route) {
-            return Some(self.slot(route, buffer));
-        }
-        let Some(buffer) = room::reserve(&hub, self.len, Need::Store(self.wait)).await else {
-            self.drop_rest(&mut hub.state.lock());
-            return None;
+        let buffer = match self.staged(route) {
+            Some(buffer) => Some(buffer),
+            None => io::reserve(&hub, self.len, Need::Store(self.wait)).await,
         };
-        Some(self.slot(route, buffer))
+        if buffer.is_none() {
+            self.drop_rest(&mut hub.state.lock(), route.wanted);
+        }
+        Some(self.slot(route, buffer?))
     }
 
     fn try_next(&mut self) -> Option<Slot> {
@@ -175,42 +184,37 @@ impl Storing for Store {
         self.staging = Some(staging);
     }
 
-    fn commit(&mut self, slot: Slot) {
-        let Slot { index, buffer, store } = slot;
+    fn commit(&mut self, Slot { index, buffer, store }: Slot) {
         let is_ours = store == self.stamp && buffer.len() == self.len;
         let at = self.routes.iter().position(|route| is_ours && route.index == index);
-        let mut state = self.hub.state.lock();
         let route = at.and_then(|at| self.routes.remove(at));
-        let takers = route.map_or(TierSet::NONE, |route| route.takers & state.ready);
-        let Some(route) = route.filter(|_| !takers.is_empty() && !self.is_void(&state)) else {
+        let mut state = self.hub.state.lock();
+        let Some(Route { wanted, open, .. }) =
+            route.filter(|_| !state.is_void(self.chain.namespace().owner, self.stamp))
+        else {
             state.totals.dropped_chunks += 1;
             return;
         };
-        let chunk =
-            Chunk::new(&self.chain, route.index, self.stamp, buffer.seal(), self.staging.clone());
-        let mut kept = false;
-        for tier in route.wanted.iter() {
-            if takers.contains(tier) && !state.lanes[tier].queue.is_stuck(&chunk.meta.key) {
-                let admitted = state.admit(tier, &chunk, route.open);
-                state.lanes[tier].totals.direct_chunks +=
-                    u64::from(admitted && chunk.is_on_device());
-                kept |= admitted;
-            } else {
-                state.lanes[tier].totals.dropped_writes += 1;
-                // Otherwise its heir is among those that are wanted.
-                if route.takers.contains(tier) {
-                    state.hand_down(tier, &chunk, route.open);
-                }
-            }
-        }
+        let chunk = Chunk::new(&self.chain, index, self.stamp, buffer.seal(), self.staging.clone());
+        state.put(&chunk, wanted, open);
         state.saw(&[chunk.meta.key], self.len);
         state.totals.stored_chunks += 1;
-        self.accepted += usize::from(kept || !state.index.holders(&chunk.meta.key).is_empty());
+        self.accepted += usize::from(!state.holders(&chunk.meta.key).is_empty());
+        drop(state);
+        self.hub.note_cached(&chunk.payload);
     }
 
     async fn finish(&mut self) -> Result<usize> {
         Ok(self.accepted)
     }
+}
+
+/// Whether one of these tiers is working its writes off. A queue that only late calls hold up may
+/// stay full for ever.
+fn is_catching_up(state: &State, tiers: TierSet) -> bool {
+    (tiers & state.writable())
+        .iter()
+        .any(|tier| !state.traffic[tier].queue.is_idle() || state.payable(tier).is_some())
 }
 
 fn check_fits(hub: &Hub, len: usize) -> Result<()> {

@@ -5,11 +5,13 @@ use std::{mem, sync::Arc};
 use futures_util::{StreamExt, stream};
 use kvrack_backend::{ErrorKind, Key, Read, Result};
 
-use super::room::{self, Need};
 use crate::{
-    Verified,
-    hub::{Hub, closed},
-    tier::{CALL_BYTES, Flight, fly},
+    hub::Hub,
+    io::{self, Need},
+    outage,
+    state::closed,
+    status::Verified,
+    tier::{Access, CALL_BYTES},
 };
 
 const CALLS_AT_ONCE: usize = 4;
@@ -20,19 +22,21 @@ pub(super) async fn verify(
     hub: &Arc<Hub>,
     mut progress: impl FnMut(u64, u64),
 ) -> Result<Vec<Verified>> {
-    let tiers = hub.tiers_where(|tier| !tier.keeps_pool_buffers() && !tier.is_shared());
-    hub.settle(tiers).await;
-    if hub.state.lock().closed {
-        return Err(closed());
-    }
+    let tiers = hub.tiers_where(|tier| !tier.is_ram() && !tier.is_shared());
+    let written = hub.queue_flushes(&mut hub.state.lock(), tiers, true);
+    written.await;
+    hub.state.lock().check_open()?;
     let mut work = Vec::new();
     for tier in tiers.iter() {
         let state = hub.state.lock();
-        if !state.lanes[tier].recovered {
-            return Err(hub.tiers[tier].blame(state.unavailable(tier)));
+        if state.traffic[tier].health.is_failing(Access::Scan) {
+            return Err(hub.tiers[tier].blame(outage::unavailable(&state, tier)));
         }
         drop(state);
-        work.push((tier, hub.chunks_in(tier).collect::<Vec<_>>()));
+        work.push((
+            tier,
+            hub.records_in(tier).map(|meta| (meta.key, meta.len)).collect::<Vec<_>>(),
+        ));
     }
     let (mut done, total) = (0, work.iter().map(|(_, chunks)| chunks.len() as u64).sum());
     let mut reports = Vec::new();
@@ -46,7 +50,7 @@ pub(super) async fn verify(
         let mut parts = stream::iter(tasks).buffer_unordered(CALLS_AT_ONCE);
         let (name, lost) = (
             hub.tiers[tier].name.to_string(),
-            mem::take(&mut hub.state.lock().lanes[tier].lost_at_start),
+            mem::take(&mut hub.state.lock().traffic[tier].counters.lost_at_start),
         );
         let mut report = Verified { name, chunks: lost, damaged: lost, ..Verified::default() };
         while let Some(part) = parts.next().await {
@@ -68,11 +72,11 @@ async fn check(hub: Arc<Hub>, tier: usize, chunks: Vec<(Key, usize)>) -> Verifie
     let bytes = chunks.iter().map(|(_, len)| *len as u64).sum();
     let mut report = Verified { chunks: chunks.len() as u64, bytes, ..Verified::default() };
     let mut rest = chunks.iter().peekable();
-    while hub.state.lock().ready.contains(tier)
+    while hub.state.lock().readable().contains(tier)
         && let Some(&(key, len)) = rest.next()
     {
         // As in a load, only the first buffer of a batch is waited for.
-        let Some(into) = room::reserve(&hub, len, Need::Load).await else {
+        let Some(into) = io::reserve(&hub, len, Need::Load).await else {
             report.unreadable += 1;
             continue;
         };
@@ -83,16 +87,8 @@ async fn check(hub: Arc<Hub>, tier: usize, chunks: Vec<(Key, usize)>) -> Verifie
             reads.push(Read { key, into });
             rest.next();
         }
-        let batch = {
-            let mut state = hub.state.lock();
-            // What has been evicted or stored anew in the meantime is not missing.
-            let queue = &state.lanes[tier].queue;
-            reads.retain(|Read { key, .. }| {
-                state.index.holders(key).contains(tier) && queue.unwritten(key).is_none()
-            });
-            reads.into_iter().map(|read| Flight::book(&mut state, tier, read, None)).collect()
-        };
-        for result in fly(hub.clone(), tier, batch).await {
+        // What has been evicted or stored anew in the meantime is not missing.
+        for result in io::read_all(&hub, tier, reads).await {
             match result {
                 Ok(Some(_)) => {}
                 Ok(None) => report.missing += 1,

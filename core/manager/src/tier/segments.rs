@@ -6,8 +6,6 @@ use kvrack_backend::{Backend, Segment};
 use kvrack_lock::Mutex;
 use tokio::sync::OnceCell;
 
-use crate::hub::Hub;
-
 pub(crate) struct Segments {
     /// `None` if it registers nothing.
     backend: Option<Arc<dyn Backend>>,
@@ -53,7 +51,7 @@ impl Segments {
         }
     }
 
-    async fn unregister_retired(&self) {
+    pub(crate) async fn unregister_retired(&self) {
         let Some(backend) = &self.backend else { return };
         let retired: Vec<_> =
             self.offers.lock().extract_if(|_, offer| offer.segment.is_retired()).collect();
@@ -63,20 +61,6 @@ impl Segments {
             {
                 tracing::warn!("unregistering {:?}: {error}", offer.segment);
             }
-        }
-    }
-}
-
-/// A retired segment's pages stay pinned until every backend has let go of them.
-pub(crate) async fn follow_retirements(hub: Arc<Hub>) {
-    let mut retirements = hub.pool.retirements();
-    loop {
-        tokio::select! {
-            Ok(()) = retirements.changed() => {}
-            _ = hub.closing.wait() => return,
-        }
-        for segments in hub.tiers.iter().map(|tier| tier.segments.clone()) {
-            tokio::spawn(async move { segments.unregister_retired().await });
         }
     }
 }

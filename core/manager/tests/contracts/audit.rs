@@ -96,9 +96,12 @@ async fn a_call_past_its_deadline_is_logged_with_the_time_that_it_took() {
     let manager = rig.cold(&[audited(&rig, slow(MIB), json!({}))], &chain, PAGE).await;
     rig.slow.fail(Op::Get, Fault::Late);
     assert_eq!(get(&manager, &chain, PAGE).await, 0);
+    rig.slow.heal();
     pass(60).await;
     manager.close().await.unwrap();
-    assert_eq!(lines(&rig, "get")[0]["latency_ns"], 30_000_000_000_u64);
+    let gets = lines(&rig, "get");
+    let late = gets.iter().find(|line| line["key"] == chain.keys()[0].to_string()).unwrap();
+    assert_eq!(late["latency_ns"], 30_000_000_000_u64);
 }
 
 #[tokio::test(start_paused = true)]

@@ -172,7 +172,7 @@ async fn a_large_clear_lets_lookups_in_and_takes_what_is_stored_meanwhile_too() 
     }
     let meanwhile = async {
         assert!((100..5000).contains(&tier(&manager, "cpu").chunks));
-        assert_eq!((hits(&manager, &kept).await, put(&manager, &late, 1).await), (3, 3));
+        assert_eq!((hits(&manager, &kept).await, put(&manager, &late, 1).await), (3, 0));
     };
     tokio::join!(biased; manager.clear(Scope::Model("model".into())), meanwhile).0.unwrap();
     assert_eq!((get(&manager, &kept, 1).await, tier(&manager, "cpu").chunks), (3, 3));

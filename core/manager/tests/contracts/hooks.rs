@@ -90,9 +90,9 @@ async fn a_listener_that_is_stuck_slows_no_one_and_is_told_what_it_lost() {
     let lost = status(&manager).lost_events;
     assert!(lost > 0);
     drop(hold);
-    assert!(events.iter().take(70_000 - lost as usize).all(|event| event.is_ok()));
-    get(&manager, &prompt, 1).await;
-    assert_eq!(events.recv().unwrap(), Err(lost));
+    manager.close().await.unwrap();
+    let (heard, told): (Vec<_>, Vec<_>) = events.iter().partition(Result::is_ok);
+    assert_eq!((heard.len() as u64, told), (70_000 - lost, vec![Err(lost)]));
 }
 
 /// Tells the time of each insert, and names a victim that does not exist.
@@ -124,4 +124,39 @@ async fn a_policy_of_ones_own_sees_the_injected_clock_and_cannot_overfill_its_ti
     }
     assert_eq!(times.try_iter().map(|time| time.as_secs()).collect::<Vec<_>>(), [5, 5, 9]);
     assert_eq!(tier(&manager, "cpu").chunks, 2);
+}
+
+/// Panics when it is asked for a victim.
+struct Panicky;
+
+impl EvictionPolicy for Panicky {
+    fn insert(&mut self, _: &Candidate, _: Duration) {}
+
+    fn touch(&mut self, _: &[ChunkId], _: Duration) {}
+
+    fn victim(&mut self, _: &dyn Fn(ChunkId) -> bool, _: Duration) -> Option<ChunkId> {
+        panic!("on purpose")
+    }
+
+    fn remove(&mut self, _: ChunkId, _: Reason, _: Duration) {}
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_panic_under_the_lock_nothing_is_served_and_every_error_says_why() {
+    let rig = Rig::new();
+    let builder = rig.builder(&[with(cpu(2 * PAGE), "eviction", json!("own")), slow(MIB)]);
+    let manager = builder.policy("own", || Box::new(Panicky)).open().await.unwrap();
+    let prompt = chain(1, 2);
+    put(&manager, &prompt, PAGE).await;
+    let (lease, other) = (manager.lookup(&prompt.prefix(1)).await, manager.clone());
+    assert!(tokio::spawn(async move { put(&other, &chain(2, 1), PAGE).await }).await.is_err());
+
+    assert_eq!((load(&lease, &prompt, PAGE).await, hits(&manager, &prompt).await), (0, 0));
+    let errors = [
+        manager.status().await.unwrap_err(),
+        manager.store(&prompt, 0..2, PAGE, kvrack_manager::Wait::Never).unwrap_err(),
+        manager.flush().await.unwrap_err(),
+        manager.close().await.unwrap_err(),
+    ];
+    assert!(errors.iter().all(|it| it.to_string().contains("after a panic")), "{errors:?}");
 }

@@ -17,6 +17,7 @@ mod quotas;
 mod races;
 mod random;
 mod recovery;
+mod repair;
 mod resizing;
 mod rig;
 mod searches;

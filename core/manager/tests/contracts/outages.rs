@@ -63,6 +63,7 @@ async fn a_late_read_lands_in_its_own_buffer_and_not_in_the_next_owners() {
     assert_eq!(get(&manager, &old, MIB / 4).await, 0);
     assert_eq!(status(&manager).pool.used_bytes, MIB as u64 / 2);
     assert_eq!(put(&manager, &new, MIB / 4).await, 4);
+    rig.slow.heal();
     pass(60).await;
     assert_eq!(get(&manager, &new, MIB / 4).await, 4);
     assert_at_rest(&rig, &manager).await;
@@ -77,6 +78,7 @@ async fn a_late_write_is_a_miss_and_its_record_is_removed() {
     pass(20).await;
     assert_eq!(hits(&manager, &prompt).await, 0);
     assert_eq!(tier(&manager, "slow").queued_bytes, 3 * PAGE as u64);
+    rig.slow.heal();
     assert_at_rest(&rig, &manager).await;
     assert_eq!(rig.slow.keys(), []);
 }
@@ -86,12 +88,18 @@ async fn a_tier_returns_by_itself_with_all_its_chunks_however_long_it_was_down()
     let (rig, prompt) = (Rig::new(), chain(1, 4));
     let manager = rig.cold(&[slow(MIB)], &prompt, PAGE).await;
     rig.slow.fail(Op::Get, Fault::Error);
-    rig.slow.fail(Op::Contains, Fault::Error);
     for _ in 0..10 {
         assert_eq!(get(&manager, &prompt, PAGE).await, 0);
     }
-    pass(45 * 3600).await;
-    assert_eq!((tier(&manager, "slow").state, rig.slow.count(Op::Get)), (TierState::Bypassed, 12));
+    assert_eq!(rig.slow.count(Op::Get), 12);
+    // It answers every other call, but a probe reads.
+    for _ in 0..600 {
+        pass(7).await;
+        assert_eq!(
+            (tier(&manager, "slow").state, hits(&manager, &prompt).await),
+            (TierState::Bypassed, 0)
+        );
+    }
     assert_eq!(put(&manager, &chain(2, 1), PAGE).await, 0);
 
     rig.slow.heal();
@@ -109,15 +117,16 @@ async fn a_slow_tier_loses_writes_and_neither_holds_up_an_engine_nor_starves_ram
         assert_eq!(get(&manager, &prompt, MIB / 4).await, 4);
     }
     let behind = tier(&manager, "slow");
-    assert_eq!((behind.queued_bytes, behind.dropped_writes), (3 * MIB as u64, 68));
+    // RAM holds 16 chunks, which are owed, and 8 are in the queue.
+    assert_eq!((behind.queued_chunks, behind.dropped_writes), (16 + 8, 80 - 16 - 8));
     assert_eq!(start.elapsed(), Duration::ZERO);
 
     gate.open();
-    assert!(manager.flush().await.unwrap_err().to_string().contains("68 chunks were not written"));
+    assert!(manager.flush().await.unwrap_err().to_string().contains("56 chunks were not written"));
     // Storing a prompt again makes up for it.
-    put(&manager, &chain(19, 4), MIB / 4).await;
+    put(&manager, &chain(9, 4), MIB / 4).await;
     manager.flush().await.unwrap();
-    assert!(chain(19, 4).keys().iter().all(|key| rig.slow.keys().contains(key)));
+    assert!(chain(9, 4).keys().iter().all(|key| rig.slow.keys().contains(key)));
     assert_at_rest(&rig, &manager).await;
 }
 
@@ -133,6 +142,11 @@ async fn a_device_that_is_smaller_than_its_tier_holds_the_latest_prompts() {
     for (prompt, left) in [(7, 0), (8, 3), (9, 3)] {
         assert_eq!(get(&manager, &chain(prompt, 3), PAGE).await, left);
     }
+    let notices = tier(&manager, "slow").notices;
+    assert!(
+        notices.iter().any(|it| it.contains("run out of room at") && it.contains("of its 1 MiB")),
+        "{notices:?}"
+    );
     assert_at_rest(&rig, &manager).await;
 }
 
@@ -162,7 +176,7 @@ async fn a_device_with_no_room_at_all_fails_the_flush() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn writes_that_never_end_hold_up_a_patient_store_only_once() {
+async fn writes_that_never_end_hold_up_a_waiting_store_only_once() {
     let rig = Rig::new();
     let manager = rig.open(&[cpu(4 * MIB), slow(64 * MIB)]).await;
     rig.slow.fail(Op::Put, Fault::Hang);
@@ -170,7 +184,7 @@ async fn writes_that_never_end_hold_up_a_patient_store_only_once() {
     pass(100).await;
     let start = Instant::now();
     assert_eq!(put(&manager, &chain(2, 2), MIB).await, 2);
-    assert_eq!((start.elapsed(), tier(&manager, "slow").dropped_writes), (Duration::ZERO, 2));
+    assert_eq!((start.elapsed(), hits(&manager, &chain(2, 2)).await), (Duration::ZERO, 2));
 }
 
 #[tokio::test(start_paused = true)]

@@ -71,7 +71,7 @@ async fn fifty_readers_share_one_read_and_the_one_who_began_it_may_leave() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_full_pool_drops_an_engines_store_at_once_and_a_patient_one_at_its_deadline() {
+async fn a_full_pool_drops_an_engines_store_at_once_and_a_waiting_one_at_its_deadline() {
     let rig = Rig { staging: MIB, ..Rig::new() };
     let manager = rig.open(&[slow(8 * MIB)]).await;
     let mut hog = manager.store(&chain(0, 1), 0..1, MIB, Wait::Never).unwrap();
@@ -181,7 +181,7 @@ async fn a_chunk_is_stored_where_every_run_is_broken_up_by_others_as_long() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn compaction_hands_down_all_that_it_evicts() {
+async fn compaction_demotes_all_that_it_evicts() {
     let tiers = [cpu(12 * PAGE), with(slow(MIB), "write", json!("on_evict"))];
     let (rig, manager) = scattered(&tiers, ["a"; 4]).await;
     assert_eq!(put(&manager, &chain(9, 1), 5 * PAGE).await, 1);

@@ -184,7 +184,8 @@ async fn a_refusal_says_why_and_changes_nothing() {
     ] {
         let error = resize(&manager, name, capacity).await.unwrap_err();
         assert!(error.to_string().contains(why), "{error}");
-        assert_eq!(status(&manager), before);
+        let after = status(&manager);
+        assert_eq!((&after.tiers, &after.pool), (&before.tiers, &before.pool));
     }
     manager.close().await.unwrap();
     assert_eq!(resize(&manager, "cpu", MIB).await.unwrap_err().kind(), ErrorKind::Closed);

@@ -162,9 +162,10 @@ async fn a_stalled_store_holds_up_one_lookup_spares_local_hits_and_returns_by_it
     pass(11).await;
     assert_eq!(tier(&manager, "slow").state, TierState::Bypassed);
     put_all(&manager, &chain(3, 2)).await;
-    assert_eq!(tier(&manager, "slow").dropped_writes, 2);
+    assert_eq!(rig.slow.keys().len(), 6);
     rig.slow.heal();
     pass(30).await;
+    assert_eq!(rig.slow.keys().len(), 6 + 2);
     assert_eq!(get(&manager, &chain(1, 3), PAGE).await, 3);
 }
 
@@ -258,13 +259,13 @@ async fn a_shared_clear_fails_while_a_late_write_could_undo_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn hits_in_ram_renew_records_that_expire_but_not_each_time() {
-    let rig = Rig { slow: fleet().slow.expiring(Duration::from_secs(400)), ..Rig::new() };
+async fn hits_in_ram_renew_a_stores_records_once_a_second_even_if_they_never_expire() {
+    let rig = fleet();
     let (manager, prompt) = (rig.open(&[cpu(MIB), store()]).await, chain(1, 5));
     put_all(&manager, &prompt).await;
-    for (pause, touches) in [(1, 5), (100, 5), (1, 10)] {
+    for (pause, touches) in [(10, 5), (1000, 5), (10, 10)] {
         assert_eq!(hits(&manager, &prompt).await, 5);
-        pass(pause).await;
+        tokio::time::sleep(Duration::from_millis(pause)).await;
         assert_eq!(rig.slow.count(Op::Touch), touches);
     }
 }

@@ -60,7 +60,7 @@ async fn an_overdue_chunk_serves_only_the_lease_that_holds_it() {
     pass(20).await;
     assert_eq!(
         (hits(&manager, &prompt).await, manager.claim(&prompt, 0..4).await.chunks()),
-        (0, 0)
+        (0, 4)
     );
     assert_eq!(load(&lease, &prompt, PAGE).await, 4);
     put(&manager, &chain(1, 1), PAGE).await;

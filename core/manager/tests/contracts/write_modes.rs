@@ -106,7 +106,7 @@ async fn chunks_pass_down_through_several_tiers_with_all_their_ranks() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_patient_store_waits_for_the_queue_and_an_engines_drops_and_counts() {
+async fn a_waiting_store_waits_for_the_queue_and_an_engines_drops_and_counts() {
     // With one page of staging, room is made in the pool before RAM is full.
     for (staging, len) in [(8 * PAGE, PAGE), (PAGE, 2 * PAGE)] {
         let rig = Rig { staging, ..Rig::new() };
@@ -176,7 +176,7 @@ async fn a_clear_holds_for_records_that_it_could_not_remove_and_spares_later_one
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_close_hands_down_the_latest_prompts_within_the_capacity_and_the_deadline() {
+async fn a_close_demotes_the_latest_prompts_within_the_capacity_and_the_deadline() {
     let tight = Rig { staging: 2 * PAGE, ..Rig::new() };
     let slowly = with(slow(MIB), "options", json!({"latency": "1500ms"}));
     for (rig, below) in [(Rig::new(), slow(7 * PAGE)), (tight, slowly)] {

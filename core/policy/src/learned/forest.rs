@@ -1,14 +1,15 @@
-//! The cached chunks, as trees of prompts whose leaves can be drawn by lot.
+//! The cached chunks, as trees of prompts whose leaves can be sampled.
 
 use std::collections::HashMap;
 
 use kvrack_backend::{ChunkId, Parent};
+use kvrack_collections::{PagedVec, SparseArray};
 
 const NONE: u32 = u32::MAX;
 const MOST_AWAITED: usize = 1024;
 const MOST_CHILDREN: usize = 16;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Node {
     pub(super) print: u32,
     /// The number of its last visit.
@@ -28,19 +29,20 @@ pub(super) struct Node {
 
 #[derive(Default)]
 pub(super) struct Forest {
-    /// The place of each id's node. Ids are those of all tiers, so most may have none.
-    places: Vec<u32>,
-    nodes: Vec<Node>,
-    free: Vec<u32>,
+    /// One more than the place of each id's node, or 0. Ids are those of all tiers, so most may
+    /// have none.
+    places: SparseArray<u32>,
+    nodes: PagedVec<Node>,
+    free: PagedVec<u32>,
     serial: u32,
-    /// Chunks that a faster tier has yet to hand down, each with its children and their prints.
+    /// Chunks that a faster tier has yet to demote, each with its children and their prints.
     awaited: HashMap<ChunkId, Vec<(ChunkId, u32)>>,
-    pub(super) leaves: Vec<ChunkId>,
+    pub(super) leaves: PagedVec<u32>,
 }
 
 impl Forest {
     pub(super) fn len(&self) -> usize {
-        self.nodes.len() - self.free.len()
+        (self.nodes.len() - self.free.len()) as usize
     }
 
     pub(super) fn ids(&self) -> impl Iterator<Item = ChunkId> {
@@ -48,7 +50,11 @@ impl Forest {
     }
 
     pub(super) fn node(&mut self, id: ChunkId) -> Option<&mut Node> {
-        self.nodes.get_mut(*self.places.get(id.0 as usize)? as usize)
+        self.nodes.get_mut(self.place_of(id))
+    }
+
+    fn place_of(&self, id: ChunkId) -> u32 {
+        self.places[id.0].checked_sub(1).unwrap_or(NONE)
     }
 
     pub(super) fn is_leaf(&mut self, id: ChunkId) -> bool {
@@ -57,7 +63,7 @@ impl Forest {
 
     pub(super) fn insert(&mut self, id: ChunkId, parent: Parent, print: u32, visit: u32) {
         let parent = match parent {
-            Parent::Held(parent) => self.places.get(parent.0 as usize).copied().unwrap_or(NONE),
+            Parent::Held(parent) => self.place_of(parent),
             Parent::Above(parent) => {
                 if self.awaited.len() >= MOST_AWAITED {
                     self.awaited.clear();
@@ -81,69 +87,61 @@ impl Forest {
             children: 0,
             leaf: NONE,
         };
-        if let Some(above) = self.nodes.get_mut(parent as usize) {
+        if let Some(above) = self.nodes.get_mut(parent) {
             above.children += 1;
             node.share_worth(above);
             self.unlist(parent);
         }
-        let place = self.free.pop().unwrap_or_else(|| {
-            grow(&mut self.nodes, 1, node);
-            self.nodes.len() as u32 - 1
-        });
-        self.nodes[place as usize] = node;
-        let lacking = (id.0 as usize + 1).saturating_sub(self.places.len());
-        grow(&mut self.places, lacking, NONE);
-        self.places[id.0 as usize] = place;
+        let place = self.free.pop().unwrap_or_else(|| self.nodes.push(node));
         for (child, print) in self.awaited.remove(&id).into_iter().flatten() {
             // Ids are reused, so the print says whether it is still that child.
-            let is_it =
-                |node: &&mut Node| child != id && node.print == print && node.parent == NONE;
+            let is_it = |node: &&mut Node| node.print == print && node.parent == NONE;
             if let Some(child) = self.node(child).filter(is_it) {
                 child.parent = place;
-                self.nodes[place as usize].children += 1;
+                node.children += 1;
             }
         }
-        if self.nodes[place as usize].children == 0 {
+        self.places[id.0] = place + 1;
+        self.nodes.get_mut(place).into_iter().for_each(|vacant| *vacant = node);
+        if node.children == 0 {
             self.list(place);
         }
     }
 
     /// Gives its parent, if that has become a leaf.
     pub(super) fn remove(&mut self, id: ChunkId) -> Option<ChunkId> {
-        let node = *self.node(id)?;
-        let place = std::mem::replace(&mut self.places[id.0 as usize], NONE);
+        let (node, place) = (*self.node(id)?, self.place_of(id));
         self.unlist(place);
-        self.nodes[place as usize].id = NONE;
-        self.free.extend((node.children == 0).then_some(place));
+        self.node(id)?.id = NONE;
+        self.places[id.0] = 0;
+        if node.children == 0 {
+            self.free.push(place);
+        }
 
-        let above = self.nodes.get_mut(node.parent as usize)?;
+        let above = self.nodes.get_mut(node.parent)?;
         above.children -= 1;
         above.share_worth(&node);
         match (above.children, above.id) {
-            (0, NONE) => self.free.push(node.parent),
-            (0, _) => return Some(self.list(node.parent)),
+            (0, NONE) => _ = self.free.push(node.parent),
+            (0, _) => return self.list(node.parent),
             _ => {}
         }
         None
     }
 
-    fn list(&mut self, place: u32) -> ChunkId {
-        let node = &mut self.nodes[place as usize];
-        node.leaf = self.leaves.len() as u32;
-        self.leaves.push(ChunkId(node.id));
-        ChunkId(node.id)
+    fn list(&mut self, place: u32) -> Option<ChunkId> {
+        let node = self.nodes.get_mut(place)?;
+        node.leaf = self.leaves.push(node.id);
+        Some(ChunkId(node.id))
     }
 
-    fn unlist(&mut self, place: u32) {
-        let leaf = std::mem::replace(&mut self.nodes[place as usize].leaf, NONE);
-        if leaf != NONE {
-            self.leaves.swap_remove(leaf as usize);
-            if let Some(moved) =
-                self.leaves.get(leaf as usize).copied().and_then(|id| self.node(id))
-            {
-                moved.leaf = leaf;
-            }
-        }
+    /// The last leaf takes its place in the list.
+    fn unlist(&mut self, place: u32) -> Option<()> {
+        let leaf = std::mem::replace(&mut self.nodes.get_mut(place)?.leaf, NONE);
+        let last = (leaf != NONE).then(|| self.leaves.pop())??;
+        *self.leaves.get_mut(leaf)? = last;
+        self.node(ChunkId(last))?.leaf = leaf;
+        Some(())
     }
 }
 
@@ -154,12 +152,4 @@ impl Node {
             (self.worth, self.fresh_until) = (other.worth, other.fresh_until);
         }
     }
-}
-
-/// Takes an eighth more room where `Vec` would take twice as much.
-fn grow<T: Clone>(items: &mut Vec<T>, more: usize, value: T) {
-    if items.len() + more > items.capacity() {
-        items.reserve_exact(more + items.len() / 8);
-    }
-    items.resize(items.len() + more, value);
 }

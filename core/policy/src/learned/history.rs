@@ -1,13 +1,12 @@
 //! The latest requests, cut into visits, whether or not their chunks are still cached.
 
-use std::collections::VecDeque;
-
 use kvrack_backend::Key;
 
 use super::{
     age::span_of,
     table::{Entry, Table, VISIT_BITS},
     visit::{Level, Part, Talk, Visit, level},
+    window::Window,
 };
 
 /// What is remembered for each chunk that the tier holds.
@@ -25,7 +24,7 @@ pub(super) fn print_of(key: &Key) -> u32 {
 pub(super) struct History {
     table: Table,
     /// The latest is last.
-    pub(super) visits: VecDeque<Visit>,
+    pub(super) visits: Window<Visit>,
     /// The number of the latest visit. Numbers wrap around.
     latest: u32,
     /// The print and the visit of each chunk of the latest request, which spares a look at the table.
@@ -40,8 +39,9 @@ impl History {
     /// While a tier fills, little more than its own chunks needs remembering.
     pub(super) fn fit(&mut self, chunks: usize) {
         if self.table.len() < chunks * 2 {
-            self.table.resize(chunks * 4, self.latest);
+            self.table.plan_for(chunks * 4);
         }
+        self.table.grow_a_step(self.latest);
         self.chunks = self.chunks.max(chunks);
     }
 
@@ -50,8 +50,8 @@ impl History {
         let entries = chunks.max(FEWEST_CHUNKS) * ENTRIES_A_CHUNK;
         if self.table.len() < entries - entries / 4 {
             self.chunks = self.chunks.max(chunks).max(FEWEST_CHUNKS);
-            self.table.resize(entries, self.latest);
-            self.visits.reserve_exact(self.most_visits() - self.visits.len());
+            self.table.plan_for(entries);
+            self.table.grow_a_step(self.latest);
         }
     }
 
@@ -123,6 +123,22 @@ impl History {
         }
     }
 
+    /// Counts the unknown keys at the end of `keys` as part of the lookup that they follow, as the
+    /// chunks that a request generates are. It is false if there are none, or no such lookup.
+    pub(super) fn continue_request(&mut self, keys: &[Key]) -> bool {
+        let entry = |key| self.table.get(print_of(key), self.latest);
+        let Some(deepest) = keys.iter().rposition(|key| entry(key).uses > 0) else { return false };
+        let (last, generated) = (entry(&keys[deepest]), &keys[deepest + 1..]);
+        let is_end = |it: &Visit| it.is_lookup && matches!(it.part, Part::NewEnd | Part::OldEnd);
+        if generated.is_empty() || !self.visit(last.visit).is_some_and(is_end) {
+            return false;
+        }
+        for key in generated {
+            self.table.set(Entry { print: print_of(key), uses: 1, forks: 0, ..last }, self.latest);
+        }
+        true
+    }
+
     fn note_reuses(&mut self, entries: &[Entry], now: u64) {
         for entry in entries.iter().filter(|entry| entry.uses > 0) {
             let visit = self.position(entry.visit).and_then(|at| self.visits.get_mut(at));
@@ -145,13 +161,7 @@ impl History {
     }
 
     fn push(&mut self, visit: Visit, run: &[Entry]) {
-        if self.visits.len() >= self.most_visits() {
-            self.visits.pop_front();
-        } else if self.visits.len() == self.visits.capacity() {
-            let lacking = self.most_visits() - self.visits.len();
-            self.visits.reserve_exact(lacking.min(self.visits.len()).max(self.visits.len() / 8));
-        }
-        self.visits.push_back(visit);
+        self.visits.push(visit, self.most_visits());
         self.latest = self.latest.wrapping_add(1);
         self.request.extend(run.iter().map(|entry| (entry.print, self.latest)));
         for entry in run {

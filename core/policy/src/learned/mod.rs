@@ -14,6 +14,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod visit;
+mod window;
 
 use std::{cmp::Reverse, mem, time::Duration};
 
@@ -38,8 +39,8 @@ const FIRST_LESSONS: u64 = 64;
 const FIRST_REQUESTS: u64 = 1000;
 /// Three lessons in four are from this many of the latest visits, so that a large tier adapts too.
 const RECENT: usize = 8192;
-/// The leaves that are drawn for one choice, and how many of the worst are kept for the next.
-const DRAWN: usize = 32;
+/// The leaves that are sampled for one choice, and how many of the worst are kept for the next.
+const SAMPLED: usize = 32;
 const KEPT: usize = 8;
 
 /// The lowest goes first: by worth, whose bits sort as it does, and then by the time of its visit.
@@ -115,14 +116,15 @@ impl Learned {
 
     fn learn(&mut self) {
         let visits = &self.history.visits;
-        let mut draw = || {
+        let mut sample = || {
             let among =
                 if self.random.u8(..4) == 0 { visits.len() } else { visits.len().min(RECENT) };
-            &visits[visits.len() - 1 - self.random.usize(..among)]
+            visits.get(visits.len() - 1 - self.random.usize(..among))
         };
         for _ in 0..if self.requests < FIRST_REQUESTS { FIRST_LESSONS } else { LESSONS } {
             // Long runs matter more.
-            let visit = std::cmp::max_by_key(draw(), draw(), |visit| visit.len);
+            let Some((one, other)) = sample().zip(sample()) else { break };
+            let visit = std::cmp::max_by_key(one, other, |visit| visit.len);
             // Only spans that have ended count, or a reuse would be seen sooner than its absence.
             let ended = span_of(self.now - visit.at);
             let reused = visit.reused.map(usize::from).filter(|span| *span < ended);
@@ -136,7 +138,7 @@ impl Learned {
         let (node, history) = (self.forest.node(id)?, &self.history);
         if node.fresh_until <= self.now && history.reuses >= FEWEST_REUSES {
             (node.worth, node.fresh_until) =
-                match history.visit(node.visit).zip(history.visits.front()) {
+                match history.visit(node.visit).zip(history.visits.get(0)) {
                     None => (0.0, u64::MAX),
                     Some((visit, oldest)) => {
                         let age = self.now - visit.at;
@@ -156,16 +158,19 @@ impl Learned {
     /// The worst of those that were bad before and of some more, or else of all that can go.
     fn choose(&mut self, evictable: &dyn Fn(ChunkId) -> bool) -> Option<(Rank, ChunkId)> {
         let (mut ids, leaves) = (mem::take(&mut self.worst), &self.forest.leaves);
-        match leaves.len() <= DRAWN {
-            true => ids.clone_from(leaves),
-            false => ids.extend((0..DRAWN).map(|_| leaves[self.random.usize(..leaves.len())])),
+        let all = || leaves.iter().copied().map(ChunkId);
+        let sample = |_| leaves.get(self.random.u32(..leaves.len())).copied().map(ChunkId);
+        match leaves.len() as usize <= SAMPLED {
+            true => ids = all().collect(),
+            false => ids.extend((0..SAMPLED).filter_map(sample)),
         }
         ids.retain(|id| self.forest.is_leaf(*id) && evictable(*id));
         if ids.is_empty() {
-            ids.extend(self.forest.leaves.iter().filter(|id| evictable(**id)).take(DRAWN));
+            let leaves = self.forest.leaves.iter().copied().map(ChunkId);
+            ids.extend(leaves.filter(|id| evictable(*id)).take(SAMPLED));
         }
         if ids.is_empty() {
-            ids.extend(self.forest.ids().filter(|id| evictable(*id)).take(DRAWN));
+            ids.extend(self.forest.ids().filter(|id| evictable(*id)).take(SAMPLED));
         }
         // A window's chunks are all leaves, and the last of them are those that a hit needs.
         let mut ranked: Vec<_> = (ids.into_iter())
@@ -198,6 +203,9 @@ impl EvictionPolicy for Learned {
     }
 
     fn store(&mut self, keys: &[Key], now: Duration) {
+        if self.history.continue_request(keys) {
+            return;
+        }
         let last = keys.last().and_then(|key| self.history.number_of(print_of(key)));
         let seen = last
             .and_then(|number| self.history.visit(number))

@@ -3,6 +3,9 @@
 use std::mem;
 
 const WAYS: usize = 8;
+/// With five million chunks in the tier, a shard takes 350 KB.
+const SHARD_BITS: u32 = 11;
+const BUCKETS_A_STEP: usize = 4096;
 /// A visit's number is kept in this many bits.
 pub(super) const VISIT_BITS: u32 = 24;
 const VISIT_MASK: u32 = (1 << VISIT_BITS) - 1;
@@ -38,21 +41,34 @@ impl Bucket {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Table(Vec<Bucket>);
+/// It is cut into shards by the first bits of a print, and grows a few shards at a time.
+pub(super) struct Table {
+    shards: Vec<Box<[Bucket]>>,
+    /// The buckets that each shard is to have, and how many shards have them.
+    planned: usize,
+    grown: usize,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self { shards: vec![Box::default(); 1 << SHARD_BITS], planned: 0, grown: 0 }
+    }
+}
 
 impl Table {
     /// `latest` is the number of the latest visit, here and below.
     pub(super) fn get(&self, print: u32, latest: u32) -> Entry {
-        let bucket = self.0.get(self.bucket(print));
+        let (shard, bucket) = self.bucket(print);
+        let bucket = self.shards[shard].get(bucket);
         let bits = bucket.and_then(|it| Some(it.bits[it.way_of(print)?])).unwrap_or(0);
         let (visit, counts) =
             (latest.wrapping_sub(behind(bits, latest)), (bits >> VISIT_BITS) as u8);
         Entry { print, visit, uses: counts >> 2, forks: counts & MOST_FORKS }
     }
 
+    /// The entries that it has room for, once it has grown as planned.
     pub(super) fn len(&self) -> usize {
-        self.0.len() * WAYS
+        self.planned * self.shards.len() * WAYS
     }
 
     pub(super) fn set(&mut self, entry: Entry, latest: u32) {
@@ -60,16 +76,26 @@ impl Table {
         self.place(entry.print, u32::from(counts) << VISIT_BITS | entry.visit & VISIT_MASK, latest);
     }
 
-    pub(super) fn resize(&mut self, entries: usize, latest: u32) {
-        let old = mem::replace(&mut self.0, vec![Default::default(); entries.div_ceil(WAYS)]);
-        let ways = old.into_iter().flat_map(|bucket| bucket.prints.into_iter().zip(bucket.bits));
-        ways.filter(|(_, bits)| *bits != 0)
-            .for_each(|(print, bits)| self.place(print, bits, latest));
+    pub(super) fn plan_for(&mut self, entries: usize) {
+        (self.planned, self.grown) = (entries.div_ceil(WAYS * self.shards.len()), 0);
+    }
+
+    /// Brings the next shards to their planned size, if any is left.
+    pub(super) fn grow_a_step(&mut self, latest: u32) {
+        let count = (BUCKETS_A_STEP / self.planned.max(1)).max(1);
+        for shard in self.grown..self.shards.len().min(self.grown + count) {
+            let larger = vec![Bucket::default(); self.planned].into();
+            let old = mem::replace(&mut self.shards[shard], larger);
+            let ways = old.iter().flat_map(|bucket| bucket.prints.into_iter().zip(bucket.bits));
+            ways.filter(|(_, bits)| *bits != 0)
+                .for_each(|(print, bits)| self.place(print, bits, latest));
+            self.grown += 1;
+        }
     }
 
     fn place(&mut self, print: u32, bits: u32, latest: u32) {
-        let at = self.bucket(print);
-        let Some(bucket) = self.0.get_mut(at) else { return };
+        let (shard, bucket) = self.bucket(print);
+        let Some(bucket) = self.shards[shard].get_mut(bucket) else { return };
         let age = |way: &usize| match bucket.bits[*way] {
             0 => u32::MAX,
             bits => behind(bits, latest),
@@ -79,8 +105,11 @@ impl Table {
         }
     }
 
-    fn bucket(&self, print: u32) -> usize {
-        ((u64::from(print) * self.0.len() as u64) >> u32::BITS) as usize
+    /// A print's shard, and its bucket there.
+    fn bucket(&self, print: u32) -> (usize, usize) {
+        let shard = (print >> (u32::BITS - SHARD_BITS)) as usize;
+        let scaled = u64::from(print << SHARD_BITS) * self.shards[shard].len() as u64;
+        (shard, (scaled >> u32::BITS) as usize)
     }
 }
 

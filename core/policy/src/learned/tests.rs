@@ -102,7 +102,7 @@ fn until_it_has_seen_reuse_it_is_lru() {
 }
 
 #[test]
-fn chunks_that_are_handed_down_end_first_still_leave_end_first() {
+fn chunks_that_are_demoted_end_first_still_leave_end_first() {
     let (mut policy, keys, now) = (Learned::default(), prompt(1, 50), Duration::ZERO);
     policy.look_up(&keys, now);
     // In two turns.
@@ -140,6 +140,19 @@ fn a_store_soon_after_its_lookup_is_no_reuse_however_busy_the_tier() {
         policy.store(&keys, Duration::from_secs(seconds));
         assert_eq!(policy.requests, requests);
     }
+}
+
+#[test]
+fn the_chunks_that_a_request_generates_are_no_reuse_and_its_next_turn_is_one() {
+    let (mut policy, keys) = (Learned::default(), prompt(0, 8));
+    policy.look_up(&keys[..3], Duration::ZERO);
+    for (end, seconds) in [(4, 10), (5, 100), (6, 1000)] {
+        policy.store(&keys[..end], Duration::from_secs(seconds));
+    }
+    assert_eq!((policy.requests, policy.history.reuses), (1, 0));
+    policy.look_up(&keys, Duration::from_secs(1100));
+    let latest = policy.history.number_of(print_of(&keys[7])).unwrap();
+    assert_eq!((policy.history.reuses, policy.history.visit(latest).unwrap().talk.turn), (2, 1));
 }
 
 #[test]

@@ -59,6 +59,7 @@ fn of_server(out: &mut Writer, Report { server, status, clients }: &Report) -> f
     out.one("lost_events", "Events that listeners were too slow for.", counter(status.lost_events))?;
     out.one("clients", "Open connections to the socket.", gauge(connected))?;
     out.one("leases", "Leases that hold now.", gauge(status.leases))?;
+    out.one("lock_hold_seconds", "How long the index's lock is held at a time.", Histogram(&status.lock_holds))?;
     out.one("pool_capacity_bytes", "What the pool may grow to.", gauge(pool.capacity_bytes))?;
     out.one("pool_mapped_bytes", "What the pool takes from the system.", gauge(pool.mapped_bytes))?;
     out.one("pool_used_bytes", "What is cached in the pool or in flight.", gauge(pool.used_bytes))?;
@@ -72,6 +73,7 @@ fn of_tiers(out: &mut Writer) -> fmt::Result {
     out.by("tier_state", "state", "1 for the state that the tier is in.", |tier| {
         STATES.map(|(state, name)| (name, gauge(u64::from(tier.state == state))))
     })?;
+    out.each("tier_readable", "1 if the tier serves chunks.", |tier| [gauge(tier.readable.into())])?;
     out.each("tier_capacity_bytes", "The most that the tier may take.", |tier| tier.capacity_bytes.map(gauge))?;
     out.each("tier_used_bytes", "What the tier takes.", |tier| [gauge(tier.used_bytes)])?;
     out.each("tier_chunks", "Chunks that the tier holds.", |tier| [gauge(tier.chunks)])?;

@@ -42,6 +42,8 @@ pub(super) struct Held {
     pub(super) grants: u64,
     pub(super) bytes: u64,
     pub(super) refusals: u64,
+    /// How many grants have ended. While it stays the same, the client is stalled.
+    pub(super) ended: u64,
 }
 
 /// One grant's share of a budget.
@@ -112,6 +114,7 @@ impl Drop for Charge {
     fn drop(&mut self) {
         let mut held = self.budget.held.lock();
         held.grants -= 1;
+        held.ended += 1;
         held.bytes -= self.bytes;
         drop(held);
         self.budget.freed.notify_waiters();

@@ -8,15 +8,24 @@ use kvrack_manager::{Config, Manager, service};
 use kvrack_memory::Pool;
 use tokio::{
     sync::{Notify, watch},
-    time::timeout,
+    time::{sleep, timeout},
 };
 
-use super::{account::Account, budget::Limits, recorder::Recorder};
+use super::{
+    account::Account,
+    budget::{Held, Limits},
+    recorder::Recorder,
+};
 use crate::{
     About, Report, Socket,
     digest::digest,
     protocol::{RELEASE, Welcome, millis},
 };
+
+/// A client that keeps all its grants for this long counts as stalled.
+const STALL_TIME: Duration = Duration::from_secs(1);
+/// The most that the pool grows by for stalled clients, in multiples of `pool.staging`.
+const MAX_REPLACED: u64 = 4;
 
 pub(crate) struct Host {
     pub(super) manager: Manager,
@@ -93,6 +102,34 @@ impl Host {
             if timeout(limit, connected.changed()).await.is_err() {
                 return;
             }
+        }
+    }
+
+    /// Resolves if the cache stops after a panic, so that the server ends and can be restarted.
+    ///
+    /// Until then it keeps stalled clients from starving the others. A grant cannot be taken back,
+    /// since its client may wake and read it. So the pool grows by what they hold, for as long as
+    /// they do.
+    pub(super) async fn watch(&self) {
+        let (cache, staging, mut before) =
+            (service::of(&self.manager), self.limits.staging, BTreeMap::new());
+        while cache.check().is_ok() {
+            sleep(STALL_TIME).await;
+            let now: BTreeMap<_, _> = self
+                .accounts
+                .lock()
+                .iter()
+                .map(|(client, it)| (*client, it.budget.held()))
+                .collect();
+            let stalled = |(client, held): (_, &Held)| {
+                before.get(client).filter(|it: &&Held| it.ended == held.ended).map(|it| it.bytes)
+            };
+            let bytes: u64 = now.iter().filter_map(stalled).sum();
+            let bytes = if bytes > staging / 4 { bytes.min(MAX_REPLACED * staging) } else { 0 };
+            if let Err(error) = cache.replace_memory(bytes).await {
+                tracing::debug!("the memory of stalled clients is not replaced: {error}");
+            }
+            before = now;
         }
     }
 

@@ -65,9 +65,11 @@ impl Server {
         let Self { host, socket, listener, idle_limit, flush_limit } = self;
         let (mut sessions, mut accepted) = (JoinSet::new(), 0);
         let (mut stop, mut idle) = (pin!(stop), pin!(host.idle(idle_limit)));
+        let mut panicked = pin!(host.watch());
         loop {
             tokio::select! {
                 () = &mut stop => break,
+                () = &mut panicked => break,
                 () = &mut idle => break,
                 () = host.displaced.notified() => {
                     tracing::info!("giving way to another server");

@@ -1,0 +1,115 @@
+//! Arrays that grow a page at a time, so that no step copies or clears more than one page.
+
+use std::{
+    iter, mem,
+    ops::{Index, IndexMut},
+};
+
+const PAGE: usize = 1024;
+
+/// An array without an end, in which every item starts as the default.
+#[derive(Default)]
+pub struct SparseArray<T> {
+    /// A page is empty until one of its items is written.
+    pages: Vec<Box<[T]>>,
+    default: T,
+}
+
+impl<T> Index<u32> for SparseArray<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, at: u32) -> &T {
+        let page = self.pages.get(at as usize / PAGE);
+        page.and_then(|page| page.get(at as usize % PAGE)).unwrap_or(&self.default)
+    }
+}
+
+impl<T: Default> IndexMut<u32> for SparseArray<T> {
+    #[inline]
+    fn index_mut(&mut self, at: u32) -> &mut T {
+        let number = at as usize / PAGE;
+        if self.pages.get(number).is_none_or(|page| page.is_empty()) {
+            self.pages.resize_with(self.pages.len().max(number + 1), Box::default);
+            self.pages[number] = iter::repeat_with(T::default).take(PAGE).collect();
+        }
+        &mut self.pages[number][at as usize % PAGE]
+    }
+}
+
+/// A list like `Vec`, whose items never move when it grows.
+#[derive(Default)]
+pub struct PagedVec<T> {
+    items: SparseArray<T>,
+    len: u32,
+}
+
+impl<T: Default> PagedVec<T> {
+    /// The number of items.
+    pub fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Adds an item at the end, and gives its position.
+    pub fn push(&mut self, item: T) -> u32 {
+        self.items[self.len] = item;
+        self.len += 1;
+        self.len - 1
+    }
+
+    /// Takes the last item out.
+    pub fn pop(&mut self) -> Option<T> {
+        self.len = self.len.checked_sub(1)?;
+        Some(mem::take(&mut self.items[self.len]))
+    }
+
+    /// The item at a position, unless that is past the end.
+    #[inline]
+    pub fn get(&self, at: u32) -> Option<&T> {
+        (at < self.len).then(|| &self.items[at])
+    }
+
+    /// As [`get`](Self::get), to change it.
+    #[inline]
+    pub fn get_mut(&mut self, at: u32) -> Option<&mut T> {
+        (at < self.len).then(|| &mut self.items[at])
+    }
+
+    /// The items in order.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        (0..self.len).map(|at| &self.items[at])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sparse_array_takes_memory_only_for_the_pages_that_were_written() {
+        let mut array = SparseArray::default();
+        array[5_000_000] = 7_u8;
+        assert_eq!([0, 4_999_999, 5_000_000, u32::MAX].map(|at| array[at]), [0, 0, 7, 0]);
+        assert_eq!(array.pages.iter().map(|page| page.len()).sum::<usize>(), PAGE);
+    }
+
+    #[test]
+    fn a_paged_vec_agrees_with_a_vec() {
+        let (mut paged, mut plain) = (PagedVec::default(), Vec::new());
+        let mut random = fastrand::Rng::with_seed(1);
+        for item in 0..10_000 {
+            if random.u8(..4) == 0 {
+                assert_eq!(paged.pop(), plain.pop());
+            } else {
+                assert_eq!(paged.push(item) as usize, plain.len());
+                plain.push(item);
+            }
+        }
+        assert!(paged.iter().eq(&plain) && paged.get(paged.len()).is_none());
+    }
+}

@@ -1,0 +1,18 @@
+//! Which tiers hold which chunks, what leases keep, and what each tier gives up next.
+//!
+//! This is plain data. It does no I/O, takes no lock and reads no clock.
+#![forbid(unsafe_code)]
+
+mod deadlines;
+mod entries;
+mod index;
+mod prefix;
+mod shares;
+mod space;
+mod tier_set;
+
+pub use entries::{Entries, RankId, RankState};
+pub use index::{Index, LEASE_TIME, LeaseId, Time};
+pub use shares::Quotas;
+pub use space::{Space, SpaceOptions};
+pub use tier_set::TierSet;

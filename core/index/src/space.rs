@@ -1,0 +1,179 @@
+//! How full one tier is, and which chunk it gives up next.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Footprint, Reason};
+use kvrack_chunk::Meta;
+
+use crate::{
+    deadlines::Deadlines,
+    entries::Entries,
+    shares::{Quotas, Shares},
+};
+
+/// What the index needs to know of a tier.
+#[allow(missing_docs)]
+pub struct SpaceOptions {
+    pub policy: Box<dyn EvictionPolicy>,
+    pub footprint: Footprint,
+    pub capacity: u64,
+    pub quotas: Option<Quotas>,
+    pub ttl: Option<Duration>,
+    /// Whether its chunks are to be found by their owner.
+    pub is_listed: bool,
+}
+
+/// One tier's part of the index.
+pub struct Space {
+    pub(crate) policy: Box<dyn EvictionPolicy>,
+    pub(crate) deadlines: Option<Deadlines>,
+    /// The low halves of the model's and the tenant's ids, and the id, of each chunk.
+    pub(crate) by_owner: Option<BTreeSet<(u32, u32, u32)>>,
+    footprint: Footprint,
+    shares: Option<Shares>,
+    limit: u64,
+    used: u64,
+    records: u64,
+}
+
+impl Space {
+    pub(crate) fn new(options: SpaceOptions) -> Self {
+        let SpaceOptions { policy, footprint, capacity, quotas, ttl, is_listed } = options;
+        Self {
+            policy,
+            deadlines: ttl.map(Deadlines::new),
+            by_owner: is_listed.then(BTreeSet::new),
+            footprint,
+            shares: quotas.map(|quotas| Shares::new(quotas, capacity)),
+            limit: capacity,
+            used: footprint.fixed,
+            records: 0,
+        }
+    }
+
+    /// The tier's capacity, or what it holds if a shrink has left that above it.
+    pub fn limit(&self) -> u64 {
+        self.limit
+    }
+
+    /// The bytes that it takes.
+    pub fn used(&self) -> u64 {
+        self.used
+    }
+
+    /// How many records it holds. Each rank of a chunk is one.
+    pub fn records(&self) -> u64 {
+        self.records
+    }
+
+    /// The limit stops at what it holds, so that no store has to do the evicting for a shrink.
+    pub(crate) fn resize(&mut self, capacity: u64, quotas: Option<Quotas>) {
+        self.limit = capacity.max(self.used);
+        if let Some((shares, quotas)) = self.shares.as_mut().zip(quotas) {
+            shares.resize(quotas, capacity);
+        }
+    }
+
+    /// What the policy takes a chunk to need: as much for each rank as for this one.
+    pub(crate) fn bytes_of_chunk(&self, meta: &Meta) -> u64 {
+        self.footprint.of(meta.len) * u64::from(meta.shard.ranks)
+    }
+
+    /// Counts a rank that has come. The `first` rank of a chunk brings it to the policy.
+    pub(crate) fn add(
+        &mut self,
+        meta: &Meta,
+        first: Option<Candidate>,
+        restored: bool,
+        now: Duration,
+    ) {
+        let (bytes, tenant) = (self.footprint.of(meta.len), meta.owner.tenant as u32);
+        self.used += bytes;
+        self.records += 1;
+        self.shares.iter_mut().for_each(|it| it.add(tenant, bytes, meta.shard.ranks.into()));
+        let Some(chunk) = first else { return };
+        if let Some(by_owner) = &mut self.by_owner {
+            by_owner.insert((meta.owner.model as u32, tenant, chunk.id.0));
+        }
+        match restored {
+            true => self.policy.restore(&chunk, now),
+            false => self.policy.insert(&chunk, now),
+        }
+    }
+
+    /// Counts a rank that has left. The `last` rank of a chunk takes it from the policy.
+    pub(crate) fn remove(
+        &mut self,
+        meta: &Meta,
+        last: Option<ChunkId>,
+        why: Reason,
+        now: Duration,
+    ) {
+        let (bytes, tenant) = (self.footprint.of(meta.len), meta.owner.tenant as u32);
+        self.used -= bytes;
+        self.records -= 1;
+        self.shares.iter_mut().for_each(|shares| shares.remove(tenant, bytes));
+        let Some(id) = last else { return };
+        if let Some(by_owner) = &mut self.by_owner {
+            by_owner.remove(&(meta.owner.model as u32, tenant, id.0));
+        }
+        self.deadlines.iter_mut().for_each(|deadlines| deadlines.remove(id));
+        self.policy.remove(id, why, now);
+    }
+
+    /// The policy's choice among the chunks that are `evictable`, within the quotas. Any other
+    /// answer is passed over, since a policy can be anyone's.
+    pub(crate) fn victim(
+        &mut self,
+        entries: &Entries,
+        newcomer: Option<ChunkId>,
+        evictable: impl Fn(ChunkId) -> bool,
+        now: Duration,
+    ) -> Option<ChunkId> {
+        let Self { policy, shares, footprint, .. } = self;
+        let mut among = |may_go: &dyn Fn(ChunkId) -> bool| {
+            let is_choice = |id| evictable(id) && may_go(id);
+            policy.victim(&is_choice, now).filter(|id| is_choice(*id))
+        };
+        let Some(shares) = shares else { return among(&|_| true) };
+        let newcomer = newcomer.map(|id| tenant(entries, id));
+        let can_spare =
+            |id| shares.can_spare(tenant(entries, id), bytes(entries, footprint, id), newcomer);
+        let spare = shares.can_anyone_spare(newcomer).then(|| among(&can_spare));
+        spare.flatten().or_else(|| among(&|id| shares.must_give_way(tenant(entries, id), newcomer)))
+    }
+
+    /// As [`victim`](Self::victim), for a tier that shrinks. Tenants that are each less than a chunk
+    /// above their shares can overfill it together, and then the capacity comes before the quotas.
+    pub(crate) fn surplus(
+        &mut self,
+        entries: &Entries,
+        evictable: impl Fn(ChunkId) -> bool,
+        now: Duration,
+    ) -> Option<ChunkId> {
+        self.victim(entries, None, &evictable, now).or_else(|| {
+            let shares = self.shares.take_if(|it| !it.can_anyone_spare(None))?;
+            let victim = self.victim(entries, None, &evictable, now);
+            self.shares = Some(shares);
+            victim
+        })
+    }
+
+    /// Whether its tenant's quota keeps a chunk here.
+    pub(crate) fn is_within_quota(&self, entries: &Entries, id: ChunkId) -> bool {
+        let (tenant, bytes) = (tenant(entries, id), bytes(entries, &self.footprint, id));
+        let may_go =
+            |it: &Shares| it.can_spare(tenant, bytes, None) || it.must_give_way(tenant, None);
+        !self.shares.as_ref().is_none_or(may_go)
+    }
+}
+
+fn tenant(entries: &Entries, id: ChunkId) -> u32 {
+    entries.owner(id).map_or(0, |owner| owner.tenant as u32)
+}
+
+/// What a chunk takes with all its ranks, since they go together.
+fn bytes(entries: &Entries, footprint: &Footprint, id: ChunkId) -> u64 {
+    let held = entries.ranks(id).iter().filter(|rank| !rank.holders().is_empty());
+    held.map(|rank| footprint.of(rank.bytes())).sum()
+}

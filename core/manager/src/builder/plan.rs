@@ -1,0 +1,26 @@
+//! What a checked config says of a tier.
+
+use std::{sync::Arc, time::Duration};
+
+use kvrack_backend::{Description, Factory, Settings};
+use kvrack_config::{AuditConfig, Quotas, WriteMode};
+use kvrack_policy::MakePolicy;
+
+/// Opening may have a large index to read, so it gets more time than a tier's other calls.
+pub(super) const OPENING_TIME: Duration = Duration::from_secs(300);
+
+/// A tier that is ready to be opened.
+pub(super) struct Plan {
+    pub(super) factory: Arc<dyn Factory>,
+    pub(super) settings: Settings,
+    pub(super) description: Description,
+    /// `u64::MAX` for a shared tier.
+    pub(super) capacity: u64,
+    pub(super) policy: MakePolicy,
+    pub(super) quotas: Option<Quotas>,
+    pub(super) shares: Option<kvrack_index::Quotas>,
+    pub(super) write: WriteMode,
+    pub(super) ttl: Option<Duration>,
+    pub(super) lookup_timeout: Duration,
+    pub(super) audit: Option<AuditConfig>,
+}

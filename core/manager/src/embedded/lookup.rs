@@ -1,0 +1,149 @@
+//! Lookups and claims, and the lease that keeps what they found.
+
+use std::{mem, ops::Range, sync::Arc};
+
+use kvrack_backend::Key;
+use kvrack_chunk::{Chain, offset};
+use kvrack_index::{LeaseId, TierSet};
+
+use super::load::{ChainLoad, Request};
+use crate::{
+    expiry,
+    hub::Hub,
+    io::{self, SharedLookup},
+    service::{Claim, Leased, Loading, Source},
+    state::State,
+};
+
+pub(super) struct ChainLease {
+    request: Request,
+    id: Option<LeaseId>,
+    chunks: usize,
+    /// The ranks that a shared tier lacks and that RAM cannot give it. A load does, and so the rest
+    /// are copied only when the lease ends.
+    unshared: Vec<Key>,
+}
+
+impl ChainLease {
+    pub(super) async fn look_up(hub: &Arc<Hub>, chain: &Chain) -> Self {
+        if let Some(shared) = SharedLookup::begin(hub, chain) {
+            shared.of_prefix().await;
+        }
+        let claim = Claim { is_use: true, is_uncounted: false };
+        Self::take(hub, chain, claim, |state| {
+            let (chunks, id) = state.index.look_up(chain, state.readable());
+            let (totals, tokens) = (&mut state.totals, chain.namespace().chunk_tokens());
+            totals.looked_up_chunks += chain.len() as u64;
+            totals.hit_chunks += chunks as u64;
+            totals.looked_up_tokens += (chain.len() * tokens) as u64;
+            totals.hit_tokens += (chunks * tokens) as u64;
+            (chunks, id)
+        })
+    }
+
+    pub(super) async fn claim(
+        hub: &Arc<Hub>,
+        part: &Chain,
+        range: Range<usize>,
+        claim: Claim,
+    ) -> Self {
+        if let Some(shared) = SharedLookup::begin(hub, part) {
+            shared.of_part(range.clone()).await;
+        }
+        Self::take(hub, part, claim, |state| {
+            let keys = part.keys().get(range.clone()).unwrap_or_default();
+            let (count, id) = state.index.claim(keys, state.readable());
+            if claim.is_use && count > 0 {
+                state.index.touch(part, range.start..range.start + count);
+            }
+            (range.start.min(part.len()) + count, id)
+        })
+    }
+
+    fn take(
+        hub: &Arc<Hub>,
+        chain: &Chain,
+        claim: Claim,
+        lease: impl FnOnce(&mut State) -> (usize, Option<LeaseId>),
+    ) -> Self {
+        let (mut state, mut unshared) = (hub.state.lock(), Vec::new());
+        expiry::expire_all(&mut state);
+        let (chunks, id) = if state.is_closed { (0, None) } else { lease(&mut state) };
+        if let Some(id) = id.filter(|_| claim.is_use) {
+            let used = state.index.leased(id).to_vec();
+            unshared = state.repair(&used);
+            io::renew(hub, &mut state, &used);
+        }
+        let is_counted = !claim.is_uncounted && chain.stands_for_its_tokens();
+        let request = Request {
+            hub: hub.clone(),
+            chain: chain.clone(),
+            stamp: state.stamps.next(),
+            counted_tokens: if is_counted { chain.namespace().chunk_tokens() as u64 } else { 0 },
+        };
+        Self { request, id, chunks, unshared }
+    }
+
+    fn begin(&self, range: Range<usize>, lenders: TierSet) -> Box<dyn Loading> {
+        let range = range.start..range.end.min(self.chunks);
+        let range = if self.request.chain.check_part(&range).is_ok() { range } else { 0..0 };
+        Box::new(ChainLoad::new(self.request.clone(), range, lenders))
+    }
+}
+
+impl Leased for ChainLease {
+    fn chunks(&self) -> usize {
+        self.chunks
+    }
+
+    fn load(&self, range: Range<usize>) -> Box<dyn Loading> {
+        self.begin(range, TierSet::NONE)
+    }
+
+    /// A chunk of several layer groups comes from the slowest tier that one of them needs.
+    fn sources(&self) -> Vec<Source> {
+        let Request { hub, chain, .. } = &self.request;
+        let (groups, state) = (chain.groups().len(), hub.state.lock());
+        let tier_of = |key: &Key| {
+            let holders = (0..groups).map(|at| state.holders(&offset(*key, at as u8, 0)));
+            holders.filter_map(|tiers| (tiers & state.readable()).fastest()).max()
+        };
+        let mut tiers: Vec<_> = chain.keys()[..self.chunks].iter().map(tier_of).collect();
+        drop(state);
+        // A sliding window needs no early chunk, so those count with the next that it does need.
+        for at in (1..tiers.len()).rev() {
+            tiers[at - 1] = tiers[at - 1].or(tiers[at]);
+        }
+        let mut end = 0;
+        let source = |run: &[Option<usize>]| {
+            end += run.len();
+            let tier = &hub.tiers[run[0]?];
+            Some(Source {
+                tier: tier.name.to_string(),
+                is_ram: tier.is_ram(),
+                is_shared: tier.is_shared(),
+                chunks: end - run.len()..end,
+            })
+        };
+        tiers.chunk_by(|a, b| a == b).filter_map(source).collect()
+    }
+
+    fn borrow(&self, range: Range<usize>) -> Box<dyn Loading> {
+        self.begin(range, self.request.hub.tiers_where(|tier| tier.info.lends_records))
+    }
+}
+
+impl Drop for ChainLease {
+    fn drop(&mut self) {
+        let Some(id) = self.id else { return };
+        let hub = &self.request.hub;
+        let mut state = hub.state.lock();
+        state.index.release(id);
+        self.unshared.retain(|key| !state.lacking_shared(key).is_empty());
+        drop(state);
+        hub.released.notify_waiters();
+        if !self.unshared.is_empty() {
+            io::copy_to_shared(hub, mem::take(&mut self.unshared));
+        }
+    }
+}

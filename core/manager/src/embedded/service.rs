@@ -1,0 +1,160 @@
+//! The calls of a [`Service`], each passed to the file that does it.
+
+use std::{collections::HashSet, mem, ops::Range, sync::Arc, time::Duration};
+
+use kvrack_backend::{Hint, Key, Result, Segment, async_trait};
+use kvrack_chunk::{Chain, Namespace};
+use kvrack_lock::Mutex;
+use kvrack_memory::Pool;
+use tokio::sync::{OnceCell, oneshot};
+
+use super::{
+    clear,
+    feed::Feed,
+    flush,
+    lending::{self, Listing},
+    lookup::ChainLease,
+    resize::Resizer,
+    status,
+    store::ChainStore,
+    verify,
+};
+use crate::{
+    hub::Hub,
+    params::{Scope, Wait},
+    service::{Claim, Generation, Leased, RecordHead, Service, Storing},
+    state::closed,
+    status::{Resized, Status, Verified},
+};
+
+pub(crate) struct Embedded {
+    hub: Arc<Hub>,
+    resizer: Arc<Resizer>,
+    /// Each resolves when a listener has ended.
+    listeners: Mutex<Vec<oneshot::Receiver<()>>>,
+    closed: OnceCell<Result<()>>,
+}
+
+impl Embedded {
+    pub(crate) fn new(hub: Arc<Hub>, listeners: Vec<oneshot::Receiver<()>>) -> Self {
+        Self {
+            resizer: Resizer::new(hub.clone()),
+            hub,
+            listeners: listeners.into(),
+            closed: OnceCell::new(),
+        }
+    }
+}
+
+impl Drop for Embedded {
+    fn drop(&mut self) {
+        self.hub.begin_closing(&mut self.hub.state.lock());
+    }
+}
+
+#[async_trait]
+impl Service for Embedded {
+    async fn lookup(&self, chain: &Chain) -> Box<dyn Leased> {
+        Box::new(ChainLease::look_up(&self.hub, chain).await)
+    }
+
+    async fn claim(&self, part: &Chain, range: Range<usize>, claim: Claim) -> Box<dyn Leased> {
+        Box::new(ChainLease::claim(&self.hub, part, range, claim).await)
+    }
+
+    fn store(
+        &self,
+        part: &Chain,
+        range: Range<usize>,
+        chunk_bytes: usize,
+        wait: Wait,
+    ) -> Result<Box<dyn Storing>> {
+        Ok(Box::new(ChainStore::begin(&self.hub, part, range, chunk_bytes, wait)?))
+    }
+
+    async fn flush(&self) -> Result<()> {
+        let flushed = flush::flush(&self.hub, &mut self.hub.state.lock());
+        flushed.await
+    }
+
+    async fn clear(&self, scope: Scope, shared: bool) -> Result<()> {
+        clear::clear(&self.hub, &scope, shared).await
+    }
+
+    async fn resize(&self, tier: &str, capacity: u64, timeout: Duration) -> Result<Resized> {
+        self.resizer.resize(tier, capacity, timeout).await
+    }
+
+    async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>> {
+        verify::verify(&self.hub, progress).await
+    }
+
+    async fn status(&self) -> Result<Status> {
+        status::status(&self.hub)
+    }
+
+    async fn close(&self) -> Result<()> {
+        let close = || async {
+            let listeners = mem::take(&mut *self.listeners.lock());
+            self.hub
+                .runtime
+                .spawn(flush::close(self.hub.clone(), listeners))
+                .await
+                .map_err(|_| closed())?
+        };
+        self.closed.get_or_init(close).await.clone()
+    }
+
+    async fn generation(&self, chain: &Chain) -> Option<Generation> {
+        let cleared = self.hub.state.lock().marks.of(chain.namespace().owner);
+        Some(Generation { epoch: self.hub.pool.epoch(), cleared })
+    }
+
+    fn count_loaded(&self, tokens: u64) {
+        let totals = &mut self.hub.state.lock().totals;
+        totals.loaded_tokens = totals.loaded_tokens.saturating_add(tokens);
+    }
+
+    async fn hint(&self, keys: &[Key], hint: Hint) {
+        lending::hint(&self.hub, keys, hint).await;
+    }
+
+    async fn list(
+        &self,
+        namespace: &Namespace,
+        bytes: usize,
+        seen: &mut HashSet<Key>,
+        found: &mut (dyn FnMut(RecordHead) + Send),
+    ) -> bool {
+        Listing { hub: &self.hub, namespace, bytes, seen, found }.run().await
+    }
+
+    fn holds(&self, key: &Key) -> bool {
+        !self.hub.state.lock().holders(key).is_empty()
+    }
+
+    fn follow(&self, snapshots: bool) -> Option<Feed> {
+        Some(Feed::new(self.hub.clone(), snapshots))
+    }
+
+    fn pool(&self) -> Option<&Pool> {
+        Some(&self.hub.pool)
+    }
+
+    async fn segments(&self, chunk_bytes: usize) -> Vec<Segment> {
+        self.hub.pool.grow_ahead(chunk_bytes).await;
+        self.hub.pool.segments()
+    }
+
+    fn check(&self) -> Result<()> {
+        self.hub.state.lock().check_sound()
+    }
+
+    async fn replace_memory(&self, bytes: u64) -> Result<()> {
+        self.resizer.replace_memory(bytes).await
+    }
+
+    fn wants_staging(&self) -> bool {
+        self.hub.tiers.iter().any(|tier| tier.info.takes_device_buffers)
+    }
+}

@@ -1,0 +1,260 @@
+//! The task that works off one tier's debts and its queue.
+
+use std::{slice, sync::Arc, time::Duration};
+
+use kvrack_backend::{Backend, Error, ErrorKind, Key, Reason, Record, Result, show_size};
+use kvrack_chunk::{Chunk, shared_key};
+
+use super::probe::probe;
+use crate::{
+    hub::Hub,
+    outage,
+    state::{BATCH, State},
+    tier::{Access, Call, Outcome, Reply, pass_over},
+};
+
+/// How often a put that found the backend full is tried again, after more has been evicted.
+const RETRIES_WHEN_FULL: u8 = 3;
+
+enum Step {
+    Start(Call),
+    Yield,
+    Wait,
+    Probe(Duration),
+    Stop,
+}
+
+/// How a record came to be in a tier.
+#[derive(Clone, Copy)]
+enum Put {
+    Written,
+    /// A shared store had it already.
+    Present,
+}
+
+pub(crate) async fn run_writer(hub: Arc<Hub>, tier: usize) {
+    let wake = hub.state.lock().traffic[tier].queue.wake.clone();
+    loop {
+        match next_step(&hub, tier) {
+            Step::Start(call) => drop(tokio::spawn(make(hub.clone(), tier, call))),
+            Step::Yield => tokio::task::yield_now().await,
+            Step::Wait => wake.notified().await,
+            Step::Probe(pause) => {
+                // Its queue has been given up, so nothing need wait for that any more.
+                hub.progress.notify_waiters();
+                tokio::select! {
+                    () = probe(&hub, tier, pause) => {}
+                    _ = hub.closing.wait() => {}
+                }
+            }
+            Step::Stop => return,
+        }
+    }
+}
+
+fn next_step(hub: &Hub, tier: usize) -> Step {
+    let mut state = hub.state.lock();
+    let (is_closed, now) = (state.is_closed, state.index.now().real);
+    if !state.writable().contains(tier) {
+        let pause = state.traffic[tier].health.next_pause(now);
+        return if is_closed { Step::Stop } else { Step::Probe(pause) };
+    }
+    let paid = state.pay_debts(tier);
+    if paid > 0 {
+        hub.progress.notify_waiters();
+    }
+    match state.traffic[tier].queue.next(hub.tiers[tier].max_batch()) {
+        Some(call) => Step::Start(call),
+        None if paid == BATCH => Step::Yield,
+        None if is_closed && state.traffic[tier].is_idle() => Step::Stop,
+        None => Step::Wait,
+    }
+}
+
+async fn make(hub: Arc<Hub>, tier: usize, call: Call) {
+    match call {
+        Call::Put(call, chunks) => put(&hub, tier, call, chunks).await,
+        Call::Remove(keys) => remove(&hub, tier, keys).await,
+        Call::Flush(reply) => flush(&hub, tier, reply).await,
+    }
+    hub.progress.notify_waiters();
+}
+
+async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
+    let keys: Vec<_> = chunks.iter().map(|chunk| chunk.meta.key).collect();
+    let bytes = chunks.iter().map(|chunk| chunk.meta.len as u64).sum();
+    let segments = hub.tiers[tier].segments.clone();
+    let distrusted = hub.tiers[tier].is_shared().then(|| {
+        let state = hub.state.lock();
+        keys.iter().map(|key| state.traffic[tier].shared.was_damaged(key)).collect()
+    });
+    let write = hub.tiers[tier].batch(keys.len(), |backend| async move {
+        segments.register(chunks.iter().map(|chunk| chunk.payload.segment())).await;
+        match distrusted {
+            Some(distrusted) => upload(&*backend, chunks, distrusted).await,
+            None => Ok(written(backend.put(records(chunks, false).await?).await).collect()),
+        }
+    });
+    let Outcome { result: results, time, overdue } = write.await;
+    {
+        let mut state = hub.state.lock();
+        state.traffic[tier].counters.writes.add(time);
+        state.traffic[tier].queue.put_settled(call, &keys);
+        outage::judge(&mut state, tier, Access::Write, &results, overdue.is_some());
+        keys.iter().zip(results).for_each(|(key, it)| end_put(hub, &mut state, tier, key, it));
+        if overdue.is_none() {
+            return state.traffic[tier].queue.put_ended(bytes);
+        }
+        state.traffic[tier].queue.stick(&keys);
+    }
+    outwait(hub, tier, keys, overdue).await;
+    hub.state.lock().traffic[tier].queue.put_ended(bytes);
+}
+
+/// Makes the checksums, and with them the headers.
+async fn records(chunks: Vec<Arc<Chunk>>, is_shared: bool) -> Result<Vec<Record>> {
+    let bytes = chunks.iter().map(|chunk| chunk.meta.len as u64).sum();
+    let on_device = chunks.iter().any(|chunk| chunk.is_on_device());
+    let record = move |chunk: Arc<Chunk>| {
+        let key = if is_shared { name_in_store(&chunk) } else { chunk.meta.key };
+        Ok(Record { key, ..chunk.record()? })
+    };
+    pass_over(bytes, on_device, move || chunks.into_iter().map(record).collect()).await?
+}
+
+fn name_in_store(chunk: &Chunk) -> Key {
+    shared_key(chunk.meta.key, chunk.meta.owner)
+}
+
+fn written(results: Vec<Result<()>>) -> impl Iterator<Item = Result<Put>> {
+    results.into_iter().map(|result| result.map(|()| Put::Written))
+}
+
+/// Sends a shared store only what it lacks, and what is `distrusted` there.
+async fn upload(
+    backend: &dyn Backend,
+    chunks: Vec<Arc<Chunk>>,
+    distrusted: Vec<bool>,
+) -> Result<Vec<Result<Put>>> {
+    let found = backend.contains(chunks.iter().map(|chunk| name_in_store(chunk)).collect()).await;
+    let (mut results, mut lacking, mut present) = (Vec::new(), Vec::new(), Vec::new());
+    for ((chunk, is_distrusted), found) in chunks.into_iter().zip(distrusted).zip(found) {
+        results.push(match found {
+            Ok(len) if !is_distrusted && len == Some(chunk.meta.len) => {
+                present.push(name_in_store(&chunk));
+                Some(Ok(Put::Present))
+            }
+            Err(error) if error.kind() != ErrorKind::Damaged => Some(Err(error)),
+            _ => {
+                lacking.push(chunk);
+                None
+            }
+        });
+    }
+    if !present.is_empty() {
+        backend.touch(present).await;
+    }
+    let lacking = records(lacking, true).await?;
+    let mut sent =
+        written(if lacking.is_empty() { Vec::new() } else { backend.put(lacking).await });
+    // Too few answers make too few results, which is an error for the whole call.
+    Ok(results.into_iter().filter_map(|result| result.or_else(|| sent.next())).collect())
+}
+
+fn end_put(hub: &Hub, state: &mut State, tier: usize, key: &Key, result: Result<Put>) {
+    let traffic = &mut state.traffic[tier];
+    let Some(len) = traffic.queue.awaited_len(key) else { return };
+    match result {
+        Ok(put) => {
+            traffic.queue.confirm(key);
+            traffic.shared.trust(key);
+            match put {
+                Put::Written => traffic.counters.written(len),
+                Put::Present => traffic.counters.totals.skipped_writes += 1,
+            }
+        }
+        Err(error) => {
+            // The device has less room than the tier was promised, so the tier makes do with less.
+            let is_full = error.kind() == ErrorKind::Full && !hub.tiers[tier].is_shared();
+            if is_full {
+                note_full(hub, state, tier, &error);
+            }
+            let is_retried = is_full
+                && state.writable().contains(tier)
+                && state.evict_bytes(tier, len, Some(key))
+                && state.traffic[tier].queue.retry(key, RETRIES_WHEN_FULL);
+            if !is_retried {
+                state.discard(tier, key, Reason::WriteFailed);
+            }
+        }
+    }
+}
+
+/// Warns once of a backend that has no room although its tier is a tenth or more below its capacity.
+fn note_full(hub: &Hub, state: &mut State, tier: usize, error: &Error) {
+    let (name, capacity) = (&hub.tiers[tier].name, hub.tiers[tier].capacity());
+    let used = state.index.space(tier).used().saturating_sub(state.traffic[tier].queue.bytes());
+    if used <= capacity - capacity / 10 {
+        let notice = format!(
+            "it has run out of room at {} of its {}, and evicts to stay below that; free space on \
+             its device, or lower its capacity: {error}",
+            show_size(used),
+            show_size(capacity)
+        );
+        if state.traffic[tier].counters.full_early.is_none() {
+            state.warnings.push(format!("tier {name:?}: {notice}"));
+        }
+        state.traffic[tier].counters.full_early = Some((used, notice));
+    }
+}
+
+async fn remove(hub: &Hub, tier: usize, keys: Vec<Key>) {
+    let sent = keys.clone();
+    let call =
+        hub.tiers[tier].batch(keys.len(), |backend| async move { Ok(backend.remove(sent).await) });
+    let Outcome { result: results, overdue, .. } = call.await;
+    {
+        let mut state = hub.state.lock();
+        // Removing needs no room and little else, so its success says nothing of a tier's health.
+        if results.iter().all(Result::is_err) {
+            outage::judge(&mut state, tier, Access::Write, &results, overdue.is_some());
+        }
+        let traffic = &mut state.traffic[tier];
+        traffic.queue.remove_settled();
+        if overdue.is_none() {
+            let failed = keys.iter().zip(&results).filter(|(_, result)| result.is_err());
+            return traffic.leftovers.extend(failed.map(|(key, _)| key));
+        }
+        traffic.queue.stick(&keys);
+    }
+    outwait(hub, tier, keys, overdue).await;
+}
+
+/// Waits for a call that was given up on, and then removes whatever it has left behind.
+async fn outwait(hub: &Hub, tier: usize, keys: Vec<Key>, call: Option<impl Future>) {
+    hub.progress.notify_waiters();
+    if let Some(call) = call {
+        call.await;
+    }
+    let mut state = hub.state.lock();
+    for key in keys {
+        state.traffic[tier].queue.unstick(&key);
+        state.sweep(tier, key);
+    }
+    state.traffic[tier].queue.wake.notify_one();
+}
+
+async fn flush(hub: &Hub, tier: usize, reply: Reply) {
+    let call = hub.tiers[tier].call(|backend| async move { backend.flush().await });
+    let Outcome { result, overdue, .. } = call.await;
+    if result.is_err() {
+        outage::judge(
+            &mut hub.state.lock(),
+            tier,
+            Access::Write,
+            slice::from_ref(&result),
+            overdue.is_some(),
+        );
+    }
+    let _ = reply.send(result);
+}

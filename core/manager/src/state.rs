@@ -1,0 +1,694 @@
+//! Carries placements out: admits chunks to tiers, evicts others for them, and queues the writes.
+//!
+//! Nothing here waits or does I/O. The index says what each tier *should* hold. A chunk enters and
+//! leaves it at once, and the tier's queue then makes the backend follow. Until its put has ended,
+//! a chunk is served from the queue.
+//!
+//! A chunk that RAM holds needs no place in a queue. If a slower tier is busy or down, the chunk is
+//! *owed* to it, and is admitted when the tier has time. Only leaving RAM cancels that debt.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use kvrack_backend::{Change, ChunkId, Error, ErrorKind, Key, Reason, Result};
+use kvrack_chunk::{Chunk, Meta, Owner, Stamp, shared_key};
+use kvrack_collections::SparseArray;
+use kvrack_config::WriteMode;
+use kvrack_index::{Index, RankId, RankState, TierSet};
+
+use crate::{
+    events::{Events, Holding},
+    marks::{Marks, Stamps},
+    placement::{Cause, place},
+    status::Status,
+    tier::{
+        Counters, Debts, Errors, Health, Histogram, Reads, Refusal, Refusals, Seen, SharedView,
+        Tier, WriteQueue,
+    },
+};
+
+/// The most chunks that a long job deals with in one hold of the lock.
+pub(crate) const BATCH: usize = 256;
+
+pub(crate) struct State {
+    pub(crate) tiers: Arc<[Tier]>,
+    pub(crate) index: Index,
+    /// One for each tier.
+    pub(crate) traffic: Vec<Traffic>,
+    ram: TierSet,
+    shared: TierSet,
+    readable: TierSet,
+    writable: TierSet,
+    /// By id, the stamps of the chunks in RAM, for the headers that slower tiers need.
+    ram_stamps: SparseArray<Stamp>,
+    pub(crate) marks: Marks,
+    pub(crate) stamps: Stamps,
+    pub(crate) events: Events,
+    pub(crate) totals: Status,
+    pub(crate) errors: Errors,
+    pub(crate) lock_holds: Histogram,
+    /// To be logged when the lock is released.
+    pub(crate) warnings: Vec<String>,
+    pub(crate) is_closed: bool,
+    has_failed: bool,
+}
+
+/// What goes to and from one tier.
+#[derive(Default)]
+pub(crate) struct Traffic {
+    pub(crate) queue: WriteQueue,
+    pub(crate) debts: Debts,
+    refusals: Refusals,
+    pub(crate) reads: Reads,
+    pub(crate) health: Health,
+    pub(crate) shared: SharedView,
+    /// The keys that were stored lately, if it writes on reuse.
+    seen: Option<Seen>,
+    /// By id, the period in which each chunk's record was last renewed, if any.
+    pub(crate) renewed: SparseArray<u32>,
+    /// Records that could not be removed. They are tried again with later puts and flushes.
+    pub(crate) leftovers: VecDeque<Key>,
+    pub(crate) counters: Counters,
+}
+
+impl State {
+    pub(crate) fn new(index: Index, tiers: Arc<[Tier]>, marks: Marks, events: Events) -> Self {
+        let traffic = |tier: &Tier| Traffic {
+            shared: SharedView::new(tier.info.expiry),
+            seen: (tier.write == WriteMode::OnReuse).then(Seen::new),
+            ..Traffic::default()
+        };
+        Self {
+            traffic: tiers.iter().map(traffic).collect(),
+            ram: TierSet::above(tiers.len()).filter(|tier| tiers[tier].is_ram()),
+            shared: TierSet::above(tiers.len()).filter(|tier| tiers[tier].is_shared()),
+            readable: TierSet::NONE,
+            writable: TierSet::NONE,
+            ram_stamps: SparseArray::default(),
+            stamps: Stamps::after(marks.latest()),
+            totals: Status::default(),
+            errors: Errors::default(),
+            lock_holds: Histogram::default(),
+            warnings: Vec::new(),
+            is_closed: false,
+            has_failed: false,
+            tiers,
+            index,
+            marks,
+            events,
+        }
+    }
+
+    pub(crate) fn ram(&self) -> TierSet {
+        self.ram
+    }
+
+    /// The tiers that serve chunks now.
+    pub(crate) fn readable(&self) -> TierSet {
+        self.readable
+    }
+
+    /// Those of them whose writes work too.
+    pub(crate) fn writable(&self) -> TierSet {
+        self.writable
+    }
+
+    /// The tiers that hold the rank with this key.
+    pub(crate) fn holders(&self, key: &Key) -> TierSet {
+        self.index.entries().get(key).holders()
+    }
+
+    /// Whether a store or a load of `owner`'s that began at `stamp` has to stop.
+    pub(crate) fn is_void(&self, owner: Owner, stamp: Stamp) -> bool {
+        self.is_closed || self.marks.voids(owner, stamp)
+    }
+
+    /// The tiers that should get a rank of `len` bytes, and neither have it nor are owed it.
+    pub(crate) fn wanted(&self, cause: Cause, rank: RankState, len: usize) -> TierSet {
+        let wanted = place(&self.tiers, cause, len, rank.confirmed(), self.readable);
+        if matches!(cause, Cause::Eviction { .. }) { wanted } else { wanted - rank.owed }
+    }
+
+    /// The cause for a store of this key.
+    pub(crate) fn store_of(&self, key: &Key) -> Cause {
+        let has_seen =
+            |tier: usize| self.traffic[tier].seen.as_ref().is_some_and(|it| it.contains(key));
+        Cause::Store { seen: self.all().filter(has_seen) }
+    }
+
+    /// A store has had these chunks, each of `len` bytes.
+    pub(crate) fn saw(&mut self, keys: &[Key], len: usize) {
+        for seen in self.traffic.iter_mut().filter_map(|traffic| traffic.seen.as_mut()) {
+            keys.iter().for_each(|key| seen.add(key, len));
+        }
+    }
+
+    /// The tiers that get a rank because it is loaded `from` a tier, and would not for a hit alone.
+    pub(crate) fn promoted_to(&self, from: usize, rank: RankState) -> TierSet {
+        let wanted = |cause| self.wanted(cause, rank, rank.bytes());
+        wanted(Cause::Load { from }) - wanted(Cause::Hit)
+    }
+
+    /// The shared tiers that a hit on this rank would be written to now.
+    pub(crate) fn lacking_shared(&self, key: &Key) -> TierSet {
+        let rank = self.index.entries().get(key);
+        let takers = if self.is_closed { TierSet::NONE } else { self.shared & self.writable };
+        self.wanted(Cause::Hit, rank, rank.bytes()) & takers
+    }
+
+    /// The tiers that write on eviction, and through which what a RAM tier gives up is passed down.
+    pub(crate) fn demotion_chain(&self, from: usize) -> TierSet {
+        // A chunk that is too large for every tier is passed down all of it.
+        self.wanted(Cause::Eviction { from, owed: TierSet::NONE }, RankState::default(), usize::MAX)
+    }
+
+    // ---- Room in the queues ----
+
+    /// Sets the bounds that depend on the capacities. The queues share a `window` of the pool.
+    pub(crate) fn size_queues(&mut self, window: u64) {
+        let in_ram: u64 = self.ram.iter().map(|tier| self.tiers[tier].capacity()).sum();
+        let queues = (self.all() - self.ram).filter(|tier| !self.tiers[tier].read_only);
+        let (queues, mut span) = (queues.iter().count().max(1) as u64, 0_u64);
+        for (traffic, tier) in self.traffic.iter_mut().zip(&*self.tiers) {
+            // What RAM has given up has only the staging area to wait in.
+            let in_ram = if tier.write == WriteMode::OnEvict { 0 } else { in_ram };
+            traffic.queue.set_room(window / queues, in_ram / 4 / queues);
+            traffic.debts.limit = in_ram / 2;
+            // A key must be remembered while the faster tiers hold its chunk, and then for as long
+            // as this one would have.
+            span = span.saturating_add(tier.capacity());
+            traffic.seen.iter_mut().for_each(|seen| seen.span = span);
+        }
+    }
+
+    /// The tiers that keep up with their writes, and have room in their queues for this rank. One
+    /// that has taken another rank of the chunk makes more room, since it needs them all.
+    pub(crate) fn open_for(&self, key: &Key, len: usize) -> TierSet {
+        let begun = self.begun(key);
+        self.all().filter(|tier| {
+            let Traffic { queue, debts, .. } = &self.traffic[tier];
+            let is_begun = begun.contains(tier);
+            queue.has_room(len, is_begun) && (is_begun || debts.bytes <= debts.limit)
+        })
+    }
+
+    /// `takers`, and the tiers that would get what those evict to make room.
+    pub(crate) fn reached_by(&self, takers: TierSet) -> TierSet {
+        let owed = self.all().filter(|tier| self.traffic[tier].debts.ranks > 0);
+        (takers & self.ram).iter().fold(takers, |all, from| all | owed | self.demotion_chain(from))
+    }
+
+    /// Whether a tier could take a rank now, were there room in its queue.
+    pub(crate) fn can_take(&self, tier: usize, meta: &Meta) -> bool {
+        self.writable.contains(tier)
+            && self.tiers[tier].fits(meta.len)
+            && !self.traffic[tier].queue.is_stuck(&meta.key)
+    }
+
+    /// The refusal of another rank, or of the parent, that would leave this rank of no use.
+    pub(crate) fn standing_refusal(&self, tier: usize, meta: &Meta) -> Option<Refusal> {
+        let refusals = &self.traffic[tier].refusals;
+        let of_parent = |key: &Key| {
+            let why = refusals.of(key)?;
+            let parent = self.index.entries().get(key);
+            let is_demoted_later =
+                self.tiers[tier].write == WriteMode::OnEvict && parent.holders().meets(self.ram);
+            (!is_demoted_later && !(parent.holders() | parent.owed).contains(tier)).then_some(why)
+        };
+        let why = refusals.awaiting(&meta.key).or_else(|| meta.parent.as_ref().and_then(of_parent));
+        why.filter(|_| !self.begun(&meta.key).contains(tier))
+    }
+
+    // ---- Admission ----
+
+    /// Gives a rank to the `wanted` tiers. Only the `open` ones have room to queue it, or what it
+    /// pushes out of RAM, but any can be owed it while RAM holds it.
+    pub(crate) fn put(&mut self, chunk: &Arc<Chunk>, wanted: TierSet, open: TierSet) {
+        self.put_leaving(chunk, wanted, open, TierSet::NONE);
+    }
+
+    /// Gives a rank that RAM holds to the `wanted` tiers, with no copy.
+    pub(crate) fn replicate(&mut self, id: RankId, wanted: TierSet, open: TierSet) {
+        let len = self.index.entries().rank(id).bytes();
+        let later = (wanted - self.ram).filter(|tier| self.tiers[tier].fits(len));
+        later.iter().for_each(|tier| self.owe(tier, id));
+        if later != wanted
+            && let Some(chunk) = self.cached(id)
+        {
+            self.put(&chunk, wanted - later, open);
+        }
+    }
+
+    /// Has RAM give each of these chunks, which are in use, to the tiers that lack it. That repairs
+    /// a lost write. It gives the ranks that RAM does not hold, and that a shared tier lacks.
+    pub(crate) fn repair(&mut self, chunks: &[ChunkId]) -> Vec<Key> {
+        let (mut elsewhere, mut complete) = (Vec::new(), RankState::default());
+        for &chunk in if self.tiers.len() > 1 { chunks } else { &[] } {
+            // Nearly all ranks of a prompt are alike, and lack nothing.
+            if self.index.entries().ranks(chunk).iter().all(|rank| *rank == complete) {
+                continue;
+            }
+            for id in self.index.entries().rank_ids(chunk) {
+                let rank = self.index.entries().rank(id);
+                let wanted = self.wanted(Cause::Hit, rank, rank.bytes());
+                if wanted.is_empty() {
+                    complete = rank;
+                } else if rank.holders().meets(self.ram) {
+                    self.replicate(id, wanted, self.empty_queues());
+                } else if wanted.meets(self.shared)
+                    && rank.holders().meets(self.readable - self.shared)
+                {
+                    elsewhere.extend(self.index.entries().key(id));
+                }
+            }
+        }
+        elsewhere
+    }
+
+    /// Admits the chunks that a tier is owed, as far as its queue has room, and says how many.
+    pub(crate) fn pay_debts(&mut self, tier: usize) -> usize {
+        let mut paid = 0;
+        while paid < BATCH
+            && let Some(id) = self.payable(tier)
+        {
+            match self.cached(id) {
+                Some(chunk) => self.offer(tier, &chunk, self.all()),
+                None => self.cancel_debt(tier, id),
+            }
+            paid += 1;
+        }
+        let Traffic { debts, queue, .. } = &mut self.traffic[tier];
+        while let Some(reply) = debts.release_flush(false) {
+            queue.flush(reply);
+        }
+        paid
+    }
+
+    /// Enters what a shared tier says that it has, or what a scan has found at this `age`.
+    pub(crate) fn enter(&mut self, tier: usize, meta: &Meta, age: Option<Duration>) -> bool {
+        let Some(id) = self.index.insert(tier, meta, age) else {
+            return self.confirm(tier, meta);
+        };
+        if self.is_overfull(tier) {
+            self.index.remove(tier, id, Reason::Evicted);
+            self.traffic[tier].counters.removed(Reason::Evicted);
+            return false;
+        }
+        self.settle_debt(tier, id);
+        self.announce(tier, meta);
+        true
+    }
+
+    /// Gives up a write that a tier is in no state to take. The chunk's other ranks and its children
+    /// are then dropped too. It `is_counted` for the tier if the chunk was stored at all.
+    pub(crate) fn drop_write(&mut self, tier: usize, meta: &Meta, is_counted: bool) {
+        self.traffic[tier].counters.totals.dropped_writes += u64::from(is_counted);
+        self.note_refusal(tier, meta, Refusal::Dropped);
+    }
+
+    /// `leaving` is the RAM tier that is giving the rank up, if any.
+    fn put_leaving(
+        &mut self,
+        chunk: &Arc<Chunk>,
+        wanted: TierSet,
+        open: TierSet,
+        leaving: TierSet,
+    ) {
+        let Meta { key, len, .. } = chunk.meta;
+        (wanted & self.ram).iter().for_each(|tier| self.offer(tier, chunk, open));
+        for tier in (wanted - self.ram).iter() {
+            let cached = self.index.entries().find(&key).filter(|id| {
+                let rank = self.index.entries().rank(*id);
+                rank.bytes() == len && rank.holders().meets(self.ram - leaving)
+            });
+            let is_due = self.traffic[tier].debts.ranks == 0 && self.has_time_for(tier, len);
+            match cached.filter(|_| self.tiers[tier].fits(len)) {
+                Some(_) if is_due => self.offer(tier, chunk, self.all()),
+                Some(id) => self.owe(tier, id),
+                None => self.offer(tier, chunk, open),
+            }
+        }
+    }
+
+    /// Admits a rank to a tier, or counts why not.
+    fn offer(&mut self, tier: usize, chunk: &Arc<Chunk>, open: TierSet) {
+        let (meta, known) = (&chunk.meta, self.index.entries().find(&chunk.meta.key));
+        let was_owed = known.is_some_and(|id| self.settle_debt(tier, id));
+        if let Some(id) =
+            known.filter(|id| self.index.entries().rank(*id).confirmed().contains(tier))
+        {
+            return self.index.stored_again(id);
+        }
+        let is_able = open.contains(tier) && self.can_take(tier, meta);
+        let refusal =
+            if is_able { self.standing_refusal(tier, meta) } else { Some(Refusal::Dropped) };
+        match refusal.map_or_else(|| self.admit(tier, chunk, open), Err) {
+            Ok(()) => self.traffic[tier].refusals.remove(&meta.key),
+            Err(Refusal::Dropped) => {
+                self.drop_write(tier, meta, true);
+                self.traffic[tier].counters.cancelled_debts += u64::from(was_owed);
+            }
+            Err(Refusal::TurnedAway) => {
+                self.traffic[tier].counters.removed(Reason::Evicted);
+                if refusal.is_some() {
+                    self.note_refusal(tier, meta, Refusal::TurnedAway);
+                    self.demote(tier, chunk, open);
+                }
+            }
+        }
+    }
+
+    /// The tier's policy makes room for a rank, or gives up the new chunk itself.
+    fn admit(&mut self, tier: usize, chunk: &Arc<Chunk>, open: TierSet) -> Result<(), Refusal> {
+        let meta = &chunk.meta;
+        let Some(id) = self.index.insert(tier, meta, None) else {
+            let is_stale = self.confirm(tier, meta);
+            return is_stale
+                .then(|| self.traffic[tier].queue.put(chunk.clone()))
+                .ok_or(Refusal::Dropped);
+        };
+        while self.is_overfull(tier) {
+            let victim = self.index.victim(tier, Some(id.chunk), None).unwrap_or(id.chunk);
+            if victim == id.chunk {
+                self.note_refusal(tier, meta, Refusal::TurnedAway);
+                self.demote(tier, chunk, open);
+                self.index.remove(tier, id, Reason::Evicted);
+                self.evict(tier, victim, open);
+                return Err(Refusal::TurnedAway);
+            }
+            self.evict(tier, victim, open);
+        }
+        if self.ram.contains(tier) {
+            self.tiers[tier].keep(meta.key, chunk.payload.clone());
+            self.traffic[tier].counters.written(meta.len);
+            if self.tiers.len() > 1 {
+                self.ram_stamps[id.chunk.0] = meta.stamp;
+            }
+        } else {
+            self.retry_leftovers(tier, 2);
+            self.traffic[tier].queue.put(chunk.clone());
+            self.traffic[tier].counters.totals.direct_chunks += u64::from(chunk.is_on_device());
+        }
+        self.announce(tier, meta);
+        Ok(())
+    }
+
+    /// Says whether a tier has a rank that was stale, as it no longer is.
+    fn confirm(&mut self, tier: usize, meta: &Meta) -> bool {
+        let entries = self.index.entries();
+        let is_stale = |rank: RankState| rank.stale.contains(tier) && rank.bytes() == meta.len;
+        let id = entries.find(&meta.key).filter(|id| is_stale(entries.rank(*id)));
+        id.map(|id| self.index.update(id, |rank| rank.stale.remove(tier))).is_some()
+    }
+
+    fn announce(&mut self, tier: usize, meta: &Meta) {
+        if self.tiers[tier].is_shared() {
+            self.traffic[tier].shared.remember(meta.key, self.index.now().real);
+        }
+        self.emit(Change::Stored, tier, meta.key, meta.len);
+    }
+
+    fn note_refusal(&mut self, tier: usize, meta: &Meta, why: Refusal) {
+        let (entries, refusals) = (self.index.entries(), &mut self.traffic[tier].refusals);
+        let is_first = refusals.awaiting(&meta.key).is_none();
+        let is_to_come = |key: &Key| {
+            let rank = entries.get(key);
+            is_first && (rank.holders().is_empty() || rank.owed.contains(tier))
+        };
+        refusals.add(meta.key, meta.shard.siblings(meta.key).filter(is_to_come), why);
+    }
+
+    // ---- Debts ----
+
+    fn owe(&mut self, tier: usize, id: RankId) {
+        let rank = self.index.entries().rank(id);
+        if !rank.owed.contains(tier) {
+            // The ranks that the tier has already are of no use until this one is there too.
+            let is_urgent = self.index.entries().holders(id.chunk).contains(tier);
+            self.index.update(id, |rank| rank.owed.insert(tier));
+            self.traffic[tier].debts.add(id.chunk, rank.bytes(), is_urgent);
+            self.traffic[tier].queue.wake.notify_one();
+        }
+    }
+
+    /// Ends a debt, and says whether there was one.
+    fn settle_debt(&mut self, tier: usize, id: RankId) -> bool {
+        let rank = self.index.entries().rank(id);
+        if rank.owed.contains(tier) {
+            self.index.update(id, |rank| rank.owed.remove(tier));
+            let is_last = self.first_owed(tier, id.chunk).is_none();
+            self.traffic[tier].debts.remove(id.chunk, rank.bytes(), is_last);
+            self.traffic[tier].queue.wake.notify_one();
+        }
+        rank.owed.contains(tier)
+    }
+
+    fn cancel_debt(&mut self, tier: usize, id: RankId) {
+        if self.settle_debt(tier, id)
+            && let Some(meta) = self.index.entries().meta(id, 0)
+        {
+            self.drop_write(tier, &meta, true);
+            self.traffic[tier].counters.cancelled_debts += 1;
+        }
+    }
+
+    /// The first rank that a tier is owed, if its queue has room for that now.
+    pub(crate) fn payable(&self, tier: usize) -> Option<RankId> {
+        let id = self.first_owed(tier, self.traffic[tier].debts.first()?)?;
+        self.has_time_for(tier, self.index.entries().rank(id).bytes()).then_some(id)
+    }
+
+    fn first_owed(&self, tier: usize, chunk: ChunkId) -> Option<RankId> {
+        let entries = self.index.entries();
+        entries.rank_ids(chunk).find(|id| entries.rank(*id).owed.contains(tier))
+    }
+
+    fn has_time_for(&self, tier: usize, len: usize) -> bool {
+        self.writable.contains(tier) && self.traffic[tier].queue.has_room_for_debt(len)
+    }
+
+    // ---- Eviction ----
+
+    /// Evicts all ranks of a chunk, unless it is leased, and gives their length.
+    pub(crate) fn evict(&mut self, tier: usize, chunk: ChunkId, open: TierSet) -> usize {
+        let mut freed = 0;
+        for id in self.index.entries().rank_ids(chunk) {
+            let rank = self.index.entries().rank(id);
+            if !rank.holders().contains(tier) || self.index.entries().is_leased(chunk) {
+                continue;
+            }
+            // In this order it keeps its id, by which the tier below knows its children's parent.
+            if !self.demoted_to(tier, rank, rank.bytes()).is_empty()
+                && let Some(cached) = self.cached_in(tier, id)
+            {
+                self.demote(tier, &cached, open);
+            }
+            self.remove(tier, id, Reason::Evicted);
+            freed += rank.bytes();
+        }
+        freed
+    }
+
+    /// Evicts `bytes` of chunks that take room now, as those in a queue do not, and says whether
+    /// there was any. It stops if the policy would sooner give up the `newcomer`, which it leaves.
+    ///
+    /// A chunk that is demoted keeps its buffer until it is written. So only an empty queue gets
+    /// any: a caller that cannot wait for it calls again, and that frees memory at once.
+    pub(crate) fn evict_bytes(
+        &mut self,
+        tier: usize,
+        bytes: usize,
+        newcomer: Option<&Key>,
+    ) -> bool {
+        let newcomer = newcomer.and_then(|key| self.index.entries().find(key)).map(|id| id.chunk);
+        let (open, mut freed) = (self.empty_queues(), 0);
+        while freed < bytes {
+            let is_written =
+                |key: &Key| self.traffic.iter().all(|it| it.queue.unwritten(key).is_none());
+            let victim = self.index.victim(tier, newcomer, Some(&is_written));
+            let Some(victim) = victim.filter(|victim| Some(*victim) != newcomer) else { break };
+            freed += self.evict(tier, victim, open);
+        }
+        freed > 0
+    }
+
+    /// Offers a rank that a tier does not keep to those that take over from it.
+    fn demote(&mut self, from: usize, chunk: &Arc<Chunk>, open: TierSet) {
+        let wanted =
+            self.demoted_to(from, self.index.entries().get(&chunk.meta.key), chunk.meta.len);
+        self.put_leaving(chunk, wanted, open, TierSet::only(from));
+    }
+
+    fn demoted_to(&self, from: usize, rank: RankState, len: usize) -> TierSet {
+        match self.ram.contains(from) && self.tiers.len() > 1 {
+            true => self.wanted(Cause::Eviction { from, owed: rank.owed }, rank, len),
+            false => TierSet::NONE,
+        }
+    }
+
+    /// Takes the rank with this key out of a tier, if it is there.
+    pub(crate) fn discard(&mut self, tier: usize, key: &Key, reason: Reason) {
+        self.index.entries().find(key).into_iter().for_each(|id| self.remove(tier, id, reason));
+    }
+
+    pub(crate) fn remove(&mut self, tier: usize, id: RankId, reason: Reason) {
+        let rank = self.index.entries().rank(id);
+        if rank.holders() & self.ram == TierSet::only(tier) {
+            for owed in rank.owed.iter() {
+                match reason {
+                    Reason::Cleared => _ = self.settle_debt(owed, id),
+                    _ => self.cancel_debt(owed, id),
+                }
+            }
+        }
+        let Some(Meta { key, len, .. }) = self.index.remove(tier, id, reason) else { return };
+        let traffic = &mut self.traffic[tier];
+        match self.ram.contains(tier) {
+            true => self.tiers[tier].release(key),
+            // Other hosts may want a shared tier's record, so it leaves only this host's index.
+            false => traffic.queue.remove(key, !self.tiers[tier].is_shared()),
+        }
+        traffic.reads.forget(&key);
+        traffic.counters.removed(reason);
+        if reason == Reason::Damaged {
+            self.found_damaged(tier, key);
+        }
+        self.emit(Change::Removed(reason), tier, key, len);
+    }
+
+    pub(crate) fn found_damaged(&mut self, tier: usize, key: Key) {
+        self.traffic[tier].counters.totals.damaged_chunks += 1;
+        if self.tiers[tier].is_shared() {
+            self.traffic[tier].shared.distrust(key, self.index.now().real);
+        }
+    }
+
+    /// Queues the removal of a record that the index does not know, unless it has been stored anew.
+    pub(crate) fn sweep(&mut self, tier: usize, key: Key) {
+        if !self.holders(&key).contains(tier) {
+            self.traffic[tier].queue.remove(key, !self.tiers[tier].is_shared());
+        }
+    }
+
+    pub(crate) fn retry_leftovers(&mut self, tier: usize, at_most: usize) {
+        for _ in 0..at_most {
+            let Some(key) = self.traffic[tier].leftovers.pop_front() else { break };
+            self.sweep(tier, key);
+        }
+    }
+
+    // ---- Health and the end ----
+
+    /// Uses each tier, or bypasses it, as its health says.
+    pub(crate) fn follow_health(&mut self) {
+        let works = |test: fn(&Health) -> bool| {
+            self.all().filter(|tier| !self.has_failed && test(&self.traffic[tier].health))
+        };
+        (self.readable, self.writable) = (works(Health::can_read), works(Health::can_write));
+    }
+
+    /// Takes no more chunks, and lets each tier's writer stop once it has nothing left to write.
+    pub(crate) fn close(&mut self) {
+        self.is_closed = true;
+        self.traffic.iter().for_each(|traffic| traffic.queue.wake.notify_one());
+    }
+
+    /// Stops for good, after a panic that may have left any of this half changed.
+    pub(crate) fn fail(&mut self) {
+        self.has_failed = true;
+        self.follow_health();
+        self.close();
+        let Err(error) = self.check_sound() else { return };
+        self.traffic.iter_mut().for_each(|traffic| traffic.fail_flushes(&error));
+        self.warnings.push(error.to_string());
+    }
+
+    /// An error if it has [failed](Self::fail).
+    pub(crate) fn check_sound(&self) -> Result<()> {
+        let message = "the cache has stopped after a panic in kvrack or in an eviction policy, and \
+                       every lookup misses; restart it, and report the panic that it printed";
+        if self.has_failed { Err(Error::new(ErrorKind::Internal, message)) } else { Ok(()) }
+    }
+
+    pub(crate) fn check_open(&self) -> Result<()> {
+        self.check_sound().and(if self.is_closed { Err(closed()) } else { Ok(()) })
+    }
+
+    // ---- Reading the state ----
+
+    /// A rank that a RAM tier holds, with its header, unless its time to live has run out there.
+    pub(crate) fn cached_in(&self, tier: usize, id: RankId) -> Option<Arc<Chunk>> {
+        let holders = self.index.entries().rank(id).holders() - self.index.overdue_in(id.chunk);
+        let meta = holders
+            .contains(tier)
+            .then(|| self.index.entries().meta(id, self.ram_stamps[id.chunk.0]))??;
+        let payload = self.tiers[tier].peek_unaudited(&meta.key)?;
+        Some(Chunk::pooled(meta, payload))
+    }
+
+    fn cached(&self, id: RankId) -> Option<Arc<Chunk>> {
+        self.ram.iter().find_map(|tier| self.cached_in(tier, id))
+    }
+
+    /// A rank that is still in some queue, and so needs no read.
+    pub(crate) fn unwritten(&self, key: &Key) -> Option<&Arc<Chunk>> {
+        self.traffic.iter().find_map(|traffic| traffic.queue.unwritten(key))
+    }
+
+    /// Whether a tier's backend should have this record now.
+    pub(crate) fn is_written(&self, tier: usize, key: &Key) -> bool {
+        self.holders(key).contains(tier) && self.traffic[tier].queue.unwritten(key).is_none()
+    }
+
+    /// The key of a rank's record in a tier. The rank must be in the index.
+    pub(crate) fn record_key(&self, tier: usize, key: Key) -> Key {
+        let entries = self.index.entries();
+        let owner = self.tiers[tier].is_shared().then(|| entries.owner(entries.find(&key)?.chunk));
+        owner.flatten().map_or(key, |owner| shared_key(key, owner))
+    }
+
+    /// The tiers that no write is waiting for.
+    pub(crate) fn empty_queues(&self) -> TierSet {
+        self.all().filter(|tier| self.traffic[tier].queue.bytes() == 0)
+    }
+
+    pub(crate) fn emit(&self, change: Change, tier: usize, key: Key, len: usize) {
+        self.events.emit(change, Holding { tier: tier as u8, key, len: len as u32 });
+    }
+
+    pub(crate) fn all(&self) -> TierSet {
+        TierSet::above(self.tiers.len())
+    }
+
+    /// The tiers that hold any rank of the chunk with this key.
+    fn begun(&self, key: &Key) -> TierSet {
+        let entries = self.index.entries();
+        entries.find(key).map_or(TierSet::NONE, |id| entries.holders(id.chunk))
+    }
+
+    fn is_overfull(&self, tier: usize) -> bool {
+        self.index.space(tier).used() > self.index.space(tier).limit()
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.events.close();
+    }
+}
+
+impl Traffic {
+    /// Whether it has nothing left to write, remove or flush.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.queue.is_idle() && self.debts.ranks == 0
+    }
+
+    pub(crate) fn fail_flushes(&mut self, error: &Error) {
+        let held = std::iter::from_fn(|| self.debts.release_flush(true));
+        held.chain(self.queue.take_flushes()).for_each(|reply| _ = reply.send(Err(error.clone())));
+        self.queue.wake.notify_one();
+    }
+}
+
+pub(crate) fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the storage manager is closed")
+}

@@ -1,0 +1,172 @@
+//! An open backend with its settings, and the calls to it.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use kvrack_audit::Audited;
+use kvrack_backend::{
+    Backend, Buffer, Error, ErrorKind, Header, Info, Key, Record, Result, Storage, show_size,
+};
+use kvrack_config::{Quotas, WriteMode};
+use tokio::runtime::Handle;
+
+use super::{
+    deadline::{Outcome, within},
+    segments::Segments,
+};
+
+/// The key of the record that a probe writes and removes. No chunk has it.
+pub(crate) const PROBE_KEY: Key = Key::new([0; 32]);
+
+/// What is known of a tier without the lock.
+pub(crate) struct Tier {
+    pub(crate) name: Arc<str>,
+    pub(crate) type_name: String,
+    pub(crate) backend: Arc<dyn Backend>,
+    /// The same backend, if the tier is audited.
+    pub(crate) audited: Option<Arc<Audited>>,
+    pub(crate) info: Info,
+    /// It changes only under the lock.
+    pub(crate) capacity: AtomicU64,
+    pub(crate) quotas: Option<Quotas>,
+    pub(crate) write: WriteMode,
+    pub(crate) ttl: Option<Duration>,
+    pub(crate) timeout: Duration,
+    pub(crate) lookup_timeout: Duration,
+    pub(crate) read_only: bool,
+    pub(crate) segments: Arc<Segments>,
+    pub(crate) runtime: Handle,
+}
+
+impl Tier {
+    /// Whether it keeps the pool's own buffers. Such a tier has no queue, and cannot fail.
+    pub(crate) fn is_ram(&self) -> bool {
+        self.info.storage == Storage::Pool
+    }
+
+    pub(crate) fn is_persistent(&self) -> bool {
+        self.info.storage == Storage::Persistent
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.info.storage == Storage::Shared
+    }
+
+    /// Whether the index knows all its records, and their first bytes can be read in place.
+    pub(crate) fn can_be_listed(&self) -> bool {
+        self.info.lends_records && !self.is_shared()
+    }
+
+    pub(crate) fn max_batch(&self) -> usize {
+        self.info.max_batch.max(1)
+    }
+
+    /// Whether it could ever take a chunk of `len` bytes.
+    pub(crate) fn fits(&self, len: usize) -> bool {
+        let footprint = self.info.footprint;
+        !self.read_only
+            && len <= self.info.max_payload
+            && footprint.of(len).saturating_add(footprint.fixed) <= self.capacity()
+    }
+
+    pub(crate) fn capacity(&self) -> u64 {
+        self.capacity.load(Relaxed)
+    }
+
+    pub(crate) fn set_capacity(&self, capacity: u64) {
+        self.capacity.store(capacity, Relaxed);
+    }
+
+    pub(crate) fn check_capacity(&self, capacity: u64) -> Result<()> {
+        let least = self.info.footprint.of(1).saturating_add(self.info.footprint.fixed);
+        match self.is_shared() || least <= capacity {
+            true => Ok(()),
+            false => Err(Error::config(format!(
+                "capacity: it leaves no room for a chunk; give at least {}",
+                show_size(least)
+            ))),
+        }
+    }
+
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("tier {:?}", self.name))
+    }
+
+    /// Has a RAM tier keep a buffer, in place of any that it has under this key.
+    pub(crate) fn keep(&self, key: Key, payload: Buffer) {
+        let (backend, record) =
+            (self.backend.clone(), Record { key, header: Header::default(), payload });
+        self.start(async move { drop(backend.put(vec![record]).await) });
+    }
+
+    /// Has a RAM tier let go of a buffer.
+    pub(crate) fn release(&self, key: Key) {
+        let backend = self.backend.clone();
+        self.start(async move { drop(backend.remove(vec![key]).await) });
+    }
+
+    /// A RAM tier's buffer, unseen by an audit, whose `peek` lines stand for hits.
+    pub(crate) fn peek_unaudited(&self, key: &Key) -> Option<Buffer> {
+        self.audited.as_ref().map_or(&self.backend, |audited| &audited.inner).peek(key)
+    }
+
+    /// A call to a RAM tier takes effect in its first poll. Only an audit has more to do after that.
+    fn start(&self, call: impl Future<Output = ()> + Send + 'static) {
+        let mut call = Box::pin(call);
+        if call.as_mut().now_or_never().is_none() {
+            self.runtime.spawn(call);
+        }
+    }
+
+    /// Whether it answers at all.
+    pub(crate) async fn ping(&self) -> Result<()> {
+        self.contains(vec![PROBE_KEY]).await.result.into_iter().try_for_each(|it| it.map(drop))
+    }
+
+    pub(crate) async fn contains(&self, keys: Vec<Key>) -> Outcome<Vec<Result<Option<usize>>>> {
+        self.batch(keys.len(), |backend| async move { Ok(backend.contains(keys).await) }).await
+    }
+
+    /// Makes a call under the tier's deadline.
+    pub(crate) async fn call<T, F>(
+        &self,
+        call: impl FnOnce(Arc<dyn Backend>) -> F,
+    ) -> Outcome<Result<T>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        within(self.timeout, call(self.backend.clone())).await
+    }
+
+    /// Makes a call for several `items`, and gives exactly one result for each, whatever happens.
+    pub(crate) async fn batch<T, F>(
+        &self,
+        items: usize,
+        call: impl FnOnce(Arc<dyn Backend>) -> F,
+    ) -> Outcome<Vec<Result<T>>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<Vec<Result<T>>>> + Send + 'static,
+    {
+        let Outcome { result, time, overdue } = self.call(call).await;
+        let error = match result {
+            Ok(results) if results.len() == items => {
+                return Outcome { result: results, time, overdue };
+            }
+            Ok(results) => {
+                let message =
+                    format!("the backend gave {} results for {items} items", results.len());
+                Error::new(ErrorKind::Internal, message)
+            }
+            Err(error) => error,
+        };
+        Outcome { result: (0..items).map(|_| Err(error.clone())).collect(), time, overdue }
+    }
+}

@@ -1,0 +1,73 @@
+//! What is known of a shared tier, and for how long.
+//!
+//! A chunk that the tier was found to have is an entry of the index like any other, until it
+//! expires. That the tier lacks a chunk is never remembered: another host may store it at any time.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::Duration,
+};
+
+use kvrack_backend::Key;
+
+/// How long an answer is believed, at most.
+const LIFETIME: Duration = Duration::from_secs(60);
+/// How long a damaged record is written over instead of passed by. It outlasts any request.
+const DISTRUST: Duration = Duration::from_secs(3600);
+
+/// Times are those since the manager's start.
+#[derive(Default)]
+pub(crate) struct SharedView {
+    lifetime: Duration,
+    /// When each chunk is to be forgotten, the earliest first. Some have left the index already.
+    present: VecDeque<(Duration, Key)>,
+    /// Records that failed the check, and when. They are left in the store, where another host may
+    /// just have mended them.
+    damaged: HashMap<Key, Duration>,
+    damaged_order: VecDeque<(Duration, Key)>,
+    /// How many calls are still running that a lookup has given up on.
+    pub(crate) late_lookups: usize,
+}
+
+impl SharedView {
+    /// For a tier whose records have this `expiry`.
+    pub(crate) fn new(expiry: Option<Duration>) -> Self {
+        Self { lifetime: expiry.map_or(LIFETIME, |it| LIFETIME.min(it / 2)), ..Self::default() }
+    }
+
+    pub(crate) fn remember(&mut self, key: Key, now: Duration) {
+        self.present.push_back((now + self.lifetime, key));
+    }
+
+    /// The next chunk that has been known for too long.
+    pub(crate) fn pop_expired(&mut self, now: Duration) -> Option<Key> {
+        self.present.pop_front_if(|(until, _)| *until <= now).map(|(_, key)| key)
+    }
+
+    pub(crate) fn distrust(&mut self, key: Key, now: Duration) {
+        while let Some((since, old)) = self.damaged_order.pop_front_if(|it| now >= it.0 + DISTRUST)
+        {
+            if self.damaged.get(&old) == Some(&since) {
+                self.damaged.remove(&old);
+            }
+        }
+        self.damaged.insert(key, now);
+        self.damaged_order.push_back((now, key));
+    }
+
+    /// Its record has been written, or has passed the check.
+    pub(crate) fn trust(&mut self, key: &Key) {
+        if !self.damaged.is_empty() {
+            self.damaged.remove(key);
+        }
+    }
+
+    pub(crate) fn was_damaged(&self, key: &Key) -> bool {
+        self.damaged.contains_key(key)
+    }
+
+    /// Whether a lookup should ask for it, as it need not for a record that was just found damaged.
+    pub(crate) fn is_worth_asking(&self, key: &Key, now: Duration) -> bool {
+        self.damaged.get(key).is_none_or(|since| now >= *since + LIFETIME)
+    }
+}
