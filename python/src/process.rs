@@ -42,7 +42,7 @@ impl Process {
         if let Some(process) = Self::started() {
             return Ok(process);
         }
-        let logs = Logs::start(py)?;
+        let logs = Logs::start(py, || Some(&Self::started()?.logs))?;
         // Hooks run last to first, so what closing logs is still forwarded.
         py.import("atexit")?.call_method1("register", (wrap_pyfunction!(close_stores, py)?,))?;
         // Python code has run, so another thread may have come first. From here on the GIL is

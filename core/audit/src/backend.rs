@@ -1,18 +1,28 @@
 //! Every call of a backend, passed on and logged.
 
-use std::{iter, slice, time::SystemTime};
+use std::{slice, sync::Arc, time::SystemTime};
 
 use kvrack_backend::{
     Backend, Buffer, Cursor, ErrorKind, Found, Hint, Info, Key, KeyFilter, Listing, Page, Purged,
     Read, Record, Result, Segment, Storage, async_trait,
 };
+use kvrack_chunk::{Meta, stored_checksum};
+use tokio::sync::Semaphore;
 
 use super::{
-    Audited,
+    Audit, Audited,
     call::Call,
     line::{Item, Line, Operation, Outcome},
+    read_back,
 };
-use kvrack_chunk::{Meta, stored_checksum};
+
+impl Audit {
+    /// Puts `inner` under this audit.
+    pub fn around(self, inner: Arc<dyn Backend>) -> Arc<Audited> {
+        let scratch = Semaphore::new(read_back::SCRATCH);
+        Arc::new(Audited { storage: inner.info().storage, inner, audit: Arc::new(self), scratch })
+    }
+}
 
 impl Audited {
     /// A get whose lines wait for the caller to [`judge`](Call::judge) what was found.
@@ -156,7 +166,7 @@ impl Backend for Audited {
     async fn close(&self) -> Result<()> {
         let closed = self.keyless(Operation::Close, self.inner.close(), nothing_more).await;
         let audit = self.audit.clone();
-        let _ = tokio::task::spawn_blocking(move || audit.log.drain(audit.closing_time)).await;
+        let _ = tokio::task::spawn_blocking(move || audit.drain()).await;
         closed
     }
 
@@ -197,7 +207,7 @@ impl Backend for Audited {
         let kept = self.inner.peek(key);
         let latency = time.elapsed().unwrap_or_default();
         item.found(kept.as_ref().map(Buffer::len));
-        self.audit.log.push(iter::once(Line { time, operation: Operation::Peek, latency, item }));
+        self.audit.log.push([Line { time, operation: Operation::Peek, latency, item }]);
         kept
     }
 }

@@ -6,7 +6,6 @@
 
 mod backend;
 mod call;
-mod file;
 mod line;
 mod log;
 mod read_back;
@@ -21,13 +20,14 @@ use std::{
 };
 
 use kvrack_backend::{Backend, Error, Result, Storage};
+use kvrack_log::Log;
 use tokio::sync::Semaphore;
 
 pub use self::line::Operation;
 pub use self::settings::{AuditConfig, AuditStatus};
 use self::{
     line::{Item, Outcome},
-    log::Log,
+    log::AuditFile,
 };
 
 /// How long a close waits for the file.
@@ -39,7 +39,7 @@ pub struct Audit {
     config: AuditConfig,
     /// A bit for each operation that gets no lines.
     excluded: u32,
-    log: Log,
+    log: Log<AuditFile>,
     closing_time: Duration,
     wrong_records: AtomicU64,
 }
@@ -58,7 +58,7 @@ impl Audit {
     /// Opens the file, which may block. `timeout` is the tier's.
     pub fn open(tier: &str, config: &AuditConfig, timeout: Duration) -> Result<Self> {
         let path = &config.path;
-        let log = Log::open(path, tier).map_err(|error| {
+        let log = log::open(path, tier).map_err(|error| {
             let fix = match error.raw_os_error() == Some(rustix::io::Errno::NXIO.raw_os_error()) {
                 true => "name a file, or a FIFO whose reader has started",
                 false => "name a file in a folder that exists and that this user can write to",
@@ -77,10 +77,13 @@ impl Audit {
         })
     }
 
-    /// Puts `inner` under this audit.
-    pub fn around(self, inner: Arc<dyn Backend>) -> Arc<Audited> {
-        let scratch = Semaphore::new(read_back::SCRATCH);
-        Arc::new(Audited { storage: inner.info().storage, inner, audit: Arc::new(self), scratch })
+    /// Blocks until the file has every line. Those that it has not taken in time are lost.
+    fn drain(&self) {
+        self.log.flush(self.closing_time);
+        self.log.discard();
+        if let (_, lost @ 1..) = self.log.counts() {
+            tracing::warn!("tier {:?}: its audit has lost {lost} lines in all", self.tier);
+        }
     }
 
     fn logs(&self, operation: Operation) -> bool {

@@ -3,22 +3,22 @@
 use std::{
     env,
     io::{self, Write},
-    sync::{Arc, OnceLock},
-    time::SystemTime,
+    sync::{LazyLock, OnceLock},
+    time::{Duration, SystemTime},
 };
 
+use indicatif::MultiProgress;
 use kvrack_backend::{Error, Result};
+use kvrack_log::{Log, Sink};
 use serde_json::json;
 use tracing_subscriber::filter::LevelFilter;
 
-use super::{
-    backlog::Backlog,
-    output::{plain, plain_json},
-    progress,
-};
+use super::escape::{plain, plain_json};
 
 /// What a server has yet to write. Any other command waits for standard error.
-static BACKLOG: OnceLock<Arc<Backlog>> = OnceLock::new();
+static QUEUE: OnceLock<Log<Format>> = OnceLock::new();
+/// The progress bars, which share standard error with the logs.
+pub(super) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 #[derive(Clone, Copy)]
 enum Format {
@@ -29,14 +29,8 @@ enum Format {
 /// Sends the library's logs to standard error. As text they have the time only in a server.
 pub(super) fn start(is_server: bool) -> Result<()> {
     let format = Format::chosen()?;
-    if is_server && BACKLOG.get().is_none() {
-        let _ = BACKLOG.set(Backlog::start(move |lines, dropped| {
-            lines.iter().for_each(|line| write_now(line));
-            if dropped > 0 {
-                let loss = format!("warning: {dropped} log lines were dropped for a slow reader");
-                write_now(&format.note(&loss));
-            }
-        })?);
+    if is_server && QUEUE.get().is_none() {
+        let _ = QUEUE.set(Log::start("standard error".into(), format)?);
     }
     let logs = tracing_subscriber::fmt().with_max_level(level()?).with_ansi(false);
     let logs = logs.with_target(false).with_writer(move || format);
@@ -54,25 +48,25 @@ pub(super) fn start(is_server: bool) -> Result<()> {
 
 /// Writes a line of the command's own, whatever the level. In JSON it looks like any other log.
 pub(super) fn note(line: &str) {
-    send(&Format::chosen().unwrap_or(Format::Text).note(line));
+    send(Format::chosen().unwrap_or(Format::Text).note(line));
 }
 
 /// Waits a little for a server's lines to be written.
 pub(super) fn flush() {
-    BACKLOG.get().inspect(|backlog| backlog.flush());
+    QUEUE.get().inspect(|queue| queue.flush(Duration::from_secs(3)));
 }
 
-fn send(line: &str) {
-    match BACKLOG.get() {
-        Some(backlog) => backlog.add(line),
-        None => write_now(line),
+fn send(line: String) {
+    match QUEUE.get() {
+        Some(queue) => _ = queue.push([line]),
+        None => write_now(&line),
     }
 }
 
 /// Above any progress bar.
 fn write_now(line: &str) {
     // There is nowhere left to report that standard error is closed.
-    let _ = progress::hidden(|| io::stderr().write_all(line.as_bytes()));
+    let _ = BARS.suspend(|| io::stderr().write_all(line.as_bytes()));
 }
 
 fn level() -> Result<LevelFilter> {
@@ -119,10 +113,31 @@ impl Format {
     }
 }
 
+impl Sink for Format {
+    type Line = String;
+    const MAX_LINES: usize = 1 << 14;
+
+    fn bytes(line: &String) -> usize {
+        line.len()
+    }
+
+    fn write(&mut self, lines: &[String]) -> io::Result<usize> {
+        lines.iter().for_each(|line| write_now(line));
+        Ok(lines.len())
+    }
+
+    fn report_loss(&mut self, count: u64) -> io::Result<()> {
+        write_now(
+            &self.note(&format!("warning: {count} log lines were dropped for a slow reader")),
+        );
+        Ok(())
+    }
+}
+
 /// The subscriber writes each event in one call.
 impl Write for Format {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-        send(&self.line(String::from_utf8_lossy(event).trim()));
+        send(self.line(String::from_utf8_lossy(event).trim()));
         Ok(event.len())
     }
 

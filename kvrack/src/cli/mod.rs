@@ -1,10 +1,10 @@
 //! The command line: arguments in, an exit status out.
 
-mod backlog;
 mod bench;
 mod check;
 mod clear;
 mod completions;
+mod escape;
 mod events;
 mod import;
 mod interrupt;

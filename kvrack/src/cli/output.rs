@@ -10,7 +10,8 @@ use std::{
 use kvrack_backend::{Error, ErrorKind, Result};
 use serde::Serialize;
 
-use super::logs;
+pub(super) use super::escape::plain;
+use super::{escape::plain_json, logs};
 
 /// Prints a command's result as JSON, or else as the text that it displays as.
 pub(super) fn report(result: &(impl Serialize + Display), json: bool) -> Result<()> {
@@ -48,29 +49,6 @@ pub(super) fn offer(text: &str) -> Result<bool> {
 /// Writes one line to standard error.
 pub(super) fn note(line: impl Display) {
     logs::note(&line.to_string());
-}
-
-/// Text with everything escaped that a terminal would obey instead of showing.
-pub(super) fn plain(text: impl Display) -> String {
-    escape(&text.to_string(), |c| c.escape_default().to_string())
-}
-
-/// The same for a line of JSON, which keeps its meaning.
-pub(super) fn plain_json(line: &str) -> String {
-    escape(line, |c| format!("\\u{:04x}", u32::from(c)))
-}
-
-fn escape(text: &str, spell: impl Fn(char) -> String) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || reorders {
-            shown += &spell(c);
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
 }
 
 /// `77.7%`.

@@ -1,23 +1,13 @@
 //! How far a long run is: a bar in a terminal, and otherwise a line now and then.
 
-use std::{
-    sync::LazyLock,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::output;
+use super::{logs::BARS, output};
 
 const REDRAW: Duration = Duration::from_millis(100);
 const LINE_EVERY: Duration = Duration::from_secs(5);
-
-static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
-
-/// Runs `write` with the bars off the screen.
-pub(super) fn hidden<T>(write: impl FnOnce() -> T) -> T {
-    BARS.suspend(write)
-}
 
 /// One stage of a run. It leaves the screen when dropped.
 pub(super) struct Progress {
