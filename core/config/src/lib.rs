@@ -7,9 +7,9 @@
 mod audit;
 mod file;
 mod http;
-mod layers;
 mod limits;
 mod lmcache;
+mod load;
 mod machine;
 mod quotas;
 mod schema;
@@ -18,8 +18,6 @@ mod variables;
 mod yaml;
 
 use std::{
-    env,
-    ffi::OsString,
     fmt,
     net::SocketAddr,
     path::{Path, PathBuf},
@@ -31,15 +29,11 @@ pub use file::read_text;
 #[doc(hidden)]
 pub use http::http_address;
 pub use kvrack_audit::AuditConfig;
-use kvrack_backend::{Error, Result};
 use kvrack_memory::Numa;
-use layers::Layers;
-pub use machine::check_memory;
-pub use machine::{default_socket, memory_limit};
+pub use machine::{check_memory, default_socket, memory_limit};
 pub use quotas::Quotas;
 use serde::Serialize;
 use serde_json::Value;
-use variables::Variables;
 #[doc(hidden)]
 pub use yaml::parse as parse_yaml;
 
@@ -180,48 +174,6 @@ pub enum Source {
 }
 
 impl Config {
-    /// Reads `file` and applies this process's `KVRACK_*` variables.
-    ///
-    /// With no file it reads the one that `KVRACK_CONFIG` names, or else starts from a `cpu` and a
-    /// `disk` tier that fit this machine. It creates nothing.
-    pub fn load(file: Option<&Path>) -> Result<Self> {
-        Self::load_with(file, env::vars_os())
-    }
-
-    /// Like [`load`](Self::load), with `KVRACK_*` variables of the caller's choosing.
-    pub fn load_with(
-        file: Option<&Path>,
-        variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
-    ) -> Result<Self> {
-        let variables = Variables::new(variables)?;
-        let file = file.map(Path::to_owned).or(variables.config);
-        let (written, base_dir) = match &file {
-            Some(path) => file::read(path).map_err(|error| error.context(path.display()))?,
-            None => (machine::default_config(), working_dir()?),
-        };
-        let layers = Layers { file: file.as_deref(), written, base_dir };
-        let mut config = layers.read(&variables.overrides)?;
-        config.plugin_dirs.splice(0..0, variables.plugin_dirs);
-        config.variables = variables.overrides.into_iter().map(|it| it.variable).collect();
-        config.file = file;
-        Ok(config)
-    }
-
-    /// Reads a config that is already in memory. No `KVRACK_*` variable applies.
-    ///
-    /// ```
-    /// # fn main() -> kvrack_backend::Result<()> {
-    /// # use kvrack_manager::Config;
-    /// let tiers = serde_json::json!([{"type": "cpu", "capacity": "4GiB"}]);
-    /// let server = serde_json::json!({"socket": "/run/kv.sock"});
-    /// let config = Config::from_value(serde_json::json!({"tiers": tiers, "server": server}))?;
-    /// assert_eq!(config.socket(), std::path::Path::new("/run/kv.sock"));
-    /// # Ok(()) }
-    /// ```
-    pub fn from_value(value: Value) -> Result<Self> {
-        schema::read(&value, &working_dir()?)
-    }
-
     /// The socket of its server.
     pub fn socket(&self) -> &Path {
         &self.server.socket
@@ -259,10 +211,4 @@ impl fmt::Debug for TierConfig {
             .field("audit", &self.audit)
             .finish_non_exhaustive()
     }
-}
-
-fn working_dir() -> Result<PathBuf> {
-    env::current_dir().map_err(|error| {
-        Error::config(format!("the working folder is unusable: {error}; change to another"))
-    })
 }

@@ -10,10 +10,10 @@ use kvrack_backend::{Error, Result, show_size};
 pub use kvrack_memory::memory_limit;
 use serde_json::{Value, json};
 
-use super::schema::STAGING;
-
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
+/// The default of `pool.staging`.
+pub(super) const STAGING: u64 = 256 * MIB;
 /// What the engines of a host need, even if they keep no weights and no KV in its memory.
 const ENGINE_RESERVE: u64 = 16 * GIB;
 /// ext4's largest file is just under twice this, and network file systems report exabytes free.
@@ -85,6 +85,12 @@ fn allocated(dir: &Path, depth: u32) -> u64 {
         Err(_) => 0,
     };
     entries.map(size).sum()
+}
+
+pub(super) fn working_dir() -> Result<PathBuf> {
+    env::current_dir().map_err(|error| {
+        Error::config(format!("the working folder is unusable: {error}; change to another"))
+    })
 }
 
 pub(super) fn state_dir() -> Option<PathBuf> {

@@ -12,7 +12,6 @@ use super::{
     machine, tier,
 };
 
-pub(super) const STAGING: u64 = 256 << 20;
 const TIERS_EXAMPLE: &str = "write a list, such as [{type: cpu, capacity: 4GiB}]";
 
 pub(super) fn read(value: &Value, base_dir: &Path) -> Result<Config> {
@@ -94,7 +93,7 @@ fn read_pool(value: &Value, base_dir: &Path) -> Result<PoolConfig> {
     let mut keys = Options::new("pool", value, base_dir)?;
     let hugepages = [("auto", None), ("true", Some(true)), ("false", Some(false))];
     let pool = PoolConfig {
-        staging: tier::positive_size(&mut keys, "staging")?.unwrap_or(STAGING),
+        staging: tier::positive_size(&mut keys, "staging")?.unwrap_or(machine::STAGING),
         preallocate: keys.bool("preallocate", false)?,
         hugepages: keys.choice("hugepages", &hugepages)?,
         numa: read_numa(&mut keys)?,

@@ -5,7 +5,7 @@ use std::{env, ffi::OsString, path::PathBuf};
 use kvrack_backend::{Error, Result, did_you_mean, resolve_path};
 use serde_json::{Map, Value, json};
 
-use super::{limits::MAX_TIERS, tier, working_dir, yaml};
+use super::{limits::MAX_TIERS, machine::working_dir, tier, yaml};
 
 const PREFIX: &str = "KVRACK_";
 const SECTIONS: &[&str] = &[

@@ -2,32 +2,14 @@
 
 use std::fmt;
 
-use figment::providers::Format;
 use kvrack_backend::{Error, Result};
 use serde::de::{
-    Deserialize, DeserializeOwned, DeserializeSeed, Deserializer, Error as _, IgnoredAny,
-    MapAccess, SeqAccess, Visitor, value::Error as SyntaxError,
+    Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor,
 };
-use serde_json::{Map, Value};
+use serde_json::Value;
 use serde_saphyr::{Error as YamlError, NonFiniteFloatPolicy, budget::BudgetBreach};
 
 use super::limits::{MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY};
-
-pub(super) struct Yaml;
-
-impl Format for Yaml {
-    type Error = SyntaxError;
-    const NAME: &'static str = "YAML";
-
-    fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, SyntaxError> {
-        let map = match parse(text).map_err(SyntaxError::custom)? {
-            Value::Null => Map::new(),
-            Value::Object(map) => map,
-            _ => return Err(SyntaxError::custom("expected keys with values; start with `tiers:`")),
-        };
-        T::deserialize(Value::Object(map)).map_err(SyntaxError::custom)
-    }
-}
 
 /// Any YAML value.
 pub fn parse(text: &str) -> Result<Value> {
