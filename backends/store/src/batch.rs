@@ -7,7 +7,7 @@ use kvrack_backend::{Buffer, BufferMut, Location};
 use kvrack_lock::Mutex;
 use tokio::sync::oneshot;
 
-use crate::Transfer;
+use crate::{Moved, Transfer};
 
 /// Which way bytes go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,9 +48,6 @@ pub trait Tally: Send + Sync {
     /// Adds to what a transfer has moved. After an error the transfer keeps that.
     fn add(&self, transfer: usize, count: io::Result<usize>);
 }
-
-/// Each buffer of a call, and how many of its bytes were moved.
-pub type Moved<B> = Vec<(B, io::Result<usize>)>;
 
 /// One call's transfers. It touches neither their files nor their bytes.
 pub struct Batch<B> {

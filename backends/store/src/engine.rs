@@ -4,8 +4,6 @@ use std::{fs::File, io, path::Path, sync::Arc};
 
 use kvrack_backend::{Buffer, BufferMut, Info, Result, Segment, async_trait};
 
-use crate::Moved;
-
 /// One payload's way between a buffer and a data file.
 ///
 /// The buffer is [aligned](Buffer::is_aligned), `offset` and `len` are multiples of
@@ -22,6 +20,9 @@ pub struct Transfer<B> {
     /// The memory.
     pub buffer: B,
 }
+
+/// Each buffer of a call, and how many of its bytes were moved.
+pub type Moved<B> = Vec<(B, io::Result<usize>)>;
 
 /// Moves payloads between buffers and files.
 ///

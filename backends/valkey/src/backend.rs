@@ -12,14 +12,17 @@ use tokio::time::Instant;
 
 use crate::{
     config::Config,
+    cursor::Scans,
     format::{Head, Names},
-    listing::Scans,
     node::Lane,
     probe,
-    request::{Request, parse, with_number},
+    request::{Request, found_head, parse, start_of},
     router::Router,
-    transfer::{GRACE, Window},
+    window::Window,
 };
+
+/// How long after its deadline a write may spend on removing pieces that no head names.
+pub(crate) const GRACE: Duration = Duration::from_millis(500);
 
 /// Opens tiers of `type: valkey`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -204,20 +207,5 @@ impl Backend for Valkey {
     async fn close(&self) -> Result<()> {
         self.router.close();
         Ok(())
-    }
-}
-
-/// Reads a head without its piece. An absent one is empty.
-pub(crate) fn start_of(name: &str) -> Cmd {
-    let mut command = with_number("GETRANGE", name, 0);
-    command.arg(Head::MAX_LEN - 1);
-    command
-}
-
-/// The head that a transaction found, if it began with [`start_of`] and found a sound one.
-pub(crate) fn found_head(key: &Key, replies: Value) -> Option<Head> {
-    match replies.as_sequence()?.first()? {
-        Value::BulkString(start) => Some(Head::decode(key, start).ok()?.0),
-        _ => None,
     }
 }

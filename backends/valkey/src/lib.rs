@@ -8,6 +8,7 @@ mod backend;
 mod baseline;
 mod batch;
 mod config;
+mod cursor;
 mod errors;
 mod format;
 mod listing;
@@ -18,6 +19,7 @@ mod request;
 mod router;
 mod topology;
 mod transfer;
+mod window;
 
 pub use backend::ValkeyFactory;
 #[doc(hidden)]

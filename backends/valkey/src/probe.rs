@@ -7,10 +7,9 @@ use redis::{InfoDict, cmd};
 use tokio::time::Instant;
 
 use crate::{
-    backend::start_of,
     config::Config,
     node::{Lane, Node},
-    request::{Request, parse, set, with_number},
+    request::{Request, parse, set, start_of, with_number},
     router::Router,
 };
 

@@ -2,10 +2,12 @@
 
 use std::io::Write;
 
-use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_backend::{Error, ErrorKind, Key, Result};
 use redis::{
     Cmd, FromRedisValue, Pipeline, RedisError, RedisWrite, Value, cluster_routing::Slot, cmd,
 };
+
+use crate::format::Head;
 
 /// Commands on the keys of one slot. Each is safe to send twice.
 pub(crate) struct Request {
@@ -75,4 +77,19 @@ pub(crate) fn set(name: &str, parts: &[&[u8]], lifetime: Option<u64>) -> Result<
 pub(crate) fn parse<T: FromRedisValue>(reply: Value) -> Result<T> {
     T::from_redis_value(reply)
         .map_err(|_| Error::new(ErrorKind::Io, "the server's reply has an unknown form"))
+}
+
+/// Reads a head without its piece. An absent one is empty.
+pub(crate) fn start_of(name: &str) -> Cmd {
+    let mut command = with_number("GETRANGE", name, 0);
+    command.arg(Head::MAX_LEN - 1);
+    command
+}
+
+/// The head that a transaction found, if it began with [`start_of`] and found a sound one.
+pub(crate) fn found_head(key: &Key, replies: Value) -> Option<Head> {
+    match replies.as_sequence()?.first()? {
+        Value::BulkString(start) => Some(Head::decode(key, start).ok()?.0),
+        _ => None,
+    }
 }

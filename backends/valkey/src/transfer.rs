@@ -5,37 +5,17 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use kvrack_backend::{Error, Found, Key, MAX_PAYLOAD, Read, Record, Result};
 use redis::{Cmd, Value, cmd};
-use tokio::{
-    sync::{Semaphore, SemaphorePermit},
-    time::{Instant, timeout_at},
-};
+use tokio::{sync::SemaphorePermit, time::Instant};
 
 use crate::{
-    backend::{Valkey, found_head, start_of},
-    errors,
-    format::{Head, MAX_PIECE, damaged},
+    backend::{GRACE, Valkey},
+    format::{Head, damaged},
     node::Lane,
-    request::{Request, parse, set, with_number},
+    request::{Request, found_head, parse, set, start_of, with_number},
 };
 
-/// How long after its deadline a write may spend on removing pieces that no head names.
-pub(crate) const GRACE: Duration = Duration::from_millis(500);
 /// How long after its deadline the pieces of a writer that died are kept.
 const STAGING: Duration = Duration::from_secs(60);
-
-/// Bounds the payload that is in commands, or in replies. The client holds up to two copies of it.
-pub(crate) struct Window(Semaphore);
-
-impl Window {
-    pub(crate) fn new() -> Self {
-        Self(Semaphore::new(4 * MAX_PIECE))
-    }
-
-    async fn admit(&self, len: usize, deadline: Instant) -> Result<SemaphorePermit<'_>> {
-        let permit = timeout_at(deadline, self.0.acquire_many(len.min(MAX_PIECE) as u32)).await;
-        permit.ok().and_then(Result::ok).ok_or_else(errors::timed_out)
-    }
-}
 
 impl Valkey {
     pub(crate) async fn write(&self, record: Record, deadline: Instant) -> Result<()> {

@@ -1,8 +1,8 @@
-//! What the host says of a tier, and what a plugin says of itself.
+//! What a plugin says of itself.
 
 use abi_stable::StableAbi;
 
-use crate::{Bytes, Host};
+use crate::Bytes;
 
 /// In this host's RAM. Records end with the process.
 pub const STORAGE_MEMORY: u32 = 0;
@@ -13,26 +13,6 @@ pub const STORAGE_SHARED: u32 = 2;
 
 /// In place of a capacity: none is named.
 pub const NO_CAPACITY: u64 = u64::MAX;
-
-/// What the config says about one tier.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, StableAbi)]
-pub struct Settings {
-    /// The host's table, which the plugin may keep.
-    pub host: *const Host,
-    /// The tier's name.
-    pub tier: Bytes,
-    /// The most bytes that the tier may take, or [`NO_CAPACITY`].
-    pub capacity: u64,
-    /// How long the host waits for a call, in milliseconds.
-    pub timeout_ms: u64,
-    /// Not 0 if the host will only read.
-    pub read_only: u32,
-    /// The folder at which relative paths start. It need not be UTF-8.
-    pub base_dir: Bytes,
-    /// The tier's options as JSON: an object, or `null`. They may hold secrets.
-    pub options: Bytes,
-}
 
 /// What can be said of a backend without opening it. It arrives filled with the defaults.
 #[repr(C)]

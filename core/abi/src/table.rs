@@ -2,7 +2,7 @@
 
 use abi_stable::StableAbi;
 
-use crate::{Answer, Bytes, Description, Info, Request, Settings, Status};
+use crate::{Answer, Bytes, Description, Info, Request, Status};
 
 /// The name of the [`Entry`] function.
 pub const ENTRY_SYMBOL: &str = "kvrack_plugin";
@@ -72,6 +72,26 @@ pub struct Host {
     pub log: unsafe extern "C" fn(level: u32, source: Bytes, message: Bytes),
     /// The host's table of this name, or null.
     pub extension: unsafe extern "C" fn(name: Bytes) -> *const Extension,
+}
+
+/// What the config says about one tier.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Settings {
+    /// The host's table, which the plugin may keep.
+    pub host: *const Host,
+    /// The tier's name.
+    pub tier: Bytes,
+    /// The most bytes that the tier may take, or [`NO_CAPACITY`](crate::NO_CAPACITY).
+    pub capacity: u64,
+    /// How long the host waits for a call, in milliseconds.
+    pub timeout_ms: u64,
+    /// Not 0 if the host will only read.
+    pub read_only: u32,
+    /// The folder at which relative paths start. It need not be UTF-8.
+    pub base_dir: Bytes,
+    /// The tier's options as JSON: an object, or `null`. They may hold secrets.
+    pub options: Bytes,
 }
 
 /// What a plugin offers. For a backend, only `cancel` and `extension` may be null. A plugin that is

@@ -9,20 +9,10 @@ use std::{fmt, ptr::NonNull, slice};
 // It has no weak count, which brings the handle of each cached chunk from 48 bytes of heap to 32.
 use triomphe::Arc;
 
-use crate::{Error, ErrorKind, Result, Segment};
+use crate::{Error, ErrorKind, Location, Result, Segment};
 
 /// Pool buffers start at a multiple of this, and are padded to one, so that they suit direct I/O.
 pub const ALIGNMENT: usize = 4096;
-
-/// Where a buffer's bytes are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Location {
-    /// Memory that the CPU can address.
-    Host,
-    /// Memory of the CUDA device with this ordinal.
-    Cuda(u32),
-}
 
 /// A pool buffer's address in terms that hold in every process that maps the pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

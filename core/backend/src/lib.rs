@@ -24,7 +24,7 @@ pub use async_trait::async_trait;
 pub use serde_json;
 
 pub use backend::Backend;
-pub use buffer::{ALIGNMENT, Buffer, BufferMut, Location, Memory, Placement};
+pub use buffer::{ALIGNMENT, Buffer, BufferMut, Memory, Placement};
 pub use error::{Error, ErrorKind, Result};
 pub use factory::{Description, Factory, Settings};
 pub use info::{Capability, Footprint, Info, MAX_PAYLOAD, Storage};
@@ -35,4 +35,4 @@ pub use options::{Options, Secret};
 pub use options::{did_you_mean, parse_size, resolve_path, show_size};
 pub use policy::{Candidate, ChunkId, EvictionPolicy, Parent};
 pub use record::{Cursor, Found, Header, Hint, Listing, Page, Purged, Read, Record};
-pub use segment::Segment;
+pub use segment::{Location, Segment};

@@ -11,7 +11,15 @@ use std::{
     },
 };
 
-use crate::Location;
+/// Where a buffer's bytes are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location {
+    /// Memory that the CPU can address.
+    Host,
+    /// Memory of the CUDA device with this ordinal.
+    Cuda(u32),
+}
 
 /// A range of the pool, or of a device's staging memory.
 ///

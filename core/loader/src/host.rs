@@ -19,6 +19,8 @@ pub(crate) static HOST: abi::Host = abi::Host {
     extension,
 };
 
+pub(crate) const WAKER: abi::Waker = abi::Waker { wake: calls::wake };
+
 /// The macros of `tracing` take only a constant level.
 macro_rules! at_level {
     ($level:expr, $macro:ident $(, $($rest:tt)+)?) => {

@@ -7,17 +7,20 @@ use std::{
     sync::{Arc, atomic::AtomicPtr},
 };
 
-use kvrack_abi as abi;
-use kvrack_backend::{Info, Result, Segment, Settings};
+use kvrack_abi::{self as abi, Bytes};
+use kvrack_backend::{Cursor, Info, Key, KeyFilter, Purged, Result, Segment, Settings};
 use kvrack_lock::Mutex;
 
 use crate::{
     answer,
-    extension::Extensions,
+    extension::{Extensions, offered},
     setup::{self, with_raw},
+    span,
     table::Table,
     threads::{self, Caller},
 };
+
+const MAX_METRICS: usize = 256;
 
 /// It is released on drop. Each call in flight shares it.
 pub(crate) struct Instance {
@@ -37,14 +40,21 @@ unsafe impl Sync for Instance {}
 
 impl Instance {
     /// Blocks for as long as the plugin takes.
-    pub(crate) fn open(table: Arc<Table>, settings: &Settings) -> Result<Self> {
+    pub(crate) fn open(
+        table: Arc<Table>,
+        settings: &Settings,
+        host: &'static abi::Host,
+        waker: abi::Waker,
+    ) -> Result<Self> {
         threads::outwait_releases();
         let mut raw = ptr::null_mut();
         // SAFETY: the arguments are valid, and the status is copied before this thread's next call.
-        with_raw(settings, |settings| unsafe { answer::status((table.open)(settings, &mut raw)) })?;
+        with_raw(host, settings, |settings| unsafe {
+            answer::status((table.open)(settings, &mut raw))
+        })?;
         let (extensions, segments) = Default::default();
         let mut instance = Self { table, raw, extensions, segments, caller: None };
-        instance.extensions = Extensions::of(instance.table.extension, raw);
+        instance.extensions = Extensions::of(instance.table.extension, raw, waker);
         if instance.raw_info()?.never_blocks == 0 {
             instance.caller = Some(Caller::start()?);
         }
@@ -106,6 +116,71 @@ impl Instance {
                 caller.run(move || tell(&instance));
             }
         }
+    }
+
+    pub(crate) fn metrics(&self) -> Vec<(String, f64)> {
+        let Some(read) = self.extensions.metrics.and_then(|it| it.read) else { return Vec::new() };
+        let mut out = [abi::Metric { name: Bytes::EMPTY, value: 0.0 }; MAX_METRICS];
+        // SAFETY: the instance is open, and the names are copied before this thread's next call.
+        unsafe {
+            let count = read(self.raw, out.as_mut_ptr(), out.len());
+            let each = out.iter().take(count);
+            each.filter_map(|it| Some((answer::text(it.name, "name").ok()?, it.value))).collect()
+        }
+    }
+
+    pub(crate) fn dropped(&self, at_most: usize) -> Vec<Key> {
+        let Some(take) = self.extensions.drops.and_then(|it| it.take) else { return Vec::new() };
+        let mut out = vec![[0; 32]; at_most.min(1 << 16)];
+        // SAFETY: the instance is open, and there is that much room.
+        let count = unsafe { take(self.raw, out.as_mut_ptr(), out.len()) };
+        out.into_iter().take(count).map(Key::new).collect()
+    }
+
+    /// Blocks.
+    pub(crate) fn purge(&self, filter: KeyFilter, cursor: &Cursor) -> Result<Purged> {
+        let purge = offered(self.extensions.purge.and_then(|it| it.purge), abi::EXTENSION_PURGE)?;
+        let mut out = abi::Purged { count: 0, more: 0, cursor: Bytes::EMPTY };
+        // SAFETY: the instance is open, and the results are copied before this thread's next call.
+        unsafe {
+            answer::status(purge(
+                self.raw,
+                filter.mask,
+                filter.bits,
+                Bytes::new(&cursor.0),
+                &raw mut out,
+            ))?;
+            Ok(Purged { count: out.count, next: answer::cursor(out.cursor, out.more != 0)? })
+        }
+    }
+
+    /// Blocks.
+    pub(crate) fn resize(&self, capacity: u64) -> Result<()> {
+        let resize =
+            offered(self.extensions.resize.and_then(|it| it.resize), abi::EXTENSION_RESIZE)?;
+        // SAFETY: the instance is open.
+        unsafe { answer::status(resize(self.raw, capacity)) }
+    }
+
+    /// Blocks.
+    pub(crate) fn register(&self, segment: Segment) -> Result<()> {
+        let table = self.extensions.segments;
+        let Some(register) = table.and_then(|it| it.register_segment) else { return Ok(()) };
+        let whole = span::of_segment(&segment);
+        // SAFETY: the instance is open, and keeps the segment mapped from here on.
+        unsafe { answer::status(register(self.raw, &raw const whole)) }?;
+        self.segments.lock().insert(segment.id(), segment);
+        Ok(())
+    }
+
+    /// Blocks. After a failure the segment stays mapped, since the plugin may still have it.
+    pub(crate) fn unregister(&self, segment: u64) -> Result<()> {
+        let table = self.extensions.segments;
+        let Some(unregister) = table.and_then(|it| it.unregister_segment) else { return Ok(()) };
+        // SAFETY: the instance is open.
+        unsafe { answer::status(unregister(self.raw, segment)) }?;
+        self.segments.lock().remove(&segment);
+        Ok(())
     }
 }
 

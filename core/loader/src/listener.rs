@@ -3,38 +3,16 @@
 
 use std::{mem, ptr, sync::atomic::AtomicPtr};
 
-use kvrack_abi::{self as abi, Bytes, Status};
+use kvrack_abi::{self as abi, Bytes};
 use kvrack_backend::{Change, Event, Listener, ListenerFactory, Reason, Result, Settings};
 use serde_json::{Map, Value};
 use tokio::runtime::Handle;
 
-use crate::{answer, setup::with_raw, table::required, threads};
-
-/// The functions of [`abi::Listener`].
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Table {
-    describe: unsafe extern "C" fn(*const abi::Settings, *mut Bytes) -> Status,
-    open: unsafe extern "C" fn(*const abi::Settings, *mut *mut abi::Instance) -> Status,
-    on_event: unsafe extern "C" fn(*mut abi::Instance, *const abi::Event),
-    on_lost: unsafe extern "C" fn(*mut abi::Instance, u64),
-    release: unsafe extern "C" fn(*mut abi::Instance),
-}
-
-impl Table {
-    pub(crate) fn read(raw: abi::Listener) -> Result<Self> {
-        Ok(Self {
-            describe: required(raw.describe, "describe")?,
-            open: required(raw.open, "open")?,
-            on_event: required(raw.on_event, "on_event")?,
-            on_lost: required(raw.on_lost, "on_lost")?,
-            release: required(raw.release, "release")?,
-        })
-    }
-}
+use crate::{answer, host::HOST, setup::with_raw, table::ListenerTable, threads};
 
 pub(crate) struct Factory {
     pub(crate) name: String,
-    pub(crate) table: Table,
+    pub(crate) table: ListenerTable,
 }
 
 impl ListenerFactory for Factory {
@@ -45,7 +23,7 @@ impl ListenerFactory for Factory {
     fn describe(&self, settings: &Settings) -> Result<Map<String, Value>> {
         let mut out = Bytes::new(b"{}");
         // SAFETY: the arguments are valid, and results are copied before this thread's next call.
-        with_raw(settings, |settings| unsafe {
+        with_raw(&HOST, settings, |settings| unsafe {
             answer::status((self.table.describe)(settings, &raw mut out))?;
             answer::options(out)
         })
@@ -55,13 +33,15 @@ impl ListenerFactory for Factory {
         threads::outwait_releases();
         let (table, mut raw) = (self.table, ptr::null_mut());
         // SAFETY: the arguments are valid, and the status is copied before this thread's next call.
-        with_raw(settings, |settings| unsafe { answer::status((table.open)(settings, &mut raw)) })?;
+        with_raw(&HOST, settings, |settings| unsafe {
+            answer::status((table.open)(settings, &mut raw))
+        })?;
         Ok(Box::new(Open { table, raw: AtomicPtr::new(raw) }))
     }
 }
 
 struct Open {
-    table: Table,
+    table: ListenerTable,
     /// Atomic only so that it can be sent.
     raw: AtomicPtr<abi::Instance>,
 }

@@ -9,6 +9,7 @@ use kvrack_backend::{
 
 use crate::{
     backend::PluginBackend,
+    host::{HOST, WAKER},
     instance::Instance,
     library::{self, Symbols},
     listener::Factory as Listeners,
@@ -75,13 +76,14 @@ impl Factory for Plugin {
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
-        setup::describe(self.table()?, settings)
+        setup::describe(&HOST, self.table()?, settings)
     }
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
         let (table, settings) = (self.table()?.clone(), settings.clone());
-        let opened =
-            threads::elsewhere(move || PluginBackend::new(Instance::open(table, &settings)?));
+        let opened = threads::elsewhere(move || {
+            PluginBackend::new(Instance::open(table, &settings, &HOST, WAKER)?)
+        });
         Ok(Arc::new(opened.await?))
     }
 }

@@ -10,7 +10,6 @@ use kvrack_backend::{
 
 use crate::{
     answer::{self, wrong},
-    host::HOST,
     table::{Table, incompatible},
 };
 
@@ -33,14 +32,18 @@ pub(crate) const DEFAULT_INFO: abi::Info = abi::Info {
     never_blocks: 0,
 };
 
-pub(crate) fn describe(table: &Table, settings: &Settings) -> Result<Description> {
+pub(crate) fn describe(
+    host: &'static abi::Host,
+    table: &Table,
+    settings: &Settings,
+) -> Result<Description> {
     let mut out = abi::Description {
         storage: abi::STORAGE_MEMORY,
         default_capacity: abi::NO_CAPACITY,
         options: Bytes::new(b"{}"),
     };
     // SAFETY: the arguments are valid, and results are copied before this thread's next call.
-    let options = with_raw(settings, |settings| unsafe {
+    let options = with_raw(host, settings, |settings| unsafe {
         answer::status((table.describe)(settings, &raw mut out))?;
         answer::options(out.options)
     })?;
@@ -49,10 +52,14 @@ pub(crate) fn describe(table: &Table, settings: &Settings) -> Result<Description
     Ok(description)
 }
 
-pub(crate) fn with_raw<T>(settings: &Settings, call: impl FnOnce(&abi::Settings) -> T) -> T {
+pub(crate) fn with_raw<T>(
+    host: &'static abi::Host,
+    settings: &Settings,
+    call: impl FnOnce(&abi::Settings) -> T,
+) -> T {
     let options = settings.options.to_string();
     call(&abi::Settings {
-        host: &raw const HOST,
+        host,
         tier: Bytes::new(settings.tier.as_bytes()),
         capacity: settings.capacity.map_or(abi::NO_CAPACITY, |c| c.min(abi::NO_CAPACITY - 1)),
         timeout_ms: settings.timeout.as_millis().try_into().unwrap_or(u64::MAX),

@@ -3,10 +3,10 @@
 
 use std::{ptr, sync::Arc};
 
-use kvrack_abi::{self as abi, Status, layout};
+use kvrack_abi::{self as abi, Bytes, Status, layout};
 use kvrack_backend::{Capability, Error, ErrorKind, Result};
 
-use crate::{answer, extension, library::Symbols, listener};
+use crate::{answer, extension, library::Symbols};
 
 /// What a plugin says of itself, and all that it offers.
 #[derive(Debug)]
@@ -16,7 +16,7 @@ pub(crate) struct Offer {
     pub(crate) version: String,
     pub(crate) capabilities: Vec<Capability>,
     pub(crate) backend: Option<Arc<Table>>,
-    pub(crate) listener: Option<listener::Table>,
+    pub(crate) listener: Option<ListenerTable>,
 }
 
 /// A backend's functions, as in [`abi::Plugin`].
@@ -58,7 +58,7 @@ impl Offer {
         // SAFETY: the name is that of this table.
         let listener =
             unsafe { extension::find(raw.extension, ptr::null_mut(), abi::EXTENSION_LISTENER) };
-        let listener = listener.map(listener::Table::read).transpose()?;
+        let listener = listener.map(ListenerTable::read).transpose()?;
         if raw.open.is_none() && listener.is_none() && raw.interface.minor > abi::VERSION_MINOR {
             return Err(incompatible(
                 "is neither a backend nor a listener, but of a later kind; upgrade kvrack",
@@ -90,6 +90,28 @@ impl Table {
     }
 }
 
+/// The functions of [`abi::Listener`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ListenerTable {
+    pub(crate) describe: unsafe extern "C" fn(*const abi::Settings, *mut Bytes) -> Status,
+    pub(crate) open: unsafe extern "C" fn(*const abi::Settings, *mut *mut abi::Instance) -> Status,
+    pub(crate) on_event: unsafe extern "C" fn(*mut abi::Instance, *const abi::Event),
+    pub(crate) on_lost: unsafe extern "C" fn(*mut abi::Instance, u64),
+    pub(crate) release: unsafe extern "C" fn(*mut abi::Instance),
+}
+
+impl ListenerTable {
+    fn read(raw: abi::Listener) -> Result<Self> {
+        Ok(Self {
+            describe: required(raw.describe, "describe")?,
+            open: required(raw.open, "open")?,
+            on_event: required(raw.on_event, "on_event")?,
+            on_lost: required(raw.on_lost, "on_lost")?,
+            release: required(raw.release, "release")?,
+        })
+    }
+}
+
 /// Any minor version will do, since one only adds tables and codes.
 fn check_version(abi::Version { major, minor }: abi::Version) -> Result<()> {
     let ours = abi::VERSION_MAJOR;
@@ -104,7 +126,7 @@ fn check_version(abi::Version { major, minor }: abi::Version) -> Result<()> {
     )))
 }
 
-pub(crate) fn required<T>(field: Option<T>, name: &str) -> Result<T> {
+fn required<T>(field: Option<T>, name: &str) -> Result<T> {
     field.ok_or_else(|| {
         incompatible(format!("its table has no `{name}`; report this to its author"))
     })

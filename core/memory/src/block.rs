@@ -11,14 +11,25 @@ use std::{
 use kvrack_backend::{ALIGNMENT, BufferMut, Memory, Placement};
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::{mapping::Mapping, pool::Shared, space::address};
+use crate::mapping::Mapping;
+
+/// All segments share one address space. They lie far apart in it, so their ranges never merge.
+pub(crate) fn address(segment: u64, offset: u64) -> u64 {
+    segment << 32 | offset
+}
+
+/// The pool, as its blocks know it.
+pub(crate) trait Owner: Send + Sync {
+    /// Takes back the addresses of a block that has dropped.
+    fn release(&self, range: Range<u64>);
+}
 
 pub(crate) struct Segment {
     pub(crate) epoch: u64,
     pub(crate) id: u64,
     pub(crate) mapping: Arc<Mapping>,
     pub(crate) file: OwnedFd,
-    pub(crate) pool: Weak<Shared>,
+    pub(crate) pool: Weak<dyn Owner>,
 }
 
 impl Segment {

@@ -8,8 +8,9 @@ use kvrack_backend::Buffer;
 
 use crate::{
     Pool,
+    block::address,
     pool::Shared,
-    space::{address, overlaps, padded},
+    space::{overlaps, padded},
 };
 
 /// A part of the pool from which no buffer is given out until this drops. A pool has one at a time.

@@ -17,17 +17,13 @@ use tokio::{
 
 use crate::{
     Numa,
-    block::{Block, Segment},
+    block::{Block, Owner, Segment},
     elastic::{PageBudget, Pages},
     mapping::Mapping,
     placement::{HUGE_PAGE, Paging},
-    space::{Space, padded},
+    space::{MAX_SEGMENT, SEGMENTS, Space, padded},
 };
 
-/// Segments are about this share of the capacity: few enough for a file descriptor each, and small
-/// enough that a lightly used pool takes little.
-pub(crate) const SEGMENTS: u64 = 64;
-pub(crate) const MAX_SEGMENT: u64 = MAX_PAYLOAD as u64;
 /// How long the pool stays as it is after the system has refused it a segment.
 const PAUSE: Duration = Duration::from_secs(1);
 /// The free memory that [`Pool::grow_ahead`] keeps mapped. Pinning it takes about a second.
@@ -218,12 +214,14 @@ impl State {
     }
 }
 
-impl Shared {
-    pub(crate) fn release(&self, range: Range<u64>) {
+impl Owner for Shared {
+    fn release(&self, range: Range<u64>) {
         self.state.lock().space.release(range);
         self.changed.notify_waiters();
     }
+}
 
+impl Shared {
     /// A whole number of buffers, since a cache's chunks are nearly all of one size.
     fn segment_len(&self, state: &State, buffer: u64) -> u64 {
         let target = (state.space.capacity() / SEGMENTS).clamp(HUGE_PAGE, MAX_SEGMENT);
@@ -286,7 +284,7 @@ impl Shared {
         state.coming -= 1;
         state.refused_at = made.is_err().then(Instant::now);
         let added = made.map(|(mapping, file)| {
-            let (id, pool) = (state.segments_made, Arc::downgrade(self));
+            let (id, pool) = (state.segments_made, Arc::<Self>::downgrade(self));
             state.segments_made += 1;
             state
                 .space

@@ -2,19 +2,18 @@
 
 use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
 
-use kvrack_backend::ALIGNMENT;
+use kvrack_backend::{ALIGNMENT, MAX_PAYLOAD};
 use kvrack_collections::FreeSpace;
 
 use crate::{
     block::{Block, Segment},
     elastic::{PageBudget, Pages},
-    pool::{MAX_SEGMENT, SEGMENTS},
 };
 
-/// All segments share one address space. They lie far apart in it, so their ranges never merge.
-pub(crate) fn address(segment: u64, offset: u64) -> u64 {
-    segment << 32 | offset
-}
+/// Segments are about this share of the capacity: few enough for a file descriptor each, and small
+/// enough that a lightly used pool takes little.
+pub(crate) const SEGMENTS: u64 = 64;
+pub(crate) const MAX_SEGMENT: u64 = MAX_PAYLOAD as u64;
 
 /// The bytes that a buffer of `len` takes.
 pub(crate) fn padded(len: usize) -> u64 {

@@ -9,7 +9,7 @@ use kvrack_manager::{
     service::{self, Glimpse, key_after, with_tail},
 };
 
-use crate::{Geometry, Sequence, forest::Forest, hold::Hold, listed::Listed, tree::shared};
+use crate::{Geometry, forest::Forest, hold::Hold, listed::Listed, tree::shared};
 
 /// How many records that cannot be had, as in a bypassed tier, one match tries.
 const MAX_PASSED: usize = 8;
@@ -46,6 +46,16 @@ pub(crate) struct Shared {
     listed: Mutex<Listed>,
 }
 
+/// What a sequence starts from.
+pub(crate) struct Prefix {
+    pub(crate) namespace: Namespace,
+    pub(crate) generation: Option<service::Generation>,
+    pub(crate) hold: Option<Hold>,
+    pub(crate) pages: Vec<Buffer>,
+    /// How many of the prompt's tokens the pages hold.
+    pub(crate) reused: usize,
+}
+
 impl PrefixCache {
     /// `model` names all but the geometry that decides the KV, such as the weights' revision. Its
     /// salt and its tokens in a chunk are replaced. It fails if a page does not fit the cache.
@@ -75,11 +85,8 @@ impl PrefixCache {
         self.0.forest.lock().records()
     }
 
-    /// A sequence that holds the longest prefix of `tokens` that is cached under `salt`. An engine
-    /// leaves out its prompt's last token, which it has to compute in any case.
-    ///
-    /// It fails only for a salt or a prompt that is over a limit. All else shortens the prefix.
-    pub async fn sequence(&self, salt: impl AsRef<[u8]>, tokens: &[u32]) -> Result<Sequence> {
+    /// Finds and holds the longest prefix of `tokens` that is cached under `salt`.
+    pub(crate) async fn longest_prefix(&self, salt: &[u8], tokens: &[u32]) -> Result<Prefix> {
         let Shared { manager, geometry, model, .. } = &*self.0;
         let (namespace, size) = (model.clone().salt(salt).build()?, geometry.page_tokens);
         let chain = self.chain(&namespace, tokens)?;
@@ -103,7 +110,7 @@ impl PrefixCache {
             pages.push(page);
         }
         let hold = (!held.is_empty()).then(|| Hold::new(manager.clone(), held, leases));
-        Sequence::new(self.clone(), namespace, generation, hold, pages, &tokens[..reused])
+        Ok(Prefix { namespace, generation, hold, pages, reused })
     }
 
     /// The keys of the pages of `tokens`, a short last one included.

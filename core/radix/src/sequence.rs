@@ -6,7 +6,7 @@ use kvrack_attention::{Address, Page, Shape};
 use kvrack_backend::{Buffer, BufferMut, Error, Result};
 use kvrack_manager::{Namespace, service::Generation};
 
-use crate::{Geometry, PrefixCache, hold::Hold};
+use crate::{Geometry, PrefixCache, cache::Prefix, hold::Hold};
 
 /// The tokens of one request, and their keys and values in every layer.
 ///
@@ -34,33 +34,32 @@ pub struct Sequence {
     written: Vec<usize>,
 }
 
-impl Sequence {
-    pub(crate) fn new(
-        cache: PrefixCache,
-        namespace: Namespace,
-        generation: Option<Generation>,
-        hold: Option<Hold>,
-        lent: Vec<Buffer>,
-        tokens: &[u32],
-    ) -> Result<Self> {
-        let (geometry, reused) = (cache.geometry(), tokens.len());
-        let table = addresses(0..reused, 0, geometry.page_tokens)?;
-        let (tokens, own, written) = (tokens.into(), Vec::new(), vec![reused; geometry.layers]);
-        Ok(Self {
-            cache,
+impl PrefixCache {
+    /// A sequence that holds the longest prefix of `tokens` that is cached under `salt`. An engine
+    /// leaves out its prompt's last token, which it has to compute in any case.
+    ///
+    /// It fails only for a salt or a prompt that is over a limit. All else shortens the prefix.
+    pub async fn sequence(&self, salt: impl AsRef<[u8]>, tokens: &[u32]) -> Result<Sequence> {
+        let Prefix { namespace, generation, hold, pages, reused } =
+            self.longest_prefix(salt.as_ref(), tokens).await?;
+        let geometry = self.geometry();
+        Ok(Sequence {
+            cache: self.clone(),
             namespace,
             generation,
             _hold: hold,
             geometry,
-            tokens,
+            tokens: tokens[..reused].into(),
             reused,
-            lent,
-            own,
-            table,
-            written,
+            lent: pages,
+            own: Vec::new(),
+            table: addresses(0..reused, 0, geometry.page_tokens)?,
+            written: vec![reused; geometry.layers],
         })
     }
+}
 
+impl Sequence {
     /// How many tokens it has.
     pub fn len(&self) -> usize {
         self.tokens.len()

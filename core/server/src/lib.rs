@@ -12,6 +12,7 @@ mod protocol;
 mod report;
 mod server;
 mod socket;
+mod socket_path;
 
 pub use client::{Follower, connect, inspect};
 pub use launch::{Ensured, ensure_server};

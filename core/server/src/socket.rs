@@ -1,7 +1,6 @@
 //! The socket's file: who may reach it, and which server owns it.
 
 use std::{
-    fmt::Display,
     fs::{self, DirBuilder, File, Permissions, TryLockError},
     io,
     os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, chown},
@@ -10,20 +9,22 @@ use std::{
 };
 
 use kvrack_backend::{Error, Result};
-use kvrack_manager::config::{ServerConfig, default_socket};
+use kvrack_manager::config::ServerConfig;
 use rustix::{
     fs::{Mode, OFlags},
     net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType},
-    process::geteuid,
 };
 use tokio::{
     net::{UnixListener, UnixStream},
     time::{Instant, sleep, timeout},
 };
 
-use crate::{client::ask_to_give_way, http::Http};
+use crate::{
+    client::ask_to_give_way,
+    http::Http,
+    socket_path::{check_path, is_absent, unusable},
+};
 
-const MAX_PATH: usize = 107;
 /// Long enough for an earlier server to flush and end.
 const HANDOVER: Duration = Duration::from_secs(60);
 pub(crate) const POLL: Duration = Duration::from_millis(10);
@@ -151,28 +152,6 @@ async fn check_vacant(path: &Path) -> Result<()> {
     }
 }
 
-/// Whether a failure to connect means that nothing listens.
-pub(crate) fn is_absent(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
-}
-
-/// What both sides refuse before they use a path.
-pub(crate) fn check_path(path: &Path) -> Result<()> {
-    let len = path.as_os_str().len();
-    if len > MAX_PATH {
-        let why = format!("it has {len} bytes, and a socket's path can have at most {MAX_PATH}");
-        return Err(unusable(path, why));
-    }
-    // Anyone can make that folder in /tmp, and would then be sent every prompt's KV.
-    let folder = path.parent().filter(|_| path == default_socket());
-    match folder.and_then(|folder| fs::symlink_metadata(folder).ok()) {
-        Some(found) if found.uid() != geteuid().as_raw() => {
-            Err(unusable(path, format!("its folder belongs to another user ({})", found.uid())))
-        }
-        _ => Ok(()),
-    }
-}
-
 /// Makes the socket's folder, and gives the group that may use it.
 pub(crate) fn prepare(config: &ServerConfig) -> Result<Option<u32>> {
     let path = &config.socket;
@@ -242,8 +221,4 @@ fn try_lock(file: &File) -> io::Result<bool> {
         Err(TryLockError::WouldBlock) => Ok(false),
         Err(TryLockError::Error(error)) => Err(error),
     }
-}
-
-fn unusable(path: &Path, why: impl Display) -> Error {
-    Error::config(format!("{}: {why}; choose another server.socket", path.display()))
 }

@@ -1,12 +1,10 @@
 //! A model's `config.json`: its sizes, and whether this network computes what it describes.
 
-use std::{f32::consts::TAU, path::Path};
+use std::{f32::consts::TAU, fs, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-
-use crate::hub::read_json;
 
 #[derive(Deserialize)]
 pub(crate) struct Config {
@@ -98,4 +96,10 @@ impl Config {
             Some(other) => bail!("rope_type {other:?} is not supported; use default or llama3"),
         }
     }
+}
+
+/// Gives nothing for a file that does not exist.
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
+    path.exists().then(read).transpose().with_context(|| path.display().to_string())
 }

@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
 use ureq::{
     Agent, Body, RequestBuilder,
     config::RedirectAuthHeaders,
@@ -22,7 +22,10 @@ use ureq::{
     typestate::WithoutBody,
 };
 
-use crate::interrupt::Interrupt;
+use crate::{
+    config::{Config, read_json},
+    interrupt::Interrupt,
+};
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -50,7 +53,7 @@ pub fn locate(name: &str, interrupted: &dyn Fn() -> bool) -> Result<PathBuf> {
     };
     require("config.json")?;
     // Before gigabytes of weights that could not be used.
-    crate::config::Config::read(&folder)?;
+    Config::read(&folder)?;
     require("tokenizer.json")?;
     OPTIONAL.iter().try_for_each(|file| hub.fetch(&commit, file).map(drop))?;
     weight_files(&folder)?.iter().try_for_each(|file| require(file))?;
@@ -70,12 +73,6 @@ pub(crate) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
         bail!("{INDEX} names {file:?}, which is not a file beside it");
     }
     Ok(weight_map.into_values().collect())
-}
-
-/// Gives nothing for a file that does not exist.
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
-    path.exists().then(read).transpose().with_context(|| path.display().to_string())
 }
 
 /// Whether it is safe as one part of a path or a URL.

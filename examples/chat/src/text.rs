@@ -8,7 +8,7 @@ use minijinja::{Environment, ErrorKind, context, syntax::SyntaxConfig, value::Se
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use crate::{Message, Prompt, hub::read_json};
+use crate::{Message, Prompt, config::read_json};
 
 pub(crate) struct Text {
     pub(crate) tokenizer: Tokenizer,

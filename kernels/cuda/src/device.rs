@@ -1,6 +1,12 @@
 //! A device's primary context, which is the one that engines use.
 
-use std::{fmt, marker::PhantomData, ptr};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    marker::PhantomData,
+    ptr,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use cudarc::driver::sys::{
     CUcontext, CUdevice_attribute, CUpointer_attribute, CUstreamCaptureMode,
@@ -9,7 +15,6 @@ use cudarc::driver::sys::{
 use crate::{
     Cause, Error, Result,
     driver::{CopyBatch, Driver},
-    reserved::reserved_for,
 };
 
 /// A CUDA device. Its context is never released, since that could free the engine's memory.
@@ -103,6 +108,19 @@ impl Device {
             outcome => outcome.map(|()| ordinal.try_into().ok()),
         }
     }
+}
+
+/// The end and the device of each reservation, by its start. The driver names the device of an
+/// address only while that is mapped.
+pub(crate) fn reservations() -> MutexGuard<'static, BTreeMap<u64, (u64, u32)>> {
+    static ALL: Mutex<BTreeMap<u64, (u64, u32)>> = Mutex::new(BTreeMap::new());
+    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The device for which this crate has reserved `address`, mapped or not.
+fn reserved_for(address: u64) -> Option<u32> {
+    let (_, &(end, ordinal)) = reservations().range(..=address).next_back()?;
+    (address < end).then_some(ordinal)
 }
 
 impl fmt::Debug for Device {

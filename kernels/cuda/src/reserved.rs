@@ -1,9 +1,8 @@
 //! Device addresses that stay put while physical memory comes and goes.
 
 use std::{
-    collections::BTreeMap,
     ptr,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, PoisonError},
 };
 
 use cudarc::driver::sys::{
@@ -12,20 +11,7 @@ use cudarc::driver::sys::{
     CUmemAllocationType, CUmemLocation, CUmemLocationType,
 };
 
-use crate::{Device, Result, Stream};
-
-/// The end and the device of each reservation, by its start. The driver names the device of an
-/// address only while that is mapped.
-fn reservations() -> MutexGuard<'static, BTreeMap<u64, (u64, u32)>> {
-    static ALL: Mutex<BTreeMap<u64, (u64, u32)>> = Mutex::new(BTreeMap::new());
-    ALL.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The device for which this crate has reserved `address`, mapped or not.
-pub(crate) fn reserved_for(address: u64) -> Option<u32> {
-    let (_, &(end, ordinal)) = reservations().range(..=address).next_back()?;
-    (address < end).then_some(ordinal)
-}
+use crate::{Device, Result, Stream, device::reservations};
 
 /// The driver's virtual memory calls, for one device.
 #[derive(Debug)]

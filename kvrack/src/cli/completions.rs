@@ -1,10 +1,9 @@
 //! `kvrack completions`: a script that teaches a shell the commands and their flags.
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 use kvrack_backend::Result;
 
-use super::{Cli, output};
+use super::output;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -13,9 +12,9 @@ pub(super) struct Args {
     shell: Shell,
 }
 
-pub(super) fn run(Args { shell }: &Args) -> Result<()> {
+pub(super) fn run(Args { shell }: &Args, mut command: clap::Command) -> Result<()> {
     // Written straight to a pipe that has closed, it would panic.
     let mut script = Vec::new();
-    clap_complete::generate(*shell, &mut Cli::command(), "kvrack", &mut script);
+    clap_complete::generate(*shell, &mut command, "kvrack", &mut script);
     output::print(&String::from_utf8_lossy(&script))
 }

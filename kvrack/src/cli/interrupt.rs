@@ -6,7 +6,7 @@ use tokio::{
     sync::watch,
 };
 
-use super::{FAILURE, output};
+use super::{outcome::FAILURE, output};
 
 #[derive(Clone)]
 pub(super) struct Interrupt(watch::Receiver<bool>);

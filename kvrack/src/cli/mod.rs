@@ -9,6 +9,7 @@ mod events;
 mod import;
 mod interrupt;
 mod logs;
+mod outcome;
 mod output;
 mod place;
 mod plan;
@@ -25,13 +26,13 @@ mod verify;
 
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand};
-use kvrack_backend::{Error, ErrorKind, Result};
-use kvrack_manager::{Builder, Manager};
+use clap::{CommandFactory, Parser, Subcommand};
+use kvrack_backend::Result;
 
-const SUCCESS: u8 = 0;
-const FAILURE: u8 = 1;
-const MISTAKE: u8 = 2;
+use self::{
+    outcome::{MISTAKE, damaged, exit_status, gravest},
+    progress::open,
+};
 
 /// Keeps the KV cache of LLMs in RAM, on disk and wherever a plugin puts it.
 #[derive(Parser)]
@@ -110,38 +111,10 @@ fn run(Cli { command, json }: Cli) -> Result<()> {
             Command::Verify(file) => verify::run(&file, json).await,
             Command::Plugin(command) => plugin::run(command, json).await,
             Command::Bench(args) => bench::run(args, json).await,
-            Command::Completions(args) => completions::run(&args),
+            Command::Completions(args) => completions::run(&args, Cli::command()),
         }
     });
     // A backend that hangs must not keep the command from ending.
     runtime.shutdown_background();
     result
-}
-
-fn exit_status(result: Result<()>) -> u8 {
-    let Err(error) = result else { return SUCCESS };
-    output::note(format_args!("error: {error}"));
-    match error.kind() {
-        ErrorKind::Config | ErrorKind::Input | ErrorKind::Incompatible => MISTAKE,
-        _ => FAILURE,
-    }
-}
-
-/// The first error, which decides the exit status. The others are printed, so that none is lost.
-fn gravest(results: impl IntoIterator<Item = Result<()>>) -> Result<()> {
-    let mut errors = results.into_iter().filter_map(Result::err);
-    let first = errors.next();
-    errors.for_each(|error| output::note(format_args!("error: {error}")));
-    first.map_or(Ok(()), Err)
-}
-
-/// A run that found bad data.
-fn damaged(message: String) -> Error {
-    Error::new(ErrorKind::Damaged, message)
-}
-
-/// Opens the tiers, showing that recovery is under way.
-async fn open(builder: Builder) -> Result<Manager> {
-    let _progress = progress::Progress::new("opening");
-    builder.open().await
 }

@@ -3,6 +3,8 @@
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use kvrack_backend::Result;
+use kvrack_manager::{Builder, Manager};
 
 use super::{logs::BARS, output};
 
@@ -46,6 +48,12 @@ impl Progress {
             output::note(format_args!("{}: {percent}{}", self.stage, detail()));
         }
     }
+}
+
+/// Opens the tiers, showing that recovery is under way.
+pub(super) async fn open(builder: Builder) -> Result<Manager> {
+    let _progress = Progress::new("opening");
+    builder.open().await
 }
 
 fn style(template: &str) -> ProgressStyle {

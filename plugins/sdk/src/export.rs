@@ -1,28 +1,19 @@
 //! The plugin's table. Each function takes raw arguments to safe code, and lets no panic out.
 #![allow(unsafe_code)]
 
-use std::{ptr, sync::OnceLock};
+use std::ptr;
 
 use kvrack_abi::{self as abi, Status};
-use kvrack_backend::{Error, Factory, Result};
+use kvrack_backend::Factory;
 
 use crate::{
     extension,
-    instance::Instance,
+    instance::{EXPORT, Export, Instance, exported},
     request::Request,
-    setup,
+    setup::{self, report},
     task::{Threads, catch},
     ticket::Ticket,
 };
-
-pub(crate) struct Export {
-    pub(crate) factory: &'static dyn Factory,
-    pub(crate) threads: Threads,
-    table: abi::Plugin,
-}
-
-/// Every plugin has its own copy of this crate, and so of this.
-static EXPORT: OnceLock<Export> = OnceLock::new();
 
 /// The table of the factory that `make` gives, or null if that panics.
 pub fn entry(
@@ -45,15 +36,6 @@ pub fn entry(
         Export { factory, threads, table }
     };
     catch(|| &raw const EXPORT.get_or_init(export).table).unwrap_or(ptr::null())
-}
-
-pub(crate) fn exported() -> Result<&'static Export> {
-    EXPORT.get().ok_or_else(|| Error::input("the plugin's entry function has not been called"))
-}
-
-/// Runs `work`, and gives its error or its panic as a status.
-pub(crate) fn report(work: impl FnOnce() -> Result<()>) -> Status {
-    catch(work).flatten().map_or_else(|error| setup::failure(&error), |()| Status::OK)
 }
 
 unsafe extern "C" fn describe(

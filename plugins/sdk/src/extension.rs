@@ -7,11 +7,10 @@ use kvrack_abi::{self as abi, Bytes, Status};
 use kvrack_backend::{Capability, Cursor, Info, KeyFilter, Purged, Segment};
 
 use crate::{
-    export::{exported, report},
-    instance::Instance,
+    instance::{Instance, exported},
     lending::LENDING,
     request::bytes,
-    setup::retain,
+    setup::{report, retain},
     task::{Threads, catch},
     ticket::locate,
 };

@@ -1,19 +1,35 @@
-//! An open backend, with its runtime and its calls in flight.
+//! The exported factory, and each backend that it has opened, with its runtime and its calls in flight.
 
-use std::{sync::Arc, thread};
+use std::{
+    sync::{Arc, OnceLock},
+    thread,
+};
 
-use kvrack_abi::Host;
+use kvrack_abi::{self as abi, Host};
 use kvrack_backend::{Backend, Error, Factory, Info, Result, Settings};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::{
     request::Request,
-    task::{Tasks, catch},
+    task::{Tasks, Threads, catch},
     ticket::Ticket,
 };
 
 /// Backends wait more than they compute, and a host may have hundreds of cores and many tiers.
 const MAX_WORKERS: usize = 8;
+
+pub(crate) struct Export {
+    pub(crate) factory: &'static dyn Factory,
+    pub(crate) threads: Threads,
+    pub(crate) table: abi::Plugin,
+}
+
+/// Every plugin has its own copy of this crate, and so of this.
+pub(crate) static EXPORT: OnceLock<Export> = OnceLock::new();
+
+pub(crate) fn exported() -> Result<&'static Export> {
+    EXPORT.get().ok_or_else(|| Error::input("the plugin's entry function has not been called"))
+}
 
 pub(crate) struct Instance {
     pub(crate) host: &'static Host,

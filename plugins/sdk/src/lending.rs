@@ -8,10 +8,9 @@ use kvrack_backend::{Buffer, Error, ErrorKind, Hint, Key, Record, Result};
 
 use crate::{
     answer::{Failure, Outcome},
-    export::report,
     instance::Instance,
     request::null,
-    setup::retain,
+    setup::{report, retain},
     task::catch,
 };
 

@@ -12,7 +12,12 @@ use std::{
 use kvrack_abi::{self as abi, Bytes, Status};
 use kvrack_backend::{Change, Error, Event, Key, Listener, ListenerFactory, Reason, Result};
 
-use crate::{export::report, extension::table, request::bytes, setup, task::catch};
+use crate::{
+    extension::table,
+    request::bytes,
+    setup::{self, report},
+    task::catch,
+};
 
 /// Boxed once more, for a thin pointer.
 type Open = Box<dyn Listener>;

@@ -7,7 +7,7 @@ use kvrack_abi::{self as abi, Bytes, Host, Status};
 use kvrack_backend::{Description, Error, ErrorKind, Info, Result, Settings, Storage};
 use serde_json::{Map, Value};
 
-use crate::{answer, log, request::bytes};
+use crate::{answer, log, request::bytes, task::catch};
 
 thread_local! {
     /// Owns what this thread's last result points to, as the host reads it after the return.
@@ -114,4 +114,9 @@ fn storage(storage: Storage) -> Result<u32> {
             Err(Error::new(ErrorKind::Unsupported, format!("a plugin cannot be {other:?} storage")))
         }
     }
+}
+
+/// Runs `work`, and gives its error or its panic as a status.
+pub(crate) fn report(work: impl FnOnce() -> Result<()>) -> Status {
+    catch(work).flatten().map_or_else(|error| failure(&error), |()| Status::OK)
 }

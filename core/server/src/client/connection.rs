@@ -12,15 +12,16 @@ use kvrack_manager::Namespace;
 use kvrack_memory::View;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::{
-    dial::silent,
-    exchange::Answer,
-    grant::{Granted, Holder},
-};
+use super::grant::{Granted, Holder};
 use crate::{
     protocol::{Inbox, NO_EXCHANGE, Outbox, Reply, Request, Welcome},
     report::{Fields, MAX_NAMESPACES, abridge},
 };
+
+pub(super) enum Answer {
+    Reply(Reply),
+    Granted { grants: Vec<Granted>, last: bool },
+}
 
 pub(super) type Answers = UnboundedReceiver<Result<Answer>>;
 
@@ -225,4 +226,12 @@ fn unmap(view: Option<View>) {
 
 pub(super) fn gone() -> Error {
     Error::new(ErrorKind::Io, "the connection to the server has ended")
+}
+
+pub(super) fn silent() -> Error {
+    Error::new(ErrorKind::Timeout, "the server does not answer; it may be stopped or overloaded")
+}
+
+pub(super) fn unexpected() -> Error {
+    Error::new(ErrorKind::Incompatible, "the server's answer does not fit the request")
 }

@@ -6,10 +6,10 @@ use kvrack_backend::{Error, ErrorKind, Result};
 use rustix::process::{PidfdFlags, geteuid, getpid, pidfd_open};
 use tokio::{net::UnixStream, time::timeout};
 
-use super::connection::Connection;
+use super::connection::{Connection, silent, unexpected};
 use crate::{
     protocol::{Inbox, NO_EXCHANGE, Outbox, Reply, Request, VERSIONS, Welcome, mismatch},
-    socket::{check_path, is_absent},
+    socket_path::{check_path, is_absent},
 };
 
 const GREETING_TIME: Duration = Duration::from_secs(3);
@@ -46,7 +46,7 @@ async fn greet(socket: &Path) -> Result<Greeted> {
         }
         Reply::Welcome(welcome) => Err(mismatch(&VERSIONS, &(welcome.version..=welcome.version))),
         Reply::Error(failure) => Err(failure.into()),
-        _ => Err(super::exchange::unexpected()),
+        _ => Err(unexpected()),
     }
 }
 
@@ -74,8 +74,4 @@ fn explain(error: io::Error) -> Error {
         io::ErrorKind::WouldBlock => silent(),
         _ => Error::config(format!("cannot connect: {error}")),
     }
-}
-
-pub(super) fn silent() -> Error {
-    Error::new(ErrorKind::Timeout, "the server does not answer; it may be stopped or overloaded")
 }

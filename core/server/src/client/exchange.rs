@@ -2,26 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_backend::Result;
 use kvrack_manager::{Chain, service::encode};
 use tokio::time::{sleep, timeout};
 
-use super::{
-    connection::{Answers, Connection, gone},
-    dial::silent,
-    grant::Granted,
-};
-use crate::protocol::{Reply, Request};
+use super::connection::{Answer, Answers, Connection, gone, silent};
+use crate::protocol::Request;
 
 /// The deadline of what a server answers from memory.
 pub(super) const PROMPT: Duration = Duration::from_secs(2);
 /// How often a longer wait checks that the server still runs.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-
-pub(super) enum Answer {
-    Reply(Reply),
-    Granted { grants: Vec<Granted>, last: bool },
-}
 
 /// Dropping it ends whatever the server holds for it.
 pub(super) struct Exchange {
@@ -77,8 +68,4 @@ async fn stops_answering(connection: &Arc<Connection>) {
             return;
         }
     }
-}
-
-pub(super) fn unexpected() -> Error {
-    Error::new(ErrorKind::Incompatible, "the server's answer does not fit the request")
 }

@@ -21,7 +21,8 @@ use kvrack_manager::{
 pub(crate) use self::dial::reach;
 pub use self::follower::Follower;
 use self::{
-    exchange::{Answer, Exchange, PROMPT},
+    connection::{Answer, unexpected},
+    exchange::{Exchange, PROMPT},
     link::Link,
     transfer::{Held, Lease, Store},
 };
@@ -83,7 +84,7 @@ impl Client {
     async fn report(&self) -> Result<Report> {
         match self.open(&Request::Status {}).await?.answer(LONG).await? {
             Answer::Reply(Reply::Status(report)) => Ok(*report),
-            _ => Err(exchange::unexpected()),
+            _ => Err(unexpected()),
         }
     }
 }
@@ -144,7 +145,7 @@ impl Service for Client {
             Request::Resize { tier: tier.into(), capacity, patience_ms: millis(patience) };
         match self.open(&request).await?.answer(patience.saturating_add(LONG)).await? {
             Answer::Reply(Reply::Resized(resized)) => Ok(resized),
-            _ => Err(exchange::unexpected()),
+            _ => Err(unexpected()),
         }
     }
 
@@ -154,7 +155,7 @@ impl Service for Client {
             match exchange.answer(LONG).await? {
                 Answer::Reply(Reply::Progress { done, total }) => progress(done, total),
                 Answer::Reply(Reply::Verified { tiers }) => return Ok(tiers),
-                _ => return Err(exchange::unexpected()),
+                _ => return Err(unexpected()),
             }
         }
     }

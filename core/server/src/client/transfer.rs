@@ -14,7 +14,8 @@ use kvrack_manager::{
 };
 
 use super::{
-    exchange::{Answer, Exchange, PROMPT},
+    connection::Answer,
+    exchange::{Exchange, PROMPT},
     grant::{Granted, Ticket},
     link::Link,
 };

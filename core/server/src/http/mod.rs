@@ -14,15 +14,18 @@ use std::{
     net::SocketAddr,
     sync::Arc,
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use axum::Router;
 use kvrack_backend::{Error, ErrorKind, Result};
 use tokio::{net::TcpListener, runtime, sync::oneshot, task, time::sleep};
 
+pub(crate) use self::source::Reporter;
 use self::source::Source;
-use crate::server::ACCEPT_PAUSE;
 
+/// How long to stop accepting when the process has no descriptor left.
+pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const MAX_CONNECTIONS: usize = 128;
 
 /// It answers until this drops, and has let go of its port by then.

@@ -8,21 +8,27 @@ use std::{
     time::Duration,
 };
 
-use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_backend::{Error, ErrorKind, Result, async_trait};
 use kvrack_manager::TierState;
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep_until},
 };
 
-use crate::{Report, server::Host};
+use crate::Report;
 
 /// A report takes the manager's lock for a moment. With this between two of them, no number of
 /// requests can keep it from the engines.
 const PAUSE: Duration = Duration::from_millis(5);
 
+/// The server, once it has opened its tiers.
+#[async_trait]
+pub(crate) trait Reporter: Send + Sync {
+    async fn report(&self) -> Result<Report>;
+}
+
 pub(crate) struct Source {
-    host: OnceLock<Arc<Host>>,
+    host: OnceLock<Arc<dyn Reporter>>,
     is_stopping: AtomicBool,
     next_report: Mutex<Instant>,
 }
@@ -33,7 +39,7 @@ impl Source {
         Self { host: OnceLock::new(), is_stopping: false.into(), next_report }
     }
 
-    pub(crate) fn started(&self, host: Arc<Host>) {
+    pub(crate) fn started(&self, host: Arc<dyn Reporter>) {
         let _ = self.host.set(host);
     }
 
@@ -45,7 +51,7 @@ impl Source {
         let host = self.host.get().ok_or_else(|| not_ready("the server is starting"))?;
         let mut next = self.next_report.lock().await;
         sleep_until(*next).await;
-        let report = host.report(None).await;
+        let report = host.report().await;
         *next = Instant::now() + PAUSE;
         report
     }

@@ -11,7 +11,7 @@ mod transfer;
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_backend::{Error, ErrorKind, Result, async_trait};
 use kvrack_manager::{Config, Manager, Status};
 use tokio::{
     net::UnixListener,
@@ -19,11 +19,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub(crate) use self::host::Host;
-use crate::{About, Socket};
-
-/// How long to stop accepting when the process has no descriptor left.
-pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+use self::host::Host;
+use crate::{
+    About, Report, Socket,
+    http::{ACCEPT_PAUSE, Reporter},
+};
 
 /// A manager that listens on a socket.
 pub struct Server {
@@ -97,6 +97,13 @@ impl Server {
             let message = format!("the flush did not end in {flush_limit:?}, so chunks were lost");
             Err(Error::new(ErrorKind::Timeout, message))
         })
+    }
+}
+
+#[async_trait]
+impl Reporter for Host {
+    async fn report(&self) -> Result<Report> {
+        self.report(None).await
     }
 }
 

@@ -1,6 +1,5 @@
 //! The online softmax of up to four query heads that share their rows, with dims across the lanes.
 
-use super::Part;
 use crate::{Dtype, simd::Simd};
 
 /// Query heads that a loaded vector serves at once. Scores are `[token][HEADS]`.
@@ -8,6 +7,13 @@ pub(super) const HEADS: usize = 4;
 /// Tokens of a tile.
 pub(super) const TILE: usize = 32;
 const CACHE_LINE: usize = 64;
+
+/// One head's softmax over a span, before the division.
+pub(super) struct Part<'a> {
+    pub(super) max: f32,
+    pub(super) total: f32,
+    pub(super) out: &'a [f32],
+}
 
 /// Where a tile's keys and values lie.
 #[derive(Default)]

@@ -7,7 +7,7 @@ use std::mem;
 
 use rayon::prelude::*;
 
-use self::heads::{HEADS, Heads, Rows, TILE};
+use self::heads::{HEADS, Heads, Part, Rows, TILE};
 use crate::{Address, call::Call, simd::Simd};
 
 /// Tokens of a span. It does not follow the number of threads, so that the result does not either.
@@ -60,13 +60,6 @@ impl Task<'_> {
             }
         }
     }
-}
-
-/// One head's softmax over a span, before the division.
-struct Part<'a> {
-    max: f32,
-    total: f32,
-    out: &'a [f32],
 }
 
 fn merge<'a>(parts: impl Iterator<Item = Part<'a>> + Clone, out: &mut [f32]) {

@@ -11,10 +11,7 @@ use std::{
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{
-    Pages, Refusal,
-    stream::{Instructions, Span},
-};
+use super::{Pages, Refusal, Span, stream::Instructions};
 
 /// Sizes, in bytes, at which the way of copying changes.
 #[derive(Clone, Copy, Debug)]

@@ -15,6 +15,14 @@ pub use copier::{Copier, Transfer};
 pub use pages::Pages;
 pub use strides::{Axis, Run, Strides};
 
+/// One run of bytes to copy.
+#[derive(Clone, Copy)]
+struct Span {
+    from: *const u8,
+    to: *mut u8,
+    len: usize,
+}
+
 /// Why a description or a copy cannot be right, with the numbers. Nothing was copied.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal(String);

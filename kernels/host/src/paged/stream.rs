@@ -6,16 +6,9 @@
 
 use std::ptr;
 
+use super::Span;
 #[cfg(target_arch = "x86_64")]
 use super::x86;
-
-/// One run of bytes to copy.
-#[derive(Clone, Copy)]
-pub(super) struct Span {
-    pub(super) from: *const u8,
-    pub(super) to: *mut u8,
-    pub(super) len: usize,
-}
 
 /// A way to copy that this CPU has.
 #[derive(Clone, Copy, Debug)]

@@ -9,7 +9,7 @@ use std::{
     ptr,
 };
 
-use super::stream::Span;
+use super::Span;
 
 const LINE: usize = 64;
 

@@ -4,10 +4,7 @@ use std::collections::BTreeMap;
 
 use kvrack_backend::did_you_mean;
 
-use super::{
-    note,
-    setting::{Setting, Settings},
-};
+use super::setting::{Setting, Settings, note};
 
 /// The keys that make or shape a tier. A slip in one of them is worth a suggestion.
 const STORAGE: &[&str] = &[

@@ -4,8 +4,7 @@ use kvrack_backend::Result;
 use serde_json::{Value, json};
 
 use super::{
-    note,
-    setting::{Setting, Settings},
+    setting::{Setting, Settings, note},
     yaml,
 };
 

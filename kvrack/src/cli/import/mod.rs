@@ -14,14 +14,14 @@ mod valkey;
 mod variables;
 mod yaml;
 
-use std::{collections::BTreeMap, fmt::Display, path::PathBuf, slice};
+use std::{collections::BTreeMap, path::PathBuf, slice};
 
 use kvrack_backend::{Error, Result};
 use kvrack_manager::Config;
 use serde_json::{Value, json};
 
 use super::output;
-use setting::{Setting, Settings};
+use setting::{Setting, Settings, note};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -111,8 +111,4 @@ fn check(mut config: Value) -> Result<()> {
         output::note(format_args!("warning: {warning}"));
     }
     Ok(())
-}
-
-fn note(text: impl Display) {
-    output::note(format_args!("note: {text}"));
 }

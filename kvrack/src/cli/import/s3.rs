@@ -3,7 +3,10 @@
 use kvrack_backend::Result;
 use serde_json::{Value, json};
 
-use super::{note, setting::Settings, url::Url};
+use super::{
+    setting::{Settings, note},
+    url::Url,
+};
 
 pub(super) fn tier(settings: &mut Settings, url: &Url) -> Result<Value> {
     url.uses_only(&[]);

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, fmt::Display};
 use kvrack_backend::{Error, Result};
 use serde_json::Value;
 
-use super::variables::PREFIX;
+use crate::cli::output;
 
+pub(super) const PREFIX: &str = "LMCACHE_";
 /// The characters, other than control characters, that a YAML file cannot hold.
 const NOT_IN_YAML: [char; 2] = ['\u{fffe}', '\u{ffff}'];
 
@@ -50,7 +51,7 @@ impl Setting {
     }
 
     pub(super) fn note(&self, text: impl Display) {
-        super::note(format_args!("{}: {text}", self.name));
+        note(format_args!("{}: {text}", self.name));
     }
 
     pub(super) fn mistake(&self, problem: impl Display) -> Error {
@@ -125,12 +126,16 @@ impl Setting {
         if part.contains('$') {
             let fix = "write it out, or export the variables and give no file";
             Err(self.mistake(format_args!("has a $, which only a shell expands; {fix}")))
-        } else if super::output::plain(part) != part || part.contains(NOT_IN_YAML) {
+        } else if output::plain(part) != part || part.contains(NOT_IN_YAML) {
             Err(self.mistake("has a line break or another control character; check its quotes"))
         } else {
             Ok(part)
         }
     }
+}
+
+pub(super) fn note(text: impl Display) {
+    output::note(format_args!("note: {text}"));
 }
 
 pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {

@@ -12,9 +12,8 @@ use serde_json::Value;
 
 use super::{
     left_out,
-    setting::{Setting, Settings},
-    variables::{self, PREFIX},
-    yaml,
+    setting::{PREFIX, Setting, Settings},
+    variables, yaml,
 };
 
 /// These are true by default, and LMCache takes one with no value for false.

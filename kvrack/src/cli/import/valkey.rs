@@ -4,8 +4,7 @@ use kvrack_backend::Result;
 use serde_json::{Value, json};
 
 use super::{
-    note,
-    setting::{Settings, amount, items},
+    setting::{Settings, amount, items, note},
     url::{Url, is_host},
     yaml,
 };

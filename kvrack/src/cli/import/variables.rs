@@ -4,9 +4,7 @@
 
 use kvrack_backend::{Error, Result};
 
-use super::setting::Setting;
-
-pub(super) const PREFIX: &str = "LMCACHE_";
+use super::setting::{PREFIX, Setting};
 
 /// Every assignment outside a comment, whatever leads up to it: `export`, `-e`, `ENV`.
 pub(super) fn find(text: &str, file: &str) -> Result<Vec<Setting>> {

@@ -18,13 +18,12 @@ use kvrack_backend::{Error, Result, parse_size, show_size};
 use kvrack_manager::service;
 
 pub(super) use self::{cells::thread_seconds, workload::Workload};
-use self::{model::Dtype, plot::Plot, report::Report};
+use self::{model::Dtype, optimal::OPTIMAL, plot::Plot, report::Report};
 use super::{
     output::{self, count},
     trace::{CHUNK_TOKENS, Source},
 };
 
-const OPTIMAL: &str = "optimal";
 /// A tier numbers its chunks in 32 bits.
 const MAX_CAPACITY: u64 = u32::MAX as u64;
 /// The default capacities, in percent of the trace's distinct chunks.

@@ -7,6 +7,8 @@ use std::{collections::BinaryHeap, mem, ops::Range};
 
 use super::Workload;
 
+/// What the command calls this rule, among the policies.
+pub(super) const OPTIMAL: &str = "optimal";
 const NEVER: u32 = u32::MAX;
 
 /// For each place in the trace, the next one that has the same chunk.

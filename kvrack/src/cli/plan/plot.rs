@@ -4,7 +4,7 @@ use std::fmt::{self, Formatter};
 
 use kvrack_backend::show_size;
 
-use super::{OPTIMAL, cells::Cell, report::Report};
+use super::{cells::Cell, optimal::OPTIMAL, report::Report};
 use crate::cli::{
     output::{count, plain},
     trace::CHUNK_TOKENS,

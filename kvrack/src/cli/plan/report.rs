@@ -5,7 +5,7 @@ use std::fmt;
 use kvrack_backend::show_size;
 use serde::Serialize;
 
-use super::{OPTIMAL, cells::Cell};
+use super::{cells::Cell, optimal::OPTIMAL};
 use crate::cli::{output::count, table::Table};
 
 #[derive(Serialize)]

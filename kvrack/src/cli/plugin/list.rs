@@ -79,7 +79,7 @@ impl Entry {
 
     async fn load(path: &Path) -> Self {
         let (file, path) = (path.to_owned(), path.display().to_string());
-        match super::loading(LOADING_TIME, move || Plugin::load(&file)).await {
+        match super::loading::within(LOADING_TIME, move || Plugin::load(&file)).await {
             Ok(plugin) => {
                 let (major, minor) = plugin.interface();
                 Self {

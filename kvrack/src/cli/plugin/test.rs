@@ -55,7 +55,7 @@ struct Tier {
 
 pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     let (deadline, mut report) = (*args.timeout, Report::default());
-    let subjects = super::loading(deadline, move || args.subjects()).await?;
+    let subjects = super::loading::within(deadline, move || args.subjects()).await?;
     let mut interrupt = Interrupt::listen()?;
     let mut ended = Ok(());
     for (factory, settings) in subjects {
