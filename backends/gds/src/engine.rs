@@ -23,7 +23,7 @@ use tokio::{
 
 use crate::{
     cufile::{CuFile, Direction, Handle, Piece, Status},
-    lane::Lane,
+    runner::BatchRunner,
     segments::Registration,
 };
 
@@ -33,7 +33,7 @@ const DEPTH: usize = 4;
 pub(crate) struct Engine {
     cufile: CuFile,
     turns: [Arc<Semaphore>; 2],
-    idle_lanes: Arc<Mutex<Vec<Lane>>>,
+    idle_runners: Arc<Mutex<Vec<BatchRunner>>>,
     /// Why a batch has gone astray, if one has.
     astray: Arc<OnceLock<Status>>,
     /// By their addresses, which is all that a plugin knows of a buffer.
@@ -84,7 +84,7 @@ impl Engine {
         Self {
             cufile,
             turns: [(); 2].map(|()| Arc::new(Semaphore::new(DEPTH))),
-            idle_lanes: Arc::default(),
+            idle_runners: Arc::default(),
             astray: Arc::default(),
             segments: Mutex::default(),
             files: Mutex::default(),
@@ -123,16 +123,16 @@ impl Engine {
         for Job { location, pieces, transfers, .. } in jobs {
             let turn = self.turns[direction as usize].clone().acquire_owned().await;
             let (cufile, idle, astray) =
-                (self.cufile, self.idle_lanes.clone(), self.astray.clone());
+                (self.cufile, self.idle_runners.clone(), self.astray.clone());
             let (call, own) = (call.clone(), transfers.clone());
             let task = spawn_blocking(move || {
                 let _turn = turn;
                 let found = idle.lock().extract_if(.., |it| it.location == location).next();
-                let mut lane = found.map_or_else(|| Lane::new(location), Ok)?;
+                let mut runner = found.map_or_else(|| BatchRunner::new(location), Ok)?;
                 // SAFETY: the call holds the handles and the buffers and touches neither, for good
                 // if they go astray. No two pieces overlap.
-                let counts = unsafe { lane.run(&cufile, &pieces, &astray) };
-                idle.lock().push(lane);
+                let counts = unsafe { runner.run(&cufile, &pieces, &astray) };
+                idle.lock().push(runner);
                 counts?.map_err(|status| {
                     call.astray.lock().extend(own);
                     let message = format!("a batch was refused, so no more are used: {status}");

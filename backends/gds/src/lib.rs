@@ -4,14 +4,14 @@
 //!
 //! `docs/backends.md` has its options.
 //!
-//! To follow a transfer, read `engine`, `lane` and `cufile::batch`, in that order.
+//! To follow a transfer, read `engine`, `runner` and `cufile::batch`, in that order.
 
 mod backend;
 mod config;
 mod context;
 mod cufile;
 mod engine;
-mod lane;
+mod runner;
 mod segments;
 
 pub use backend::GdsFactory;

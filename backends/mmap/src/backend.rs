@@ -14,7 +14,7 @@ use crate::{
     config::{Config, room_in},
     recovery::recover,
     space::{FOOTPRINT, Space},
-    store::Store,
+    store::BlobStore,
 };
 
 /// A loan may read its whole page from the disk, and a batch of them has one deadline.
@@ -46,7 +46,7 @@ impl Factory for MmapFactory {
 struct MmapBackend {
     info: Info,
     /// Each call holds a read lock until its work has ended, so `close` waits for them all.
-    store: Arc<RwLock<Option<Store>>>,
+    store: Arc<RwLock<Option<BlobStore>>>,
 }
 
 impl MmapBackend {
@@ -60,7 +60,9 @@ impl MmapBackend {
         blocking(move || {
             let store = match &config.folder {
                 Some(path) => recover(path, &config, room, &mut info)?,
-                None => Store::new(Space::new(None, room, config.blob_size), KeyMap::default(), 0),
+                None => {
+                    BlobStore::new(Space::new(None, room, config.blob_size), KeyMap::default(), 0)
+                }
             };
             Ok(Self { info, store: Arc::new(RwLock::new(Some(store))) })
         })
@@ -69,7 +71,7 @@ impl MmapBackend {
 
     async fn run<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&BlobStore) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let store = self.store.clone().read_owned().await;
         blocking(move || work(store.as_ref().ok_or_else(closed)?)).await
@@ -78,8 +80,8 @@ impl MmapBackend {
     async fn each<I: Send + 'static, T: Send + 'static>(
         &self,
         items: Vec<I>,
-        work: fn(&Store, I) -> Result<T>,
-        finish: fn(&Store),
+        work: fn(&BlobStore, I) -> Result<T>,
+        finish: fn(&BlobStore),
     ) -> Vec<Result<T>> {
         let count = items.len();
         let answers = self.run(move |store| {
@@ -98,12 +100,12 @@ impl Backend for MmapBackend {
     }
 
     async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
-        self.each(records, Store::put, Store::sweep).await
+        self.each(records, BlobStore::put, BlobStore::sweep).await
     }
 
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
         let get =
-            |store: &Store, it: Read| store.page(&it.key).map(|page| page.read(it)).transpose();
+            |store: &BlobStore, it: Read| store.page(&it.key).map(|page| page.read(it)).transpose();
         self.each(reads, get, |_| ()).await
     }
 
@@ -113,7 +115,7 @@ impl Backend for MmapBackend {
     }
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
-        self.each(keys, |store, key| store.remove(&key), Store::sweep).await
+        self.each(keys, |store, key| store.remove(&key), BlobStore::sweep).await
     }
 
     async fn scan(&self, cursor: Cursor) -> Result<Page> {
@@ -121,7 +123,7 @@ impl Backend for MmapBackend {
     }
 
     async fn flush(&self) -> Result<()> {
-        self.run(Store::flush).await
+        self.run(BlobStore::flush).await
     }
 
     async fn resize(&self, capacity: u64) -> Result<()> {
@@ -129,7 +131,7 @@ impl Backend for MmapBackend {
     }
 
     async fn borrow(&self, keys: Vec<Key>) -> Vec<Result<Option<Record>>> {
-        let borrow = |store: &Store, key| {
+        let borrow = |store: &BlobStore, key| {
             let Some(page) = store.page(&key) else { return Ok(None) };
             Ok(Some(Record { key, header: page.header.clone(), payload: page.lend(&key)? }))
         };

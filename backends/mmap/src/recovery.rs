@@ -25,11 +25,16 @@ use crate::{
     index::{self, Index, Listed, VERSION},
     page::Page,
     space::{LARGEST_BLOB, Space},
-    store::Store,
+    store::BlobStore,
 };
 
 /// Opens the store, and adds to `info` what the operator should know of it. Blocks.
-pub(crate) fn recover(path: &Path, config: &Config, room: u64, info: &mut Info) -> Result<Store> {
+pub(crate) fn recover(
+    path: &Path,
+    config: &Config,
+    room: u64,
+    info: &mut Info,
+) -> Result<BlobStore> {
     let (folder, contents) = Folder::lock(path, &config.tier)?;
     folder.check_holes()?;
     info.store_id = Some(format!("{:016x}", folder.store));
@@ -77,7 +82,7 @@ fn listed_blobs(contents: &Contents) -> Result<Vec<Listed>, String> {
 }
 
 /// Keeps the latest page of each key and those that are still lent, and gives back all else.
-fn assemble(scans: Vec<Scan>, lent: &[Lent], mut space: Space) -> Result<Store> {
+fn assemble(scans: Vec<Scan>, lent: &[Lent], mut space: Space) -> Result<BlobStore> {
     let mut latest = HashMap::<Key, u64>::new();
     for (_, head) in scans.iter().flat_map(|scan| &scan.found) {
         let sequence = latest.entry(head.key).or_default();
@@ -125,7 +130,7 @@ fn assemble(scans: Vec<Scan>, lent: &[Lent], mut space: Space) -> Result<Store> 
     }
     blobs.iter().for_each(|blob| space.delete_if_empty(blob));
     space.update_index();
-    Ok(Store::new(space, pages, last_sequence))
+    Ok(BlobStore::new(space, pages, last_sequence))
 }
 
 /// By their starts, and with no key until a record is found in them.

@@ -11,7 +11,7 @@ use crate::{claims, page::Page, space::Space};
 const LISTINGS: usize = 4096;
 
 /// The locks are taken in the order of the fields.
-pub(crate) struct Store {
+pub(crate) struct BlobStore {
     /// A flush must not return while an earlier one is still syncing what it found dirty.
     flushing: Mutex<()>,
     writer: Mutex<Writer>,
@@ -42,7 +42,7 @@ impl Writer {
     }
 }
 
-impl Store {
+impl BlobStore {
     pub(crate) fn new(space: Space, pages: KeyMap<Arc<Page>>, last_sequence: u64) -> Self {
         let writer = Writer { space, last_sequence, broken: None };
         Self { flushing: Mutex::default(), writer: writer.into(), pages: RwLock::new(pages) }
@@ -119,7 +119,7 @@ impl Store {
     }
 }
 
-impl Drop for Store {
+impl Drop for BlobStore {
     fn drop(&mut self) {
         let space = &self.writer.get_mut().space;
         let Some(folder) = &space.folder else { return };

@@ -44,7 +44,7 @@ pub(crate) struct Pump {
     /// An error if the last start failed. The next task tries again.
     session: Result<Session>,
     /// Reads, and writes. Neither waits for the other.
-    lanes: [Lane; 2],
+    queues: [TransferQueue; 2],
     failed: Vec<(Request, Piece)>,
     files: Vec<Arc<File>>,
     segments: Vec<Segment>,
@@ -52,16 +52,16 @@ pub(crate) struct Pump {
 }
 
 #[derive(Default)]
-struct Lane {
+struct TransferQueue {
     waiting: VecDeque<Piece>,
-    flying: Vec<(Request, Piece)>,
+    in_flight: Vec<(Request, Piece)>,
 }
 
 impl Pump {
     pub(crate) fn start(plugin: Plugin) -> Result<Self> {
         let session = Ok(Session::start(&plugin)?);
-        let (lanes, failed, files, segments) = Default::default();
-        Ok(Self { session, lanes, failed, files, segments, plugin })
+        let (queues, failed, files, segments) = Default::default();
+        Ok(Self { session, queues, failed, files, segments, plugin })
     }
 
     pub(crate) fn run(mut self, inbox: &Receiver<Task>) {
@@ -72,7 +72,7 @@ impl Pump {
                 stopping |= self.accept(inbox.try_iter());
                 continue;
             }
-            let first = if self.lanes.iter().any(|lane| !lane.flying.is_empty()) {
+            let first = if self.queues.iter().any(|queue| !queue.in_flight.is_empty()) {
                 let pause = last_event.elapsed() / PAUSE_SHARE;
                 inbox.recv_timeout(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).ok()
             } else if stopping {
@@ -106,7 +106,7 @@ impl Pump {
                         self.restart();
                     }
                     for piece in pieces {
-                        self.lanes[piece.stretch().direction as usize].waiting.push_back(piece);
+                        self.queues[piece.stretch().direction as usize].waiting.push_back(piece);
                     }
                 }
                 Task::Change(change) => change(self),
@@ -119,19 +119,19 @@ impl Pump {
     /// Says whether anything happened.
     fn advance(&mut self) -> bool {
         let mut happened = false;
-        for lane in &mut self.lanes {
+        for queue in &mut self.queues {
             match &mut self.session {
                 Ok(session) => {
-                    happened |= lane.reap(session, &self.plugin, &mut self.failed);
-                    happened |= self.failed.is_empty() && lane.fill(session, self.plugin.depth);
+                    happened |= queue.reap(session, &self.plugin, &mut self.failed);
+                    happened |= self.failed.is_empty() && queue.fill(session, self.plugin.depth);
                 }
                 Err(error) => {
                     let fail = |piece: Piece| piece.credit(Err(io::Error::other(error.clone())));
-                    lane.waiting.drain(..).for_each(fail);
+                    queue.waiting.drain(..).for_each(fail);
                 }
             }
         }
-        if !self.failed.is_empty() && self.lanes.iter().all(|lane| lane.flying.is_empty()) {
+        if !self.failed.is_empty() && self.queues.iter().all(|queue| queue.in_flight.is_empty()) {
             self.restart();
             return true;
         }
@@ -160,7 +160,7 @@ impl Pump {
     }
 }
 
-impl Lane {
+impl TransferQueue {
     fn reap(
         &mut self,
         from: &Session,
@@ -168,7 +168,8 @@ impl Lane {
         failed: &mut Vec<(Request, Piece)>,
     ) -> bool {
         let mut any = false;
-        for (mut request, piece) in self.flying.extract_if(.., |it| from.poll(&mut it.0).is_some())
+        for (mut request, piece) in
+            self.in_flight.extract_if(.., |it| from.poll(&mut it.0).is_some())
         {
             any = true;
             if let Some(Err(error)) = from.poll(&mut request) {
@@ -188,9 +189,9 @@ impl Lane {
     }
 
     fn fill(&mut self, session: &mut Session, depth: usize) -> bool {
-        let mut bytes: usize = self.flying.iter().map(|(_, piece)| piece.stretch().len).sum();
+        let mut bytes: usize = self.in_flight.iter().map(|(_, piece)| piece.stretch().len).sum();
         let waited = self.waiting.len();
-        while self.flying.len() < depth
+        while self.in_flight.len() < depth
             && bytes < WINDOW
             && let Some(piece) = self.waiting.pop_front()
         {
@@ -209,7 +210,7 @@ impl Lane {
             match unsafe { session.post(stretch) } {
                 Ok(request) => {
                     bytes += stretch.len;
-                    self.flying.push((request, piece));
+                    self.in_flight.push((request, piece));
                 }
                 Err(error) => piece.credit(Err(error)),
             }

@@ -4,7 +4,9 @@ use aws_sdk_s3::{Client, types::ChecksumAlgorithm};
 use bytes::Bytes;
 use kvrack_backend::{Buffer, Result, Settings};
 
-use crate::{client::Clients, config::Config, download::receive, failure::Failure, lane::unheard};
+use crate::{
+    client::Clients, config::Config, download::receive, failure::Failure, limited::unheard,
+};
 
 /// The backend's client, with none of its parts, ranges, limits, deadlines or retries. Names are
 /// under the tier's prefix.

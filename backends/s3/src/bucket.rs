@@ -10,15 +10,15 @@ use crate::{
     config::Config,
     failure::Failure,
     format::{self, Metadata, Names},
-    lane::Lane,
+    limited::LimitedClient,
 };
 
 pub(crate) struct Bucket {
     pub(crate) name: String,
     pub(crate) names: Names,
-    pub(crate) lookups: Lane,
-    pub(crate) reads: Lane,
-    pub(crate) writes: Lane,
+    pub(crate) lookups: LimitedClient,
+    pub(crate) reads: LimitedClient,
+    pub(crate) writes: LimitedClient,
     pub(crate) checksums: bool,
     pub(crate) part_size: usize,
     /// Set once the store has refused `DeleteObjects` and taken single deletes.
@@ -28,13 +28,13 @@ pub(crate) struct Bucket {
 impl Bucket {
     pub(crate) async fn new(config: &Config, timeout: Duration) -> Result<Self> {
         let clients = Clients::new(config, timeout).await?;
-        let lane = || Lane::new(clients.make(), config.concurrency);
+        let client = || LimitedClient::new(clients.make(), config.concurrency);
         Ok(Self {
             name: config.bucket.clone(),
             names: Names::under(&config.prefix),
-            lookups: lane(),
-            reads: lane(),
-            writes: lane(),
+            lookups: client(),
+            reads: client(),
+            writes: client(),
             checksums: config.checksums,
             part_size: config.part_size,
             deletes_singly: AtomicBool::new(false),
@@ -51,12 +51,13 @@ impl Bucket {
 
     pub(crate) async fn head(
         &self,
-        lane: &Lane,
+        client: &LimitedClient,
         key: Key,
         deadline: Instant,
     ) -> Result<Option<Listing>> {
         let name = self.names.of(&key);
-        let head = lane.send(deadline, |s3| s3.head_object().bucket(&self.name).key(&name).send());
+        let head =
+            client.send(deadline, |s3| s3.head_object().bucket(&self.name).key(&name).send());
         let listing = head.await.and_then(|object| {
             let len = length(object.content_length)?;
             Ok(Listing { key, header: header_of(object.metadata(), len)?, len })

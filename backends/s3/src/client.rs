@@ -56,7 +56,7 @@ impl Clients {
             .stalled_stream_protection(
                 StalledStreamProtectionConfig::enabled().grace_period(patience).build(),
             )
-            // A lane retries, since the SDK covers neither a body nor a deadline.
+            // `LimitedClient` retries, since the SDK covers neither a body nor a deadline.
             .retry_config(RetryConfig::disabled())
             // An upload brings its own.
             .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)

@@ -2,7 +2,7 @@
 //!
 //! `docs/backends.md` has its options.
 //!
-//! To follow a payload, read `backend`, `upload`, `download` and `lane`, in that order.
+//! To follow a payload, read `backend`, `upload`, `download` and `limited`, in that order.
 #![forbid(unsafe_code)]
 
 mod backend;
@@ -14,7 +14,7 @@ mod config;
 mod download;
 mod failure;
 mod format;
-mod lane;
+mod limited;
 mod probe;
 mod removal;
 mod upload;

@@ -15,7 +15,7 @@ use crate::{
     recovery::recover,
     resize::Resizer,
     space::footprint,
-    store::Store,
+    store::ExtentStore,
     task::{blocking, to_the_end},
 };
 
@@ -53,7 +53,7 @@ struct StoreBackend {
 
 struct Parts {
     engine: Box<dyn IoEngine>,
-    store: Arc<Store>,
+    store: Arc<ExtentStore>,
     resizer: Resizer,
 }
 
@@ -85,7 +85,7 @@ impl StoreBackend {
 
     async fn blocking<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Store) -> T + Send + 'static,
+        work: impl FnOnce(&ExtentStore) -> T + Send + 'static,
     ) -> Result<T> {
         let parts = self.enter().await?;
         Ok(blocking(move || work(&parts.store)).await)
@@ -137,7 +137,7 @@ impl Backend for StoreBackend {
     }
 
     async fn flush(&self) -> Result<()> {
-        self.blocking(Store::flush).await?
+        self.blocking(ExtentStore::flush).await?
     }
 
     async fn resize(&self, capacity: u64) -> Result<()> {

@@ -14,7 +14,7 @@ use crate::{
     config::MAX_FOLDERS,
     extent::{Extent, blocks_for},
     format::BLOCK,
-    store::{Store, Stored},
+    store::{ExtentStore, Stored},
     task::blocking,
 };
 
@@ -29,7 +29,7 @@ struct Claim {
 }
 
 pub(crate) async fn put(
-    store: &Arc<Store>,
+    store: &Arc<ExtentStore>,
     engine: &dyn IoEngine,
     records: Vec<Record>,
 ) -> Vec<Result<()>> {
@@ -70,7 +70,7 @@ pub(crate) async fn put(
 }
 
 pub(crate) async fn get(
-    store: &Arc<Store>,
+    store: &Arc<ExtentStore>,
     engine: &dyn IoEngine,
     reads: Vec<Read>,
 ) -> Vec<Result<Option<Found>>> {
@@ -102,17 +102,17 @@ pub(crate) async fn get(
 
 /// Maps `items`, off the async thread if that `blocks`.
 async fn step<T: Send + 'static, U: Send + 'static>(
-    store: &Arc<Store>,
+    store: &Arc<ExtentStore>,
     blocks: bool,
     items: Vec<T>,
-    map: impl Fn(&Store, T) -> U + Send + 'static,
+    map: impl Fn(&ExtentStore, T) -> U + Send + 'static,
 ) -> Vec<U> {
     let store = store.clone();
     let work = move || items.into_iter().map(|item| map(&store, item)).collect();
     if blocks { blocking(work).await } else { work() }
 }
 
-fn admit(store: &Store, record: Record) -> Result<Admitted> {
+fn admit(store: &ExtentStore, record: Record) -> Result<Admitted> {
     let (key, bytes) = (record.key, record.payload.len());
     let Some(len) = NonZeroU32::new(bytes as u32).filter(|_| bytes <= MAX_PAYLOAD) else {
         let message = format!("record {key} has {bytes} bytes; a payload has 1 to {MAX_PAYLOAD}");
@@ -127,7 +127,7 @@ fn admit(store: &Store, record: Record) -> Result<Admitted> {
 }
 
 /// Gives a record an extent and an aligned buffer. Blocks if it lacks either.
-fn prepare(store: &Store, (record, len, extent): Admitted) -> Result<(Stored, Buffer)> {
+fn prepare(store: &ExtentStore, (record, len, extent): Admitted) -> Result<(Stored, Buffer)> {
     let Record { key, header, payload } = record;
     let extent = extent.map_or_else(|| store.place(len), Ok)?;
     let buffer = aligned(payload).inspect_err(|_| store.space.lock().free(extent))?;
@@ -144,7 +144,7 @@ fn aligned(payload: Buffer) -> Result<Buffer> {
 }
 
 /// Chooses the buffer that the engine fills.
-fn claim(store: &Store, stored: Stored, read: Read) -> Result<(Claim, BufferMut)> {
+fn claim(store: &ExtentStore, stored: Stored, read: Read) -> Result<(Claim, BufferMut)> {
     let len = stored.extent.len.get() as usize;
     read.check_fits(len).inspect_err(|_| store.space.lock().unpin(stored.extent))?;
     Ok(match read.into.is_aligned() {
@@ -154,7 +154,7 @@ fn claim(store: &Store, stored: Stored, read: Read) -> Result<(Claim, BufferMut)
 }
 
 fn deliver(
-    store: &Store,
+    store: &ExtentStore,
     Claim { stored, unaligned }: Claim,
     answer: Option<(BufferMut, io::Result<usize>)>,
 ) -> Result<Found> {
@@ -168,7 +168,7 @@ fn deliver(
     }
 }
 
-fn transfer<B>(store: &Store, extent: Extent, buffer: B) -> Transfer<B> {
+fn transfer<B>(store: &ExtentStore, extent: Extent, buffer: B) -> Transfer<B> {
     let file = store.folders[extent.folder()].data.0.clone();
     Transfer { file, offset: extent.blocks().start * BLOCK, len: padded_len(extent), buffer }
 }
@@ -179,7 +179,7 @@ fn padded_len(extent: Extent) -> usize {
 
 /// Only a whole transfer is a success. Any other count is an error of the kind `short`.
 fn check_count(
-    store: &Store,
+    store: &ExtentStore,
     &Stored { key, extent, .. }: &Stored,
     doing: &str,
     count: io::Result<usize>,

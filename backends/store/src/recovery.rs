@@ -15,13 +15,13 @@ use crate::{
     ledger::Ledger,
     locked::{LockedFolder, new_store_id},
     space::Space,
-    store::{Entry, Files, Store, Tables},
+    store::{Entry, ExtentStore, Files, Tables},
     table::{Table, TableFile},
 };
 
 /// Opens the store, and adds to `info` what the operator should know of it. `room` is the capacity
 /// without its fixed part. Blocks.
-pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<Store> {
+pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<ExtentStore> {
     // Every folder is checked before any is written.
     let locked = config.folders.iter().map(|path| LockedFolder::lock_for_table(path));
     let locked = locked.collect::<Result<Vec<_>>>()?;
@@ -191,7 +191,7 @@ impl Recovery {
         }
     }
 
-    fn finish(mut self, folders: Vec<Files>, info: &mut Info) -> Result<Store> {
+    fn finish(mut self, folders: Vec<Files>, info: &mut Info) -> Result<ExtentStore> {
         // A new record must never pass for one that a flush has covered.
         let marks = folders.iter().filter_map(|files| Some(files.ledger.found?.synced));
         let last_sequence = marks.chain(self.sequences).max().unwrap_or(0);
@@ -209,7 +209,7 @@ impl Recovery {
             self.space.set_slots(folder, table.len());
             by_folder.push(table);
         }
-        let store = Store {
+        let store = ExtentStore {
             id: self.id,
             folders,
             tables: Mutex::new(Tables { by_folder, last_sequence }),

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, io, os::unix::fs::MetadataExt, sync::Arc};
 use kvrack_backend::{Error, ErrorKind, Result, show_size};
 use tokio::sync::{Mutex, Notify};
 
-use crate::{config::room_in, space::Space, store::Store, task::blocking};
+use crate::{config::room_in, space::Space, store::ExtentStore, task::blocking};
 
 #[derive(Default)]
 pub(crate) struct Resizer {
@@ -22,7 +22,7 @@ impl Resizer {
         self.read_ended.notify_waiters();
     }
 
-    pub(crate) async fn resize(&self, store: &Arc<Store>, capacity: u64) -> Result<()> {
+    pub(crate) async fn resize(&self, store: &Arc<ExtentStore>, capacity: u64) -> Result<()> {
         let room = room_in(capacity, store.folders.len())?;
         let _turn = self.turn.lock().await;
         let old = store.space.lock().room();
@@ -43,9 +43,9 @@ impl Resizer {
     }
 }
 
-async fn give_back(store: &Arc<Store>) -> Result<()> {
+async fn give_back(store: &Arc<ExtentStore>) -> Result<()> {
     // The lock on the tables is not fair, so a loop on one thread would keep it from the puts.
-    let step = |store: Arc<Store>| blocking(move || store.shrink_once(Space::lower_limit));
+    let step = |store: Arc<ExtentStore>| blocking(move || store.shrink_once(Space::lower_limit));
     while let Some(shrunk) = step(store.clone()).await {
         shrunk?;
     }
@@ -57,7 +57,7 @@ async fn give_back(store: &Arc<Store>) -> Result<()> {
     Ok(())
 }
 
-impl Store {
+impl ExtentStore {
     /// Refuses a room that the file systems could not back as they are now. Blocks.
     fn check_disks(&self, room: u64) -> Result<()> {
         let mut by_device = BTreeMap::new();

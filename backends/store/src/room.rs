@@ -11,10 +11,10 @@ use crate::{
     config::MAX_FOLDERS,
     extent::Extent,
     space::{Shrink, Space, Step},
-    store::{Store, Tables},
+    store::{ExtentStore, Tables},
 };
 
-impl Store {
+impl ExtentStore {
     /// Finds an extent for an admitted record. After a failure the record is withdrawn.
     pub(crate) fn place(&self, len: NonZeroU32) -> Result<Extent> {
         let placed = self.try_to_place(len).or_else(|error| {

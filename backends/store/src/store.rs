@@ -22,7 +22,7 @@ use crate::{
 /// The most records in one page of a scan.
 const PAGE: usize = 4096;
 
-pub(crate) struct Store {
+pub(crate) struct ExtentStore {
     pub(crate) id: u64,
     pub(crate) folders: Vec<Files>,
     pub(crate) tables: Mutex<Tables>,
@@ -59,7 +59,7 @@ pub(crate) struct Stored {
     pub(crate) extent: Extent,
 }
 
-impl Store {
+impl ExtentStore {
     /// Publishes records whose payloads are written. One that fails loses its extent. Blocks.
     pub(crate) fn commit(&self, records: Vec<Stored>) -> Vec<Result<()>> {
         let tables = &mut *self.tables.lock();

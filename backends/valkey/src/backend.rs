@@ -14,7 +14,7 @@ use crate::{
     config::Config,
     cursor::Scans,
     format::{Head, Names},
-    node::Lane,
+    node::Traffic,
     probe,
     request::{Request, found_head, parse, start_of},
     router::Router,
@@ -126,7 +126,7 @@ impl Valkey {
         deadline: Instant,
     ) -> Vec<Result<Value>> {
         let requests: Vec<_> = keys.iter().map(|key| request(&self.names.head(key))).collect();
-        self.router.run(Lane::Quick, &requests, deadline).await
+        self.router.run(Traffic::Quick, &requests, deadline).await
     }
 
     /// For each record that is split, the reply to a request on its pieces.
@@ -148,7 +148,7 @@ impl Valkey {
         }
         let mut results = vec![Ok(None); keys.len()];
         for (at, reply) in
-            places.into_iter().zip(self.router.run(Lane::Quick, &requests, deadline).await)
+            places.into_iter().zip(self.router.run(Traffic::Quick, &requests, deadline).await)
         {
             results[at] = reply.map(Some);
         }

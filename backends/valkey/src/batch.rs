@@ -7,7 +7,7 @@ use redis::{Pipeline, RedisResult, Value};
 use tokio::time::Instant;
 
 use crate::{
-    node::{Lane, Node},
+    node::{Node, Traffic},
     request::Request,
 };
 
@@ -27,7 +27,7 @@ impl Batch {
 
     pub(crate) async fn send(
         &self,
-        lane: Lane,
+        traffic: Traffic,
         requests: &[Request],
         deadline: Instant,
     ) -> Result<Vec<RedisResult<Value>>> {
@@ -40,7 +40,7 @@ impl Batch {
                 &joined
             }
         };
-        let mut replies = self.node.send(lane, commands, deadline).await?.into_iter();
+        let mut replies = self.node.send(traffic, commands, deadline).await?.into_iter();
         let outcome = |&(at, is_asked): &(usize, bool)| {
             if is_asked {
                 replies.next();

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::{
     backend::Valkey,
     cursor::Place,
-    node::Lane,
+    node::Traffic,
     request::{Request, parse},
 };
 
@@ -49,7 +49,7 @@ impl Valkey {
             filter.matches(&key).then(|| (Request::on("UNLINK", &[name]), is_head))
         };
         let (requests, are_heads): (Vec<_>, Vec<_>) = names.into_iter().filter_map(unlink).unzip();
-        let replies = self.router.run(Lane::Quick, &requests, deadline).await;
+        let replies = self.router.run(Traffic::Quick, &requests, deadline).await;
         let count =
             |(reply, is_head): (Result<_>, bool)| Ok(parse::<u64>(reply?)? * u64::from(is_head));
         Ok(Purged {

@@ -12,7 +12,7 @@ use crate::{errors, renewable::Renewable};
 
 /// Which of a node's connections a request takes.
 #[derive(Clone, Copy)]
-pub(crate) enum Lane {
+pub(crate) enum Traffic {
     /// The one that carries no payload, so that a lookup never waits behind one.
     Quick,
     /// The others, in turn.
@@ -60,13 +60,15 @@ impl Node {
     /// One reply for each command. A refusal by the server is such a reply.
     pub(crate) async fn send(
         &self,
-        lane: Lane,
+        traffic: Traffic,
         commands: &Pipeline,
         deadline: Instant,
     ) -> Result<Vec<Value>> {
-        let link = match lane {
-            Lane::Quick => &self.quick,
-            Lane::Bulk => &self.bulk[self.turn.fetch_add(1, Ordering::Relaxed) % self.bulk.len()],
+        let link = match traffic {
+            Traffic::Quick => &self.quick,
+            Traffic::Bulk => {
+                &self.bulk[self.turn.fetch_add(1, Ordering::Relaxed) % self.bulk.len()]
+            }
         };
         let was_open = link.current().initialized();
         let mut replies = self.send_on(link, commands, deadline).await;
@@ -81,7 +83,8 @@ impl Node {
     pub(crate) async fn ask(&self, command: &Cmd, deadline: Instant) -> Result<Value> {
         let mut commands = Pipeline::new();
         commands.add_command(command.clone());
-        let reply = self.send(Lane::Quick, &commands, deadline).await?.pop().unwrap_or(Value::Nil);
+        let reply =
+            self.send(Traffic::Quick, &commands, deadline).await?.pop().unwrap_or(Value::Nil);
         match reply {
             Value::ServerError(error) => Err(self.blame(errors::explain(&error.into()))),
             reply => Ok(reply),

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     config::Config,
-    node::{Lane, Node},
+    node::{Node, Traffic},
     request::{Request, parse, set, start_of, with_number},
     router::Router,
 };
@@ -46,7 +46,7 @@ async fn probe(
             [set, on_name("PERSIST"), expire, on_name("UNLINK")],
         ));
     }
-    for result in router.run(Lane::Quick, &requests, deadline).await {
+    for result in router.run(Traffic::Quick, &requests, deadline).await {
         // A full server still serves reads, and the notice below says why it is full.
         result
             .map(drop)

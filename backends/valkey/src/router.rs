@@ -21,7 +21,7 @@ use crate::{
     batch::Batch,
     config::Config,
     errors,
-    node::{Lane, Node},
+    node::{Node, Traffic},
     renewable::{Attempt, Renewable},
     request::Request,
     topology::{self, Topology},
@@ -36,7 +36,7 @@ pub(crate) struct Router {
     /// The nodes of the last topology, and those that slots were seen to move to.
     known: Mutex<Vec<Arc<Node>>>,
     /// Those that have answered `CLUSTERDOWN` since the last discovery, and may be cut off.
-    doubted: Mutex<Vec<Arc<Node>>>,
+    suspected: Mutex<Vec<Arc<Node>>>,
     topology: Renewable<Arc<Topology>>,
     cluster: Option<bool>,
     connections: usize,
@@ -49,23 +49,31 @@ impl Router {
         let seeds =
             config.clients()?.into_iter().map(|client| Arc::new(Node::new(client, connections)));
         let (known, topology, closed) = (Mutex::default(), Renewable::new(), false.into());
-        let doubted = Mutex::default();
-        Ok(Self { seeds: seeds.collect(), known, doubted, topology, cluster, connections, closed })
+        let suspected = Mutex::default();
+        Ok(Self {
+            seeds: seeds.collect(),
+            known,
+            suspected,
+            topology,
+            cluster,
+            connections,
+            closed,
+        })
     }
 
     pub(crate) async fn one(
         &self,
-        lane: Lane,
+        traffic: Traffic,
         request: Request,
         deadline: Instant,
     ) -> Result<Value> {
-        self.run(lane, &[request], deadline).await.pop().unwrap_or(Ok(Value::Nil))
+        self.run(traffic, &[request], deadline).await.pop().unwrap_or(Ok(Value::Nil))
     }
 
     /// One result for each request, after one round trip to each node, all at once.
     pub(crate) async fn run(
         &self,
-        lane: Lane,
+        traffic: Traffic,
         requests: &[Request],
         deadline: Instant,
     ) -> Vec<Result<Value>> {
@@ -90,7 +98,7 @@ impl Router {
                 }
             }
             let answers =
-                join_all(batches.iter().map(|batch| batch.send(lane, requests, deadline))).await;
+                join_all(batches.iter().map(|batch| batch.send(traffic, requests, deadline))).await;
             for (Batch { node, members }, answer) in batches.iter().zip(answers) {
                 let outcomes = answer.unwrap_or_else(|error| {
                     members.iter().for_each(|(at, _)| results[*at] = Err(error.clone()));
@@ -112,7 +120,7 @@ impl Router {
                         Err(error) => {
                             if error.code() == Some("CLUSTERDOWN") {
                                 is_stale = true;
-                                self.doubt(node);
+                                self.suspect(node);
                             }
                             results[at] = Err(node.blame(errors::explain(&error)));
                         }
@@ -156,21 +164,21 @@ impl Router {
         learnt.clone().inspect_err(|_| self.topology.discard(attempt))
     }
 
-    fn doubt(&self, node: &Arc<Node>) {
-        let mut doubted = self.doubted.lock();
-        if !doubted.iter().any(|it| Arc::ptr_eq(it, node)) {
-            doubted.push(node.clone());
+    fn suspect(&self, node: &Arc<Node>) {
+        let mut suspected = self.suspected.lock();
+        if !suspected.iter().any(|it| Arc::ptr_eq(it, node)) {
+            suspected.push(node.clone());
         }
     }
 
     async fn discover(&self, deadline: Instant) -> Result<Arc<Topology>> {
         let mut known = self.known.lock().clone();
         fastrand::shuffle(&mut known);
-        let doubted = mem::take(&mut *self.doubted.lock());
-        if !doubted.is_empty() {
-            // No seed, since it can be a doubted node under another name.
+        let suspected = mem::take(&mut *self.suspected.lock());
+        if !suspected.is_empty() {
+            // No seed, since it can be a suspected node under another name.
             let others =
-                known.iter().filter(|node| !doubted.iter().any(|it| Arc::ptr_eq(it, node)));
+                known.iter().filter(|node| !suspected.iter().any(|it| Arc::ptr_eq(it, node)));
             let others = others.take(INFORMANTS).collect();
             if let Ok(topology) = self.ask_around(others, &known, deadline).await {
                 return Ok(topology);

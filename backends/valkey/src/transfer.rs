@@ -10,7 +10,7 @@ use tokio::{sync::SemaphorePermit, time::Instant};
 use crate::{
     backend::{GRACE, Valkey},
     format::{Head, damaged},
-    node::Lane,
+    node::Traffic,
     request::{Request, found_head, parse, set, start_of, with_number},
 };
 
@@ -40,7 +40,7 @@ impl Valkey {
         };
         if !orphans.is_empty() {
             let unlink = Request::on("UNLINK", &orphans);
-            if let Err(error) = self.router.one(Lane::Quick, unlink, deadline + GRACE).await {
+            if let Err(error) = self.router.one(Traffic::Quick, unlink, deadline + GRACE).await {
                 tracing::debug!("record {key}: unused pieces stay behind: {error}");
             }
         }
@@ -71,7 +71,7 @@ impl Valkey {
     async fn stage(&self, name: &str, piece: &[u8], deadline: Instant) -> Result<()> {
         let _permit = self.writes.admit(piece.len(), deadline).await?;
         let command = set(name, &[piece], Some((self.timeout + STAGING).as_millis() as u64))?;
-        self.router.one(Lane::Bulk, Request::one(name, command), deadline).await.map(drop)
+        self.router.one(Traffic::Bulk, Request::one(name, command), deadline).await.map(drop)
     }
 
     /// In one transaction, sets the head and gives the pieces its lifetime. Gives the head that it
@@ -89,7 +89,7 @@ impl Valkey {
         let swap = [start_of(&name), set(&name, &[&head.encode(), first], self.lifetime)?];
         let commands = swap.into_iter().chain(pieces.iter().map(|piece| self.keep(piece)));
         let replies =
-            self.router.one(Lane::Bulk, Request::transaction(&name, commands), deadline).await?;
+            self.router.one(Traffic::Bulk, Request::transaction(&name, commands), deadline).await?;
         Ok(found_head(key, replies))
     }
 
@@ -122,7 +122,7 @@ impl Valkey {
         deadline: Instant,
     ) -> Result<Option<(Vec<u8>, SemaphorePermit<'_>)>> {
         let permit = self.reads.admit(len, deadline).await?;
-        match self.router.one(Lane::Bulk, Request::on("GET", &[name]), deadline).await? {
+        match self.router.one(Traffic::Bulk, Request::on("GET", &[name]), deadline).await? {
             Value::Nil => Ok(None),
             value => Ok(Some((parse(value)?, permit))),
         }

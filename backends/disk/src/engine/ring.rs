@@ -83,7 +83,7 @@ impl Drop for Ring {
 }
 
 #[derive(Default)]
-struct Lane {
+struct IoQueue {
     backlog: VecDeque<Piece>,
     in_flight: usize,
     bytes: usize,
@@ -94,7 +94,7 @@ struct Driver {
     inbox: Arc<Inbox>,
     is_open: bool,
     /// By direction.
-    lanes: [Lane; 2],
+    queues: [IoQueue; 2],
     /// The kernel may use a piece's memory for as long as it is here.
     in_flight: Vec<Option<Piece>>,
     vacant: Vec<usize>,
@@ -102,7 +102,7 @@ struct Driver {
 
 impl Driver {
     fn new(inbox: Arc<Inbox>) -> io::Result<Self> {
-        // Room for both lanes and the bell, so that neither queue can overflow.
+        // Room for both directions and the bell, so that neither ring can overflow.
         let entries = 2 * DEPTH as u32 + 1;
         // Since Linux 6.1, completions can wait for this thread and need not interrupt it.
         let tuned = IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(entries);
@@ -110,7 +110,7 @@ impl Driver {
             ring: tuned.or_else(|_| IoUring::new(entries))?,
             inbox,
             is_open: true,
-            lanes: Default::default(),
+            queues: Default::default(),
             in_flight: (0..2 * DEPTH).map(|_| None).collect(),
             vacant: (0..2 * DEPTH).collect(),
         };
@@ -122,7 +122,7 @@ impl Driver {
 
     fn run(mut self) {
         let mut completed = Vec::new();
-        while self.is_open || self.lanes.iter().any(|lane| lane.in_flight > 0) {
+        while self.is_open || self.queues.iter().any(|queue| queue.in_flight > 0) {
             // Requests in flight cannot be given up, so a kernel short of memory is waited for.
             if self.ring.submit_and_wait(1).is_err() {
                 thread::sleep(Duration::from_millis(1));
@@ -146,7 +146,7 @@ impl Driver {
             return;
         };
         for piece in pieces {
-            self.lanes[piece.direction() as usize].backlog.push_back(piece);
+            self.queues[piece.direction() as usize].backlog.push_back(piece);
         }
         let wait = opcode::PollAdd::new(Fd(self.inbox.bell.as_raw_fd()), libc::POLLIN as u32);
         // SAFETY: a poll refers to no memory.
@@ -156,24 +156,24 @@ impl Driver {
     fn complete(&mut self, position: usize, result: i32) {
         let Some(piece) = self.in_flight[position].take() else { return };
         self.vacant.push(position);
-        let lane = &mut self.lanes[piece.direction() as usize];
-        lane.in_flight -= 1;
-        lane.bytes -= piece.len();
+        let queue = &mut self.queues[piece.direction() as usize];
+        queue.in_flight -= 1;
+        queue.bytes -= piece.len();
         let outcome = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
         if let Some(rest) = piece.advance(outcome) {
-            lane.backlog.push_front(rest);
+            queue.backlog.push_front(rest);
         }
     }
 
     fn fill(&mut self) {
-        for lane in 0..self.lanes.len() {
-            while self.lanes[lane].in_flight < DEPTH
-                && self.lanes[lane].bytes < BYTES
-                && let Some(piece) = self.lanes[lane].backlog.pop_front()
+        for queue in 0..self.queues.len() {
+            while self.queues[queue].in_flight < DEPTH
+                && self.queues[queue].bytes < BYTES
+                && let Some(piece) = self.queues[queue].backlog.pop_front()
                 && let Some(position) = self.vacant.pop()
             {
-                self.lanes[lane].in_flight += 1;
-                self.lanes[lane].bytes += piece.len();
+                self.queues[queue].in_flight += 1;
+                self.queues[queue].bytes += piece.len();
                 let request = self.in_flight[position].insert(piece).request();
                 // SAFETY: the piece stays in `in_flight`, untouched, until the request completes,
                 // and `run` does not return before that.

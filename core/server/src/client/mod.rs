@@ -24,7 +24,7 @@ use self::{
     connection::{Answer, unexpected},
     exchange::{Exchange, PROMPT},
     link::Link,
-    transfer::{Held, Lease, Store},
+    transfer::{ClientPut, Held, Lease},
 };
 use crate::{
     Report,
@@ -124,7 +124,7 @@ impl Service for Client {
             )));
         }
         let request = Request::Store { chunks, chunk_bytes, wait };
-        Ok(Box::new(Store::new(self.0.clone(), request, part.clone())))
+        Ok(Box::new(ClientPut::new(self.0.clone(), request, part.clone())))
     }
 
     async fn flush(&self) -> Result<()> {

@@ -143,7 +143,7 @@ impl Loading for Load {
     }
 }
 
-pub(super) struct Store {
+pub(super) struct ClientPut {
     link: Arc<Link>,
     /// What opens the store. That may have to reconnect, so it is left to the first wait.
     opening: Option<(Request, Chain)>,
@@ -154,7 +154,7 @@ pub(super) struct Store {
     lent: Vec<(usize, Option<Placement>, Weak<Ticket>)>,
 }
 
-impl Store {
+impl ClientPut {
     pub(super) fn new(link: Arc<Link>, request: Request, part: Chain) -> Self {
         Self {
             link,
@@ -187,7 +187,7 @@ impl Store {
 }
 
 #[async_trait]
-impl Storing for Store {
+impl Storing for ClientPut {
     async fn next(&mut self) -> Option<Slot> {
         self.open().await;
         let granted = self.batches.as_mut()?.next().await?;

@@ -22,7 +22,7 @@ use super::{
 use crate::cli::progress::Progress;
 
 /// The requests between two reports of progress.
-const STRIDE: usize = 256;
+const BATCH: usize = 256;
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// One policy at one capacity.
@@ -105,7 +105,7 @@ impl Runner<'_> {
     /// The hits of all requests, and the seconds that they took.
     fn timed(&self, mut serve: impl FnMut(Duration, Range<usize>) -> usize) -> (usize, f64) {
         let (mut hits, start) = (0, thread_seconds());
-        for requests in self.workload.requests.chunks(STRIDE) {
+        for requests in self.workload.requests.chunks(BATCH) {
             hits += requests.iter().map(|(at, places)| serve(*at, places.clone())).sum::<usize>();
             self.served.fetch_add(requests.len(), Relaxed);
         }

@@ -24,7 +24,7 @@ impl Client {
     pub(super) async fn round(
         self: &Arc<Self>,
         chunks: &Chunks,
-        lanes: usize,
+        in_flight: usize,
         interrupt: &Interrupt,
     ) -> Result<[f64; 2]> {
         let new_key = |_| Key::new(array::from_fn(|_| fastrand::u8(..)));
@@ -32,15 +32,16 @@ impl Client {
         let moved = async {
             let puts = keys.iter().zip(&chunks.sources);
             let puts = puts.map(|(key, source)| self.clone().put(*key, source.clone()));
-            let (_, write) = timed(in_lanes(lanes, puts, Some(interrupt))).await?;
+            let (_, write) = timed(concurrently(in_flight, puts, Some(interrupt))).await?;
             let gets = keys.iter().zip(chunks.targets.take());
             let gets = gets.map(|(key, target)| self.clone().get(*key, target));
-            let (filled, read) = timed(in_lanes(lanes, gets, Some(interrupt))).await?;
+            let (filled, read) = timed(concurrently(in_flight, gets, Some(interrupt))).await?;
             spent = [write.wall, read.wall];
             chunks.check(filled)
         };
         let moved = moved.await;
-        let removed = in_lanes(lanes, keys.iter().map(|key| self.clone().remove(*key)), None).await;
+        let removed =
+            concurrently(in_flight, keys.iter().map(|key| self.clone().remove(*key)), None).await;
         gravest([moved, removed.map(drop)]).map(|()| spent)
     }
 
@@ -81,10 +82,10 @@ impl Client {
     }
 }
 
-/// Makes `lanes` calls at a time, and gives their results in order. After a failure or an interrupt
+/// Keeps `in_flight` calls going, and gives their results in order. After a failure or an interrupt
 /// it starts no more, and waits for those that have begun.
-async fn in_lanes<T: Send + 'static>(
-    lanes: usize,
+async fn concurrently<T: Send + 'static>(
+    in_flight: usize,
     calls: impl Iterator<Item = impl Future<Output = Result<T>> + Send + 'static>,
     interrupt: Option<&Interrupt>,
 ) -> Result<Vec<T>> {
@@ -94,7 +95,7 @@ async fn in_lanes<T: Send + 'static>(
         if let Some(interrupt) = interrupt {
             outcome = outcome.and(interrupt.clone().unless(async { Ok(()) }).await);
         }
-        let room = if outcome.is_ok() { lanes - running.len() } else { 0 };
+        let room = if outcome.is_ok() { in_flight - running.len() } else { 0 };
         for (index, call) in calls.by_ref().take(room) {
             running.spawn(async move { call.await.map(|value| (index, value)) });
         }

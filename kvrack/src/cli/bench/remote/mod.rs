@@ -6,7 +6,7 @@
 
 mod client;
 mod relay;
-mod store;
+mod tier;
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -14,7 +14,7 @@ use kvrack_backend::Result;
 use kvrack_manager::{Manager, Namespace, Scope, Wait};
 use tokio::time::timeout;
 
-use self::{client::Client, store::Store};
+use self::{client::Client, tier::SharedTier};
 use super::{
     Args, MIB,
     chunks::Chunks,
@@ -34,22 +34,22 @@ const MOST_ROUND_TRIPS: f64 = 5.0;
 const MOST_HEAP_MIB: f64 = 128.0;
 
 pub(super) fn check(args: &Args) -> Result<()> {
-    Store::all(args).map(|(_, notes)| notes.into_iter().for_each(output::note))
+    SharedTier::all(args).map(|(_, notes)| notes.into_iter().for_each(output::note))
 }
 
 pub(super) async fn run(args: &Args, interrupt: &Interrupt) -> Result<Vec<Row>> {
-    let (stores, mut data, mut rows) = (Store::all(args)?.0, random_data(args)?, Vec::new());
+    let (tiers, mut data, mut rows) = (SharedTier::all(args)?.0, random_data(args)?, Vec::new());
     let (data, idle_heap) = (data.bytes_mut()?, heap_bytes()?);
     // These are first, since the heap that the bare client leaves behind would count too.
-    for store in &stores {
-        let bench = Bench { args, store, interrupt };
-        rows.push(bench.memory(data, idle_heap).await.map_err(|error| store.blame(error))?);
+    for tier in &tiers {
+        let bench = Bench { args, tier, interrupt };
+        rows.push(bench.memory(data, idle_heap).await.map_err(|error| tier.blame(error))?);
     }
-    for store in &stores {
-        let bench = Bench { args, store, interrupt };
-        rows.push(bench.lookup().await.map_err(|error| store.blame(error))?);
+    for tier in &tiers {
+        let bench = Bench { args, tier, interrupt };
+        rows.push(bench.lookup().await.map_err(|error| tier.blame(error))?);
         for size in SIZES {
-            rows.extend(bench.speed(data, size).await.map_err(|error| store.blame(error))?);
+            rows.extend(bench.speed(data, size).await.map_err(|error| tier.blame(error))?);
         }
     }
     Ok(rows)
@@ -57,24 +57,25 @@ pub(super) async fn run(args: &Args, interrupt: &Interrupt) -> Result<Vec<Row>> 
 
 struct Bench<'a> {
     args: &'a Args,
-    store: &'a Store,
+    tier: &'a SharedTier,
     interrupt: &'a Interrupt,
 }
 
 impl Bench<'_> {
     fn row(&self, work: &str, unit: Unit, baseline: &'static str, costs: &Costs) -> Row {
-        Row::new("remote", format!("{}: {work}", self.store.name()), unit, baseline, costs)
+        Row::new("remote", format!("{}: {work}", self.tier.name()), unit, baseline, costs)
     }
 
-    async fn speed(&self, data: &mut [u8], (mib, lanes): (usize, usize)) -> Result<Vec<Row>> {
+    async fn speed(&self, data: &mut [u8], (mib, in_flight): (usize, usize)) -> Result<Vec<Row>> {
         let (chunks, rounds) = (Chunks::new(data, mib * MIB)?, self.args.rounds);
-        let (backend, bare) = self.store.clients().await?;
-        let round = async |client: &Arc<Client>| client.round(&chunks, lanes, self.interrupt).await;
+        let (backend, bare) = self.tier.clients().await?;
+        let round =
+            async |client: &Arc<Client>| client.round(&chunks, in_flight, self.interrupt).await;
         let alone = paired(rounds, async || round(&backend).await, async || round(&bare).await);
         let alone = alone.await?;
         backend.close().await?;
 
-        let manager = self.store.manager().await?;
+        let manager = self.tier.manager().await?;
         let mut driver = Driver::new(manager.clone(), mib * MIB)?;
         let ours = async || self.managed_round(&manager, &mut driver, data).await;
         let managed = paired(rounds, ours, async || round(&bare).await).await?;
@@ -106,7 +107,7 @@ impl Bench<'_> {
     /// How far the heap rises over `idle_heap` while chunks of both sizes go both ways.
     async fn memory(&self, data: &mut [u8], idle_heap: u64) -> Result<Row> {
         let rounds = async {
-            let manager = self.store.manager().await?;
+            let manager = self.tier.manager().await?;
             for (mib, _) in SIZES {
                 let mut driver = Driver::new(manager.clone(), mib * MIB)?;
                 self.managed_round(&manager, &mut driver, data).await?;
@@ -126,8 +127,8 @@ impl Bench<'_> {
     }
 
     async fn lookup(&self) -> Result<Row> {
-        let relayed = self.store.behind_relay(DELAY)?;
-        let manager = relayed.as_ref().map_or(self.store, |(store, _)| store).manager().await?;
+        let relayed = self.tier.behind_relay(DELAY)?;
+        let manager = relayed.as_ref().map_or(self.tier, |(tier, _)| tier).manager().await?;
         let chain =
             Namespace::builder(MODEL).chunk_tokens(1).build()?.chain(&[0; PREFIX_CHUNKS])?;
         let cold_lookup = async |chunks| {

@@ -24,7 +24,7 @@ pub(crate) fn unheard<F: Future>(request: F) -> impl Future<Output = F::Output> 
 }
 
 /// It has connections of its own, so that no lookup waits behind a payload, even in HTTP/2.
-pub(crate) struct Lane {
+pub(crate) struct LimitedClient {
     pub(crate) client: Client,
     places: Semaphore,
 }
@@ -37,7 +37,7 @@ pub(crate) struct Attempts<'a> {
     made: u32,
 }
 
-impl Lane {
+impl LimitedClient {
     pub(crate) fn new(client: Client, concurrency: usize) -> Self {
         Self { client, places: Semaphore::new(concurrency) }
     }

@@ -14,13 +14,13 @@ use crate::{
 pub(crate) type Counts = Result<Vec<io::Result<usize>>, Status>;
 
 /// A context and a batch for memory at one location, kept from one list to the next.
-pub(crate) struct Lane {
+pub(crate) struct BatchRunner {
     pub(crate) location: Location,
     batch: Option<Batch>,
     context: Context,
 }
 
-impl Lane {
+impl BatchRunner {
     pub(crate) fn new(location: Location) -> Result<Self> {
         Ok(Self { location, batch: None, context: Context::of(location)? })
     }
@@ -60,7 +60,7 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for BatchRunner {
     fn drop(&mut self) {
         let _ = self.context.within(|| self.batch = None);
     }

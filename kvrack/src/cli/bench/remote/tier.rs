@@ -10,13 +10,13 @@ use super::{client::Client, relay::Relay};
 use crate::cli::bench::Args;
 
 #[derive(Clone)]
-pub(super) struct Store {
+pub(super) struct SharedTier {
     /// Has only this tier, and the default pool.
     config: Config,
     checked: CheckedTier,
 }
 
-impl Store {
+impl SharedTier {
     /// The tiers that can be measured, of which there must be one, and why no other shared one can.
     pub(super) fn all(args: &Args) -> Result<(Vec<Self>, Vec<String>)> {
         let config = Config::load(args.config.as_deref())?;
