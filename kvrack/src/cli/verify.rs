@@ -7,11 +7,11 @@ use kvrack_manager::Verified;
 use serde::Serialize;
 
 use super::{
-    damaged, gravest,
     interrupt::Interrupt,
+    outcome::{damaged, gravest},
     output::{self, count},
     place::ConfigFile,
-    progress::Progress,
+    progress::{self, Progress},
     table::Table,
 };
 
@@ -23,7 +23,7 @@ struct Report {
 }
 
 pub(super) async fn run(file: &ConfigFile, json: bool) -> Result<()> {
-    let manager = super::open(crate::builder(file.load()?)).await?;
+    let manager = progress::open(crate::builder(file.load()?)).await?;
     let mut interrupt = Interrupt::listen()?;
     let mut progress = Progress::new("verifying");
     let verify = manager.verify(move |done, total| {

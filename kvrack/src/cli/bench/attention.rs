@@ -1,15 +1,15 @@
 //! Paged attention on shuffled pages, against pages in order and against reading the memory.
 
-use std::{hint::black_box, thread, time::Instant};
+use std::{hint::black_box, time::Instant};
 
 use kvrack_attention::{Address, Dtype, Page, Shape, attend, instruction_set};
 use kvrack_backend::{Error, Result};
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
 use super::{
-    Args, MIB, ensure,
-    report::{Row, Unit},
-    rounds::paired,
+    args::{Args, MIB},
+    harness::{Row, Unit, ensure, paired},
+    setup::thread_counts,
 };
 
 /// Query heads, KV heads and their size. `scripts/bench-attention.py` has the same.
@@ -21,10 +21,8 @@ const PAGE_TOKENS: usize = 16;
 const ALIGNMENT: usize = 4096;
 
 pub(super) async fn run(args: &Args) -> Result<Vec<Row>> {
-    let mut thread_counts = vec![1, thread::available_parallelism()?.get().min(4)];
-    thread_counts.dedup();
     let (mut rows, only) = (Vec::new(), args.only.as_deref().unwrap_or_default());
-    for threads in thread_counts {
+    for threads in thread_counts()? {
         let pool = ThreadPoolBuilder::new().num_threads(threads).build().map_err(failed)?;
         for (phase, [sequence, context]) in PHASES {
             for (model, [heads, kv_heads, dim]) in MODELS {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use kvrack_backend::{Buffer, BufferMut, Result};
 
-use super::{MIB, ensure, pooled::pooled};
+use super::{args::MIB, harness::ensure, setup::pooled};
 
 pub(super) struct Chunks {
     pub(super) sources: Vec<Buffer>,

@@ -1,26 +1,23 @@
-//! A full `disk` tier through the manager: against raw I/O, and as a plugin against linked in.
+//! A full `disk` tier through the manager, against raw I/O.
 
 use std::path::Path;
 
 use kvrack_backend::Result;
-use kvrack_manager::Manager;
-use serde_json::json;
 
 use super::{
-    Args, MIB, config,
-    driver::{Driver, WAYS, capacity, random_data},
-    open,
+    args::{Args, MIB},
+    driver::{Driver, WAYS, random_data},
+    harness::{Row, Unit, paired, seconds},
     raw::RawFile,
-    report::{Row, Unit},
-    rounds::{Spent, paired, timed},
+    setup::disk_tier,
 };
 
-pub(super) async fn against_raw(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
+pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     let (mut data, mut rows) = (random_data(args)?, Vec::new());
 
     for chunk_mib in [1, 32] {
-        let tier = json!({"type": "disk", "options": {"path": format!("tier-{chunk_mib}")}});
-        let mut ours = Driver::new(open(scratch, tier, capacity(args)).await?, chunk_mib * MIB)?;
+        let tier = disk_tier(&format!("tier-{chunk_mib}"));
+        let mut ours = Driver::open(args, scratch, tier, chunk_mib * MIB).await?;
         let mut file = RawFile::create(
             &scratch.join(format!("raw-{chunk_mib}")),
             data.bytes()?,
@@ -29,9 +26,8 @@ pub(super) async fn against_raw(args: &Args, scratch: &Path) -> Result<Vec<Row>>
         for (checked, baseline) in [(false, "raw O_DIRECT"), (true, "raw, copied and summed")] {
             file.checked = checked;
             let raw = async || {
-                let ((), write) = timed(async { file.write_and_flush() }).await?;
-                let ((), read) = timed(async { file.read() }).await?;
-                Ok([write.wall, read.wall])
+                let write = seconds(async { file.write_and_flush() }).await?;
+                Ok([write, seconds(async { file.read() }).await?])
             };
             let round = async || Ok(ours.round(data.bytes_mut()?).await?.map(|spent| spent.wall));
             for (way, costs) in WAYS.into_iter().zip(paired(args.rounds, round, raw).await?) {
@@ -42,28 +38,4 @@ pub(super) async fn against_raw(args: &Args, scratch: &Path) -> Result<Vec<Row>>
         ours.finish(data.bytes()?).await?;
     }
     Ok(rows)
-}
-
-pub(super) async fn as_plugin(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
-    let tier = |path: &str| json!({"type": "disk", "options": {"path": path}});
-    // With nothing linked in, `disk` is the plugin.
-    let plugin = Manager::builder(config(scratch, tier("plugin"), capacity(args))?);
-    let mut plugin = Driver::new(plugin.open().await?, MIB)?;
-    let mut linked = Driver::new(open(scratch, tier("linked"), capacity(args)).await?, MIB)?;
-    let (mut data, mut same_data) = (random_data(args)?, random_data(args)?);
-    let costs = |[write, read]: [Spent; 2]| [write.wall, read.wall, write.cpu + read.cpu];
-    let [write, read, cpu] = paired(
-        args.rounds,
-        async || plugin.round(data.bytes_mut()?).await.map(costs),
-        async || linked.round(same_data.bytes_mut()?).await.map(costs),
-    )
-    .await?;
-    plugin.finish(data.bytes()?).await?;
-    linked.finish(data.bytes()?).await?;
-    let row = |work, unit, costs| Row::new("plugin", work, unit, "linked in", costs);
-    Ok(vec![
-        row(WAYS[0], Unit::Throughput(args.data), &write),
-        row(WAYS[1], Unit::Throughput(args.data), &read),
-        row("CPU time for a chunk, both ways", Unit::Microseconds(args.data / MIB), &cpu),
-    ])
 }

@@ -6,12 +6,12 @@ use kvrack_backend::{Error, Result};
 use kvrack_manager::service::Simulation;
 
 use super::{
-    Args, damaged, ensure,
-    report::{Row, Unit},
-    rounds::Costs,
-    weight::heap_bytes,
+    args::Args,
+    harness::{Costs, Row, Unit, ensure},
+    setup::heap_bytes,
 };
 use crate::cli::{
+    outcome::damaged,
     plan::{Workload, thread_seconds},
     trace::Chat,
 };
@@ -47,8 +47,8 @@ fn measure(capacity: usize, rounds: u16) -> Result<Vec<Row>> {
     let rounds = thread::scope(|scope| scope.spawn(all).join());
     let rounds = rounds.unwrap_or_else(|panic| panic::resume_unwind(panic))?;
 
-    let row = |work: &str, unit, against, costs: Vec<_>| {
-        Row::new("eviction", work, unit, against, &Costs(costs))
+    let row = |work: &str, against, costs: Vec<_>| {
+        Row::new("eviction", work, Unit::Microseconds(long), against, &Costs(costs))
     };
     let budget = MICROS_A_REQUEST / 1e6 * long as f64;
     let against_budget = rounds.iter().map(|[_, long]| (long.seconds, budget));
@@ -56,27 +56,16 @@ fn measure(capacity: usize, rounds: u16) -> Result<Vec<Row>> {
         rounds.iter().map(|[short, long]| (long.seconds, short.seconds * LONGER as f64));
     // Later rounds build on what the first has freed.
     let [short_bytes, long_bytes] = rounds[0].map(|spent| spent.bytes / capacity as f64);
-    let (time, weight) = (Unit::Microseconds(long), format!("RAM for each of {capacity} chunks"));
+    let weigh = |work, baseline| Row::once("eviction", work, "bytes", long_bytes, baseline);
+    let (among, after) = (
+        format!("a request among {long}, not {short}"),
+        format!("RAM after {long} requests, not {short}"),
+    );
     Ok(vec![
-        row("learned, a request", time, "the budget", against_budget.collect()),
-        row(
-            &format!("learned, {weight}"),
-            Unit::Bytes,
-            "the budget",
-            vec![(long_bytes, BYTES_A_CHUNK)],
-        ),
-        row(
-            &format!("a request among {long}, not {short}"),
-            time,
-            "the short trace",
-            against_short.collect(),
-        ),
-        row(
-            &format!("RAM after {long} requests, not {short}"),
-            Unit::Bytes,
-            "the short trace",
-            vec![(long_bytes, short_bytes)],
-        ),
+        row("learned, a request", "the budget", against_budget.collect()),
+        weigh(format!("learned, RAM for each of {capacity} chunks"), ("the budget", BYTES_A_CHUNK)),
+        row(&among, "the short trace", against_short.collect()),
+        weigh(after, ("the short trace", short_bytes)),
     ])
 }
 

@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 
 use kvrack_backend::{Error, Result, show_size};
 use kvrack_connector::{Connector, DummyEngine, Layout, pinned_bytes};
-use kvrack_manager::{Namespace, Scope, Wait};
+use kvrack_manager::{Scope, Wait};
 use serde_json::json;
 use tokio::{
     sync::Mutex,
@@ -13,9 +13,9 @@ use tokio::{
 };
 
 use super::{
-    Args, MIB, ensure, fill_randomly, open,
-    report::{Row, Unit},
-    rounds::{Costs, paired, timed},
+    args::{Args, MIB},
+    harness::{Costs, Row, Unit, ensure, paired, seconds, timed},
+    setup::{block_tables, chain_of, open, random_bytes},
 };
 use crate::cli::output;
 
@@ -34,8 +34,7 @@ pub(super) fn check() -> Result<()> {
 }
 
 pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
-    let mut data = vec![0; args.data];
-    fill_randomly(&mut data, 1);
+    let data = random_bytes(args.data, 1);
     let engine = Mutex::new(DummyEngine::new(&data)?);
     let manager = open(scratch, json!({"type": "cpu"}), args.data).await?;
     let connector = Connector::new(manager.clone(), 1)?;
@@ -44,8 +43,8 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     work.check(&connector).await?;
     let contiguous = async || {
         let mut engine = engine.lock().await;
-        let (_, out) = timed(async { engine.copy_out() }).await?;
-        Ok([out.wall, timed(async { engine.copy_in() }).await?.1.wall])
+        let out = seconds(async { engine.copy_out() }).await?;
+        Ok([out, seconds(async { engine.copy_in() }).await?])
     };
     let costs = paired(args.rounds, async || work.round(&connector).await, contiguous).await?;
     let mut rows = Vec::from(work.rows("", "one pinned copy", &costs));
@@ -127,12 +126,7 @@ impl<'a> Work<'a> {
     fn new(engine: &'a Mutex<DummyEngine>, data: &'a [u8], page_bytes: usize) -> Result<Self> {
         let [blocks, chunk_blocks] = [data.len(), CHUNK_BYTES].map(|it| it / LAYERS / page_bytes);
         let layout = Layout::packed("LBC", &[LAYERS, blocks, page_bytes], chunk_blocks)?;
-        let tables = [1, 2].map(|seed| {
-            let mut table = Vec::from_iter(0..blocks as u32);
-            fastrand::Rng::with_seed(seed).shuffle(&mut table);
-            table
-        });
-        Ok(Self { engine, data, layout, page_bytes, tables })
+        Ok(Self { engine, data, layout, page_bytes, tables: block_tables(blocks) })
     }
 
     /// The seconds of the store and of the load.
@@ -140,7 +134,7 @@ impl<'a> Work<'a> {
         let (mut engine, [stored, loaded]) = (self.engine.lock().await, &self.tables);
         let [source, mut target] = engine.pages(&self.layout)?;
         let (manager, chunks) = (connector.manager(), self.data.len() / CHUNK_BYTES);
-        let chain = Namespace::builder("bench").chunk_tokens(1).build()?.chain(&vec![0; chunks])?;
+        let chain = chain_of(&vec![0; chunks])?;
         manager.clear(Scope::All).await?;
         let store =
             timed(connector.store(&chain, 0..chunks, &source, stored, Wait::ForRoom)).await?;

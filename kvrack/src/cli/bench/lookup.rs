@@ -8,11 +8,10 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{
-    Args, config, ensure, open,
-    report::{Row, Unit},
-    rounds::{Costs, paired},
+    args::Args,
+    harness::{Row, Unit, ensure, paired},
     served::serve,
-    weight::heap_bytes,
+    setup::{config, heap_bytes, open},
 };
 
 const TOKENS: usize = 128 << 10;
@@ -47,7 +46,7 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     };
     let weight = |tier, bytes| {
         let work = format!("RAM for each of {entries} entries, {tier}");
-        Row::new("lookup", work, Unit::Bytes, "the budget", &Costs(vec![(bytes, BYTES_AN_ENTRY)]))
+        Row::once("lookup", work, "bytes", bytes, ("the budget", BYTES_AN_ENTRY))
     };
     Ok(vec![
         time("128k tokens, with the lease".into(), "bare hash chain", &hashing),

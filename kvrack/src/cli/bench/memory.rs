@@ -3,16 +3,15 @@
 use std::{hint::black_box, path::Path, sync::Arc, time::Instant};
 
 use kvrack_backend::{Result, show_size};
-use kvrack_manager::{Namespace, Wait, config::memory_limit};
+use kvrack_manager::{Wait, config::memory_limit};
 use kvrack_memory::elastic::{HostMapper, KvOptions, PageAllocator, PageBudget};
 use serde_json::json;
 
 use super::{
-    Args, MIB, config, ensure,
-    report::{Row, Unit},
-    rounds::{Costs, paired},
+    args::{Args, MIB},
+    harness::{Row, Unit, ensure, paired},
     served::serve,
-    weight::status_bytes,
+    setup::{chain_of, config, status_bytes},
 };
 
 /// The pages that a round allocates.
@@ -61,13 +60,12 @@ async fn idle_server(scratch: &Path) -> Result<Vec<Row>> {
     let served = serve(manager.clone(), config).await?;
     let segment = served.client.status().await?.pool.capacity_bytes / 64;
     let weigh = |state: &str| -> Result<Row> {
-        let costs =
-            Costs(vec![(status_bytes("VmRSS")? as f64, segment as f64 + (64 * MIB) as f64)]);
+        let budget = ("a segment + 64 MiB", segment as f64 + (64 * MIB) as f64);
         let work = format!("idle server with a {} cpu tier, {state}", show_size(tier));
-        Ok(Row::new("memory", work, Unit::Bytes, "a segment + 64 MiB", &costs))
+        Ok(Row::once("memory", work, "bytes", status_bytes("VmRSS")? as f64, budget))
     };
     let empty = weigh("empty")?;
-    let chain = Namespace::builder("bench").chunk_tokens(1).build()?.chain(&[1])?;
+    let chain = chain_of(&[1])?;
     // Not through the client, whose view of the segment would count a second time.
     manager.put(&chain, &[vec![1; MIB]], Wait::ForRoom).await?;
     ensure(manager.lookup(&chain).await.chunks() == 1, "the chunk to be stored")?;

@@ -1,96 +1,39 @@
 //! `kvrack bench`: each figure beside a baseline that is measured in the same run.
 
+mod args;
 mod attention;
-mod audit;
 #[cfg(any(feature = "nixl", all(feature = "s3", feature = "valkey")))]
 mod chunks;
 mod disk;
 mod driver;
 mod eviction;
 mod gpu;
+mod harness;
 mod lookup;
 mod memory;
 #[cfg(feature = "nixl")]
 mod nixl;
 mod paged;
-mod pooled;
+mod plugin;
 mod raw;
 #[cfg(all(feature = "s3", feature = "valkey"))]
 mod remote;
-mod report;
-mod rounds;
 mod scrape;
 mod served;
+mod setup;
 mod tail;
-mod weight;
-
-use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
-use kvrack_backend::{Error, Result, parse_size, show_size};
-use kvrack_manager::{Config, Manager, config::memory_limit};
-use serde_json::{Value, json};
+use kvrack_backend::{Error, Result, show_size};
+use kvrack_manager::{Manager, config::memory_limit};
 
-use self::report::{Report, Row};
-use super::{damaged, interrupt::Interrupt, output, progress::Progress};
-
-const MIB: usize = 1 << 20;
-
-// `memory` and `lookup` are first: they weigh the process, which what others leave would distort.
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Case {
-    /// Allocate pages that were mapped ahead, against on demand, and weigh an idle server
-    Memory,
-    /// Look up 128k tokens, also through a server and beside writes, and weigh the index
-    Lookup,
-    /// Time and weigh the `learned` policy, on a short trace and on one ten times as long
-    Eviction,
-    /// Store from and load into paged memory, against memcpy, through a server and while it is scraped
-    Paged,
-    /// Attend over shuffled pages, against pages in order and against reading the memory
-    Attention,
-    /// Store from and load into a GPU, against one pinned copy, and find kernel_threshold
-    Gpu,
-    /// Write with flush and read cold, against raw O_DIRECT
-    Disk,
-    /// The disk backend as a plugin, against linked in, and tiers with an audit, against without
-    Plugin,
-    /// The nixl backend with the POSIX plugin, against raw NIXL transfers
-    Nixl,
-    /// The s3 and valkey tiers of --config, against their bare clients
-    Remote,
-}
-
-#[derive(clap::Args)]
-pub(super) struct Args {
-    /// What to measure [default: all]
-    case: Option<Case>,
-    /// For `remote`: a config with the tiers to measure
-    #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// For `attention`: only the work with this in its name, such as "decode" or "SmolLM2, bf16"
-    #[arg(long, value_name = "TEXT")]
-    only: Option<String>,
-    /// A folder on the disk to measure. The files are removed afterwards
-    #[arg(long, value_name = "DIR", default_value = ".")]
-    dir: PathBuf,
-    /// How many pairs of rounds make a figure
-    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: u16,
-    /// The data that one round moves, rounded down to a multiple of 32 MiB
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = data_size)]
-    data: usize,
-    /// The entries of the large index. Each takes 4 KiB of RAM, and as much of the disk
-    #[arg(long, default_value_t = 1 << 20, value_parser = clap::value_parser!(u32).range(512..))]
-    entries: u32,
-}
-
-fn data_size(text: &str) -> Result<usize> {
-    match parse_size(text)? as usize {
-        bytes if bytes >= 32 * MIB => Ok(bytes - bytes % (32 * MIB)),
-        _ => Err(Error::input("give at least 32MiB, which is one chunk")),
-    }
-}
+pub(super) use self::args::Args;
+use self::{
+    args::{Case, MIB},
+    harness::{Report, Row},
+    setup::{config, disk_tier},
+};
+use super::{interrupt::Interrupt, output, progress::Progress};
 
 pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     if cfg!(debug_assertions) {
@@ -171,7 +114,7 @@ impl Case {
         if self == Self::Remote {
             return remote::check(args);
         }
-        let disk = config(&args.dir, json!({"type": "disk", "options": {"path": "."}}), MIB)?;
+        let disk = config(&args.dir, disk_tier("."), MIB)?;
         if self == Self::Plugin && Manager::builder(disk).check()?.tiers[0].library.is_none() {
             let fix = "`cargo build --release` puts it there";
             return Err(Error::config(format!(
@@ -206,40 +149,11 @@ impl Case {
             Self::Paged => paged::run(args, scratch.path()).await,
             Self::Attention => attention::run(args).await,
             Self::Gpu => gpu::run(args, scratch.path()).await,
-            Self::Disk => disk::against_raw(args, scratch.path()).await,
-            Self::Plugin => {
-                let mut rows = disk::as_plugin(args, scratch.path()).await?;
-                rows.extend(audit::run(args, scratch.path()).await?);
-                Ok(rows)
-            }
+            Self::Disk => disk::run(args, scratch.path()).await,
+            Self::Plugin => plugin::run(args, scratch.path()).await,
             #[cfg(feature = "nixl")]
             Self::Nixl => nixl::run(args, scratch.path()).await,
             _ => self.available(args).map(|()| Vec::new()),
         }
     }
-}
-
-/// A config of one tier, whose relative paths start at `scratch`.
-fn config(scratch: &Path, mut tier: Value, capacity: usize) -> Result<Config> {
-    tier["capacity"] = format!("{capacity} B").into();
-    config_in(scratch, json!({"tiers": [tier]}))
-}
-
-fn config_in(scratch: &Path, config: Value) -> Result<Config> {
-    let mut config = Config::from_value(config)?;
-    (config.base_dir, config.state_dir) = (scratch.into(), scratch.into());
-    Ok(config)
-}
-
-async fn open(scratch: &Path, tier: Value, capacity: usize) -> Result<Manager> {
-    crate::builder(config(scratch, tier, capacity)?).open().await
-}
-
-/// A figure for work that was not done in full would be worthless.
-fn ensure(holds: bool, what: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(damaged(format!("the benchmark expected {what}"))) }
-}
-
-fn fill_randomly(bytes: &mut [u8], seed: u64) {
-    fastrand::Rng::with_seed(seed).fill(bytes);
 }

@@ -1,23 +1,22 @@
 //! `nixl` with the POSIX plugin against bare NIXL transfers: the backend alone, which does the same
 //! work, and a full tier through the manager, which also copies and sums.
 
-use std::{collections::BTreeMap, fs::File, os::unix::fs::OpenOptionsExt, path::Path, sync::Arc};
+use std::{collections::BTreeMap, fs::File, path::Path, sync::Arc};
 
 use kvrack_backend::{
     Backend, Buffer, BufferMut, Error, Factory, Header, Key, Read, Record, Result, Segment,
     Settings,
 };
 use kvrack_nixl::{Baseline, NixlFactory};
-use rustix::fs::{FallocateFlags, OFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate};
 use serde_json::json;
 
 use super::{
-    Args, MIB,
+    args::{Args, MIB},
     chunks::Chunks,
     driver::{Driver, WAYS, capacity, random_data},
-    open,
-    report::{Row, Unit},
-    rounds::{paired, timed},
+    harness::{Row, Unit, paired, seconds},
+    setup::direct_file,
 };
 
 pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
@@ -26,7 +25,10 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
         let folder = tempfile::tempdir_in(scratch)?;
         let options = |name| json!({"path": folder.path().join(name), "direct": true});
         let chunks = Chunks::new(data.bytes()?, chunk_mib * MIB)?;
-        let file = Arc::new(direct_file(&folder.path().join("raw"), args.data)?);
+        let file = Arc::new(direct_file(&folder.path().join("raw"))?);
+        // As the store's data file is, it is backed before it is written.
+        fallocate(&file, FallocateFlags::empty(), 0, args.data as u64)
+            .map_err(|it| Error::input(format!("--dir: {it}; give a disk with room")))?;
         let mut baseline = Baseline::new(file.clone(), chunks.segments())?;
         let mut raw = async || chunks.raw_round(&mut baseline, &file).await;
 
@@ -39,8 +41,7 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
         backend.close().await?;
 
         let tier = json!({"type": "nixl", "options": options("tier")});
-        let manager = open(folder.path(), tier, capacity(args)).await?;
-        let mut tier = Driver::new(manager, chunk_mib * MIB)?;
+        let mut tier = Driver::open(args, folder.path(), tier, chunk_mib * MIB).await?;
         let round = async || Ok(tier.round(data.bytes_mut()?).await?.map(|spent| spent.wall));
         let managed = paired(args.rounds, round, &mut raw).await?;
         tier.finish(data.bytes()?).await?;
@@ -55,18 +56,6 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-/// As the store's data file is: past the page cache, and backed before it is written.
-fn direct_file(path: &Path, len: usize) -> Result<File> {
-    let flags = OFlags::DIRECT.bits() as i32;
-    let file =
-        File::options().read(true).write(true).create_new(true).custom_flags(flags).open(path);
-    let backed = file.and_then(|file| {
-        fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;
-        Ok(file)
-    });
-    backed.map_err(|it| Error::input(format!("--dir: {it}; give a disk with room and O_DIRECT")))
-}
-
 impl Chunks {
     fn segments(&self) -> Vec<Segment> {
         let targets = self.targets.take();
@@ -79,10 +68,10 @@ impl Chunks {
 
     async fn raw_round(&self, baseline: &mut Baseline, file: &File) -> Result<[f64; 2]> {
         let write = async { baseline.write(&self.sources).and_then(|()| Ok(file.sync_data()?)) };
-        let ((), write) = timed(write).await?;
+        let write = seconds(write).await?;
         let mut targets = self.targets.take();
-        let ((), read) = timed(async { baseline.read(&mut targets) }).await?;
-        self.check(targets).map(|()| [write.wall, read.wall])
+        let read = seconds(async { baseline.read(&mut targets) }).await?;
+        self.check(targets).map(|()| [write, read])
     }
 
     async fn round(&self, backend: &dyn Backend) -> Result<[f64; 2]> {
@@ -99,7 +88,7 @@ impl Chunks {
             }
             backend.flush().await
         };
-        let ((), write) = timed(write).await?;
+        let write = seconds(write).await?;
 
         let (mut empty, mut filled) = (self.targets.take().into_iter(), Vec::new());
         let read = async {
@@ -111,12 +100,12 @@ impl Chunks {
             }
             Ok(())
         };
-        let ((), read) = timed(read).await?;
+        let read = seconds(read).await?;
 
         for keys in keys.chunks(most) {
             backend.remove(keys.to_vec()).await.into_iter().collect::<Result<()>>()?;
         }
         backend.flush().await?;
-        self.check(filled).map(|()| [write.wall, read.wall])
+        self.check(filled).map(|()| [write, read])
     }
 }

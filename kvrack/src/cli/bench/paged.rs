@@ -1,6 +1,6 @@
 //! Paged memory to the `cpu` tier and back, with the geometry of Llama-3-8B.
 
-use std::{hint::black_box, net::Ipv4Addr, path::Path, thread};
+use std::{hint::black_box, net::Ipv4Addr, path::Path};
 
 use kvrack_backend::Result;
 use kvrack_connector::{Connector, Layout, PagedMemory};
@@ -9,11 +9,11 @@ use serde_json::json;
 use tokio::sync::Mutex;
 
 use super::{
-    Args, MIB, config, ensure, fill_randomly,
-    report::{Row, Unit},
-    rounds::{paired, timed},
+    args::{Args, MIB},
+    harness::{Row, Unit, ensure, paired, seconds, timed},
     scrape,
     served::serve,
+    setup::{block_tables, config, random_bytes, thread_counts},
 };
 
 const LAYERS: usize = 32;
@@ -26,16 +26,9 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     let (blocks, chunks) = (args.data / LAYERS / PAGE_BYTES, args.data / (32 * MIB));
     let layout =
         Layout::packed("L|BNHC", &[LAYERS, blocks, PAGE[0], PAGE[1], PAGE[2]], CHUNK_BLOCKS)?;
-    let [mut source, mut target, from, mut to] = [1, 2, 3, 4].map(|seed| {
-        let mut bytes = vec![0; args.data];
-        fill_randomly(&mut bytes, seed);
-        bytes
-    });
-    let [stored, loaded] = [1, 2].map(|seed| {
-        let mut ids: Vec<_> = (0..blocks as u32).collect();
-        fastrand::Rng::with_seed(seed).shuffle(&mut ids);
-        ids
-    });
+    let [mut source, mut target, from, mut to] =
+        [1, 2, 3, 4].map(|seed| random_bytes(args.data, seed));
+    let [stored, loaded] = block_tables(blocks);
     let mut config = config(scratch, json!({"type": "cpu"}), args.data)?;
     config.server.http = Some((Ipv4Addr::LOCALHOST, 0).into());
     let manager = crate::builder(config.clone()).open().await?;
@@ -44,9 +37,7 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     let chain = namespace.chain(&vec![0; chunks * namespace.chunk_tokens()])?;
 
     let (mut rows, mut scraped) = (Vec::new(), Vec::new());
-    let mut thread_counts = vec![1, thread::available_parallelism()?.get().min(4)];
-    thread_counts.dedup();
-    for threads in thread_counts {
+    for threads in thread_counts()? {
         let embedded = Connector::new(manager.clone(), threads)?;
         let remote = Connector::new(served.client.clone(), threads)?;
         let mut work = Work {
@@ -62,7 +53,7 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
                 black_box(&mut to).copy_from_slice(black_box(&from));
                 Ok(())
             };
-            Ok([timed(copy()).await?.1.wall, timed(copy()).await?.1.wall])
+            Ok([seconds(copy()).await?, seconds(copy()).await?])
         };
         let [store, load] =
             paired(args.rounds, async || work.round(&embedded).await, memcpy).await?;
@@ -110,14 +101,14 @@ impl Work<'_> {
         let mut target = PagedMemory::new(self.layout, self.target.chunks_mut(layer))?;
         manager.clear(Scope::All).await?;
         let store = connector.store(self.chain, 0..chunks, &source, self.stored, Wait::ForRoom);
-        let (_, store) = timed(store).await?;
+        let store = seconds(store).await?;
         let load = async {
             connector
                 .load(&manager.lookup(self.chain).await, 0..chunks, &mut target, self.loaded)
                 .await
         };
         let (valid, load) = timed(load).await?;
-        ensure(valid == chunks, "every chunk to load").map(|()| [store.wall, load.wall])
+        ensure(valid == chunks, "every chunk to load").map(|()| [store, load.wall])
     }
 
     async fn check(&mut self, connector: &Connector) -> Result<()> {

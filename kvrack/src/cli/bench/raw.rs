@@ -4,18 +4,20 @@ use std::{
     fs::File,
     hint::black_box,
     io,
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    os::unix::fs::FileExt,
     path::Path,
     sync::atomic::{AtomicUsize, Ordering},
     thread,
     time::Instant,
 };
 
-use kvrack_backend::{Buffer, BufferMut, Error, Result};
+use kvrack_backend::{Buffer, BufferMut, Result};
 use kvrack_kernels::checksum;
-use rustix::fs::OFlags;
 
-use super::{MIB, pooled::pooled};
+use super::{
+    args::MIB,
+    setup::{direct_file, pooled},
+};
 
 const THREAD_COUNTS: [usize; 3] = [4, 16, 64];
 const MOST_IN_FLIGHT: usize = 512 * MIB;
@@ -34,11 +36,7 @@ pub(super) struct RawFile {
 impl RawFile {
     /// A file for `data`, with as many threads for each way as suit this disk best.
     pub(super) fn create(path: &Path, data: &[u8], chunk_bytes: usize) -> Result<Self> {
-        let mut options = File::options();
-        options.read(true).write(true).create_new(true).custom_flags(OFlags::DIRECT.bits() as i32);
-        let file = options.open(path).map_err(|error| {
-            Error::input(format!("--dir: {error}; give a folder on a disk that allows O_DIRECT"))
-        })?;
+        let file = direct_file(path)?;
         let most = (MOST_IN_FLIGHT.min(data.len()) / chunk_bytes).min(THREAD_COUNTS[2]);
         let (chunks, buffers) = pooled(data, chunk_bytes, most)?;
         let mut raw = Self { file, chunks, buffers, writers: 1, readers: 1, checked: false };

@@ -13,11 +13,7 @@ use tokio::{
     time::interval,
 };
 
-use super::{
-    ensure,
-    report::{Row, Unit},
-    rounds::{paired, timed},
-};
+use super::harness::{Row, Unit, ensure, paired, timed};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const SCRAPES_ALONE: u32 = 20;

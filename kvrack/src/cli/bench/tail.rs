@@ -17,11 +17,12 @@ use kvrack_manager::{Manager, Namespace, TierStatus, Wait};
 use serde_json::json;
 
 use super::{
-    Args, MIB, config_in, damaged, ensure,
+    args::{Args, MIB},
+    harness::{Row, Unit, ensure, paired},
     lookup::{Cache, SMALL_INDEX},
-    report::{Row, Unit},
-    rounds::paired,
+    setup::config_in,
 };
+use crate::cli::outcome::damaged;
 
 /// The chunks of one store.
 const PROMPT: usize = 32;

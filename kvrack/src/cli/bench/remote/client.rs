@@ -8,9 +8,9 @@ use kvrack_backend::{
 use tokio::task::JoinSet;
 
 use crate::cli::{
-    bench::{chunks::Chunks, rounds::timed},
-    damaged, gravest,
+    bench::{chunks::Chunks, harness::timed},
     interrupt::Interrupt,
+    outcome::{damaged, gravest},
 };
 
 pub(super) enum Client {

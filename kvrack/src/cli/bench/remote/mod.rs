@@ -11,20 +11,18 @@ mod tier;
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use kvrack_backend::Result;
-use kvrack_manager::{Manager, Namespace, Scope, Wait};
+use kvrack_manager::{Manager, Scope, Wait};
 use tokio::time::timeout;
 
 use self::{client::Client, tier::SharedTier};
 use super::{
-    Args, MIB,
+    args::{Args, MIB},
     chunks::Chunks,
-    driver::{Driver, MODEL, random_data},
-    ensure,
-    report::{Row, Unit},
-    rounds::{Costs, paired, timed},
-    weight::heap_bytes,
+    driver::{Driver, random_data},
+    harness::{Costs, Row, Unit, ensure, paired, timed},
+    setup::{MODEL, chain_of, heap_bytes},
 };
-use crate::cli::{gravest, interrupt::Interrupt, output};
+use crate::cli::{interrupt::Interrupt, outcome::gravest, output};
 
 /// A chunk's MiB, and how many such chunks the manager has in flight.
 const SIZES: [(usize, usize); 2] = [(1, 32), (32, 4)];
@@ -129,8 +127,7 @@ impl Bench<'_> {
     async fn lookup(&self) -> Result<Row> {
         let relayed = self.tier.behind_relay(DELAY)?;
         let manager = relayed.as_ref().map_or(self.tier, |(tier, _)| tier).manager().await?;
-        let chain =
-            Namespace::builder(MODEL).chunk_tokens(1).build()?.chain(&[0; PREFIX_CHUNKS])?;
+        let chain = chain_of(&[0; PREFIX_CHUNKS])?;
         let cold_lookup = async |chunks| {
             // The store keeps the records, and the manager forgets that it does.
             manager.clear(Scope::All).await?;
