@@ -8,7 +8,6 @@ import argparse
 import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from harness import compare, take_turns
 from torch.nn.functional import scaled_dot_product_attention
 
 # As in `kvrack bench attention`: query heads, KV heads and their size; query tokens and context.
@@ -80,26 +80,13 @@ def measure(command: str, work: Work, rounds: int) -> list[dict[str, Any]]:
     baselines = torch_timers(work)
     for warm_up in baselines.values():
         warm_up()
-    sides = list((baselines | {"kvrack": partial(time_kvrack, command, work)}).items())
-    times: dict[str, list[float]] = {name: [] for name, _ in sides}
-    for _ in range(rounds):
-        for name, timer in sides:
-            times[name].append(timer())
-        sides.reverse()
+    sides = baselines | {"kvrack": partial(time_kvrack, command, work)}
+    times = take_turns(sides, rounds, warm_up=0)
     rows = []
     for name in baselines:
-        ratios = [theirs / ours for ours, theirs in zip(times["kvrack"], times[name], strict=True)]
-        low, ratio, high = statistics.quantiles(ratios, method="inclusive")
-        rows.append(
-            {
-                "work": str(work),
-                "ms": statistics.median(times["kvrack"]),
-                "baseline": name,
-                "baseline_ms": statistics.median(times[name]),
-                "ratio": ratio,
-                "ratio_spread": [low, high],
-            }
-        )
+        ms, baseline_ms, ratio, spread = compare(times["kvrack"], times[name])
+        row = {"work": str(work), "ms": ms, "baseline": name, "baseline_ms": baseline_ms}
+        rows.append(row | {"ratio": ratio, "ratio_spread": spread})
     return rows
 
 

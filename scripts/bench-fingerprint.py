@@ -18,6 +18,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from harness import take_turns
+
 from kvrack._engines import wrap
 
 ENVIRONMENT = {
@@ -61,7 +63,6 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    rounds = []
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool,
@@ -69,13 +70,14 @@ def main() -> None:
         config = Path(folder, "kvrack.json")
         tiers = [{"type": "cpu", "capacity": "1GiB"}]
         config.write_text(json.dumps({"server": {"socket": "kvrack.sock"}, "tiers": tiers}))
-        # The first round only fills the caches.
-        for number in range(arguments.rounds + 1):
-            order = [str(config), None][:: -1 if number % 2 else 1]
-            times = {each: pool.submit(start, arguments.model, each).result() for each in order}
-            rounds.append((times[None][0], times[str(config)][1] - times[None][1]))
-    whole, added = (statistics.median(column) for column in zip(*rounds[1:], strict=True))
-    shares = sorted(100 * extra / seconds for seconds, extra in rounds[1:])
+        sides = {
+            "with": lambda: pool.submit(start, arguments.model, str(config)).result(),
+            "without": lambda: pool.submit(start, arguments.model, None).result(),
+        }
+        starts = zip(*take_turns(sides, arguments.rounds).values(), strict=True)
+    rounds = [(whole, hashing - plain) for (_, hashing), (whole, plain) in starts]
+    whole, added = (statistics.median(column) for column in zip(*rounds, strict=True))
+    shares = sorted(100 * extra / seconds for seconds, extra in rounds)
     print(
         f"The start takes {whole:.1f} s, and the fingerprint adds {added * 1000:.0f} ms: "
         f"{statistics.median(shares):.2f}% (from {shares[0]:.2f} to {shares[-1]:.2f})"

@@ -8,10 +8,12 @@ import argparse
 import array
 import importlib
 import random
-import statistics
 import timeit
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+from harness import paired
 
 from kvrack import native_storage_ops
 
@@ -80,14 +82,11 @@ def inputs(ops: ModuleType) -> dict[str, Any]:
     }
 
 
-def paired(timers: list[timeit.Timer], rounds: int) -> list[list[float]]:
-    """Microseconds for a call, by timer and round. The timers take turns to go first."""
-    calls = [max(1, int(0.004 / (timer.timeit(20) / 20))) for timer in timers]
-    times: list[list[float]] = [[] for _ in timers]
-    for number in range(rounds):
-        for side in range(len(timers))[:: -1 if number % 2 else 1]:
-            times[side].append(timers[side].timeit(calls[side]) / calls[side] * 1e6)
-    return times
+def side(code: str, names: dict[str, Any]) -> Callable[[], list[float]]:
+    """A round of about 4 ms, which gives the microseconds for a call."""
+    timer = timeit.Timer(code, globals=names)
+    calls = max(1, int(0.004 / (timer.timeit(20) / 20)))
+    return lambda: [timer.timeit(calls) / calls * 1e6]
 
 
 def main() -> None:
@@ -99,11 +98,9 @@ def main() -> None:
 
     print(f"{'microseconds':<36}{'kvrack':>10}{'other':>10}{'ratio':>8}  quartiles")
     for name, code in CASES.items():
-        timers = [timeit.Timer(code[0], globals=ours), timeit.Timer(code[-1], globals=theirs)]
-        mine, other = paired(timers, args.rounds)
-        low, ratio, high = statistics.quantiles(b / a for a, b in zip(mine, other, strict=True))
-        figures = f"{statistics.median(mine):10.3f}{statistics.median(other):10.3f}{ratio:8.2f}"
-        print(f"{name:<36}{figures}  {low:.2f} to {high:.2f}")
+        sides = side(code[0], ours), side(code[-1], theirs)
+        [(mine, other, ratio, (low, high))] = paired(args.rounds, *sides, warm_up=0)
+        print(f"{name:<36}{mine:10.3f}{other:10.3f}{ratio:8.2f}  {low:.2f} to {high:.2f}")
 
 
 if __name__ == "__main__":

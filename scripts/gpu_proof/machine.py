@@ -13,6 +13,7 @@ import torch
 
 from gpu_proof import driver
 
+GIB = 1 << 30
 Work = Callable[[], object]
 _T = TypeVar("_T")
 

@@ -4,11 +4,11 @@ import random
 from typing import Any, NamedTuple
 
 import torch
+from harness import timed
 
 import kvrack
 from gpu_proof.engine import Engine, new_prompt
 from gpu_proof.machine import Machine
-from gpu_proof.timing import seconds
 
 
 class PageSize(NamedTuple):
@@ -42,9 +42,9 @@ class Workload:
         tokens = self.prompt()
         self._machine.synchronize()
         engine.plan_save(tokens, self.saved)
-        save = seconds(engine.finish)
+        save = timed(engine.finish)[0]
         engine.plan_load(tokens, self.loaded)
-        return [save, seconds(engine.finish)]
+        return [save, timed(engine.finish)[0]]
 
     def wipe(self) -> None:
         for layer in self._layers:

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from harness import Result, timed
 
 import kvrack
 
 from .lmcache_disks import HAS_RAW_BLOCK, Disk, disks
 from .report import throughput
-from .rounds import Match, Result, Turn, expect, timed
+from .rounds import Match, Turn, expect
 from .settings import CHUNK_TOKENS, MIB
 from .system import bytes_from_disk, drop_from_page_cache, sync
 

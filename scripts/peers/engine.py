@@ -8,7 +8,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from .rounds import Match, timed, wait_for
+from harness import timed
+
+from .rounds import Match, wait_for
 from .settings import CHUNK_TOKENS
 
 CONTEXT = multiprocessing.get_context("forkserver")

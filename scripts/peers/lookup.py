@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 import torch
+from harness import timed
 from lmcache.v1.distributed.api import GroupedObjectKeys, PrefetchTaskSpec
 from lmcache.v1.multiprocess.token_hasher import TokenHasher
 
@@ -16,7 +17,7 @@ import kvrack
 
 from .lmcache_stores import Core, Embedded
 from .report import MILLISECONDS
-from .rounds import Match, Turn, expect, timed
+from .rounds import Match, Turn, expect
 from .servers import KvrackServer
 from .settings import CHUNK_TOKENS
 

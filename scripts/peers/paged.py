@@ -7,12 +7,13 @@ chunks that it has allocated before.
 import random
 
 import torch
+from harness import timed
 from lmcache.v1.multiprocess.transfer_context import base as transfer
 
 import kvrack
 
 from .report import throughput
-from .rounds import Match, Turn, expect, timed
+from .rounds import Match, Turn, expect
 from .settings import CHUNK_TOKENS, MIB
 
 LAYERS, BLOCK_TOKENS, HEADS, WIDTH = 32, 16, 8, 128

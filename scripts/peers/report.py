@@ -62,7 +62,3 @@ class Note:
 
     def __str__(self) -> str:
         return f"{self.case:10}{'FAILED' if self.failed else 'note'}: {self.text}"
-
-
-def quartiles(values: Sequence[float]) -> list[float]:
-    return statistics.quantiles(values, method="inclusive") if values[1:] else [values[0]] * 3

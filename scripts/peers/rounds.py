@@ -7,10 +7,12 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from .report import Note, Row, Unit, figure, quartiles
+from harness import compare, take_turns
+
+from .report import Note, Row, Unit, figure
 from .settings import Settings
 
 # The seconds after which a step counts as hung, and ends its case.
@@ -18,13 +20,6 @@ PATIENCE = 300
 
 # Does one round's work, checks it, and gives the cost of each part.
 Turn = Callable[[], Mapping[str, float]]
-Result = TypeVar("Result")
-
-
-def timed(work: Callable[[], Result]) -> tuple[float, Result]:
-    started = time.perf_counter()
-    result = work()
-    return time.perf_counter() - started, result
 
 
 def expect(holds: object, what: str) -> None:
@@ -64,18 +59,22 @@ class Match:
             self.tell(Note(self.case, f"{name}: {type(error).__name__}: {error}", failed=True))
 
     def play(self, turns: Mapping[str, Turn], warm_up: int = 1) -> None:
-        """Gives each a turn in every round, and reverses the order after each."""
-        self.costs = {name: {} for name in turns}
-        for number in range(-warm_up, self.rounds):
-            for name in list(self.costs)[:: -1 if number % 2 else 1]:
-                costs = None
+        """Gives each a turn in every round, until it fails."""
+        failed = set()
+
+        def attempt(name: str) -> Mapping[str, float]:
+            if name not in failed:
                 with self.attempt(name):
-                    costs = turns[name]()
-                if costs is None:
-                    del self.costs[name]
-                elif number >= 0:
-                    for part, cost in costs.items():
-                        self.costs[name].setdefault(part, []).append(cost)
+                    return turns[name]()
+            failed.add(name)
+            return {}
+
+        played = take_turns({name: partial(attempt, name) for name in turns}, self.rounds, warm_up)
+        self.costs = {
+            name: {part: [costs[part] for costs in rounds] for part in rounds[0]}
+            for name, rounds in played.items()
+            if name not in failed
+        }
 
     def ranked(self, names: Iterable[str], part: str) -> list[str]:
         """Those of them that finished, the cheapest first."""
@@ -88,9 +87,9 @@ class Match:
         if ours not in self.costs or not ranked:
             return
         mine, theirs = self.costs[ours][part], self.costs[ranked[0]][part]
-        low, ratio, high = quartiles([b / a for a, b in zip(mine, theirs, strict=True)])
+        _, _, ratio, spread = compare(mine, theirs)
         values = unit.of(mine), unit.name, ranked[0], unit.of(theirs)
-        self.tell(Row(self.case, work, *values, ratio, (low, high), len(mine)))
+        self.tell(Row(self.case, work, *values, ratio, spread, len(mine)))
 
     def list_all(self, work: str, unit: Unit, part: str, names: Iterable[str]) -> None:
         """Tells the medians of all that were tried."""

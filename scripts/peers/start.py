@@ -8,8 +8,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from harness import timed
+
 from .report import MEBIBYTES, MILLISECONDS
-from .rounds import Match, Turn, timed
+from .rounds import Match, Turn
 from .servers import KvrackServer, LmcacheServer
 from .settings import MIB
 from .system import resident_bytes

@@ -12,10 +12,9 @@ import torch
 
 import kvrack
 from gpu_proof.engine import Engine
-from gpu_proof.machine import Machine, Work
+from gpu_proof.machine import GIB, Machine, Work
 from gpu_proof.report import PartReport
 from gpu_proof.server import COMMAND, ram, serving
-from gpu_proof.timing import GIB
 from gpu_proof.workload import LARGE, SMALL, Workload
 from kvrack import _native
 

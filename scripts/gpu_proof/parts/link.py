@@ -1,11 +1,12 @@
 """What the driver offers, and how fast the link is without kvrack."""
 
 import torch
+from harness import paired
 
 import kvrack
-from gpu_proof.machine import Machine
+from gpu_proof.machine import GIB, Machine
+from gpu_proof.plain_copy import PlainCopy
 from gpu_proof.report import PartReport
-from gpu_proof.timing import GIB, PlainCopy, paired
 
 
 def run(machine: Machine, report: PartReport) -> None:
@@ -14,7 +15,7 @@ def run(machine: Machine, report: PartReport) -> None:
     report.figure("Versions", f"kvrack {kvrack.__version__}, torch {torch.__version__}")
     size = machine.size(GIB, 1 << 20)
     copy = PlainCopy(machine, size)
-    out, back = (size / GIB / pair.seconds for pair in paired(5, copy.round, copy.round))
+    out, back = (size / GIB / pair.cost for pair in paired(5, copy.round, copy.round))
     report.check(
         "A plain pinned copy arrives each way",
         torch.equal(copy.source, copy.target),

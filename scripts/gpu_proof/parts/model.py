@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from harness import Comparison, paired, timed
 
 import kvrack
 from gpu_proof.engine import BLOCK_TOKENS, Engine
-from gpu_proof.machine import Machine, machine_for
+from gpu_proof.machine import GIB, Machine, machine_for
 from gpu_proof.report import PartReport
 from gpu_proof.server import ram, serving
-from gpu_proof.timing import GIB, Pair, paired, seconds
 
 HEAD_SIZE, CHUNK_BLOCKS, DECODED_TOKENS = 64, 16, 4
 
@@ -89,7 +89,7 @@ class Llama:
 class Loaded(NamedTuple):
     zeroed_logits: str
     logits: str
-    first_token: Pair
+    first_token: Comparison
 
 
 def run(machine: Machine, report: PartReport) -> None:
@@ -112,7 +112,7 @@ def run(machine: Machine, report: PartReport) -> None:
         "Logits after a load in a new process are bit-identical", loaded.logits == own, detail
     )
     report.check("Control: logits from zeroed KV differ", loaded.zeroed_logits != own, detail)
-    hit, prefill, ratio = loaded.first_token
+    hit, prefill, ratio, _ = loaded.first_token
     report.figure(
         "First token from RAM, in transformers",
         f"{hit * 1e3:.1f} ms, against {prefill * 1e3:.1f} ms by a prefill ({ratio:.2f} times)",
@@ -134,7 +134,7 @@ def _load(is_rehearsal: bool, folder: Path, socket: str) -> Loaded:
         logits = llama.decode(llama.paged_cache())
         [first_token] = paired(
             1 if is_rehearsal else 5,
-            lambda: [seconds(llama.first_token_from_a_hit)],
-            lambda: [seconds(llama.first_token_from_a_prefill)],
+            lambda: [timed(llama.first_token_from_a_hit)[0]],
+            lambda: [timed(llama.first_token_from_a_prefill)[0]],
         )
     return Loaded(zeroed, logits, first_token)

@@ -9,11 +9,13 @@ from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from typing import Any
 
+from harness import paired
+
 import kvrack
-from gpu_proof.machine import Machine, machine_for
+from gpu_proof.machine import GIB, Machine, machine_for
+from gpu_proof.plain_copy import PlainCopy
 from gpu_proof.report import PartReport
 from gpu_proof.server import ram, serving
-from gpu_proof.timing import GIB, PlainCopy, paired
 from gpu_proof.workload import LARGE, MEDIUM, SMALL, Workload
 
 SWEEP: dict[str, dict[str, Any]] = {"the copy engine": {"kernel_threshold": 0}} | {
@@ -52,7 +54,7 @@ def _one_client(machine: Machine, report: PartReport, store: kvrack.Store, size:
             save, load = paired(rounds, functools.partial(workload.round, engine), plain.round)
             failures, wrong = failures + engine.failures, wrong + (not workload.has_loaded())
             name = f"Pages of {page.kib} KiB, by {way}"
-            saves, loads = size / GIB / save.seconds, size / GIB / load.seconds
+            saves, loads = size / GIB / save.cost, size / GIB / load.cost
             detail = (
                 f"saves {saves:.1f} GiB/s ({save.ratio:.2f} of a plain copy), "
                 f"loads {loads:.1f} GiB/s ({load.ratio:.2f})"
