@@ -21,7 +21,6 @@ fn unshown(config: &Config) -> Value {
     let listeners = config.listeners.iter().map(|listener| match &listener.source {
         Source::Type(name) => json!({"type": name, "options": listener.options}),
         Source::Library(file) => json!({"library": file, "options": listener.options}),
-        other => panic!("{other:?}"),
     });
     let pool = &config.pool;
     json!({
