@@ -12,14 +12,17 @@ use tokio::time::Instant;
 
 use crate::{
     config::Config,
+    cursor::Scans,
     format::{Head, Names},
-    listing::Scans,
-    node::Lane,
+    node::Traffic,
     probe,
-    request::{Request, parse, with_number},
+    request::{Request, found_head, parse, start_of},
     router::Router,
-    transfer::{GRACE, Window},
+    window::Window,
 };
+
+/// How long after its deadline a write may spend on removing pieces that no head names.
+pub(crate) const GRACE: Duration = Duration::from_millis(500);
 
 /// Opens tiers of `type: valkey`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -123,7 +126,7 @@ impl Valkey {
         deadline: Instant,
     ) -> Vec<Result<Value>> {
         let requests: Vec<_> = keys.iter().map(|key| request(&self.names.head(key))).collect();
-        self.router.run(Lane::Quick, &requests, deadline).await
+        self.router.run(Traffic::Quick, &requests, deadline).await
     }
 
     /// For each record that is split, the reply to a request on its pieces.
@@ -145,7 +148,7 @@ impl Valkey {
         }
         let mut results = vec![Ok(None); keys.len()];
         for (at, reply) in
-            places.into_iter().zip(self.router.run(Lane::Quick, &requests, deadline).await)
+            places.into_iter().zip(self.router.run(Traffic::Quick, &requests, deadline).await)
         {
             results[at] = reply.map(Some);
         }
@@ -205,20 +208,5 @@ impl Backend for Valkey {
     async fn close(&self) -> Result<()> {
         self.router.close();
         Ok(())
-    }
-}
-
-/// Reads a head without its piece. An absent one is empty.
-pub(crate) fn start_of(name: &str) -> Cmd {
-    let mut command = with_number("GETRANGE", name, 0);
-    command.arg(Head::MAX_LEN - 1);
-    command
-}
-
-/// The head that a transaction found, if it began with [`start_of`] and found a sound one.
-pub(crate) fn found_head(key: &Key, replies: Value) -> Option<Head> {
-    match replies.as_sequence()?.first()? {
-        Value::BulkString(start) => Some(Head::decode(key, start).ok()?.0),
-        _ => None,
     }
 }

@@ -5,37 +5,17 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use kvrack_backend::{Error, Found, Key, MAX_PAYLOAD, Read, Record, Result};
 use redis::{Cmd, Value, cmd};
-use tokio::{
-    sync::{Semaphore, SemaphorePermit},
-    time::{Instant, timeout_at},
-};
+use tokio::{sync::SemaphorePermit, time::Instant};
 
 use crate::{
-    backend::{Valkey, found_head, start_of},
-    errors,
-    format::{Head, MAX_PIECE, damaged},
-    node::Lane,
-    request::{Request, parse, set, with_number},
+    backend::{GRACE, Valkey},
+    format::{Head, damaged},
+    node::Traffic,
+    request::{Request, found_head, parse, set, start_of, with_number},
 };
 
-/// How long after its deadline a write may spend on removing pieces that no head names.
-pub(crate) const GRACE: Duration = Duration::from_millis(500);
 /// How long after its deadline the pieces of a writer that died are kept.
 const STAGING: Duration = Duration::from_secs(60);
-
-/// Bounds the payload that is in commands, or in replies. The client holds up to two copies of it.
-pub(crate) struct Window(Semaphore);
-
-impl Window {
-    pub(crate) fn new() -> Self {
-        Self(Semaphore::new(4 * MAX_PIECE))
-    }
-
-    async fn admit(&self, len: usize, deadline: Instant) -> Result<SemaphorePermit<'_>> {
-        let permit = timeout_at(deadline, self.0.acquire_many(len.min(MAX_PIECE) as u32)).await;
-        permit.ok().and_then(Result::ok).ok_or_else(errors::timed_out)
-    }
-}
 
 impl Valkey {
     pub(crate) async fn write(&self, record: Record, deadline: Instant) -> Result<()> {
@@ -60,7 +40,7 @@ impl Valkey {
         };
         if !orphans.is_empty() {
             let unlink = Request::on("UNLINK", &orphans);
-            if let Err(error) = self.router.one(Lane::Quick, unlink, deadline + GRACE).await {
+            if let Err(error) = self.router.one(Traffic::Quick, unlink, deadline + GRACE).await {
                 tracing::debug!("record {key}: unused pieces stay behind: {error}");
             }
         }
@@ -91,7 +71,7 @@ impl Valkey {
     async fn stage(&self, name: &str, piece: &[u8], deadline: Instant) -> Result<()> {
         let _permit = self.writes.admit(piece.len(), deadline).await?;
         let command = set(name, &[piece], Some((self.timeout + STAGING).as_millis() as u64))?;
-        self.router.one(Lane::Bulk, Request::one(name, command), deadline).await.map(drop)
+        self.router.one(Traffic::Bulk, Request::one(name, command), deadline).await.map(drop)
     }
 
     /// In one transaction, sets the head and gives the pieces its lifetime. Gives the head that it
@@ -109,7 +89,7 @@ impl Valkey {
         let swap = [start_of(&name), set(&name, &[&head.encode(), first], self.lifetime)?];
         let commands = swap.into_iter().chain(pieces.iter().map(|piece| self.keep(piece)));
         let replies =
-            self.router.one(Lane::Bulk, Request::transaction(&name, commands), deadline).await?;
+            self.router.one(Traffic::Bulk, Request::transaction(&name, commands), deadline).await?;
         Ok(found_head(key, replies))
     }
 
@@ -142,7 +122,7 @@ impl Valkey {
         deadline: Instant,
     ) -> Result<Option<(Vec<u8>, SemaphorePermit<'_>)>> {
         let permit = self.reads.admit(len, deadline).await?;
-        match self.router.one(Lane::Bulk, Request::on("GET", &[name]), deadline).await? {
+        match self.router.one(Traffic::Bulk, Request::on("GET", &[name]), deadline).await? {
             Value::Nil => Ok(None),
             value => Ok(Some((parse(value)?, permit))),
         }
