@@ -9,8 +9,12 @@ use std::{
 
 use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_lock::Mutex;
-use kvrack_manager::{Wait, service};
-use tokio::{runtime::Handle, sync::oneshot, task::AbortHandle};
+use kvrack_manager::{Chain, Wait, service};
+use tokio::{
+    runtime::Handle,
+    sync::{oneshot, watch},
+    task::AbortHandle,
+};
 
 use super::{
     Plan, Report, SharedMemory,
@@ -23,6 +27,11 @@ use crate::{Connector, PagedMemory, PinnedPool};
 const DEADLINE: Duration = Duration::from_secs(60);
 /// How long jobs that were cut short get to end. On a sound device they need milliseconds.
 const STOP_TIME: Duration = Duration::from_secs(5);
+/// How long the saves of one step may wait for room in the tiers.
+const ROOM_TIMEOUT: Duration = Duration::from_secs(10);
+/// A save stops waiting for room when those of later steps hold more than one in this many of the
+/// engine's blocks.
+const BACKLOG_DIVISOR: usize = 8;
 
 /// A job that has ended on this rank.
 #[derive(Debug)]
@@ -50,6 +59,8 @@ pub struct Worker {
     running: HashMap<u64, AbortHandle>,
     /// Closes when the latest save ends. Saves go in order, so a chunk follows its predecessor.
     last_save: Option<oneshot::Receiver<()>>,
+    /// Counts the blocks of all saves that have started. A save watches it for the backlog behind it.
+    saved_blocks: watch::Sender<usize>,
     sender: mpsc::Sender<Finished>,
     finished: mpsc::Receiver<Finished>,
 }
@@ -76,6 +87,7 @@ impl Worker {
             waiting,
             running,
             last_save,
+            saved_blocks: watch::Sender::new(0),
             sender,
             finished,
         }
@@ -112,28 +124,52 @@ impl Worker {
 
     /// The step's forward pass has written its KV, or is queued on the stream that the worker
     /// [follows](Self::follow). So its saves start.
+    ///
+    /// They wait for room in the tiers, but not for so long that the engine runs out of blocks: after
+    /// 10 seconds, or once the saves of later steps hold more than an eighth of all blocks, they drop
+    /// what has no room.
     pub fn computed(&mut self) {
+        if self.waiting.is_empty() {
+            return;
+        }
+        let runs = self.waiting.iter().flat_map(|job| &job.runs);
+        self.saved_blocks.send_modify(|all| *all += runs.map(|run| run.ids.len()).sum::<usize>());
+        let limit = *self.saved_blocks.borrow() + self.max_backlog();
         for Job { id, chain, runs, .. } in mem::take(&mut self.waiting) {
             let reporter = self.reporter(id, None);
             let (connector, shares) = (self.connector.clone(), self.shares(runs, &reporter));
             let (turn, ended) = oneshot::channel::<()>();
             let before = self.last_save.replace(ended);
+            let mut saved_blocks = self.saved_blocks.subscribe();
             self.spawn(reporter, async move {
                 let _turn = turn;
+                let timeout = tokio::time::sleep(ROOM_TIMEOUT);
                 if let Some(before) = before {
                     let _ = before.await;
                 }
-                save(connector, &chain, shares?).await
+                let (chain, shares) = (service::decode(&chain)?, shares?);
+                tokio::select! {
+                    biased;
+                    _ = saved_blocks.wait_for(|blocks| *blocks > limit) => {}
+                    () = timeout => {}
+                    outcome = save(&connector, &chain, &shares, Wait::ForRoom) => return outcome,
+                }
+                // This passes over the chunks that are stored by now.
+                save(&connector, &chain, &shares, Wait::Never).await
             });
         }
     }
 
-    /// The jobs that have ended. If some are running and none has, it waits up to `patience`.
-    pub fn poll(&mut self, patience: Duration) -> Vec<Finished> {
+    fn max_backlog(&self) -> usize {
+        self.groups.first().map_or(0, |group| group.layout().blocks() / BACKLOG_DIVISOR)
+    }
+
+    /// The jobs that have ended. If some are running and none has, it waits up to `timeout`.
+    pub fn poll(&mut self, timeout: Duration) -> Vec<Finished> {
         if self.running.is_empty() {
             return Vec::new();
         }
-        let first = self.finished.recv_timeout(patience).ok();
+        let first = self.finished.recv_timeout(timeout).ok();
         let finished: Vec<_> = first.into_iter().chain(self.finished.try_iter()).collect();
         for ended in &finished {
             self.running.remove(&ended.report.job);
@@ -141,17 +177,19 @@ impl Worker {
         finished
     }
 
-    /// Gives the running jobs up to `patience`, and cuts short those that are left. When it
+    /// Gives the running jobs up to `timeout`, and cuts short those that are left. When it
     /// succeeds, nothing touches the engine's memory, and the next [`poll`](Self::poll) has them all.
     ///
     /// Saves that still wait for their forward pass fail. It is an error if a device has started a
     /// copy and does not end it. That job is reported once it does.
-    pub fn settle(&mut self, patience: Duration) -> Result<()> {
+    pub fn settle(&mut self, timeout: Duration) -> Result<()> {
         for job in mem::take(&mut self.waiting) {
             self.spawn(self.reporter(job.id, None), async { Ok(false) });
         }
+        // No save waits for room any longer, as if a full backlog had come behind the last.
+        self.saved_blocks.send_modify(|blocks| *blocks += self.max_backlog() + 1);
         let mut ended = Vec::new();
-        self.collect_all(&mut ended, patience);
+        self.collect_all(&mut ended, timeout);
         self.running.values().for_each(AbortHandle::abort);
         self.collect_all(&mut ended, STOP_TIME);
         let left = self.running.len() - ended.len();
@@ -266,13 +304,12 @@ async fn load(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<
     Ok(true)
 }
 
-async fn save(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<bool> {
-    let chain = service::decode(chain)?;
-    for Share { run, part, pages } in shares {
-        let (part, memory) = (chain.part(run.group, part)?, &pages);
+async fn save(connector: &Connector, chain: &Chain, shares: &[Share], wait: Wait) -> Result<bool> {
+    for Share { run, part, pages: memory } in shares {
+        let part = chain.part(run.group, *part)?;
         let chunks = run.chunks(memory.layout().chunk_blocks());
         let all = chunks.len();
-        if connector.store(&part, chunks, memory, &run.ids, Wait::Never).await? < all {
+        if connector.store(&part, chunks, memory, &run.ids, wait).await? < all {
             return Ok(false);
         }
     }
