@@ -6,8 +6,14 @@ use std::{
     process::Stdio,
 };
 
-use kvrack::{Config, Namespace, Wait};
+use kvrack::{Config, Namespace};
+use kvrack_connector::{
+    Connector, Layout,
+    engine::{BlockingWorker, Geometry, Group, Kind, Prompt, Ranks, Scheduler},
+};
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+use tokio::runtime::Handle;
 
 use crate::sandbox::{Run, Sandbox, request};
 
@@ -29,6 +35,55 @@ fn only_a_shared_prefix_hits_and_the_next_process_hits_everything() {
 fn a_prompt_larger_than_the_engines_memory_and_the_cpu_tier_streams_through() {
     let trace = request(0..2500).repeat(2);
     assert_eq!(Sandbox::new().replay(trace).ok().counts(), [2, 5000, 2500, 0]);
+}
+
+#[test]
+fn ranks_and_steps_change_no_hit_and_the_engines_own_hits_are_counted_apart() {
+    let trace = [request([1, 2, 3]), request([1, 2, 3, 4]), request([9]), request([1, 2, 3, 4])];
+    for (options, hits, engine_hits) in [
+        ("--ranks 4", 7, 0),
+        ("--step-tokens 700", 7, 0),
+        ("--engine-cache 2", 4, 3),
+        ("--engine-cache 5 --ranks 2 --step-tokens 1", 0, 7),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.write("trace", trace.concat());
+        let run = sandbox.run(&format!("replay trace -c kv.yaml --json {options}")).ok();
+        assert_eq!(run.counts(), [4, 12, hits, 0], "{options}");
+        assert_eq!(run.json()["engine_hit_chunks"], engine_hits, "{options}");
+    }
+}
+
+#[test]
+fn the_next_turn_hits_the_chunks_of_a_reply_that_were_generated_by_then() {
+    // The reply's chunks are full after 12 and 524 tokens, so at 360 and 15,720 ms.
+    for (at, hits) in [(359, 1), (360, 2), (15_719, 2), (15_720, 3)] {
+        let first = json!({
+            "timestamp": 0, "input_length": 1012, "output_length": 600, "hash_ids": [1, 2]
+        });
+        let next = json!({"timestamp": at, "input_length": 2048, "hash_ids": [1, 5, 6, 7]});
+        let sandbox = Sandbox::new();
+        sandbox.write("trace", format!("{first}\n{next}"));
+        let run = sandbox.run("replay trace -c kv.yaml --json --generate --ranks 2").ok();
+        assert_eq!(run.counts(), [2, 5, hits, 0], "{at}");
+        assert_eq!(run.json()["generated_chunks"], 2);
+    }
+}
+
+#[test]
+fn a_replay_behind_an_engine_has_the_same_hits_every_time() {
+    let sandbox = Sandbox::new();
+    sandbox.write("kv.yaml", "tiers: [{type: cpu, capacity: 8MiB}]");
+    let args = "replay -c kv.yaml --json --requests 300 --ranks 4 --engine-cache 40 --generate";
+    let [first, second] = [(); 2].map(|()| sandbox.run(args).ok().counts());
+    assert!(first == second && first[2] > 0, "{first:?} {second:?}");
+}
+
+#[test]
+fn ranks_that_cannot_share_a_chunk_are_status_2() {
+    for ranks in [0, 3, 2048] {
+        Sandbox::new().run(&format!("replay -c kv.yaml --ranks {ranks}")).ends(2, &["ranks"]);
+    }
 }
 
 #[test]
@@ -68,16 +123,23 @@ fn small_tiers_evict_and_a_faulty_one_only_costs_hits() {
     assert!(mock["evicted_chunks"] != 0 && mock["damaged_chunks"] != 0, "{report}");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn wrong_bytes_under_a_right_key_fail_the_run() {
     let sandbox = Sandbox::new();
     let state = [("KVRACK_STATE_DIR", sandbox.path(".local/state/kvrack"))];
     let config = Config::load_with(Some(&sandbox.path("kv.yaml")), state).unwrap();
     let manager = kvrack::builder(config).open().await.unwrap();
-    let namespace = Namespace::builder("kvrack-replay").revision("1").layout("L2 B1 C2048");
-    let namespace = namespace.chunk_tokens(512).build().unwrap();
-    let chain = namespace.chain_of_hashes([7u64.to_le_bytes()]).unwrap();
-    manager.put(&chain, &[[0; 4096]], Wait::ForRoom).await.unwrap();
+    let layout = Layout::packed("LBC", &[2, 2, 2048], 1).unwrap();
+    let namespace = Namespace::builder("kvrack-replay").revision("2").layout(layout.name());
+    let geometry = Geometry::new(&[Group::new(Kind::Full, 512)], Ranks::new(1, 1), Some(512));
+    let mut scheduler =
+        Scheduler::new(manager.clone(), Handle::current(), namespace, geometry.unwrap()).unwrap();
+    let tokens = (0..512).map(|at| if at == 1 { 7 } else { 0 }).collect();
+    scheduler.arrive("r", Some(Prompt::new(tokens))).unwrap();
+    scheduler.save("r", 512, &[vec![1]]).unwrap();
+    let connector = Connector::new(manager.clone(), 1).unwrap();
+    let mut zeroed = BlockingWorker::new(connector, Handle::current(), 0, layout).unwrap();
+    assert!(zeroed.run(scheduler.take_plan())[0].report.complete);
     manager.close().await.unwrap();
 
     let run = sandbox.replay(request([7, 8])).ends(1, &["wrong bytes: 1"]);

@@ -1,6 +1,6 @@
 //! The jobs that some rank has yet to report, and what is held for them.
 
-use std::{collections::BTreeMap, mem};
+use std::{collections::BTreeMap, mem, sync::Arc};
 
 use kvrack_manager::{Chain, Lease, service};
 
@@ -22,7 +22,7 @@ pub struct Pins {
 pub(super) enum Work {
     Load {
         /// Keeps the chunks until every rank has claimed and loaded its part.
-        _lease: Option<Lease>,
+        _lease: Option<Arc<Lease>>,
         tokens: usize,
         supplies: Vec<Supply>,
     },

@@ -69,11 +69,11 @@ impl Lookups {
             let patience = self.step.patience(lookup.started, Instant::now());
             lookup.lease = match answer.recv_timeout(patience) {
                 Err(RecvTimeoutError::Timeout) => return None,
-                ended => ended.ok(),
+                ended => ended.ok().map(Arc::new),
             };
             lookup.answer = None;
         }
-        Some(lookup.lease.as_ref().map_or(0, Lease::chunks))
+        Some(lookup.lease.as_deref().map_or(0, Lease::chunks))
     }
 
     pub(super) fn end_step(&mut self) {
@@ -85,7 +85,7 @@ pub(super) struct Lookup {
     started: Instant,
     /// `None` once it has ended.
     answer: Option<mpsc::Receiver<Lease>>,
-    lease: Option<Lease>,
+    lease: Option<Arc<Lease>>,
     _counted: Arc<()>,
 }
 
@@ -95,8 +95,8 @@ impl Lookup {
         self.started.elapsed() > FRESH
     }
 
-    pub(super) fn into_lease(self) -> Option<Lease> {
-        self.lease.or_else(|| self.answer?.try_recv().ok())
+    pub(super) fn lease(&self) -> Option<Arc<Lease>> {
+        self.lease.clone().or_else(|| self.answer.as_ref()?.try_recv().ok().map(Arc::new))
     }
 }
 

@@ -11,6 +11,7 @@
 //! - The engine reuses no block that [`Scheduler::take_pins`] holds. So a save goes on through a
 //!   preemption or an abort, and no step waits for it.
 
+mod blocking;
 mod geometry;
 mod group;
 mod ledger;
@@ -23,6 +24,8 @@ mod shared;
 mod views;
 mod worker;
 
+#[doc(hidden)]
+pub use blocking::BlockingWorker;
 pub use geometry::{Boundary, Geometry};
 pub use group::{Group, Kind, NULL_BLOCK};
 pub use ledger::Pins;

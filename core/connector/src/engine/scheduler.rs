@@ -108,6 +108,8 @@ impl Scheduler {
     /// The engine has given a request blocks, and wants `tokens` of the match loaded into them.
     /// `tables` has its block table for each group, and is read only if `tokens` is not 0.
     /// It says which tiers will supply them.
+    ///
+    /// If `tokens` is only the first chunks of the match, the rest stays leased for another call.
     pub fn allocated(
         &mut self,
         id: &str,
@@ -120,8 +122,9 @@ impl Scheduler {
                 _ => Err(Error::input(format!("request {id} has no match to load"))),
             };
         };
-        let lease = request.lookup.take().and_then(Lookup::into_lease);
-        if let Some(hit) = lease.as_ref().map(Lease::chunks) {
+        let lookup = request.lookup.take();
+        let lease = lookup.as_ref().and_then(Lookup::lease);
+        if let Some(hit) = lease.as_deref().map(Lease::chunks) {
             (request.stored, request.offered) = (hit, hit);
         }
         if tokens == 0 {
@@ -130,6 +133,7 @@ impl Scheduler {
         let each = self.geometry.chunk_tokens();
         let wanted = request.computed..request.computed.saturating_add(tokens);
         let chain = request.sequence.chain(wanted.end.div_ceil(each))?;
+        request.lookup = lookup.filter(|_| chain.len() < request.stored);
         let supplies = lease.as_ref().map_or_else(Vec::new, |it| supplies(it, &wanted, each));
         let runs = self.geometry.to_load(wanted, tables)?;
         let work = Work::Load { _lease: lease, tokens, supplies: supplies.clone() };
@@ -217,7 +221,8 @@ impl Scheduler {
                 return supplies;
             }
             (Work::Load { .. }, false) => {
-                (request.load, request.stored, request.offered) = (false, 0, 0)
+                (request.load, request.stored, request.offered) = (false, 0, 0);
+                request.lookup = None;
             }
             (Work::Save { retry_from: Some(chunk), .. }, false) => {
                 request.stored = request.stored.min(chunk)

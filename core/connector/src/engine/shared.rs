@@ -37,6 +37,19 @@ impl SharedMemory {
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
         let (layout, addresses) = describe(layers, blocks, chunk_blocks)?;
+        // SAFETY: the layout reaches just the bytes of the views.
+        unsafe { Self::with_layout(layout, addresses, device, owner) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new), for all that `layout` reaches from `addresses`.
+    pub(super) unsafe fn with_layout(
+        layout: Layout,
+        addresses: Vec<usize>,
+        device: Option<u32>,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
         let memory = Self { layout, addresses, device, _owner: Box::new(owner) };
         // SAFETY: it is dropped at once.
         unsafe { memory.bound() }?;

@@ -3,16 +3,16 @@
 use std::{collections::HashMap, ops::Range, time::Duration};
 
 use kvrack_backend::{Error, Key, Result};
-use kvrack_manager::service::chain_after;
+use kvrack_manager::{Namespace, service::chain_after};
 
-use crate::cli::{output::count, progress::Progress, replay, trace::Request};
+use crate::cli::{output::count, progress::Progress, trace::Request};
 
 /// Numbers and places are of 32 bits, and the last value is left to mean none.
 const MAX_CHUNKS: usize = u32::MAX as usize - 1;
 
 #[derive(Default)]
 pub(crate) struct Workload {
-    /// The key of each distinct chunk, by its number. They are those of a default `replay`.
+    /// The key of each distinct chunk, by its number.
     pub(crate) keys: Vec<Key>,
     /// The numbers of all requests' chunks, end to end.
     pub(crate) chunks: Vec<u32>,
@@ -22,11 +22,11 @@ pub(crate) struct Workload {
 
 impl Workload {
     pub(crate) fn read(requests: impl Iterator<Item = Result<Request>>) -> Result<Self> {
-        let namespace = replay::default_namespace()?;
+        let namespace = Namespace::builder("kvrack-plan").build()?;
         let (mut workload, mut progress) = (Self::default(), Progress::new("reading"));
         let mut numbers = HashMap::new();
         for request in requests {
-            let Request { at, ids, read } = request?;
+            let Request { at, ids, read, .. } = request?;
             let Self { keys, chunks, requests } = &mut workload;
             let (start, mut parent) = (chunks.len(), None);
             if start + ids.len() > MAX_CHUNKS {

@@ -3,14 +3,20 @@
 mod engine;
 mod pages;
 mod payload;
+mod prefix_cache;
+mod replies;
 mod report;
 mod since;
 
-use std::{path::PathBuf, thread, time::Instant};
+use std::{
+    path::PathBuf,
+    thread,
+    time::{Duration, Instant},
+};
 
 use engine::Engine;
 use kvrack_backend::{Error, MAX_PAYLOAD, Result, parse_size};
-use kvrack_manager::{Manager, ManualClock, Namespace, Status};
+use kvrack_manager::{Manager, ManualClock, Status};
 use report::Report;
 use tokio::sync::mpsc;
 
@@ -23,7 +29,6 @@ use super::{
     trace::{Request, Requests, Source},
 };
 
-const CHUNK_BYTES: &str = "64KiB";
 const READ_AHEAD: usize = 64;
 
 #[derive(clap::Args)]
@@ -36,9 +41,17 @@ pub(super) struct Args {
     #[arg(long, short, value_name = "PATH", conflicts_with = "config")]
     socket: Option<PathBuf>,
     /// The size of a chunk, in bytes or with a unit
-    #[arg(long, value_name = "SIZE", default_value = CHUNK_BYTES, value_parser = chunk_bytes)]
+    #[arg(long, value_name = "SIZE", default_value = "64KiB", value_parser = chunk_bytes)]
     chunk_bytes: usize,
+    #[command(flatten)]
+    engine: engine::Options,
+    /// Also save the chunks of each reply, as they are generated
+    #[arg(long)]
+    generate: bool,
 }
+
+/// A request, and the ids of the chunks that it generates.
+type Turn = (Request, Vec<u64>);
 
 fn chunk_bytes(text: &str) -> Result<usize> {
     let bytes = text.trim().parse().or_else(|_| parse_size(text))?;
@@ -46,20 +59,15 @@ fn chunk_bytes(text: &str) -> Result<usize> {
     bytes.ok_or_else(|| Error::input("write a size from 1 byte to the limit of 1 GiB"))
 }
 
-/// Where the keys of a replay with chunks of the default size come from.
-pub(super) fn default_namespace() -> Result<Namespace> {
-    engine::namespace(chunk_bytes(CHUNK_BYTES)?)
-}
-
 pub(super) async fn run(args: Args, json: bool) -> Result<()> {
-    let (limit, requests) = (args.source.limit(), read_ahead(args.source.open("replay")?)?);
+    let turns = read_ahead(args.source.open("replay")?, args.generate)?;
     let clock = ManualClock::default();
     let (manager, before) = open(&args, &clock).await?;
-    let mut engine = Engine::new(manager.clone(), clock, args.chunk_bytes).await?;
+    let mut engine = Engine::new(manager.clone(), clock, args.chunk_bytes, &args.engine).await?;
     let mut interrupt = Interrupt::listen()?;
 
     let started = Instant::now();
-    let replayed = replay(&mut engine, requests, limit, &mut interrupt).await;
+    let replayed = replay(&mut engine, turns, args.source.limit(), &mut interrupt).await;
     // However the replay ended, what it stored is kept.
     let flushing = Progress::new("flushing");
     let flushed = manager.flush().await;
@@ -68,7 +76,7 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
     let closed = manager.close().await;
     drop(flushing);
 
-    let tally = engine.tally();
+    let tally = engine.tally;
     if replayed.is_ok() && status.looked_up_chunks > tally.chunks {
         output::note("note: what was stored, and the tiers' counts, include other clients' work");
     }
@@ -81,6 +89,7 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
             stored_chunks: status.stored_chunks,
             dropped_chunks: status.dropped_chunks,
             chunk_bytes: args.chunk_bytes as u64,
+            ranks: args.engine.ranks as u64,
             seconds,
             tiers: status.tiers,
         };
@@ -109,32 +118,49 @@ async fn open(args: &Args, clock: &ManualClock) -> Result<(Manager, Status)> {
 
 async fn replay(
     engine: &mut Engine,
-    mut requests: mpsc::Receiver<Result<Request>>,
+    mut turns: mpsc::Receiver<Result<Turn>>,
     limit: Option<usize>,
     interrupt: &mut Interrupt,
 ) -> Result<()> {
     let mut progress = Progress::new("replaying");
     // A request that has begun is finished, so that the counts stay whole.
-    while let Some(request) = interrupt.unless(async { requests.recv().await.transpose() }).await? {
-        engine.serve(&request).await?;
-        let tally = engine.tally();
+    while let Some((request, reply)) =
+        interrupt.unless(async { turns.recv().await.transpose() }).await?
+    {
+        engine.decode_until(request.at)?;
+        engine.prefill(&request, reply)?;
+        let tally = engine.tally;
         let of_limit = limit.map(|limit| tally.requests as f64 / limit as f64);
         let done = [of_limit, request.read].into_iter().flatten().reduce(f64::max);
         progress.update(done, || tally.to_string());
     }
-    if engine.tally().requests == 0 {
+    if engine.tally.requests == 0 {
         output::note("warning: there was no request to replay");
     }
-    Ok(())
+    engine.decode_until(Duration::MAX)
 }
 
 /// Reads on a thread of its own, since a silent pipe must not keep Ctrl-C waiting.
-fn read_ahead(requests: Requests) -> Result<mpsc::Receiver<Result<Request>>> {
+///
+/// A reply is known only from later turns, so with `generate` it reads the whole trace first.
+fn read_ahead(mut requests: Requests, generate: bool) -> Result<mpsc::Receiver<Result<Turn>>> {
     let (sender, receiver) = mpsc::channel(READ_AHEAD);
     thread::Builder::new().name("kvrack-trace".to_owned()).spawn(move || {
+        let mut replies = Vec::new().into_iter();
+        if generate {
+            let mut all = Vec::new();
+            while all.last().is_none_or(Result::is_ok)
+                && let Some(request) = requests.next()
+            {
+                all.push(request);
+            }
+            replies = replies::replies(all.iter().flatten()).into_iter();
+            requests = Box::new(all.into_iter());
+        }
         for request in requests {
             let is_last = request.is_err();
-            if sender.blocking_send(request).is_err() || is_last {
+            let turn = request.map(|request| (request, replies.next().unwrap_or_default()));
+            if sender.blocking_send(turn).is_err() || is_last {
                 break;
             }
         }

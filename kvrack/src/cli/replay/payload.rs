@@ -1,19 +1,19 @@
-//! The bytes that belong under a key.
+//! The bytes that belong to a chunk.
 //!
-//! Four counters start at the key's four words and each advance by a step of its own, so a block
+//! Four counters start at the four words of the chunk's name and each advance by a step of its own, so a block
 //! from another chunk or another offset is wrong. Additions alone keep up with memory.
 //! Stores outlive the process: a change here needs a new revision in the namespace.
 
 use kvrack_backend::Key;
 
-const LANES: usize = 4;
+const COUNTERS: usize = 4;
 const WORD: usize = size_of::<u64>();
-const BLOCK: usize = LANES * WORD;
+const BLOCK: usize = COUNTERS * WORD;
 
 /// One chunk's bytes, taken from start to end in pieces.
 pub(super) struct Payload {
-    words: [u64; LANES],
-    steps: [u64; LANES],
+    words: [u64; COUNTERS],
+    steps: [u64; COUNTERS],
 }
 
 impl Payload {
@@ -35,29 +35,30 @@ impl Payload {
     pub(super) fn matches(&mut self, piece: &[u8]) -> bool {
         let (blocks, tail) = piece.as_chunks::<BLOCK>();
         // With no early exit, the loop is vectorised.
-        let mut differences = [0; LANES];
+        let mut differences = [0; COUNTERS];
         for block in blocks {
             let (found, expected) = (words_of(block), self.advance());
-            for lane in 0..LANES {
-                differences[lane] |= found[lane] ^ expected[lane];
+            for counter in 0..COUNTERS {
+                differences[counter] |= found[counter] ^ expected[counter];
             }
         }
-        bytes_of(self.advance()).starts_with(tail) && differences == [0; LANES]
+        bytes_of(self.advance()).starts_with(tail) && differences == [0; COUNTERS]
     }
 
-    fn advance(&mut self) -> [u64; LANES] {
+    fn advance(&mut self) -> [u64; COUNTERS] {
         let words = self.words;
-        self.words = std::array::from_fn(|lane| words[lane].wrapping_add(self.steps[lane]));
+        self.words =
+            std::array::from_fn(|counter| words[counter].wrapping_add(self.steps[counter]));
         words
     }
 }
 
-fn words_of(block: &[u8; BLOCK]) -> [u64; LANES] {
+fn words_of(block: &[u8; BLOCK]) -> [u64; COUNTERS] {
     let words = block.as_chunks::<WORD>().0;
-    std::array::from_fn(|lane| u64::from_le_bytes(words[lane]))
+    std::array::from_fn(|counter| u64::from_le_bytes(words[counter]))
 }
 
-fn bytes_of(words: [u64; LANES]) -> [u8; BLOCK] {
+fn bytes_of(words: [u64; COUNTERS]) -> [u8; BLOCK] {
     let mut block = [0; BLOCK];
     block.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
     block

@@ -17,6 +17,8 @@ pub(super) struct Tally {
     pub(super) requests: u64,
     pub(super) chunks: u64,
     pub(super) hit_chunks: u64,
+    pub(super) engine_hit_chunks: u64,
+    pub(super) generated_chunks: u64,
     pub(super) wrong_chunks: u64,
 }
 
@@ -32,6 +34,7 @@ pub(super) struct Report {
     pub(super) stored_chunks: u64,
     pub(super) dropped_chunks: u64,
     pub(super) chunk_bytes: u64,
+    pub(super) ranks: u64,
     pub(super) seconds: f64,
     pub(super) tiers: Vec<TierStatus>,
 }
@@ -56,14 +59,20 @@ impl fmt::Display for Tally {
 impl Report {
     fn summary(&self) -> Table {
         let Self { tally, chunk_bytes, seconds, .. } = *self;
-        let moved = (tally.hit_chunks + self.stored_chunks).saturating_mul(chunk_bytes);
+        let moved =
+            (tally.hit_chunks + self.stored_chunks / self.ranks).saturating_mul(chunk_bytes);
         let rate = show_size((moved as f64 / seconds) as u64);
-        let hits =
-            format!("{} ({})", count(tally.hit_chunks), percent(tally.hit_chunks, tally.chunks));
+        let share = |chunks| format!("{} ({})", count(chunks), percent(chunks, tally.chunks));
 
         let mut table = Table::new(&["requests", &count(tally.requests)], &[]);
         table.row(["chunks", &format!("{} of {}", count(tally.chunks), show_size(chunk_bytes))]);
-        table.row(["hits", &hits]);
+        table.row(["hits", &share(tally.hit_chunks)]);
+        if tally.engine_hit_chunks > 0 {
+            table.row(["engine hits", &share(tally.engine_hit_chunks)]);
+        }
+        if tally.generated_chunks > 0 {
+            table.row(["generated", &count(tally.generated_chunks)]);
+        }
         table.row(["stored", &count(self.stored_chunks)]);
         if self.dropped_chunks > 0 {
             table.row(["dropped", &count(self.dropped_chunks)]);
@@ -81,7 +90,7 @@ impl Report {
                 tier.name.clone(),
                 tier.backend.clone(),
                 count(tier.hit_chunks),
-                percent(tier.hit_chunks, self.looked_up_chunks),
+                percent(tier.hit_chunks, self.looked_up_chunks * self.ranks),
                 show_size(tier.hit_bytes),
                 show_size(tier.written_bytes),
                 count(tier.evicted_chunks),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
 
-use super::Request;
+use super::{CHUNK_TOKENS, Request};
 
 const ASSISTANTS: u64 = 8;
 const CONTEXT_CHUNKS: usize = 256;
@@ -60,7 +60,8 @@ impl Iterator for Chat {
             let due_ms = now_ms + self.pause_ms(MEAN_MS_BETWEEN_TURNS);
             self.open.insert((due_ms, *ids.last()?), ids.clone());
         }
-        Some(Request { at: Duration::from_millis(now_ms), ids, read: None })
+        let at = Duration::from_millis(now_ms);
+        Some(Request { at, ids, partial_tokens: 0, output_tokens: CHUNK_TOKENS, read: None })
     }
 }
 

@@ -8,23 +8,25 @@ use serde::{
     de::{self, Unexpected, Visitor},
 };
 
-use super::CHUNK_TOKENS;
+use super::{CHUNK_TOKENS, Request};
 
 const MAX_TOKENS: u64 = 16 << 20;
 const FORM: &str =
     r#"write one request a line, like {"timestamp": 0, "input_length": 1024, "hash_ids": [7, 8]}"#;
 
-/// Other keys, such as `output_length`, say nothing about what is cached.
+/// Other keys say nothing about what is cached.
 #[derive(Deserialize)]
 struct Written {
     timestamp: Number,
     input_length: Number,
+    /// Anything but a count of tokens is taken as 0, since few commands use it.
+    #[serde(default)]
+    output_length: serde_json::Value,
     hash_ids: Vec<Number>,
 }
 
 pub(super) struct Line {
-    pub(super) at: Duration,
-    pub(super) ids: Vec<u64>,
+    pub(super) request: Request,
     /// There are more ids than the tokens explain, as in a trace of smaller blocks.
     pub(super) has_spare_ids: bool,
 }
@@ -55,7 +57,11 @@ pub(super) fn parse(text: &[u8]) -> Result<Line> {
     let ids = ids.iter().map(|id| id.whole().map(|id| id as u64)).collect::<Option<_>>();
     let ids =
         ids.ok_or_else(|| Error::input("hash_ids: write whole numbers of at most 64 bits"))?;
-    Ok(Line { at, ids, has_spare_ids: given > chunks + 1 })
+    let output = Number::deserialize(written.output_length).map_or(0, |it| it.as_f64() as u64);
+    let output_tokens = output.min(MAX_TOKENS - tokens) as usize;
+    let partial_tokens = tokens as usize % CHUNK_TOKENS;
+    let request = Request { at, ids, partial_tokens, output_tokens, read: None };
+    Ok(Line { request, has_spare_ids: given > chunks + 1 })
 }
 
 fn syntax(error: &serde_json::Error, text: &[u8]) -> Error {

@@ -20,6 +20,10 @@ pub(crate) struct Request {
     pub(super) at: Duration,
     /// An id for each full chunk. A chunk's identity is its id with all those before it.
     pub(super) ids: Vec<u64>,
+    /// The tokens of the prompt after its last full chunk.
+    pub(super) partial_tokens: usize,
+    /// The length of the reply.
+    pub(super) output_tokens: usize,
     /// The share of the trace that has been read, if its size is known.
     pub(super) read: Option<f64>,
 }

@@ -111,7 +111,7 @@ impl Reader {
                 ));
             }
             let read = self.size.map(|size| self.offset as f64 / size as f64);
-            return Ok(Some(Request { at: line.at, ids: line.ids, read }));
+            return Ok(Some(Request { read, ..line.request }));
         }
         Ok(None)
     }
