@@ -202,6 +202,20 @@ pub fn with_tail(chain: &Chain, chunks: usize, tail: &[u32]) -> Chain {
     Chain { keys: keys.iter().copied().chain(last).collect(), ..chain.clone() }
 }
 
+/// One step of [`Namespace::chain_of_hashes`]: the key for `block_hash`, after the key `before`.
+pub fn key_of_hash(namespace: &Namespace, before: Option<Key>, block_hash: &[u8; 32]) -> Key {
+    Key::new(hash(Domain::BlockHash, &[before.unwrap_or(namespace.root).as_bytes(), block_hash]))
+}
+
+/// The chain of `keys`, which are known already. They are those of a prompt from chunk `first` on.
+///
+/// Unless `first` is 0, the first key only names the parent of the second. Do not store it, since
+/// the chain does not have its parent.
+pub fn chain_of_keys(namespace: &Namespace, first: usize, keys: &[Key]) -> Result<Chain> {
+    check_prompt(first.saturating_add(keys.len()).saturating_mul(namespace.chunk_tokens))?;
+    Ok(Chain::new(namespace, keys.into(), true))
+}
+
 /// What [`Namespace::chain_of_hashes`] gives for the rest of a prompt, after the key `before`.
 pub fn chain_after(namespace: &Namespace, before: Option<Key>, ids: &[u64]) -> Result<Chain> {
     let namespace = Namespace { root: before.unwrap_or(namespace.root), ..namespace.clone() };

@@ -9,7 +9,7 @@ mod namespace;
 mod shared;
 mod wire;
 
-pub use chain::{Chain, Shard, chain_after, offset, with_tail};
+pub use chain::{Chain, Shard, chain_after, chain_of_keys, key_of_hash, offset, with_tail};
 pub use chunk::{Chunk, Staging};
 pub use hash::{Owner, Target, key_after};
 pub use header::{Meta, Stamp, stored_checksum};

@@ -1,12 +1,14 @@
 //! The jobs that some rank has yet to report, and what is held for them.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
+use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
 
-use kvrack_manager::{Chain, Lease, service};
+use kvrack_backend::Result;
+use kvrack_manager::{Lease, service};
 
 use super::{
     Supply,
     plan::{Job, Plan, Report, Run},
+    prompt::Sequence,
 };
 
 /// Changes to the reference counts of the engine's blocks. Apply `hold` first.
@@ -33,12 +35,6 @@ pub(super) enum Work {
     },
 }
 
-impl Work {
-    pub(super) fn save(runs: &[Run], retry_from: Option<usize>) -> Self {
-        Self::Save { retry_from, blocks: runs.iter().flat_map(|run| &run.ids).copied().collect() }
-    }
-}
-
 pub(super) struct Entry {
     pub(super) request: String,
     pub(super) work: Work,
@@ -57,10 +53,19 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub(super) fn add(&mut self, request: &str, chain: &Chain, runs: Vec<Run>, work: Work) {
+    /// Adds a job to the next plan. `chunks` are the keys of `sequence` that the workers get.
+    pub(super) fn add(
+        &mut self,
+        request: &str,
+        sequence: &Sequence,
+        chunks: Range<usize>,
+        runs: Vec<Run>,
+        work: Work,
+    ) -> Result<()> {
+        let (first_chunk, chain) = (chunks.start, service::encode(&sequence.chain(chunks)?));
         self.last_job += 1;
         let (id, request) = (self.last_job, request.to_owned());
-        let job = Job { id, request: request.clone(), chain: service::encode(chain), runs };
+        let job = Job { id, request: request.clone(), chain, first_chunk, runs };
         match &work {
             Work::Load { .. } => self.plan.loads.push(job),
             Work::Save { blocks, .. } => {
@@ -69,6 +74,24 @@ impl Ledger {
             }
         }
         self.entries.insert(id, Entry { request, work, complete: true, reports: 0 });
+        Ok(())
+    }
+
+    /// Adds a save of `chunks`, unless `runs` is empty. Its chain starts with their parent.
+    pub(super) fn add_save(
+        &mut self,
+        request: &str,
+        sequence: &Sequence,
+        chunks: Range<usize>,
+        runs: Vec<Run>,
+        retry_from: Option<usize>,
+    ) -> Result<()> {
+        if runs.is_empty() {
+            return Ok(());
+        }
+        let blocks = runs.iter().flat_map(|run| &run.ids).copied().collect();
+        let with_parent = chunks.start.saturating_sub(1)..chunks.end;
+        self.add(request, sequence, with_parent, runs, Work::Save { retry_from, blocks })
     }
 
     pub(super) fn cancel_loads(&mut self, request: &str) {

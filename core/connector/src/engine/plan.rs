@@ -35,8 +35,11 @@ impl Plan {
 pub(super) struct Job {
     pub(super) id: u64,
     pub(super) request: String,
-    /// The whole chain, encoded. Each worker takes its own part.
+    /// The chain for all groups and ranks, encoded. Each worker takes its own part.
     pub(super) chain: Vec<u8>,
+    /// Where the chain starts in the prompt. A load's starts at 0. A save's starts just before the
+    /// first chunk that it saves, so that its size does not grow with the prompt.
+    pub(super) first_chunk: usize,
     pub(super) runs: Vec<Run>,
 }
 

@@ -4,8 +4,8 @@
 
 use std::ops::Range;
 
-use kvrack_backend::Result;
-use kvrack_manager::{Chain, Namespace};
+use kvrack_backend::{Key, Result};
+use kvrack_chunk::{Chain, Namespace, chain_of_keys, key_of_hash};
 use sha2::{Digest, Sha256};
 
 /// What decides a request's KV, beside the engine's namespace, and what it may do with the cache.
@@ -43,23 +43,23 @@ pub struct Input {
     pub content: Option<Vec<u8>>,
 }
 
-/// A hash for each full chunk of a sequence that grows.
+/// A key for each full chunk of a sequence that grows.
 pub(super) struct Sequence {
     namespace: Namespace,
     lookahead: usize,
     inputs: Vec<Input>,
-    hashes: Vec<[u8; 32]>,
+    keys: Vec<Key>,
     /// The tokens after the last hashed chunk.
     rest: Vec<u32>,
 }
 
 impl Sequence {
     pub(super) fn new(namespace: Namespace, lookahead: usize, inputs: Vec<Input>) -> Self {
-        Self { namespace, lookahead, inputs, hashes: Vec::new(), rest: Vec::new() }
+        Self { namespace, lookahead, inputs, keys: Vec::new(), rest: Vec::new() }
     }
 
     pub(super) fn tokens(&self) -> usize {
-        self.hashes.len() * self.namespace.chunk_tokens() + self.rest.len()
+        self.keys.len() * self.namespace.chunk_tokens() + self.rest.len()
     }
 
     /// How many chunks may ever have a key.
@@ -71,22 +71,25 @@ impl Sequence {
 
     /// How many chunks have one now.
     pub(super) fn chunks(&self) -> usize {
-        self.hashes.len().min(self.limit())
+        self.keys.len().min(self.limit())
     }
 
     pub(super) fn extend(&mut self, tokens: &[u32]) {
         self.rest.extend(tokens);
         let (each, mut hashed) = (self.namespace.chunk_tokens(), 0);
         while let Some(window) = self.rest.get(hashed..hashed + each + self.lookahead) {
-            self.hashes.push(self.hash(self.hashes.len() * each, window));
+            let hash = self.hash(self.keys.len() * each, window);
+            self.keys.push(key_of_hash(&self.namespace, self.keys.last().copied(), &hash));
             hashed += each;
         }
         self.rest.drain(..hashed);
         self.rest.shrink_to(2 * each);
     }
 
-    pub(super) fn chain(&self, chunks: usize) -> Result<Chain> {
-        self.namespace.chain_of_hashes(self.hashes.iter().take(chunks))
+    /// The keys of as many of `chunks` as have one.
+    pub(super) fn chain(&self, chunks: Range<usize>) -> Result<Chain> {
+        let keys = self.keys.get(chunks.start..chunks.end.min(self.keys.len()));
+        chain_of_keys(&self.namespace, chunks.start, keys.unwrap_or_default())
     }
 
     /// Part of every key, so any change to it turns all stored chunks into misses.
@@ -102,5 +105,21 @@ impl Sequence {
             }
         }
         digest.finalize().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_that_are_made_one_by_one_are_those_of_the_whole_chain() {
+        let namespace = Namespace::builder("m").chunk_tokens(2).build().unwrap();
+        let mut sequence = Sequence::new(namespace.clone(), 0, Vec::new());
+        [&[1, 2, 3][..], &[4], &[5, 6, 7]].iter().for_each(|tokens| sequence.extend(tokens));
+        let hashes = [[1, 2], [3, 4], [5, 6]].map(|tokens| sequence.hash(0, &tokens));
+        let whole = namespace.chain_of_hashes(hashes).unwrap();
+        assert_eq!(sequence.chain(0..9).unwrap().keys(), whole.keys());
+        assert_eq!(sequence.chain(1..3).unwrap().keys(), &whole.keys()[1..]);
     }
 }

@@ -65,7 +65,7 @@ impl Scheduler {
         let namespace = self.namespace.clone().salt(salt).adapter(&adapter).build()?;
         let mut sequence = Sequence::new(namespace, self.geometry.lookahead, inputs);
         sequence.extend(&tokens);
-        let chain = sequence.chain(useful_chunks(&self.geometry, &sequence))?;
+        let chain = sequence.chain(0..useful_chunks(&self.geometry, &sequence))?;
         let is_early = load && !chain.is_empty() && self.lookups.may_start_early();
         let lookup = is_early.then(|| self.lookups.start(chain));
         let request = Request { sequence, load, store, lookup, computed: 0, stored: 0, offered: 0 };
@@ -98,7 +98,7 @@ impl Scheduler {
             return Some(0);
         }
         if request.lookup.as_ref().is_none_or(Lookup::is_stale) {
-            let Ok(chain) = request.sequence.chain(chunks) else { return Some(0) };
+            let Ok(chain) = request.sequence.chain(0..chunks) else { return Some(0) };
             request.lookup = Some(self.lookups.start(chain));
         }
         let hit = self.lookups.chunks(request.lookup.as_mut()?)?;
@@ -132,12 +132,12 @@ impl Scheduler {
         }
         let each = self.geometry.chunk_tokens();
         let wanted = request.computed..request.computed.saturating_add(tokens);
-        let chain = request.sequence.chain(wanted.end.div_ceil(each))?;
-        request.lookup = lookup.filter(|_| chain.len() < request.stored);
+        let chunks = 0..wanted.end.div_ceil(each);
+        request.lookup = lookup.filter(|_| chunks.end < request.stored);
         let supplies = lease.as_ref().map_or_else(Vec::new, |it| supplies(it, &wanted, each));
         let runs = self.geometry.to_load(wanted, tables)?;
         let work = Work::Load { _lease: lease, tokens, supplies: supplies.clone() };
-        self.ledger.add(id, &chain, runs, work);
+        self.ledger.add(id, &request.sequence, chunks, runs, work)?;
         Ok(supplies)
     }
 
@@ -159,13 +159,9 @@ impl Scheduler {
             return Ok(());
         }
         request.offered = end;
-        let chain = request.sequence.chain(end)?;
         let runs = self.geometry.to_save(request.stored..end, tables)?;
-        let work = Work::save(&runs, Some(mem::replace(&mut request.stored, end)));
-        if !runs.is_empty() {
-            self.ledger.add(id, &chain, runs, work);
-        }
-        Ok(())
+        let start = mem::replace(&mut request.stored, end);
+        self.ledger.add_save(id, &request.sequence, start..end, runs, Some(start))
     }
 
     /// Saves recurrent state that the engine hands off, after this step's forward pass, and holds
@@ -179,11 +175,10 @@ impl Scheduler {
         for boundary in boundaries {
             runs.extend(self.geometry.state_to_save(*boundary, chunks)?);
         }
-        if request.store && !runs.is_empty() {
-            let work = Work::save(&runs, None);
-            self.ledger.add(id, &request.sequence.chain(chunks)?, runs, work);
-        }
-        Ok(())
+        // A chunk keeps one block of state, so a run's first block is also its chunk.
+        let saved = runs.iter().map(|run| run.first).filter(|_| request.store);
+        let Some((first, last)) = saved.clone().min().zip(saved.max()) else { return Ok(()) };
+        self.ledger.add_save(id, &request.sequence, first..last + 1, runs, None)
     }
 
     /// From now on this request stores nothing.

@@ -114,7 +114,7 @@ impl Worker {
         self.computed();
         self.waiting = plan.saves;
         for job in plan.loads {
-            let Job { id, request, chain, runs } = job;
+            let Job { id, request, chain, runs, .. } = job;
             let reporter = self.reporter(id, Some(request));
             let (connector, shares) = (self.connector.clone(), self.shares(runs, &reporter));
             self.spawn(reporter, async move { load(connector, &chain, shares?).await });
@@ -135,7 +135,7 @@ impl Worker {
         let runs = self.waiting.iter().flat_map(|job| &job.runs);
         self.saved_blocks.send_modify(|all| *all += runs.map(|run| run.ids.len()).sum::<usize>());
         let limit = *self.saved_blocks.borrow() + self.max_backlog();
-        for Job { id, chain, runs, .. } in mem::take(&mut self.waiting) {
+        for Job { id, chain, first_chunk, runs, .. } in mem::take(&mut self.waiting) {
             let reporter = self.reporter(id, None);
             let (connector, shares) = (self.connector.clone(), self.shares(runs, &reporter));
             let (turn, ended) = oneshot::channel::<()>();
@@ -148,14 +148,15 @@ impl Worker {
                     let _ = before.await;
                 }
                 let (chain, shares) = (service::decode(&chain)?, shares?);
+                let save = |wait| save(&connector, &chain, first_chunk, &shares, wait);
                 tokio::select! {
                     biased;
                     _ = saved_blocks.wait_for(|blocks| *blocks > limit) => {}
                     () = timeout => {}
-                    outcome = save(&connector, &chain, &shares, Wait::ForRoom) => return outcome,
+                    outcome = save(Wait::ForRoom) => return outcome,
                 }
                 // This passes over the chunks that are stored by now.
-                save(&connector, &chain, &shares, Wait::Never).await
+                save(Wait::Never).await
             });
         }
     }
@@ -304,11 +305,18 @@ async fn load(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<
     Ok(true)
 }
 
-async fn save(connector: &Connector, chain: &Chain, shares: &[Share], wait: Wait) -> Result<bool> {
+async fn save(
+    connector: &Connector,
+    chain: &Chain,
+    first_chunk: usize,
+    shares: &[Share],
+    wait: Wait,
+) -> Result<bool> {
     for Share { run, part, pages: memory } in shares {
         let part = chain.part(run.group, *part)?;
         let chunks = run.chunks(memory.layout().chunk_blocks());
-        let all = chunks.len();
+        let Some(start) = chunks.start.checked_sub(first_chunk) else { return Ok(false) };
+        let (chunks, all) = (start..chunks.end - first_chunk, chunks.len());
         if connector.store(&part, chunks, memory, &run.ids, wait).await? < all {
             return Ok(false);
         }

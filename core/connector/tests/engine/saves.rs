@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kvrack_connector::engine::Pins;
 
-use crate::rig::{Host, tables, text, with};
+use crate::rig::{CHUNK, Host, geometry, tables, text, with};
 
 fn sorted(mut blocks: Vec<u32>) -> Vec<u32> {
     blocks.sort_unstable();
@@ -49,6 +49,21 @@ fn a_save_waits_for_the_forward_pass() {
     assert_eq!(other.admit(text(9), 0), 8);
     assert!(other.run());
     other.assert_holds(0..8, &tables(50));
+}
+
+#[test]
+fn the_plan_of_a_save_does_not_grow_with_the_prompt_before_it() {
+    let host = Host::new();
+    let plan_bytes = |chunks: usize| {
+        let mut scheduler = host.scheduler(geometry());
+        let (tokens, tables) = (chunks * CHUNK, [vec![1; chunks * 4], vec![1; chunks * 2]]);
+        scheduler.arrive("r", Some(text(tokens as u32))).unwrap();
+        scheduler.save("r", tokens - CHUNK, &tables).unwrap();
+        scheduler.take_plan();
+        scheduler.save("r", tokens, &tables).unwrap();
+        scheduler.take_plan().encode().unwrap().len()
+    };
+    assert!(plan_bytes(4096) < 2 * plan_bytes(2));
 }
 
 #[test]
