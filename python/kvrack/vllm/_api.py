@@ -30,7 +30,8 @@ _IN_ALL: Table = {
     _CONNECTORS + "v1/base.py:": "KVConnectorMetadata KVConnectorWorkerMetadata",
     _CONNECTORS + "v1/base.py:KVConnectorBase_V1": """bind_kv_cache_manager build_connector_meta
         build_connector_worker_meta build_kv_connector_stats build_prom_metrics
-        get_kv_connector_stats get_num_new_matched_tokens get_transfer_results
+        get_block_ids_with_load_errors get_kv_connector_stats get_num_new_matched_tokens
+        get_transfer_results
         has_pending_block_frees has_pending_push_work on_new_request register_kv_caches
         request_finished requires_kv_delivery reset_cache save_kv_layer shutdown start_load_kv
         update_connector_output update_state_after_alloc wait_for_layer_load wait_for_save""",
@@ -52,8 +53,8 @@ _IN_ALL: Table = {
     "v1/core/kv_cache_manager.py:KVCacheManager": "block_pool free get_block_ids",
     "v1/core/sched/output.py:KVConnectorBlockState": "boundary_state_offloads",
     "v1/core/sched/output.py:SchedulerOutput": "kv_connector_block_state preempted_req_ids",
-    "v1/core/sched/scheduler.py:Scheduler": """_handle_failed_recving defer_block_free
-        deferred_frees encoder_cache_manager requests running""",
+    "v1/core/sched/scheduler.py:Scheduler": """_handle_failed_recving _handle_invalid_blocks
+        defer_block_free deferred_frees encoder_cache_manager requests running""",
     "v1/engine/core.py:EngineCore": """_initialize_kv_caches _reset_caches add_lora collective_rpc
         model_executor preprocess_add_request remove_lora reset_encoder_cache reset_prefix_cache
         wake_up""",

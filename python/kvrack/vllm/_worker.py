@@ -41,6 +41,7 @@ class WorkerHooks:
             )
         self._rank.connector, self._reports = self, Reports()
         self._results = KVConnectorTransferResults()
+        self._invalid_blocks: set[int] = set()
         tensor, pipeline = get_tp_group(), get_pp_group()
         rank = pipeline.rank_in_group * tensor.world_size + tensor.rank_in_group
         # A layer that shares another's KV is listed with that one's tensor.
@@ -97,6 +98,11 @@ class WorkerHooks:
         results, self._results = self._results, KVConnectorTransferResults()
         return results
 
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        """vLLM asks right after the results, and keeps a request's KV up to the first of these."""
+        invalid, self._invalid_blocks = self._invalid_blocks, set()
+        return invalid
+
     def build_connector_worker_meta(self) -> Reports | None:
         reports, self._reports = self._reports, Reports()
         return None if reports == self._reports else reports
@@ -110,12 +116,16 @@ class WorkerHooks:
             self._worker.settle(_SETTLE_MILLISECONDS)
 
     def _collect(self, milliseconds: int) -> None:
-        for job, complete, request_id in self._registered.poll(milliseconds):
-            self._reports.jobs.append((job, complete))
-            if request_id is not None:
-                self._results.finished_recving.add(request_id)
-                if not complete:
-                    log.info("kvrack's load for request %s was cut short", request_id)
+        for report, request_id, invalid_blocks in self._registered.poll_reports(milliseconds):
+            self._reports.jobs.append(report)
+            if request_id is None:
+                continue
+            self._results.finished_recving.add(request_id)
+            _, complete, _ = report
+            if not complete:
+                log.info("kvrack's load for request %s was cut short", request_id)
+                self._invalid_blocks.update(invalid_blocks)
+                if not invalid_blocks:
                     self._results.failed_recving.add(request_id)
 
     def _check_step(self) -> None:

@@ -43,6 +43,13 @@ fn supplied(Supply { tier, is_ram, is_shared, tokens, .. }: Supply) -> Supplied 
     (tier, is_ram, is_shared, tokens)
 }
 
+/// A job, whether it is complete, and if the engine can keep them, the valid blocks of a load.
+#[derive(FromPyObject)]
+enum Reported {
+    Full(u64, bool, usize),
+    Brief(u64, bool),
+}
+
 #[pymethods]
 impl Scheduler {
     #[new]
@@ -103,8 +110,11 @@ impl Scheduler {
         (!plan.is_empty()).then(|| plan.encode()).transpose().or_raise()
     }
 
-    fn reported(&self, reports: Vec<(u64, bool)>) -> PyResult<Vec<Supplied>> {
-        let reports = reports.into_iter().map(|(job, complete)| Report { job, complete });
+    fn reported(&self, reports: Vec<Reported>) -> PyResult<Vec<Supplied>> {
+        let reports = reports.into_iter().map(|reported| match reported {
+            Reported::Full(job, complete, valid_blocks) => Report { job, complete, valid_blocks },
+            Reported::Brief(job, complete) => Report { job, complete, valid_blocks: 0 },
+        });
         self.0
             .with(|scheduler| reports.flat_map(|it| scheduler.reported(it)).map(supplied).collect())
     }

@@ -29,6 +29,9 @@ pub(super) struct Worker {
     chunk_bytes: usize,
 }
 
+/// A job's report for the scheduler, and of a load its request and its invalid blocks.
+type Ended = ((u64, bool, usize), Option<String>, Vec<u32>);
+
 #[pymethods]
 impl Worker {
     /// `groups` has, for each layer group, a tensor for each layer. If those are on a device, this
@@ -92,19 +95,25 @@ impl Worker {
         py: Python<'_>,
         milliseconds: u64,
     ) -> PyResult<Vec<(u64, bool, Option<String>)>> {
+        let brief = |((job, complete, _), loaded, _)| (job, complete, loaded);
+        Ok(self.poll_reports(py, milliseconds)?.into_iter().map(brief).collect())
+    }
+
+    /// As `poll`, for an engine that can keep the valid start of a load that has failed.
+    fn poll_reports(&self, py: Python<'_>, milliseconds: u64) -> PyResult<Vec<Ended>> {
         let poll = |worker: &mut engine::Worker| worker.poll(Duration::from_millis(milliseconds));
         let finished = match milliseconds {
             0 => self.bond.with(poll)?,
             _ => self.bond.detached(py, poll)?,
         };
-        let describe = |Finished { report, loaded, error, .. }| {
+        let describe = |Finished { report, loaded, invalid_blocks, error, .. }| {
             if let Some(error) = error {
                 tracing::warn!(
                     "{} KV: {error}",
                     if loaded.is_some() { "loading" } else { "saving" }
                 );
             }
-            (report.job, report.complete, loaded)
+            ((report.job, report.complete, report.valid_blocks), loaded, invalid_blocks)
         };
         Ok(finished.into_iter().map(describe).collect())
     }

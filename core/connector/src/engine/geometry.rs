@@ -174,6 +174,17 @@ impl Geometry {
         Run { group: number, parts, first: chunk * group.kept(), ids: ids.to_vec() }
     }
 
+    /// The tokens in a block, if the engine can keep the start of a load that fails later.
+    ///
+    /// A window or a state is loaded only for the end of the hit, so it serves no shorter prefix.
+    /// vLLM cannot be told of invalid blocks in a model with several groups.
+    pub(super) fn partial_load_span(&self) -> Option<usize> {
+        match self.groups[..] {
+            [Chunked { kind: Kind::Full, span, .. }] => Some(span),
+            _ => None,
+        }
+    }
+
     /// A window or a state serves only the end of its chunk, so with those a hit is whole chunks.
     fn hit_step(&self) -> usize {
         let is_full = self.groups.iter().all(|group| group.kind == Kind::Full);

@@ -25,8 +25,11 @@ pub(super) enum Work {
     Load {
         /// Keeps the chunks until every rank has claimed and loaded its part.
         _lease: Option<Arc<Lease>>,
+        /// Those that are valid on every rank that has reported so far.
         tokens: usize,
         supplies: Vec<Supply>,
+        /// The tokens in a block, if the start of the load is of use without the rest.
+        partial_span: Option<usize>,
     },
     Save {
         /// Where to start again if it fails. A state is offered only once.
@@ -65,7 +68,8 @@ impl Ledger {
         let (first_chunk, chain) = (chunks.start, service::encode(&sequence.chain(chunks)?));
         self.last_job += 1;
         let (id, request) = (self.last_job, request.to_owned());
-        let job = Job { id, request: request.clone(), chain, first_chunk, runs };
+        let may_be_partial = matches!(work, Work::Load { partial_span: Some(_), .. });
+        let job = Job { id, request: request.clone(), chain, first_chunk, runs, may_be_partial };
         match &work {
             Work::Load { .. } => self.plan.loads.push(job),
             Work::Save { blocks, .. } => {
@@ -107,6 +111,10 @@ impl Ledger {
         let entry = self.entries.get_mut(&report.job)?;
         entry.reports += 1;
         entry.complete &= report.complete;
+        if let (Work::Load { tokens, partial_span, .. }, false) = (&mut entry.work, report.complete)
+        {
+            *tokens = report.valid_blocks.saturating_mul(partial_span.unwrap_or(0)).min(*tokens);
+        }
         if entry.reports < ranks {
             return None;
         }

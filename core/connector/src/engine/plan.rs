@@ -41,6 +41,8 @@ pub(super) struct Job {
     /// first chunk that it saves, so that its size does not grow with the prompt.
     pub(super) first_chunk: usize,
     pub(super) runs: Vec<Run>,
+    /// Whether it is a load of one run, whose first blocks are of use without the others.
+    pub(super) may_be_partial: bool,
 }
 
 /// Blocks that follow one another in the chunks of one group.
@@ -68,4 +70,7 @@ pub struct Report {
     pub job: u64,
     /// Whether all of it was loaded or stored.
     pub complete: bool,
+    /// Of a load that is not complete, how many leading blocks the engine can keep. It is 0 unless
+    /// the engine has one layer group, of full attention.
+    pub valid_blocks: usize,
 }

@@ -136,7 +136,8 @@ impl Scheduler {
         request.lookup = lookup.filter(|_| chunks.end < request.stored);
         let supplies = lease.as_ref().map_or_else(Vec::new, |it| supplies(it, &wanted, each));
         let runs = self.geometry.to_load(wanted, tables)?;
-        let work = Work::Load { _lease: lease, tokens, supplies: supplies.clone() };
+        let partial_span = self.geometry.partial_load_span();
+        let work = Work::Load { _lease: lease, tokens, supplies: supplies.clone(), partial_span };
         self.ledger.add(id, &request.sequence, chunks, runs, work)?;
         Ok(supplies)
     }
@@ -201,23 +202,29 @@ impl Scheduler {
         self.ledger.take_plan()
     }
 
-    /// Hears one rank's report. A request whose load failed is a miss from then on, so that it is
-    /// computed and does not try for ever.
+    /// Hears one rank's report. A request whose load failed is a miss from then on, so that the
+    /// rest is computed and stored again, and it does not try for ever.
     ///
-    /// If this completes a load that a request still waits for, it counts the tokens as loaded,
-    /// and says which tiers have supplied them.
+    /// If this ends a load that a request still waits for, it counts the tokens that are valid on
+    /// all ranks as loaded, and says which tiers have supplied them.
     pub fn reported(&mut self, report: Report) -> Vec<Supply> {
         let entry = self.ledger.record(report, self.geometry.ranks.count());
         let Some(entry) = entry else { return Vec::new() };
         let Some(Some(request)) = self.requests.get_mut(&entry.request) else { return Vec::new() };
         match (entry.work, entry.complete) {
-            (Work::Load { tokens, supplies, .. }, true) => {
+            (Work::Load { mut tokens, mut supplies, .. }, complete) => {
+                if !complete {
+                    // What lost one chunk may have lost the valid ones too, so all are offered.
+                    (request.load, request.stored, request.offered) = (false, 0, 0);
+                    request.lookup = None;
+                }
                 service::of(&self.lookups.manager).count_loaded(tokens as u64);
+                supplies.retain_mut(|supply| {
+                    supply.tokens = supply.tokens.min(tokens);
+                    tokens -= supply.tokens;
+                    supply.tokens > 0
+                });
                 return supplies;
-            }
-            (Work::Load { .. }, false) => {
-                (request.load, request.stored, request.offered) = (false, 0, 0);
-                request.lookup = None;
             }
             (Work::Save { retry_from: Some(chunk), .. }, false) => {
                 request.stored = request.stored.min(chunk)

@@ -39,8 +39,11 @@ const BACKLOG_DIVISOR: usize = 8;
 pub struct Finished {
     /// For the scheduler.
     pub report: Report,
-    /// For a load, the request that waits for it. If it is not complete, no block of it is valid.
+    /// For a load, the request that waits for it.
     pub loaded: Option<String>,
+    /// The blocks of a load after its [valid ones](Report::valid_blocks). If it is not complete and
+    /// this is empty, none of its blocks is valid.
+    pub invalid_blocks: Vec<u32>,
     /// What went wrong, if it was more than a miss or a lack of room.
     pub error: Option<Error>,
 }
@@ -114,10 +117,13 @@ impl Worker {
         self.computed();
         self.waiting = plan.saves;
         for job in plan.loads {
-            let Job { id, request, chain, runs, .. } = job;
+            let Job { id, request, chain, runs, may_be_partial, .. } = job;
             let reporter = self.reporter(id, Some(request));
             let (connector, shares) = (self.connector.clone(), self.shares(runs, &reporter));
-            self.spawn(reporter, async move { load(connector, &chain, shares?).await });
+            self.spawn(
+                reporter,
+                async move { load(connector, &chain, shares?, may_be_partial).await },
+            );
         }
         plan.cancelled.iter().filter_map(|job| self.running.get(job)).for_each(AbortHandle::abort);
     }
@@ -185,7 +191,7 @@ impl Worker {
     /// copy and does not end it. That job is reported once it does.
     pub fn settle(&mut self, timeout: Duration) -> Result<()> {
         for job in mem::take(&mut self.waiting) {
-            self.spawn(self.reporter(job.id, None), async { Ok(false) });
+            self.spawn(self.reporter(job.id, None), async { Ok(Outcome::Failed) });
         }
         // No save waits for room any longer, as if a full backlog had come behind the last.
         self.saved_blocks.send_modify(|blocks| *blocks += self.max_backlog() + 1);
@@ -220,8 +226,8 @@ impl Worker {
     }
 
     fn reporter(&self, job: u64, loaded: Option<String>) -> Arc<Mutex<Reporter>> {
-        let (report, sender) = (Report { job, complete: false }, self.sender.clone());
-        Arc::new(Mutex::new(Reporter { report, loaded, error: None, sender }))
+        let (outcome, sender) = (Ok(Outcome::Failed), self.sender.clone());
+        Arc::new(Mutex::new(Reporter { job, loaded, outcome, sender }))
     }
 
     /// The runs that this rank has a part in. It is called on the engine's thread, so that a job
@@ -242,9 +248,9 @@ impl Worker {
     fn spawn(
         &mut self,
         reporter: Arc<Mutex<Reporter>>,
-        work: impl Future<Output = Result<bool>> + Send + 'static,
+        work: impl Future<Output = Result<Outcome>> + Send + 'static,
     ) {
-        let (job, is_suspended) = (reporter.lock().report.job, self.is_suspended);
+        let (job, is_suspended) = (reporter.lock().job, self.is_suspended);
         let task = self.runtime.spawn(async move {
             if !is_suspended {
                 let outcome = tokio::time::timeout(DEADLINE, work).await;
@@ -253,32 +259,43 @@ impl Worker {
                         "blocks stay out of use, as their copy may not have ended: {error}"
                     );
                 }
-                reporter.lock().record(outcome.unwrap_or(Ok(false)));
+                reporter.lock().outcome = outcome.unwrap_or(Ok(Outcome::Failed));
             }
         });
         self.running.insert(job, task.abort_handle());
     }
 }
 
-/// Reports when it drops, so a job that is cancelled or panics is reported too.
-struct Reporter {
-    report: Report,
-    loaded: Option<String>,
-    error: Option<Error>,
-    sender: mpsc::Sender<Finished>,
+enum Outcome {
+    Complete,
+    /// A load has filled its first blocks, and not the others.
+    Partial {
+        valid_blocks: usize,
+        invalid_blocks: Vec<u32>,
+    },
+    Failed,
 }
 
-impl Reporter {
-    fn record(&mut self, outcome: Result<bool>) {
-        self.report.complete = outcome == Ok(true);
-        self.error = outcome.err();
-    }
+/// Reports when it drops, so a job that is cancelled or panics is reported too.
+struct Reporter {
+    job: u64,
+    loaded: Option<String>,
+    outcome: Result<Outcome>,
+    sender: mpsc::Sender<Finished>,
 }
 
 impl Drop for Reporter {
     fn drop(&mut self) {
-        let (report, loaded, error) = (self.report, self.loaded.take(), self.error.take());
-        let _ = self.sender.send(Finished { report, loaded, error });
+        let (valid_blocks, invalid_blocks) = match &mut self.outcome {
+            Ok(Outcome::Partial { valid_blocks, invalid_blocks }) => {
+                (*valid_blocks, mem::take(invalid_blocks))
+            }
+            _ => (0, Vec::new()),
+        };
+        let complete = matches!(self.outcome, Ok(Outcome::Complete));
+        let report = Report { job: self.job, complete, valid_blocks };
+        let (loaded, error) = (self.loaded.take(), self.outcome.as_ref().err().cloned());
+        let _ = self.sender.send(Finished { report, loaded, invalid_blocks, error });
     }
 }
 
@@ -289,20 +306,31 @@ struct Share {
     pages: PagedMemory<'static>,
 }
 
-async fn load(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<bool> {
+async fn load(
+    connector: Connector,
+    chain: &[u8],
+    shares: Vec<Share>,
+    may_be_partial: bool,
+) -> Result<Outcome> {
     let chain = service::decode(chain)?;
     for Share { run, part, mut pages } in shares {
         let (part, memory) = (chain.part(run.group, part)?, &mut pages);
         let chunks = run.chunks(memory.layout().chunk_blocks());
         let lease = service::claim_uncounted(connector.manager(), &part, chunks.clone()).await;
-        if lease.chunks() < chunks.end {
-            return Ok(false);
+        let needed = if may_be_partial { chunks.start + 1 } else { chunks.end };
+        if lease.chunks() < needed {
+            return Ok(Outcome::Failed);
         }
-        if connector.load_blocks(&lease, run.first, memory, &run.ids).await? < run.ids.len() {
-            return Ok(false);
+        match connector.load_blocks(&lease, run.first, memory, &run.ids).await? {
+            all if all == run.ids.len() => {}
+            valid_blocks @ 1.. if may_be_partial => {
+                let invalid_blocks = run.ids[valid_blocks..].to_vec();
+                return Ok(Outcome::Partial { valid_blocks, invalid_blocks });
+            }
+            _ => return Ok(Outcome::Failed),
         }
     }
-    Ok(true)
+    Ok(Outcome::Complete)
 }
 
 async fn save(
@@ -311,15 +339,15 @@ async fn save(
     first_chunk: usize,
     shares: &[Share],
     wait: Wait,
-) -> Result<bool> {
+) -> Result<Outcome> {
     for Share { run, part, pages: memory } in shares {
         let part = chain.part(run.group, *part)?;
         let chunks = run.chunks(memory.layout().chunk_blocks());
-        let Some(start) = chunks.start.checked_sub(first_chunk) else { return Ok(false) };
+        let Some(start) = chunks.start.checked_sub(first_chunk) else { return Ok(Outcome::Failed) };
         let (chunks, all) = (start..chunks.end - first_chunk, chunks.len());
         if connector.store(&part, chunks, memory, &run.ids, wait).await? < all {
-            return Ok(false);
+            return Ok(Outcome::Failed);
         }
     }
-    Ok(true)
+    Ok(Outcome::Complete)
 }

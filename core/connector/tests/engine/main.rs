@@ -8,6 +8,8 @@ mod identity;
 mod loads;
 mod memory;
 mod parallel;
+mod partial;
 mod rig;
+mod room;
 mod saves;
 mod simulator;

@@ -41,9 +41,12 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn new() -> Self {
-        let (runtime, mock) = (Runtime::new().unwrap(), Mock::new("m"));
-        let config =
-            json!({"pool": {"staging": "4MiB"}, "tiers": [{"type": "m", "capacity": "64MiB"}]});
+        Self::on(Runtime::new().unwrap())
+    }
+
+    pub(crate) fn on(runtime: Runtime) -> Self {
+        let mock = Mock::new("m");
+        let config = json!({"pool": {"staging": "4MiB"}, "tiers": [{"type": "m", "capacity": "64MiB", "timeout": "30s"}]});
         let builder = Manager::builder(Config::from_value(config).unwrap()).backend(mock.clone());
         Self { manager: runtime.block_on(builder.open()).unwrap(), mock, runtime }
     }
@@ -183,6 +186,15 @@ impl Engine<'_> {
         }
         kv.into_iter()
     }
+}
+
+/// One layer of `blocks` blocks of `page` bytes, of which each is a chunk.
+pub(crate) fn one_layer(blocks: usize, page: usize) -> SharedMemory {
+    let mut bytes = vec![0_u8; blocks * page];
+    let address = bytes.as_mut_ptr().expose_provenance();
+    let layer = LayerView { address, shape: [blocks, 1, 1, page], strides: [page; 3] };
+    // SAFETY: the result owns the bytes, and only its jobs touch them.
+    unsafe { SharedMemory::new(&[layer], None, blocks, 1, bytes) }.unwrap()
 }
 
 pub(crate) fn full(spans: &[usize]) -> Vec<Group> {

@@ -169,8 +169,7 @@ impl Engine {
             let tokens = window.len() * CHUNK_TOKENS;
             self.scheduler.allocated(&running.id, tokens, &[self.pages.table(window.end)])?;
             self.pages.poison(&mut self.workers, window.clone());
-            let valid = if self.step()? { window.len() } else { 0 };
-            let end = window.start + valid;
+            let end = window.start + self.step()?.unwrap_or(window.len());
             self.tally.wrong_chunks +=
                 self.pages.count_wrong(&mut self.workers, window.start..end, &running.names);
             if end < window.end {
@@ -200,7 +199,7 @@ impl Engine {
             let table = self.pages.table(window.end);
             self.scheduler.save(&running.id, window.end * CHUNK_TOKENS, &[table])?;
             self.pages.fill(&mut self.workers, window, &running.names);
-            if !self.step()? {
+            if self.step()?.is_some() {
                 // A second try would read blocks that hold other chunks by then.
                 self.scheduler.stop_storing(&running.id);
             }
@@ -208,17 +207,20 @@ impl Engine {
         Ok(())
     }
 
-    /// Runs the scheduler's plan on every rank, and says whether all of it succeeded.
-    fn step(&mut self) -> Result<bool> {
-        let (plan, mut is_complete) = (self.scheduler.take_plan(), true);
+    /// Runs the scheduler's plan on every rank.
+    ///
+    /// If its job fails on any, this gives the number of leading chunks that are valid on all.
+    fn step(&mut self) -> Result<Option<usize>> {
+        let (plan, mut valid_blocks) = (self.scheduler.take_plan(), Vec::new());
         for finished in self.workers.iter_mut().flat_map(|worker| worker.run(plan.clone())) {
             finished.error.map_or(Ok(()), Err)?;
-            is_complete &= finished.report.complete;
+            valid_blocks
+                .extend((!finished.report.complete).then_some(finished.report.valid_blocks));
             self.scheduler.reported(finished.report);
         }
         // No job outlives its step, so no block needs holding.
         self.scheduler.take_pins();
-        Ok(is_complete)
+        Ok(valid_blocks.iter().min().map(|blocks| blocks / self.pages.layout.chunk_blocks()))
     }
 }
 
