@@ -9,8 +9,12 @@ use pyo3::prelude::*;
 use crate::{
     cuda,
     error::{InputError, OrRaise, type_name},
+    items::at_most,
     tensor::{Tensor, check_one_place},
 };
+
+/// How many buffers a list may have where fewer are needed.
+const MAX_SPARE: usize = 1 << 20;
 
 /// One for each chunk. Only taking and dropping them needs the GIL.
 pub(crate) struct Buffers {
@@ -20,12 +24,19 @@ pub(crate) struct Buffers {
 
 impl Buffers {
     /// The items of a list, or the rows of an array. `name` is the argument's, for errors.
-    pub(crate) fn of(object: &Bound<'_, PyAny>, name: &'static str) -> PyResult<Self> {
+    ///
+    /// What has no length may be endless, so it may give no more buffers than there are `chunks`.
+    pub(crate) fn of(
+        object: &Bound<'_, PyAny>,
+        name: &'static str,
+        chunks: usize,
+    ) -> PyResult<Self> {
         let items = object.try_iter().map_err(|_| {
             let given = type_name(object);
             InputError::new_err(format!("{name} is of type {given}; give a buffer for each chunk"))
         })?;
-        let tensors = items
+        let limit = chunks.max(object.len().unwrap_or(0).min(MAX_SPARE));
+        let tensors = at_most(items, limit, name)
             .enumerate()
             .map(|(index, item)| Tensor::of(&item?, format_args!("{name}[{index}]")));
         let tensors = tensors.collect::<PyResult<Vec<_>>>()?;

@@ -34,7 +34,8 @@ impl Cache {
         wait: bool,
     ) -> PyResult<usize> {
         let manager = self.store.manager()?;
-        let (tokens, chunks) = (Integers::of(tokens, "tokens")?, Buffers::of(chunks, "chunks")?);
+        let tokens = Integers::of(tokens, "tokens")?;
+        let chunks = Buffers::of(chunks, "chunks", tokens.len() / self.chunk_tokens())?;
         let connector = chunks.device().map(|_| self.store.connector()).transpose()?;
         self.store.process().wait(py, async {
             if let (Some(pages), Some(has)) = (&self.pages, chunks.chunk_bytes())
@@ -84,7 +85,7 @@ impl Cache {
         let (manager, tokens) = (cache.store.manager()?, Integers::of(tokens, "tokens")?);
         let lookup = async { Ok(manager.lookup(&cache.chain(&tokens)?).await) };
         let lease = cache.store.process().wait(this.py(), lookup)?;
-        Ok(Hit::new(this.unbind(), lease))
+        Ok(Hit::new(this.clone().unbind(), lease, tokens.len() / cache.chunk_tokens()))
     }
 }
 

@@ -24,6 +24,8 @@ pub(crate) struct Hit {
     /// The length of the prefix, in chunks.
     #[pyo3(get)]
     chunks: usize,
+    /// The full chunks of the prompt that was looked up.
+    prompt_chunks: usize,
     /// A load has a share of its own, so another thread may close the hit meanwhile.
     lease: Local<Mutex<Option<Arc<Lease>>>>,
     cache: Py<Cache>,
@@ -34,7 +36,8 @@ impl Hit {
     /// Copies a chunk to each buffer, and says how many leading buffers now hold checked bytes.
     /// The others are untouched.
     fn read_into(&self, py: Python<'_>, buffers: &Bound<'_, PyAny>) -> PyResult<usize> {
-        let (lease, mut buffers) = (self.lease()?, Buffers::of(buffers, "buffers")?);
+        let (lease, mut buffers) =
+            (self.lease()?, Buffers::of(buffers, "buffers", self.prompt_chunks)?);
         let buffers = &mut buffers;
         if let Some(device) = buffers.device() {
             let connector = self.cache.get().store.connector()?;
@@ -91,10 +94,10 @@ impl Hit {
 }
 
 impl Hit {
-    pub(crate) fn new(cache: Py<Cache>, lease: Lease) -> Self {
+    pub(crate) fn new(cache: Py<Cache>, lease: Lease, prompt_chunks: usize) -> Self {
         let (tokens, chunks) = (lease.tokens(), lease.chunks());
         let lease = Local::new(cache.get().store.process(), Mutex::new(Some(Arc::new(lease))));
-        Self { tokens, chunks, lease, cache }
+        Self { tokens, chunks, prompt_chunks, lease, cache }
     }
 
     fn lease(&self) -> PyResult<Arc<Lease>> {

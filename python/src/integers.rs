@@ -10,11 +10,9 @@ use pyo3::{
 
 use crate::{
     error::{InputError, OrRaise, type_name},
+    items::{MAX_LEN, at_most},
     tensor::{Element, Tensor},
 };
-
-/// The limit of a prompt. Checked here too, so that nothing larger is converted first.
-const MAX_LEN: usize = 16 << 20;
 
 /// Numbers that should each fit 32 bits.
 pub(crate) struct Integers {
@@ -74,6 +72,13 @@ impl Integers {
         }
     }
 
+    pub(crate) fn len(&self) -> usize {
+        match &self.source {
+            Source::List(numbers) => numbers.len(),
+            Source::Buffer(tensor) => tensor.len().min(MAX_LEN),
+        }
+    }
+
     /// For numbers that become addresses, which another thread must not change after their check.
     pub(crate) fn copy(&self) -> kvrack::Result<Vec<u32>> {
         self.read().map(Cow::into_owned)
@@ -115,7 +120,7 @@ fn from_list(list: &Bound<'_, PyAny>, name: &str, range: &Bounds) -> PyResult<Ve
     };
     match list.cast::<PyList>() {
         Ok(list) => list.iter().try_for_each(push)?,
-        Err(_) => list.try_iter()?.try_for_each(|item| push(item?))?,
+        Err(_) => at_most(list.try_iter()?, len, name).try_for_each(|item| push(item?))?,
     }
     Ok(numbers)
 }

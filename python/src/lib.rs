@@ -12,6 +12,7 @@ mod engine;
 mod error;
 mod hit;
 mod integers;
+mod items;
 mod logs;
 mod paged;
 mod pages;

@@ -11,6 +11,7 @@ use pyo3::{
 use crate::{
     error::{InputError, OrRaise},
     integers::{natural, whole},
+    items::list,
     paged::Paged,
     tensor::{Tensor, dtype},
 };
@@ -42,7 +43,7 @@ impl Pages {
         let py = tensors.py();
         let listed = tensors.is_instance_of::<PyList>() || tensors.is_instance_of::<PyTuple>();
         let pages = Self {
-            arrays: if listed { tensors.extract()? } else { vec![tensors.unbind()] },
+            arrays: if listed { list(&tensors)? } else { vec![tensors.unbind()] },
             block_tokens: natural(block_tokens, "block_tokens")?,
             block_axis: natural(block_axis, "block_axis")?,
             kernel_threshold: kernel_threshold

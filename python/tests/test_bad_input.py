@@ -1,10 +1,14 @@
 """Each mistake gets an error that names it, and the store goes on."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 import pytest
 from rig import CHUNKS, RAM, TOKENS, cached, refused
 
 import kvrack
+from kvrack.native_storage_ops import Bitmap, fold, unfold
 
 
 def test_tokens_must_be_integers_of_32_bits(cache):
@@ -70,6 +74,30 @@ def test_destinations_are_writable_contiguous_apart_and_of_the_chunks_size(cache
                 hit.read_into(buffers)
         assert not memory.any()
         assert hit.read_into(memory.reshape(3, 100)) == 3
+
+
+def test_an_endless_iterable_is_refused_before_it_fills_the_memory(cache):
+    class Endless(Sequence):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return 1
+
+    assert cache.put(TOKENS, iter(CHUNKS)) == 3
+    with cache.lookup(TOKENS) as hit:
+        assert hit.read_into(bytearray(100) for _ in range(3)) == 3
+        for call in [
+            lambda: cache.put(TOKENS, itertools.repeat(b"x")),
+            lambda: hit.read_into(bytearray(100) for _ in itertools.count()),
+            lambda: cache.lookup(Endless()),
+            lambda: Bitmap(8).batched_set(itertools.repeat(1)),
+            lambda: Bitmap(8).gather(range(2**40)),
+            lambda: fold(Bitmap(8), 8, 1, range(2**40)),
+            lambda: unfold(8, 8, 1, range(2**40)),
+        ]:
+            with refused("over the limit of .* items"):
+                call()
 
 
 def test_an_identity_and_a_scope_are_checked(store):

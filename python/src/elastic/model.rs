@@ -14,6 +14,7 @@ use crate::{
     cache::Cache,
     error::{InputError, OrRaise},
     integers::Integers,
+    items::list,
     process::Local,
 };
 
@@ -128,14 +129,18 @@ impl Model {
     }
 
     /// Frees all of `blocks`, or none if one is void or given twice.
-    fn free(&self, py: Python<'_>, blocks: Vec<Block>) -> PyResult<()> {
+    fn free(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = list)] blocks: Vec<Block>,
+    ) -> PyResult<()> {
         let kv = self.0.get()?.kv();
         detached(py, || kv.free(&inner(blocks)))
     }
 
     /// For a `with` around the use of `blocks` or the weights, where another thread may free or
     /// sleep.
-    fn lease(&self, blocks: Vec<Block>) -> PyResult<Lease> {
+    fn lease(&self, #[pyo3(from_py_with = list)] blocks: Vec<Block>) -> PyResult<Lease> {
         let lease = self.0.get()?.kv().lease(&inner(blocks)).or_raise()?;
         Ok(Lease(Local::new(self.0.process(), Mutex::new(Some(Owned::new(lease))))))
     }
@@ -167,11 +172,11 @@ impl Model {
         &self,
         py: Python<'_>,
         cache: &Cache,
-        prompts: Vec<(Bound<'_, PyAny>, Vec<Block>)>,
+        #[pyo3(from_py_with = list)] prompts: Vec<(Bound<'_, PyAny>, Bound<'_, PyAny>)>,
         timeout: f64,
     ) -> PyResult<Vec<usize>> {
         let (keeper, timeout) = (self.keeper(py, cache)?, seconds(timeout)?);
-        let read = |(tokens, blocks)| Ok((Integers::of(&tokens, "tokens")?, inner(blocks)));
+        let read = |(tokens, blocks)| Ok((Integers::of(&tokens, "tokens")?, inner(list(&blocks)?)));
         let prompts = prompts.into_iter().map(read).collect::<PyResult<Vec<_>>>()?;
         let chunks = self.0.process().wait(py, async {
             let chains = prompts.iter().map(|(tokens, _)| cache.chain(tokens));

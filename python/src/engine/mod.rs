@@ -60,7 +60,7 @@ fn pinned_bytes() -> usize {
 #[pyfunction]
 fn row_sums(py: Python<'_>, array: &Bound<'_, PyAny>, keys: &[u8]) -> PyResult<Vec<u8>> {
     let keys: Vec<_> = keys.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
-    let buffers = Buffers::of(PyList::new(py, [array])?.as_any(), "the array")?;
+    let buffers = Buffers::of(PyList::new(py, [array])?.as_any(), "the array", 1)?;
     let spans = buffers.sources().or_raise()?;
     Ok(py.detach(|| {
         let sums = spans.iter().flat_map(|span| kvrack_kernels::row_sums(span, &keys));
@@ -90,6 +90,7 @@ struct DescribedGroup {
     block_tokens: usize,
     window_tokens: usize,
     is_context_sharded: bool,
+    #[pyo3(default = 1)]
     replicas: usize,
 }
 

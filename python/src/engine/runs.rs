@@ -45,7 +45,7 @@ impl Runs {
             let (addresses, lengths) = chunks.extract()?;
             Self { addresses, lengths, _buffers: None }
         } else {
-            let mut buffers = Buffers::of(chunks, "chunks")?;
+            let mut buffers = Buffers::of(chunks, "chunks", count)?;
             let (addresses, mut lengths): (_, Vec<_>) =
                 spans(&mut buffers).or_raise()?.into_iter().unzip();
             lengths.dedup();

@@ -6,7 +6,10 @@ use pyo3::{
     types::{PyList, PySet},
 };
 
-use crate::error::{InputError, OrRaise};
+use crate::{
+    error::{InputError, OrRaise},
+    items::list,
+};
 
 /// A fixed number of bits. Those past its size are clear, and setting them does nothing.
 #[pyclass(module = "kvrack.native_storage_ops")]
@@ -124,7 +127,7 @@ pub(super) fn fold(
     found: &Bitmap,
     #[pyo3(from_py_with = count)] num_chunks: usize,
     #[pyo3(from_py_with = count)] num_ranks: usize,
-    group_windows: Vec<i64>,
+    #[pyo3(from_py_with = list)] group_windows: Vec<i64>,
 ) -> PyResult<Bitmap> {
     primitives::fold(&found.0, num_chunks, num_ranks, &windows(group_windows))
         .map(Bitmap)
@@ -137,7 +140,7 @@ pub(super) fn unfold(
     #[pyo3(from_py_with = count)] hit_length: usize,
     #[pyo3(from_py_with = count)] num_chunks: usize,
     #[pyo3(from_py_with = count)] num_ranks: usize,
-    group_windows: Vec<i64>,
+    #[pyo3(from_py_with = list)] group_windows: Vec<i64>,
 ) -> PyResult<Bitmap> {
     primitives::unfold(hit_length, num_chunks, num_ranks, &windows(group_windows))
         .map(Bitmap)
@@ -168,7 +171,7 @@ fn odd_count(number: &Bound<'_, PyAny>) -> PyResult<usize> {
 
 fn as_list<'py>(items: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyList>> {
     match items.cast::<PyList>() {
-        Ok(list) => Ok(list.clone()),
-        Err(_) => PyList::new(items.py(), items.try_iter()?.collect::<PyResult<Vec<_>>>()?),
+        Ok(items) => Ok(items.clone()),
+        Err(_) => PyList::new(items.py(), list::<Bound<'_, PyAny>>(items)?),
     }
 }
