@@ -4,6 +4,7 @@ import itertools
 import socket
 
 import inside
+import numpy as np
 import pytest
 from engines import CHUNK, prompt
 from rig import DISK, RAM, until
@@ -35,6 +36,52 @@ def test_damaged_files_are_recomputed_and_stored_again(engine, serve, home):
         return answer
 
     assert own in [attempt() for _ in range(3)]
+
+
+@pytest.mark.newest
+def test_a_load_that_loses_its_last_chunk_keeps_the_others(engine, serve, home):
+    server = serve(DISK)
+    cached = engine(server)
+    with kvrack.connect(server.socket) as store:
+
+        def data():
+            cached.finish_saves()
+            store.flush()
+            [path] = home.glob("chunks/*.data")
+            return path, np.fromfile(path, np.uint8)
+
+        cached.ask(PROMPT[: 2 * CHUNK])
+        _, before = data()
+        own = cached.ask(PROMPT)
+        path, after = data()
+        assert own.cached == 2 * CHUNK
+        after[np.flatnonzero(after != np.pad(before, (0, len(after) - len(before))))] ^= 1
+        with path.open("r+b") as file:
+            file.write(after.tobytes())
+
+        cached.forget()
+        cached.spoil_kv()
+        scheduled = cached.run(ask_and_count_computed, PROMPT)
+        assert scheduled == (own.logprobs, len(PROMPT) - 2 * CHUNK)
+        assert store.status()["loaded_tokens"] == 2 * CHUNK
+        cached.forget()
+        assert cached.ask(PROMPT).cached == 3 * CHUNK
+
+
+def ask_and_count_computed(asked):
+    """Gives the logprobs, and how many tokens of the prompt were computed."""
+    scheduler, counts = inside.vllm_scheduler(), []
+    update = scheduler.update_from_output
+
+    def count(step, output):
+        counts.append(step.total_num_scheduled_tokens)
+        return update(step, output)
+
+    scheduler.update_from_output = count
+    answer = inside.ask(asked)
+    del scheduler.update_from_output
+    # A step of one token is a step of decoding.
+    return answer.logprobs, sum(count for count in counts if count > 1)
 
 
 def test_a_server_that_is_killed_during_a_load(engine, serve):
