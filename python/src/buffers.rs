@@ -7,9 +7,9 @@ use kvrack::{Chain, Connector, Error, Layout, Lease, PagedMemory, Result, Wait};
 use pyo3::prelude::*;
 
 use crate::{
-    cuda,
     error::{InputError, OrRaise, type_name},
     items::at_most,
+    paged::device_memory,
     tensor::{Tensor, check_one_place},
 };
 
@@ -120,7 +120,7 @@ impl Buffers {
             let (layout, whole) = (Layout::pages(1, 1, len, 1)?, [(tensor.address, len)]);
             // SAFETY: `self` keeps it allocated, the call runs on its caller's thread, and the
             // caller does not touch what it has lent.
-            unsafe { cuda::memory(&layout, device, whole.into_iter(), slice::from_ref(tensor)) }
+            unsafe { device_memory(&layout, device, whole.into_iter(), slice::from_ref(tensor)) }
         };
         self.tensors.iter().enumerate().map(memory).collect()
     }

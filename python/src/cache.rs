@@ -1,18 +1,18 @@
 //! `kvrack.Cache`: puts and lookups within one namespace.
 
+use std::sync::Arc;
+
 use kvrack::{Chain, Namespace, Wait};
 use pyo3::prelude::*;
 
-use crate::{
-    buffers::Buffers, error::InputError, hit::Hit, integers::Integers, pages::Chunked, store::Store,
-};
+use crate::{buffers::Buffers, handle::Handle, hit::Hit, integers::Integers, pages::Chunked};
 
 /// The chunks of one model, layout and tenant. `Store.cache` makes it.
 #[pyclass(frozen, module = "kvrack")]
 pub(crate) struct Cache {
-    pub(crate) store: Store,
+    pub(crate) store: Handle,
     namespace: Namespace,
-    pages: Option<Chunked>,
+    pages: Option<Arc<Chunked>>,
 }
 
 #[pymethods]
@@ -80,24 +80,22 @@ impl Cache {
 
     /// Finds the longest cached prefix of `tokens`, and keeps it from eviction until the hit is
     /// closed.
-    fn lookup(this: Bound<'_, Self>, tokens: &Bound<'_, PyAny>) -> PyResult<Hit> {
-        let cache = this.get();
-        let (manager, tokens) = (cache.store.manager()?, Integers::of(tokens, "tokens")?);
-        let lookup = async { Ok(manager.lookup(&cache.chain(&tokens)?).await) };
-        let lease = cache.store.process().wait(this.py(), lookup)?;
-        Ok(Hit::new(this.clone().unbind(), lease, tokens.len() / cache.chunk_tokens()))
+    fn lookup(&self, py: Python<'_>, tokens: &Bound<'_, PyAny>) -> PyResult<Hit> {
+        let (manager, tokens) = (self.store.manager()?, Integers::of(tokens, "tokens")?);
+        let lookup = async { Ok(manager.lookup(&self.chain(&tokens)?).await) };
+        let lease = self.store.process().wait(py, lookup)?;
+        let prompt_chunks = tokens.len() / self.chunk_tokens();
+        Ok(Hit::new(self.store.clone(), self.pages.clone(), lease, prompt_chunks))
     }
 }
 
 impl Cache {
-    pub(crate) fn new(store: Store, namespace: Namespace, pages: Option<Chunked>) -> Self {
-        Self { store, namespace, pages }
+    pub(crate) fn new(store: Handle, namespace: Namespace, pages: Option<Chunked>) -> Self {
+        Self { store, namespace, pages: pages.map(Arc::new) }
     }
 
     pub(crate) fn pages(&self) -> PyResult<&Chunked> {
-        self.pages.as_ref().ok_or_else(|| {
-            InputError::new_err("this cache has no pages; give pages=kvrack.Pages(...) to make it")
-        })
+        Chunked::required(self.pages.as_deref())
     }
 
     pub(crate) fn chain(&self, tokens: &Integers) -> kvrack::Result<Chain> {

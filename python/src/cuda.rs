@@ -1,12 +1,8 @@
 //! Which CUDA device has an array, and which stream a transfer must follow.
-#![allow(unsafe_code)]
 
-use std::{collections::BTreeSet, ops::Range};
-
-use kvrack::{Layout, PagedMemory, Result};
 use pyo3::{prelude::*, types::PyDict};
 
-use crate::{error::InputError, tensor::Tensor};
+use crate::error::InputError;
 
 pub(crate) const INTERFACE: &str = "__cuda_array_interface__";
 /// DLPack's kinds of memory that are a CUDA device's: plain and managed.
@@ -44,30 +40,4 @@ impl Cuda {
         };
         Ok(Self { device, stream })
     }
-}
-
-/// Memory on `device`, whose transfers follow all that the streams of `tensors` have been given so
-/// far. A copy keeps the tensors allocated.
-///
-/// # Safety
-///
-/// As for [`PagedMemory::on_device`]. This is the thread that described the tensors.
-pub(crate) unsafe fn memory<'a>(
-    layout: &Layout,
-    device: u32,
-    allocations: impl Iterator<Item = (usize, usize)>,
-    tensors: &[Tensor],
-) -> Result<PagedMemory<'a>> {
-    let range = |(start, len): (usize, usize)| -> Range<u64> {
-        start as u64..start.saturating_add(len) as u64
-    };
-    // SAFETY: the caller's promise.
-    let mut memory = unsafe { PagedMemory::on_device(layout, device, allocations.map(range)) }?;
-    memory.keep_alive(tensors.iter().map(Tensor::storage).collect::<Vec<_>>());
-    let streams = tensors.iter().filter_map(|tensor| tensor.cuda?.stream);
-    for stream in streams.collect::<BTreeSet<_>>() {
-        // SAFETY: an array keeps its stream alive, and torch never destroys one.
-        unsafe { memory.after(stream) }?;
-    }
-    Ok(memory)
 }

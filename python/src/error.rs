@@ -28,3 +28,11 @@ impl<T> OrRaise<T> for kvrack::Result<T> {
 pub(crate) fn type_name(object: &Bound<'_, PyAny>) -> String {
     object.get_type().name().map_or_else(|_| "object".into(), |name| name.to_string())
 }
+
+/// Runs a call that may map, unmap or wait for one that does, without the GIL.
+pub(crate) fn detached<T: Send>(
+    py: Python<'_>,
+    call: impl FnOnce() -> kvrack::Result<T> + Send,
+) -> PyResult<T> {
+    py.detach(call).or_raise()
+}

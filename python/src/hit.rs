@@ -8,9 +8,10 @@ use pyo3::{prelude::*, types::PyTuple};
 
 use crate::{
     buffers::Buffers,
-    cache::Cache,
     error::ClosedError,
+    handle::Handle,
     integers::{Integers, natural, whole},
+    pages::Chunked,
     process::Local,
 };
 
@@ -28,7 +29,8 @@ pub(crate) struct Hit {
     prompt_chunks: usize,
     /// A load has a share of its own, so another thread may close the hit meanwhile.
     lease: Local<Mutex<Option<Arc<Lease>>>>,
-    cache: Py<Cache>,
+    store: Handle,
+    pages: Option<Arc<Chunked>>,
 }
 
 #[pymethods]
@@ -40,7 +42,7 @@ impl Hit {
             (self.lease()?, Buffers::of(buffers, "buffers", self.prompt_chunks)?);
         let buffers = &mut buffers;
         if let Some(device) = buffers.device() {
-            let connector = self.cache.get().store.connector()?;
+            let connector = self.store.connector()?;
             let load = async move { buffers.read_to(device, &connector, &lease).await };
             return self.lease.process().wait(py, load);
         }
@@ -58,8 +60,8 @@ impl Hit {
         block_ids: &Bound<'_, PyAny>,
         #[pyo3(from_py_with = whole)] start: i64,
     ) -> PyResult<usize> {
-        let (lease, cache) = (self.lease()?, self.cache.get());
-        let (connector, pages) = (cache.store.connector()?, cache.pages()?);
+        let (lease, connector) = (self.lease()?, self.store.connector()?);
+        let pages = Chunked::required(self.pages.as_deref())?;
         let chunks = natural(start, "start")?.min(self.chunks)..self.chunks;
         let (table, paged) = (&Integers::of(block_ids, "block_ids")?, &pages.locate(py)?);
         self.lease.process().wait(py, async move {
@@ -94,14 +96,19 @@ impl Hit {
 }
 
 impl Hit {
-    pub(crate) fn new(cache: Py<Cache>, lease: Lease, prompt_chunks: usize) -> Self {
+    pub(crate) fn new(
+        store: Handle,
+        pages: Option<Arc<Chunked>>,
+        lease: Lease,
+        prompt_chunks: usize,
+    ) -> Self {
         let (tokens, chunks) = (lease.tokens(), lease.chunks());
-        let lease = Local::new(cache.get().store.process(), Mutex::new(Some(Arc::new(lease))));
-        Self { tokens, chunks, prompt_chunks, lease, cache }
+        let lease = Local::new(store.process(), Mutex::new(Some(Arc::new(lease))));
+        Self { tokens, chunks, prompt_chunks, lease, store, pages }
     }
 
     fn lease(&self) -> PyResult<Arc<Lease>> {
-        self.cache.get().store.manager()?;
+        self.store.manager()?;
         let lease = self.lease.get()?.lock().clone();
         lease.ok_or_else(|| ClosedError::new_err("the hit is closed; look the prompt up again"))
     }

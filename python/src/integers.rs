@@ -188,3 +188,8 @@ fn out_of_range(name: &str, index: usize, number: impl std::fmt::Display, range:
     let (least, most) = (range.start(), range.end());
     Error::input(format!("{name}[{index}] is {number}, out of the range {least} to {most}"))
 }
+
+/// A size, an offset or a number of things.
+pub(crate) fn amount(number: &Bound<'_, PyAny>) -> PyResult<usize> {
+    natural(whole(number)?, "a size, offset or count")
+}

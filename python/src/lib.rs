@@ -10,6 +10,7 @@ mod cuda;
 mod elastic;
 mod engine;
 mod error;
+mod handle;
 mod hit;
 mod integers;
 mod items;

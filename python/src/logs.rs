@@ -14,8 +14,6 @@ use tracing_subscriber::fmt::{
     format::{DefaultFields, Writer},
 };
 
-use crate::process::Process;
-
 /// A write of up to this many bytes goes into a pipe whole or not at all.
 const PIPE_BUF: usize = 4096;
 /// JSON takes at most six bytes for a character.
@@ -29,13 +27,14 @@ pub(crate) struct Logs {
 }
 
 impl Logs {
-    pub(crate) fn start(py: Python<'_>) -> PyResult<Self> {
+    /// `current` finds the logs of the process that calls it, which may be a forked child.
+    pub(crate) fn start(py: Python<'_>, current: Current) -> PyResult<Self> {
         let descriptor = py.import("kvrack._logs")?.call_method0("start")?.extract()?;
         #[allow(unsafe_code)]
         // SAFETY: `start` has just opened it, and never closes it.
         let pipe = unsafe { std::os::fd::FromRawFd::from_raw_fd(descriptor) };
         // A forked child has its parent's, which serves it as well.
-        let _ = tracing::subscriber::set_global_default(ToPython);
+        let _ = tracing::subscriber::set_global_default(ToPython(current));
         Ok(Self { pipe, dropped: AtomicU64::new(0) })
     }
 
@@ -58,7 +57,9 @@ impl Logs {
     }
 }
 
-struct ToPython;
+type Current = fn() -> Option<&'static Logs>;
+
+struct ToPython(Current);
 
 impl Subscriber for ToPython {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
@@ -70,7 +71,7 @@ impl Subscriber for ToPython {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let Some(process) = Process::started() else { return };
+        let Some(logs) = (self.0)() else { return };
         let mut message = String::new();
         // What was written before a field failed is still worth reading.
         let _ = DefaultFields::new().format_fields(Writer::new(&mut message), event);
@@ -79,7 +80,7 @@ impl Subscriber for ToPython {
             Level::WARN => WARNING,
             _ => 20,
         };
-        process.logs.send(level, &message);
+        logs.send(level, &message);
     }
 
     // No span is enabled.

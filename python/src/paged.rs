@@ -1,14 +1,11 @@
 //! From the shapes and strides of an engine's tensors to a layout.
 #![allow(unsafe_code)]
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet, ops::Range};
 
 use kvrack::{Error, Layout, PagedMemory, Result};
 
-use crate::{
-    cuda,
-    tensor::{Axis, Tensor, check_one_place, span},
-};
+use crate::tensor::{Axis, Tensor, check_one_place, span};
 
 /// For the axes besides layers, blocks and content. What an axis means is unknown here.
 const SPARE_LETTERS: &str = "KPHN";
@@ -107,7 +104,7 @@ impl Paged {
         // allocated. The rest is the caller's promise.
         unsafe {
             match self.tensors[0].device() {
-                Some(device) => cuda::memory(&self.layout, device, allocations, &self.tensors),
+                Some(device) => device_memory(&self.layout, device, allocations, &self.tensors),
                 None => {
                     let spans = allocations.filter_map(|(start, len)| span(start, len));
                     PagedMemory::from_raw(&self.layout, spans)
@@ -179,4 +176,30 @@ fn interleaving(tensors: &[Tensor]) -> Result<Option<usize>> {
              and in the order of their addresses",
         )),
     }
+}
+
+/// Memory on `device`, whose transfers follow all that the streams of `tensors` have been given so
+/// far. A copy keeps the tensors allocated.
+///
+/// # Safety
+///
+/// As for [`PagedMemory::on_device`]. This is the thread that described the tensors.
+pub(crate) unsafe fn device_memory<'a>(
+    layout: &Layout,
+    device: u32,
+    allocations: impl Iterator<Item = (usize, usize)>,
+    tensors: &[Tensor],
+) -> Result<PagedMemory<'a>> {
+    let range = |(start, len): (usize, usize)| -> Range<u64> {
+        start as u64..start.saturating_add(len) as u64
+    };
+    // SAFETY: the caller's promise.
+    let mut memory = unsafe { PagedMemory::on_device(layout, device, allocations.map(range)) }?;
+    memory.keep_alive(tensors.iter().map(Tensor::storage).collect::<Vec<_>>());
+    let streams = tensors.iter().filter_map(|tensor| tensor.cuda?.stream);
+    for stream in streams.collect::<BTreeSet<_>>() {
+        // SAFETY: an array keeps its stream alive, and torch never destroys one.
+        unsafe { memory.after(stream) }?;
+    }
+    Ok(memory)
 }

@@ -102,6 +102,12 @@ pub(crate) struct Chunked {
 }
 
 impl Chunked {
+    pub(crate) fn required(pages: Option<&Self>) -> PyResult<&Self> {
+        pages.ok_or_else(|| {
+            InputError::new_err("this cache has no pages; give pages=kvrack.Pages(...) to make it")
+        })
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.name
     }

@@ -21,7 +21,7 @@ use crate::{
 /// How often a long call looks for Ctrl-C.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the interpreter's exit waits for stores that were left open.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The first of a list with an entry for each ancestor that used kvrack, and last this process.
 static FIRST: OnceLock<&'static Process> = OnceLock::new();
@@ -33,7 +33,7 @@ pub(crate) struct Process {
     /// Has a receiver for each store that is not closed yet.
     exiting: watch::Sender<bool>,
     pub(crate) runtime: Runtime,
-    pub(crate) logs: Logs,
+    logs: Logs,
 }
 
 impl Process {
@@ -42,7 +42,7 @@ impl Process {
         if let Some(process) = Self::started() {
             return Ok(process);
         }
-        let logs = Logs::start(py)?;
+        let logs = Logs::start(py, || Some(&Self::started()?.logs))?;
         // Hooks run last to first, so what closing logs is still forwarded.
         py.import("atexit")?.call_method1("register", (wrap_pyfunction!(close_stores, py)?,))?;
         // Python code has run, so another thread may have come first. From here on the GIL is
@@ -118,7 +118,7 @@ fn close_stores(py: Python<'_>) -> PyResult<()> {
     let Some(process) = Process::started() else { return Ok(()) };
     process.exiting.send_replace(true);
     process.wait(py, async {
-        if timeout(EXIT_PATIENCE, process.exiting.closed()).await.is_err() {
+        if timeout(EXIT_TIMEOUT, process.exiting.closed()).await.is_err() {
             tracing::warn!("exiting before a store has closed; close it to wait for its writes");
         }
         Ok(())

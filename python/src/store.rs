@@ -1,26 +1,22 @@
 //! `kvrack.Store`, and the ways to get one.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
 
-use kvrack::{Connector, Manager, Namespace, Scope};
-use kvrack_lock::Mutex;
+use kvrack::{Namespace, Scope};
 use pyo3::{
     prelude::*,
     types::{PyString, PyTuple},
 };
-use tokio::sync::oneshot;
 
 use crate::{
     cache::Cache,
     config,
-    error::{ClosedError, Error, InputError, OrRaise, type_name},
+    error::{Error, InputError, OrRaise, type_name},
+    handle::Handle,
     integers::{natural, whole},
     pages::Pages,
-    process::{Local, Process},
+    process::Process,
 };
-
-/// A few threads fill the memory bus.
-const MAX_COPY_THREADS: usize = 4;
 
 /// Opens the tiers of a config, and returns once they have recovered what they hold.
 ///
@@ -31,7 +27,7 @@ const MAX_COPY_THREADS: usize = 4;
 pub(crate) fn open(py: Python<'_>, config: Option<&Bound<'_, PyAny>>) -> PyResult<Store> {
     let process = Process::current(py)?;
     let builder = kvrack::builder(config::read(py, config)?);
-    Ok(Store::new(process, process.wait(py, builder.open())?))
+    Ok(Store(Handle::new(process, process.wait(py, builder.open())?)))
 }
 
 /// Joins the server at `socket`, or at the default socket.
@@ -40,20 +36,12 @@ pub(crate) fn open(py: Python<'_>, config: Option<&Bound<'_, PyAny>>) -> PyResul
 pub(crate) fn connect(py: Python<'_>, socket: Option<PathBuf>) -> PyResult<Store> {
     let process = Process::current(py)?;
     let socket = socket.unwrap_or_else(kvrack::default_socket);
-    Ok(Store::new(process, process.wait(py, kvrack::connect(socket))?))
+    Ok(Store(Handle::new(process, process.wait(py, kvrack::connect(socket))?)))
 }
 
 /// Chunks on some tiers, in this process or behind a server. Threads may share it.
 #[pyclass(frozen, module = "kvrack")]
-#[derive(Clone)]
-pub(crate) struct Store(Arc<Local<Mutex<Option<Open>>>>);
-
-struct Open {
-    manager: Manager,
-    /// It has threads, so it is made by the first paged transfer.
-    connector: Option<Connector>,
-    keeper: oneshot::Sender<()>,
-}
+pub(crate) struct Store(pub(crate) Handle);
 
 #[pymethods]
 impl Store {
@@ -75,7 +63,7 @@ impl Store {
         salt: Option<&Bound<'_, PyAny>>,
         pages: Option<Py<Pages>>,
     ) -> PyResult<Cache> {
-        self.manager()?;
+        self.0.manager()?;
         let chunk_tokens = natural(chunk_tokens, "chunk_tokens")?;
         let pages = pages.map(|pages| Pages::chunked(py, pages, chunk_tokens)).transpose()?;
         let namespace = Namespace::builder(model)
@@ -86,12 +74,12 @@ impl Store {
             .adapter(adapter.unwrap_or_default())
             .salt(salt.map(salt_bytes).transpose()?.unwrap_or_default())
             .field("pages", pages.as_ref().map_or("", |pages| pages.name()));
-        Ok(Cache::new(self.clone(), namespace.build().or_raise()?, pages))
+        Ok(Cache::new(self.0.clone(), namespace.build().or_raise()?, pages))
     }
 
     /// Waits until all that was put before is written, and durable on persistent tiers.
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
-        self.process().wait(py, self.manager()?.flush())
+        self.0.process().wait(py, self.0.manager()?.flush())
     }
 
     /// Drops chunks for good: those of one model, those of one salt, or with neither all of them.
@@ -114,14 +102,14 @@ impl Store {
             (Some(_), Some(_)) => return Err(InputError::new_err("give model or salt, not both")),
         };
         match shared {
-            true => self.process().wait(py, self.manager()?.clear_shared(scope)),
-            false => self.process().wait(py, self.manager()?.clear(scope)),
+            true => self.0.process().wait(py, self.0.manager()?.clear_shared(scope)),
+            false => self.0.process().wait(py, self.0.manager()?.clear(scope)),
         }
     }
 
     /// The counters now, as a dict.
     fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let status = self.process().wait(py, self.manager()?.status())?;
+        let status = self.0.process().wait(py, self.0.manager()?.status())?;
         let json = serde_json::to_string(&status).map_err(|it| Error::new_err(it.to_string()))?;
         py.import("json")?.call_method1("loads", (json,))
     }
@@ -129,19 +117,11 @@ impl Store {
     /// Flushes and closes the tiers, or leaves the server. It does nothing the second time, or in
     /// a forked child.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let Some(open) = self.0.get().ok().and_then(|open| open.lock().take()) else {
-            return Ok(());
-        };
-        self.process().wait(py, async move {
-            let closed = open.manager.close().await;
-            let _ = open.keeper.send(());
-            drop((open.manager, open.connector));
-            closed
-        })
+        self.0.close(py)
     }
 
     fn __enter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
-        this.get().manager().map(|_| this)
+        this.get().0.manager().map(|_| this)
     }
 
     #[pyo3(signature = (*_exception))]
@@ -150,40 +130,8 @@ impl Store {
     }
 
     fn __repr__(&self) -> &'static str {
-        if self.manager().is_ok() { "<kvrack.Store>" } else { "<kvrack.Store, closed>" }
+        if self.0.manager().is_ok() { "<kvrack.Store>" } else { "<kvrack.Store, closed>" }
     }
-}
-
-impl Store {
-    pub(crate) fn new(process: &'static Process, manager: Manager) -> Self {
-        let open = Open { keeper: process.close_later(manager.clone()), manager, connector: None };
-        Self(Arc::new(Local::new(process, Mutex::new(Some(open)))))
-    }
-
-    /// An error after a close or a fork. The manager is closed when the last clone of the store
-    /// drops, so keep one beside it.
-    pub(crate) fn manager(&self) -> PyResult<Manager> {
-        self.0.get()?.lock().as_ref().map(|open| open.manager.clone()).ok_or_else(closed)
-    }
-
-    pub(crate) fn connector(&self) -> PyResult<Connector> {
-        let mut open = self.0.get()?.lock();
-        let open = open.as_mut().ok_or_else(closed)?;
-        if let Some(connector) = &open.connector {
-            return Ok(connector.clone());
-        }
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let made = Connector::new(open.manager.clone(), cores.min(MAX_COPY_THREADS)).or_raise()?;
-        Ok(open.connector.insert(made).clone())
-    }
-
-    pub(crate) fn process(&self) -> &'static Process {
-        self.0.process()
-    }
-}
-
-fn closed() -> PyErr {
-    ClosedError::new_err("the store is closed; open or connect again")
 }
 
 /// A tenant that happens to be `None` must not clear everyone's chunks.

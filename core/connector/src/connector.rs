@@ -14,8 +14,8 @@ use kvrack_manager::{Chain, Lease, Manager, Wait};
 use crate::{
     Layout, PagedMemory, PinnedPool,
     gpu::{self, OnDevice},
+    layout::{Parts, refused},
     memory::{Owners, Side},
-    refused,
 };
 
 /// Small chunks that never wait yield after this many bytes in all.
@@ -176,7 +176,7 @@ impl Connector {
         layout.strides().check_destination(block_ids).map_err(refused)?;
         let (each, end) = (layout.chunk_blocks(), first.saturating_add(block_ids.len()));
         let mut load = lease.load(first / each..end.div_ceil(each));
-        let mut parts = Parts { layout, first, block_ids, taken: 0 };
+        let mut parts = Parts::new(layout, first, block_ids);
         let pages = match side {
             Side::Host(pages) => pages,
             Side::Device(memory) => {
@@ -203,36 +203,6 @@ impl Connector {
         owners: &'a Owners,
     ) -> gpu::Transfer<'a> {
         gpu::Transfer { manager: &self.manager, layout, memory, owners, options: self.gpu }
-    }
-}
-
-/// The blocks of a load, dealt out to its chunks in order.
-pub(crate) struct Parts<'a> {
-    layout: &'a Layout,
-    /// Where they start in the prompt's block table.
-    first: usize,
-    block_ids: &'a [u32],
-    taken: usize,
-}
-
-impl<'a> Parts<'a> {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.taken == self.block_ids.len()
-    }
-
-    pub(crate) fn taken(&self) -> usize {
-        self.taken
-    }
-
-    /// For the next chunk, which has `len` bytes: how many of its blocks are passed over, and where
-    /// those after them go.
-    pub(crate) fn take(&mut self, len: usize) -> Result<(usize, &'a [u32])> {
-        let (each, at) = (self.layout.chunk_blocks(), self.first + self.taken);
-        self.layout.check_chunk_len(at / each, len)?;
-        let (skipped, rest) = (at % each, &self.block_ids[self.taken..]);
-        let blocks = &rest[..rest.len().min(each - skipped)];
-        self.taken += blocks.len();
-        Ok((skipped, blocks))
     }
 }
 

@@ -3,9 +3,7 @@
 use std::{borrow::Cow, ops::Range};
 
 use kvrack_backend::{Error, MAX_PAYLOAD, Result};
-use kvrack_kernels::{Axis, Strides};
-
-use crate::refused;
+use kvrack_kernels::{Axis, Refusal, Strides};
 
 const LETTERS: &str = "LKBPHNC";
 
@@ -236,5 +234,43 @@ impl Order {
             format!("{letter}{}", if letter == 'B' { chunk_blocks } else { size })
         };
         self.letters.chars().zip(sizes).map(axis).collect::<Vec<_>>().join(" ")
+    }
+}
+
+pub(crate) fn refused(refusal: Refusal) -> Error {
+    Error::input(refusal.to_string())
+}
+
+/// The blocks of a load, dealt out to its chunks in order.
+pub(crate) struct Parts<'a> {
+    layout: &'a Layout,
+    /// Where they start in the prompt's block table.
+    first: usize,
+    block_ids: &'a [u32],
+    taken: usize,
+}
+
+impl<'a> Parts<'a> {
+    pub(crate) fn new(layout: &'a Layout, first: usize, block_ids: &'a [u32]) -> Self {
+        Self { layout, first, block_ids, taken: 0 }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.taken == self.block_ids.len()
+    }
+
+    pub(crate) fn taken(&self) -> usize {
+        self.taken
+    }
+
+    /// For the next chunk, which has `len` bytes: how many of its blocks are passed over, and where
+    /// those after them go.
+    pub(crate) fn take(&mut self, len: usize) -> Result<(usize, &'a [u32])> {
+        let (each, at) = (self.layout.chunk_blocks(), self.first + self.taken);
+        self.layout.check_chunk_len(at / each, len)?;
+        let (skipped, rest) = (at % each, &self.block_ids[self.taken..]);
+        let blocks = &rest[..rest.len().min(each - skipped)];
+        self.taken += blocks.len();
+        Ok((skipped, blocks))
     }
 }

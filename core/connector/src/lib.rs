@@ -46,7 +46,3 @@ pub use gpu::{DummyEngine, pinned_bytes};
 pub use keeper::PrefixKeeper;
 pub use layout::Layout;
 pub use memory::PagedMemory;
-
-fn refused(refusal: kvrack_kernels::Refusal) -> kvrack_backend::Error {
-    kvrack_backend::Error::input(refusal.to_string())
-}

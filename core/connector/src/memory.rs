@@ -7,7 +7,7 @@ use kvrack_backend::Result;
 use kvrack_kernels::Pages;
 use kvrack_lock::Mutex;
 
-use crate::{Layout, gpu::OnDevice, refused};
+use crate::{Layout, gpu::OnDevice, layout::refused};
 
 /// The pages of one layer group on one rank, borrowed for `'a`. It is cheap to make.
 #[derive(Debug)]

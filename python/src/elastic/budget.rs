@@ -5,9 +5,9 @@ use std::sync::Arc;
 use kvrack::elastic::{CudaMapper, HostMapper, Mapper, PageBudget};
 use pyo3::prelude::*;
 
-use super::{amount, detached};
 use crate::{
-    error::{InputError, OrRaise},
+    error::{InputError, OrRaise, detached},
+    integers::amount,
     process::{Local, Process},
 };
 

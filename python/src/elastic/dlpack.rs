@@ -4,12 +4,19 @@
 use std::{
     ffi::{CStr, c_void},
     ptr,
+    sync::Arc,
 };
 
 use kvrack::backend::Location;
 use pyo3::{exceptions::PyBufferError, ffi, prelude::*, types::PyDict};
 
-use super::span::Span;
+/// Bytes to lend. `_owner` keeps their addresses, and may be dropped without the GIL.
+pub(super) struct Bytes {
+    pub(super) address: usize,
+    pub(super) size: usize,
+    pub(super) location: Location,
+    pub(super) _owner: Arc<dyn Send + Sync>,
+}
 
 /// `DLDevice`: the kind of memory, and the ordinal.
 pub(super) fn device(location: Location) -> (i32, u32) {
@@ -22,22 +29,22 @@ pub(super) fn device(location: Location) -> (i32, u32) {
 /// `__dlpack__`. Pages are zeroed by the time they are mapped, so no `stream` has to wait.
 pub(super) fn export<'py>(
     py: Python<'py>,
-    span: Span,
+    bytes: Bytes,
     options: Option<&Bound<'py, PyDict>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let option = |name| match options {
         Some(options) => PyResult::Ok(options.get_item(name)?.filter(|it| !it.is_none())),
         None => Ok(None),
     };
-    let here = device(span.location);
+    let here = device(bytes.location);
     let wanted = option("dl_device")?.map(|it| it.extract::<(i32, u32)>()).transpose()?;
     let copy = option("copy")?.map(|it| it.is_truthy()).transpose()?;
     if copy == Some(true) || wanted.is_some_and(|wanted| wanted != here) {
         return Err(PyBufferError::new_err("this is only lent in place; copy the tensor instead"));
     }
     match option("max_version")?.map(|it| it.extract::<(u32, u32)>()).transpose()? {
-        Some((1.., _)) => capsule::<Versioned>(py, span),
-        _ => capsule::<Unversioned>(py, span),
+        Some((1.., _)) => capsule::<Versioned>(py, bytes),
+        _ => capsule::<Unversioned>(py, bytes),
     }
 }
 
@@ -101,14 +108,14 @@ impl Managed for Versioned {
 struct Export<M> {
     managed: M,
     _shape_and_stride: Vec<i64>,
-    _span: Span,
+    _bytes: Bytes,
 }
 
-fn capsule<M: Managed>(py: Python<'_>, span: Span) -> PyResult<Bound<'_, PyAny>> {
+fn capsule<M: Managed>(py: Python<'_>, bytes: Bytes) -> PyResult<Bound<'_, PyAny>> {
     const UNSIGNED: u8 = 1;
-    let (numbers, (device_kind, device)) = (vec![span.size as i64, 1], device(span.location));
+    let (numbers, (device_kind, device)) = (vec![bytes.size as i64, 1], device(bytes.location));
     let managed = M::new(Tensor {
-        data: ptr::with_exposed_provenance_mut(span.address),
+        data: ptr::with_exposed_provenance_mut(bytes.address),
         device_kind,
         device,
         axes: 1,
@@ -119,7 +126,7 @@ fn capsule<M: Managed>(py: Python<'_>, span: Span) -> PyResult<Bound<'_, PyAny>>
         strides: numbers[1..].as_ptr(),
         byte_offset: 0,
     });
-    let export = Box::new(Export { managed, _shape_and_stride: numbers, _span: span });
+    let export = Box::new(Export { managed, _shape_and_stride: numbers, _bytes: bytes });
     let export = Box::into_raw(export);
     // SAFETY: the name is static. The capsule owns the box, unless it could not be made.
     unsafe {

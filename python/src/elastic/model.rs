@@ -9,11 +9,11 @@ use kvrack::{
 use kvrack_lock::Mutex;
 use pyo3::{prelude::*, types::PyTuple};
 
-use super::{amount, budget::Budget, detached, owned::Owned, span::Span};
+use super::{budget::Budget, owned::Owned, span::Span};
 use crate::{
     cache::Cache,
-    error::{InputError, OrRaise},
-    integers::Integers,
+    error::{InputError, OrRaise, detached},
+    integers::{Integers, amount},
     items::list,
     process::Local,
 };

@@ -6,8 +6,8 @@ use std::{ffi::c_int, ops::Range, sync::Arc};
 use kvrack::elastic;
 use pyo3::{ffi, prelude::*, types::PyDict};
 
-use super::{amount, budget::Budget, detached, owned::Owned, span::Span};
-use crate::process::Local;
+use super::{budget::Budget, owned::Owned, span::Span};
+use crate::{error::detached, integers::amount, process::Local};
 
 /// Addresses for `size` bytes, rounded up to whole pages of the budget. None is mapped at first.
 ///

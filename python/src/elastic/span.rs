@@ -53,7 +53,8 @@ impl Span {
         options: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         self.owner.check()?;
-        dlpack::export(py, self.clone(), options)
+        let Self { address, size, location, owner } = self.clone();
+        dlpack::export(py, dlpack::Bytes { address, size, location, _owner: owner }, options)
     }
 
     pub(super) fn __dlpack_device__(&self) -> (i32, u32) {

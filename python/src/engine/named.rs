@@ -5,8 +5,11 @@ use kvrack::{Chain, Lease, Manager, Namespace, Result, Wait};
 use kvrack_manager::service::{claim_as_use, claim_uncounted};
 use pyo3::prelude::*;
 
-use super::{Fields, namespace, runs::Runs};
-use crate::{error::OrRaise, process::Local, store::Store};
+use super::{
+    describe::{Fields, namespace},
+    runs::Runs,
+};
+use crate::{error::OrRaise, handle::Handle, process::Local, store::Store};
 
 /// How many names past a gap are asked for at once.
 const ASKS: usize = 32;
@@ -14,7 +17,7 @@ const ASKS: usize = 32;
 /// The named chunks of one namespace.
 #[pyclass(frozen, module = "kvrack._native")]
 pub(super) struct Named {
-    store: Store,
+    store: Handle,
     namespace: Namespace,
     is_counted: bool,
 }
@@ -40,7 +43,7 @@ impl Named {
         is_counted: bool,
     ) -> PyResult<Self> {
         let namespace = namespace(model, &fields).salt(salt).chunk_tokens(chunk_tokens);
-        Ok(Self { store: store.clone(), namespace: namespace.build().or_raise()?, is_counted })
+        Ok(Self { store: store.0.clone(), namespace: namespace.build().or_raise()?, is_counted })
     }
 
     /// How many of the names are cached before the first that is not.

@@ -3,12 +3,12 @@
 use kvrack_connector::engine::{self, Boundary, Input, Prompt, Report, Supply};
 use pyo3::prelude::*;
 
-use super::{Bond, Fields, Geometry, namespace};
-use crate::{error::OrRaise, integers::Integers, store::Store};
+use super::describe::{Fields, Geometry, namespace};
+use crate::{error::OrRaise, handle::WithStore, integers::Integers, store::Store};
 
 /// Decides what each request loads and saves.
 #[pyclass(frozen, module = "kvrack._native")]
-pub(super) struct Scheduler(Bond<engine::Scheduler>);
+pub(super) struct Scheduler(WithStore<engine::Scheduler>);
 
 /// A Python object with these attributes.
 #[derive(FromPyObject)]
@@ -55,9 +55,9 @@ impl Scheduler {
     #[new]
     fn new(store: &Store, geometry: &Geometry, model: &str, fields: Fields) -> PyResult<Self> {
         let namespace = namespace(model, &fields);
-        let (manager, runtime) = (store.manager()?, store.process().runtime.handle().clone());
+        let (manager, runtime) = (store.0.manager()?, store.0.process().runtime.handle().clone());
         let scheduler = engine::Scheduler::new(manager, runtime, namespace, geometry.0.clone());
-        Ok(Self(Bond::new(store, scheduler.or_raise()?)))
+        Ok(Self(WithStore::new(&store.0, scheduler.or_raise()?)))
     }
 
     fn arrive(&self, id: &str, prompt: Option<Described<'_>>) -> PyResult<()> {

@@ -7,10 +7,11 @@ use kvrack::Connector;
 use kvrack_connector::engine::{self, Finished, LayerView, Plan, SharedMemory};
 use pyo3::prelude::*;
 
-use super::{Bond, Geometry};
+use super::describe::Geometry;
 use crate::{
     cuda::Cuda,
     error::{InputError, OrRaise},
+    handle::WithStore,
     store::Store,
     tensor::{Tensor, check_one_place},
 };
@@ -18,7 +19,7 @@ use crate::{
 /// Runs one rank's part of each load and save.
 #[pyclass(frozen, module = "kvrack._native")]
 pub(super) struct Worker {
-    bond: Bond<engine::Worker>,
+    inner: WithStore<engine::Worker>,
     /// A layer, if the KV is on a device. It is asked for the engine's stream.
     cuda_layer: Option<Py<PyAny>>,
     /// The name of each group's layout.
@@ -64,20 +65,20 @@ impl Worker {
         let layouts = groups.iter().map(|group| group.layout().name().into()).collect();
         let chunk_bytes =
             groups.iter().map(|group| group.layout().chunk_bytes()).fold(0, usize::max);
-        let connector = Connector::new(store.manager()?, threads).or_raise()?;
+        let connector = Connector::new(store.0.manager()?, threads).or_raise()?;
         let connector =
             kernel_threshold.into_iter().fold(connector, Connector::with_kernel_threshold);
         let connector =
             multiprocessors.into_iter().fold(connector, Connector::with_multiprocessors);
         let connector = if pins_pool { connector } else { connector.without_pinning() };
-        let runtime = store.process().runtime.handle().clone();
+        let runtime = store.0.process().runtime.handle().clone();
         let mut worker = engine::Worker::new(connector, runtime, rank, groups);
-        store.process().wait(py, worker.pin_pool())?;
-        Ok(Self { bond: Bond::new(store, worker), cuda_layer, layouts, chunk_bytes })
+        store.0.process().wait(py, worker.pin_pool())?;
+        Ok(Self { inner: WithStore::new(&store.0, worker), cuda_layer, layouts, chunk_bytes })
     }
 
     fn set_suspended(&self, is_suspended: bool) -> PyResult<()> {
-        self.bond.with(|worker| worker.set_suspended(is_suspended))
+        self.inner.with(|worker| worker.set_suspended(is_suspended))
     }
 
     fn begin(&self, py: Python<'_>, plan: Option<&[u8]>) -> PyResult<()> {
@@ -103,8 +104,8 @@ impl Worker {
     fn poll_reports(&self, py: Python<'_>, milliseconds: u64) -> PyResult<Vec<Ended>> {
         let poll = |worker: &mut engine::Worker| worker.poll(Duration::from_millis(milliseconds));
         let finished = match milliseconds {
-            0 => self.bond.with(poll)?,
-            _ => self.bond.detached(py, poll)?,
+            0 => self.inner.with(poll)?,
+            _ => self.inner.detached(py, poll)?,
         };
         let describe = |Finished { report, loaded, invalid_blocks, error, .. }| {
             if let Some(error) = error {
@@ -119,7 +120,7 @@ impl Worker {
     }
 
     fn settle(&self, py: Python<'_>, milliseconds: u64) -> PyResult<()> {
-        self.bond
+        self.inner
             .detached(py, |worker| worker.settle(Duration::from_millis(milliseconds)))?
             .or_raise()
     }
@@ -129,7 +130,7 @@ impl Worker {
     /// The jobs that `start` starts follow what the engine's current stream has been given.
     fn on_stream(&self, py: Python<'_>, start: impl FnOnce(&mut engine::Worker)) -> PyResult<()> {
         let cuda = self.cuda_layer.as_ref().map(|layer| Cuda::of(layer.bind(py))).transpose()?;
-        self.bond.with(|worker| {
+        self.inner.with(|worker| {
             // SAFETY: the layer keeps its stream alive, and it is set anew before each use.
             unsafe { worker.follow(cuda.and_then(|cuda| cuda.stream).unwrap_or(0)) };
             start(worker);

@@ -2,8 +2,6 @@
 
 use std::{fmt, ops::Range};
 
-use super::ranks::Sharding;
-
 /// The block that stands in a table where there is none. It is never stored or loaded.
 pub const NULL_BLOCK: u32 = 0;
 
@@ -97,4 +95,12 @@ impl fmt::Display for Chunked {
             Kind::Recurrent => write!(f, "recurrent by {}", self.span),
         }
     }
+}
+
+/// Which ranks hold the same bytes of a group. Within each `run` of neighbouring ranks, the first
+/// `distinct` differ, and the others repeat them.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sharding {
+    pub(super) run: usize,
+    pub(super) distinct: usize,
 }

@@ -28,7 +28,7 @@ struct Step(Option<Instant>);
 
 impl Step {
     /// How long to wait for a lookup that `started` then.
-    fn patience(&mut self, started: Instant, now: Instant) -> Duration {
+    fn wait_time(&mut self, started: Instant, now: Instant) -> Duration {
         GRACE.saturating_sub(now - started.min(*self.0.get_or_insert(now)))
     }
 }
@@ -66,8 +66,8 @@ impl Lookups {
     /// The length of a lookup's hit, or `None` if it is not known yet.
     pub(super) fn chunks(&mut self, lookup: &mut Lookup) -> Option<usize> {
         if let Some(answer) = &lookup.answer {
-            let patience = self.step.patience(lookup.started, Instant::now());
-            lookup.lease = match answer.recv_timeout(patience) {
+            let wait_time = self.step.wait_time(lookup.started, Instant::now());
+            lookup.lease = match answer.recv_timeout(wait_time) {
                 Err(RecvTimeoutError::Timeout) => return None,
                 ended => ended.ok().map(Arc::new),
             };
@@ -133,8 +133,8 @@ mod tests {
         let (mut step, start) = (Step::default(), Instant::now());
         let waits = [0, 1, 2, 3]
             .map(|halves| start + GRACE / 2 * halves)
-            .map(|now| step.patience(now, now));
+            .map(|now| step.wait_time(now, now));
         assert_eq!(waits, [GRACE, GRACE / 2, Duration::ZERO, Duration::ZERO]);
-        assert_eq!(Step::default().patience(start, start + GRACE), Duration::ZERO);
+        assert_eq!(Step::default().wait_time(start, start + GRACE), Duration::ZERO);
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use kvrack_backend::{Error, Result};
 
-use super::Group;
+use super::group::{Group, Sharding};
 
 const MAX_RANKS: usize = 1024;
 
@@ -87,14 +87,6 @@ impl Ranks {
         (0..self.count())
             .map(move |rank| (rank / run * distinct + rank % distinct, rank % run < distinct))
     }
-}
-
-/// Which ranks hold the same bytes of a group. Within each `run` of neighbouring ranks, the first
-/// `distinct` differ, and the others repeat them.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Sharding {
-    run: usize,
-    distinct: usize,
 }
 
 /// Part of every key.

@@ -9,7 +9,7 @@ use std::{
 
 use kvrack_backend::Result;
 
-use super::{LayerView, Worker, views::describe};
+use super::{LayerView, views::describe};
 use crate::{Layout, PagedMemory};
 
 /// The pages of one layer group on one rank.
@@ -97,16 +97,11 @@ impl SharedMemory {
 #[derive(Default)]
 pub(super) struct EngineStream(usize);
 
-impl Worker {
-    /// Names the stream on which the engine queues its work. A job on a device waits for all that
-    /// this stream had been given when [`begin`](Self::begin) or [`computed`](Self::computed)
-    /// started the job, and the engine's thread waits for nothing.
-    ///
+impl EngineStream {
     /// # Safety
     ///
-    /// At each such call until the next of this one, `stream` is a live `CUstream` of the device
-    /// that has the pages, or names a default stream.
-    pub unsafe fn follow(&mut self, stream: usize) {
-        self.stream = EngineStream(stream);
+    /// As for `Worker::follow`.
+    pub(super) unsafe fn new(stream: usize) -> Self {
+        Self(stream)
     }
 }

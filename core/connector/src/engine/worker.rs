@@ -54,7 +54,7 @@ pub struct Worker {
     connector: Connector,
     rank: usize,
     groups: Vec<Arc<SharedMemory>>,
-    pub(super) stream: EngineStream,
+    stream: EngineStream,
     pinned_pool: PinnedPool,
     is_suspended: bool,
     /// Saves whose KV the forward pass has yet to write.
@@ -103,6 +103,20 @@ impl Worker {
             self.pinned_pool = self.connector.pin_pool(&longest.pages(&self.stream)?).await;
         }
         Ok(())
+    }
+
+    /// Names the stream on which the engine queues its work. A job on a device waits for all that
+    /// this stream had been given when [`begin`](Self::begin) or [`computed`](Self::computed)
+    /// started the job, and the engine's thread waits for nothing.
+    ///
+    /// # Safety
+    ///
+    /// At each such call until the next of this one, `stream` is a live `CUstream` of the device
+    /// that has the pages, or names a default stream.
+    #[allow(unsafe_code)]
+    pub unsafe fn follow(&mut self, stream: usize) {
+        // SAFETY: the caller's promise.
+        self.stream = unsafe { EngineStream::new(stream) };
     }
 
     /// While it is suspended, each job that would start fails instead. That is for the time in

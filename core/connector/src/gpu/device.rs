@@ -9,12 +9,12 @@ use std::{
 };
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use kvrack_cuda::{CopyStream, Device, Direction};
+use kvrack_cuda::{CopyStream, Device, Direction, Event};
 use kvrack_lock::Mutex;
 use kvrack_manager::service::Staging;
 use tokio::task::spawn_blocking;
 
-use super::{failed, in_flight::Job, staging};
+use super::{error::failed, staging};
 
 /// For each direction. One copies while the other queues its next chunk.
 const STREAMS: usize = 2;
@@ -99,4 +99,30 @@ fn start(name: &str, streams: Vec<CopyStream>) -> Result<mpsc::Sender<Arc<Job>>>
         spawned.map_err(|error| Error::from(error).context("starting the threads that copy"))?;
     }
     Ok(sender)
+}
+
+pub(super) type Work = Box<dyn FnOnce(kvrack_cuda::Result<&mut CopyStream>) + Send>;
+
+/// A copy, as a thread of the device sees it.
+pub(super) struct Job {
+    /// The engine's work that comes first.
+    pub(super) after: Vec<Arc<Event>>,
+    /// Whoever takes it out first decides whether the copy ever starts.
+    pub(super) work: Mutex<Option<Work>>,
+}
+
+impl Job {
+    pub(super) fn run(&self, stream: &mut CopyStream) {
+        if self.work.lock().is_none() {
+            return;
+        }
+        let waited = self.after.iter().try_for_each(|event| event.wait());
+        if let Some(work) = self.take() {
+            work(waited.map(|()| stream));
+        }
+    }
+
+    pub(super) fn take(&self) -> Option<Work> {
+        self.work.lock().take()
+    }
 }

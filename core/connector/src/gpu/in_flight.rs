@@ -12,7 +12,7 @@ use std::{
 };
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use kvrack_cuda::{CopyStream, Event, Task};
+use kvrack_cuda::{CopyStream, Task};
 use kvrack_lock::Mutex;
 use tokio::{
     runtime::{Handle, RuntimeFlavor},
@@ -21,39 +21,17 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::{OnDevice, device::thread_lost, failed};
+use super::{
+    OnDevice,
+    device::{Job, thread_lost},
+    error::failed,
+};
 use crate::memory::Owners;
 
 /// Enough to keep the streams busy while the future waits its turn on the runtime.
 const DEPTH: usize = 4;
 /// How long the copies that have started get to end. A sound device needs milliseconds.
 const STOP_TIME: Duration = Duration::from_secs(5);
-
-type Work = Box<dyn FnOnce(kvrack_cuda::Result<&mut CopyStream>) + Send>;
-
-/// A copy, as a thread of the device sees it.
-pub(super) struct Job {
-    /// The engine's work that comes first.
-    after: Vec<Arc<Event>>,
-    /// Whoever takes it out first decides whether the copy ever starts.
-    work: Mutex<Option<Work>>,
-}
-
-impl Job {
-    pub(super) fn run(&self, stream: &mut CopyStream) {
-        if self.work.lock().is_none() {
-            return;
-        }
-        let waited = self.after.iter().try_for_each(|event| event.wait());
-        if let Some(work) = self.take() {
-            work(waited.map(|()| stream));
-        }
-    }
-
-    fn take(&self) -> Option<Work> {
-        self.work.lock().take()
-    }
-}
 
 /// A copy, as its store or load sees it.
 struct Pending<T> {

@@ -12,7 +12,7 @@ use kvrack_cuda::{Device, DeviceMemory, Summer};
 use kvrack_lock::Mutex;
 use kvrack_manager::service::Staging;
 
-use super::failed;
+use super::error::failed;
 
 /// What it takes from the engine. A chunk that finds no room goes through the pool.
 const BYTES: usize = 256 << 20;

@@ -4,17 +4,17 @@
 //! enough, and nothing is evicted for a buffer that was about to come back.
 #![allow(unsafe_code)]
 
-use std::{ptr::NonNull, sync::Arc};
+use std::{ptr::NonNull, sync::Arc, time::Duration};
 
 use kvrack_backend::{Buffer, Location, Result, Segment};
-use kvrack_cuda::{Direction, Place, Task};
+use kvrack_cuda::{Direction, Place, Task, Tuning};
 use kvrack_manager::{
     Load, Manager, Slot, Store,
     service::{self, Loading, Staging, Storing},
 };
 
-use super::{OnDevice, Options, device::check_process, in_flight::InFlight, pinning};
-use crate::{Layout, connector::Parts, memory::Owners};
+use super::{OnDevice, device::check_process, in_flight::InFlight, pinning};
+use crate::{Layout, layout::Parts, memory::Owners};
 
 pub(crate) struct Transfer<'a> {
     pub(crate) manager: &'a Manager,
@@ -172,5 +172,20 @@ async fn next_step<T: Send + 'static>(
         biased;
         ended = copies.oldest() => Ok(ended?.map_or(Step::Done, Step::Ended)),
         Some(buffer) = further, if has_room => Ok(Step::Start(buffer)),
+    }
+}
+
+/// How a connector copies on a device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Options {
+    pub(crate) tuning: Tuning,
+    pub(crate) pins_pool: bool,
+    /// How long one copy may take, with its wait for the engine's stream.
+    pub(crate) deadline: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { tuning: Tuning::default(), pins_pool: true, deadline: Duration::from_secs(60) }
     }
 }

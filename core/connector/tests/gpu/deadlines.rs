@@ -15,7 +15,7 @@ async fn a_load_behind_a_stalled_stream_is_called_off_and_never_writes() {
     for (way, is_dropped) in WAYS.into_iter().zip([false, true]) {
         let mut engine = Engine::pinned(&driver, way).await;
         assert_eq!(engine.store().await, Ok(8));
-        let patient = engine.connector.clone();
+        let original = engine.connector.clone();
         let (stream, owner) = (driver.stream(0), Arc::new(()));
         if !is_dropped {
             engine.connector = engine.connector.with_copy_deadline(SHORT);
@@ -35,7 +35,7 @@ async fn a_load_behind_a_stalled_stream_is_called_off_and_never_writes() {
 
         // This goes through the same queue, behind whatever was left in it.
         drop(gate);
-        let other = Engine::new(&driver, patient.manager().clone(), 8, 4096);
+        let other = Engine::new(&driver, original.manager().clone(), 8, 4096);
         assert_eq!(other.load().await, Ok(8));
         assert!(engine.holds(0..0));
     }

@@ -17,7 +17,7 @@ use serde_json::json;
 use crate::common::{chain, cpu, open};
 
 const BLOCK: usize = 256 << 10;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// An awake model of 2 layers, with 8 blocks to a page and 2 to a chunk.
 struct Rig {
@@ -77,7 +77,7 @@ impl Rig {
 async fn until(condition: impl Fn() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "it never happened");
+        assert!(start.elapsed() < TIMEOUT, "it never happened");
         tokio::task::yield_now().await;
     }
 }
@@ -89,7 +89,7 @@ async fn on_mock(mock: &Mock) -> Manager {
 async fn whole_chunks_come_back(mapper: impl Mapper) {
     let (rig, chain) = (Rig::new(mapper, &open(cpu(), None).await), chain("m", 5));
     let old = rig.prompt(11);
-    assert_eq!(rig.keeper.sleep(&[(&chain, &old)], PATIENCE).await.unwrap(), [5]);
+    assert_eq!(rig.keeper.sleep(&[(&chain, &old)], TIMEOUT).await.unwrap(), [5]);
     assert_eq!(rig.budget.usage().used, 0);
     assert_eq!(rig.keeper.restore(&chain, 0).await.unwrap_err().kind(), ErrorKind::Closed);
 
@@ -129,7 +129,7 @@ async fn a_save_has_what_the_engine_had_only_queued() {
         drop(gate);
     };
     let prompts = [(&chain, &blocks[..])];
-    tokio::join!(rig.keeper.sleep(&prompts, PATIENCE), open_gate).0.unwrap();
+    tokio::join!(rig.keeper.sleep(&prompts, TIMEOUT), open_gate).0.unwrap();
     rig.model.wake().unwrap();
     let new = rig.keeper.restore(&chain, 0).await.unwrap();
     assert_eq!(new.len(), 2);
@@ -141,7 +141,7 @@ async fn a_damaged_chunk_ends_the_prefix_and_holds_no_block() {
     let (mock, chain) = (Mock::new("m").persistent(), chain("m", 4));
     let manager = on_mock(&mock).await;
     let rig = Rig::new(HostMapper::new(), &manager);
-    rig.keeper.sleep(&[(&chain, &rig.prompt(8))], PATIENCE).await.unwrap();
+    rig.keeper.sleep(&[(&chain, &rig.prompt(8))], TIMEOUT).await.unwrap();
     manager.flush().await.unwrap();
     mock.fail_key(Op::Get, chain.keys()[2], Fault::Damage);
     rig.model.wake().unwrap();
@@ -155,7 +155,7 @@ async fn a_restore_that_is_dropped_or_has_no_room_holds_no_block() {
     let (mock, chain) = (Mock::new("m").persistent(), chain("m", 5));
     let manager = on_mock(&mock).await;
     let rig = Rig::new(HostMapper::new(), &manager);
-    rig.keeper.sleep(&[(&chain, &rig.prompt(10))], PATIENCE).await.unwrap();
+    rig.keeper.sleep(&[(&chain, &rig.prompt(10))], TIMEOUT).await.unwrap();
     manager.flush().await.unwrap();
     rig.model.wake().unwrap();
 
@@ -169,7 +169,7 @@ async fn a_restore_that_is_dropped_or_has_no_room_holds_no_block() {
     }
     // The allocation may still be ending on its own thread.
     until(|| rig.model.kv().usage().blocks == 0).await;
-    rig.model.sleep(PATIENCE).unwrap();
+    rig.model.sleep(TIMEOUT).unwrap();
 }
 
 #[tokio::test]
@@ -178,16 +178,16 @@ async fn a_sleep_that_is_dropped_leaves_the_model_awake_at_once() {
     let blocks = rig.prompt(2);
     let lease = rig.model.lease_weights().unwrap();
     tokio::select! {
-        _ = rig.keeper.sleep(&[], PATIENCE) => panic!("it has passed the lease"),
+        _ = rig.keeper.sleep(&[], TIMEOUT) => panic!("it has passed the lease"),
         () = until(|| !rig.model.is_awake()) => {}
     }
     assert!(rig.model.is_awake());
     drop(lease);
 
     // The second wait, which a lease that was taken during the pause holds up.
-    let paused = Arc::new(rig.model.pause(PATIENCE).unwrap());
+    let paused = Arc::new(rig.model.pause(TIMEOUT).unwrap());
     let (lease, sleeping) = (rig.model.lease_weights().unwrap(), paused.clone());
-    let sleep = tokio::task::spawn_blocking(move || sleeping.sleep(PATIENCE));
+    let sleep = tokio::task::spawn_blocking(move || sleeping.sleep(TIMEOUT));
     until(|| rig.model.lease_weights().is_err()).await;
     paused.cancel();
     drop(lease);
@@ -203,7 +203,7 @@ async fn a_sleep_waits_for_the_device_once_for_all_its_pages() {
     let rig = Rig::new(CudaMapper::new(0).unwrap(), &open(cpu(), None).await);
     rig.model.kv().allocate(24).unwrap();
     let before = controls.calls("cuCtxSynchronize");
-    rig.model.sleep(PATIENCE).unwrap();
+    rig.model.sleep(TIMEOUT).unwrap();
     assert_eq!(controls.calls("cuCtxSynchronize") - before, 1);
 }
 
@@ -213,7 +213,7 @@ async fn a_mistake_in_a_prompt_leaves_the_model_awake_and_whole() {
     let (blocks, freed) = (rig.prompt(4), rig.prompt(4));
     rig.model.kv().free(&freed).unwrap();
     for wrong in [&blocks[..3], &freed] {
-        let error = rig.keeper.sleep(&[(&chain, wrong)], PATIENCE).await.unwrap_err();
+        let error = rig.keeper.sleep(&[(&chain, wrong)], TIMEOUT).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Input, "{error}");
         assert!(rig.model.is_awake());
         rig.assert_holds(&blocks, 0);
