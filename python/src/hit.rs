@@ -8,9 +8,10 @@ use pyo3::{prelude::*, types::PyTuple};
 
 use crate::{
     buffers::Buffers,
-    cache::Cache,
     error::ClosedError,
+    handle::Handle,
     integers::{Integers, natural, whole},
+    pages::Chunked,
     process::Local,
 };
 
@@ -24,9 +25,12 @@ pub(crate) struct Hit {
     /// The length of the prefix, in chunks.
     #[pyo3(get)]
     chunks: usize,
+    /// The full chunks of the prompt that was looked up.
+    prompt_chunks: usize,
     /// A load has a share of its own, so another thread may close the hit meanwhile.
     lease: Local<Mutex<Option<Arc<Lease>>>>,
-    cache: Py<Cache>,
+    store: Handle,
+    pages: Option<Arc<Chunked>>,
 }
 
 #[pymethods]
@@ -34,10 +38,11 @@ impl Hit {
     /// Copies a chunk to each buffer, and says how many leading buffers now hold checked bytes.
     /// The others are untouched.
     fn read_into(&self, py: Python<'_>, buffers: &Bound<'_, PyAny>) -> PyResult<usize> {
-        let (lease, mut buffers) = (self.lease()?, Buffers::of(buffers, "buffers")?);
+        let (lease, mut buffers) =
+            (self.lease()?, Buffers::of(buffers, "buffers", self.prompt_chunks)?);
         let buffers = &mut buffers;
         if let Some(device) = buffers.device() {
-            let connector = self.cache.get().store.connector()?;
+            let connector = self.store.connector()?;
             let load = async move { buffers.read_to(device, &connector, &lease).await };
             return self.lease.process().wait(py, load);
         }
@@ -55,8 +60,8 @@ impl Hit {
         block_ids: &Bound<'_, PyAny>,
         #[pyo3(from_py_with = whole)] start: i64,
     ) -> PyResult<usize> {
-        let (lease, cache) = (self.lease()?, self.cache.get());
-        let (connector, pages) = (cache.store.connector()?, cache.pages()?);
+        let (lease, connector) = (self.lease()?, self.store.connector()?);
+        let pages = Chunked::required(self.pages.as_deref())?;
         let chunks = natural(start, "start")?.min(self.chunks)..self.chunks;
         let (table, paged) = (&Integers::of(block_ids, "block_ids")?, &pages.locate(py)?);
         self.lease.process().wait(py, async move {
@@ -91,14 +96,19 @@ impl Hit {
 }
 
 impl Hit {
-    pub(crate) fn new(cache: Py<Cache>, lease: Lease) -> Self {
+    pub(crate) fn new(
+        store: Handle,
+        pages: Option<Arc<Chunked>>,
+        lease: Lease,
+        prompt_chunks: usize,
+    ) -> Self {
         let (tokens, chunks) = (lease.tokens(), lease.chunks());
-        let lease = Local::new(cache.get().store.process(), Mutex::new(Some(Arc::new(lease))));
-        Self { tokens, chunks, lease, cache }
+        let lease = Local::new(store.process(), Mutex::new(Some(Arc::new(lease))));
+        Self { tokens, chunks, prompt_chunks, lease, store, pages }
     }
 
     fn lease(&self) -> PyResult<Arc<Lease>> {
-        self.cache.get().store.manager()?;
+        self.store.manager()?;
         let lease = self.lease.get()?.lock().clone();
         lease.ok_or_else(|| ClosedError::new_err("the hit is closed; look the prompt up again"))
     }

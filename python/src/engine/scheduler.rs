@@ -3,12 +3,12 @@
 use kvrack_connector::engine::{self, Boundary, Input, Prompt, Report, Supply};
 use pyo3::prelude::*;
 
-use super::{Bond, Fields, Geometry, namespace};
-use crate::{error::OrRaise, integers::Integers, store::Store};
+use super::describe::{Fields, Geometry, namespace};
+use crate::{error::OrRaise, handle::WithStore, integers::Integers, store::Store};
 
 /// Decides what each request loads and saves.
 #[pyclass(frozen, module = "kvrack._native")]
-pub(super) struct Scheduler(Bond<engine::Scheduler>);
+pub(super) struct Scheduler(WithStore<engine::Scheduler>);
 
 /// A Python object with these attributes.
 #[derive(FromPyObject)]
@@ -43,14 +43,21 @@ fn supplied(Supply { tier, is_ram, is_shared, tokens, .. }: Supply) -> Supplied 
     (tier, is_ram, is_shared, tokens)
 }
 
+/// A job, whether it is complete, and if the engine can keep them, the valid blocks of a load.
+#[derive(FromPyObject)]
+enum Reported {
+    Full(u64, bool, usize),
+    Brief(u64, bool),
+}
+
 #[pymethods]
 impl Scheduler {
     #[new]
     fn new(store: &Store, geometry: &Geometry, model: &str, fields: Fields) -> PyResult<Self> {
         let namespace = namespace(model, &fields);
-        let (manager, runtime) = (store.manager()?, store.process().runtime.handle().clone());
+        let (manager, runtime) = (store.0.manager()?, store.0.process().runtime.handle().clone());
         let scheduler = engine::Scheduler::new(manager, runtime, namespace, geometry.0.clone());
-        Ok(Self(Bond::new(store, scheduler.or_raise()?)))
+        Ok(Self(WithStore::new(&store.0, scheduler.or_raise()?)))
     }
 
     fn arrive(&self, id: &str, prompt: Option<Described<'_>>) -> PyResult<()> {
@@ -103,8 +110,11 @@ impl Scheduler {
         (!plan.is_empty()).then(|| plan.encode()).transpose().or_raise()
     }
 
-    fn reported(&self, reports: Vec<(u64, bool)>) -> PyResult<Vec<Supplied>> {
-        let reports = reports.into_iter().map(|(job, complete)| Report { job, complete });
+    fn reported(&self, reports: Vec<Reported>) -> PyResult<Vec<Supplied>> {
+        let reports = reports.into_iter().map(|reported| match reported {
+            Reported::Full(job, complete, valid_blocks) => Report { job, complete, valid_blocks },
+            Reported::Brief(job, complete) => Report { job, complete, valid_blocks: 0 },
+        });
         self.0
             .with(|scheduler| reports.flat_map(|it| scheduler.reported(it)).map(supplied).collect())
     }

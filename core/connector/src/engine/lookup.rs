@@ -28,7 +28,7 @@ struct Step(Option<Instant>);
 
 impl Step {
     /// How long to wait for a lookup that `started` then.
-    fn patience(&mut self, started: Instant, now: Instant) -> Duration {
+    fn wait_time(&mut self, started: Instant, now: Instant) -> Duration {
         GRACE.saturating_sub(now - started.min(*self.0.get_or_insert(now)))
     }
 }
@@ -66,14 +66,14 @@ impl Lookups {
     /// The length of a lookup's hit, or `None` if it is not known yet.
     pub(super) fn chunks(&mut self, lookup: &mut Lookup) -> Option<usize> {
         if let Some(answer) = &lookup.answer {
-            let patience = self.step.patience(lookup.started, Instant::now());
-            lookup.lease = match answer.recv_timeout(patience) {
+            let wait_time = self.step.wait_time(lookup.started, Instant::now());
+            lookup.lease = match answer.recv_timeout(wait_time) {
                 Err(RecvTimeoutError::Timeout) => return None,
-                ended => ended.ok(),
+                ended => ended.ok().map(Arc::new),
             };
             lookup.answer = None;
         }
-        Some(lookup.lease.as_ref().map_or(0, Lease::chunks))
+        Some(lookup.lease.as_deref().map_or(0, Lease::chunks))
     }
 
     pub(super) fn end_step(&mut self) {
@@ -85,7 +85,7 @@ pub(super) struct Lookup {
     started: Instant,
     /// `None` once it has ended.
     answer: Option<mpsc::Receiver<Lease>>,
-    lease: Option<Lease>,
+    lease: Option<Arc<Lease>>,
     _counted: Arc<()>,
 }
 
@@ -95,8 +95,8 @@ impl Lookup {
         self.started.elapsed() > FRESH
     }
 
-    pub(super) fn into_lease(self) -> Option<Lease> {
-        self.lease.or_else(|| self.answer?.try_recv().ok())
+    pub(super) fn lease(&self) -> Option<Arc<Lease>> {
+        self.lease.clone().or_else(|| self.answer.as_ref()?.try_recv().ok().map(Arc::new))
     }
 }
 
@@ -133,8 +133,8 @@ mod tests {
         let (mut step, start) = (Step::default(), Instant::now());
         let waits = [0, 1, 2, 3]
             .map(|halves| start + GRACE / 2 * halves)
-            .map(|now| step.patience(now, now));
+            .map(|now| step.wait_time(now, now));
         assert_eq!(waits, [GRACE, GRACE / 2, Duration::ZERO, Duration::ZERO]);
-        assert_eq!(Step::default().patience(start, start + GRACE), Duration::ZERO);
+        assert_eq!(Step::default().wait_time(start, start + GRACE), Duration::ZERO);
     }
 }

@@ -35,9 +35,14 @@ impl Plan {
 pub(super) struct Job {
     pub(super) id: u64,
     pub(super) request: String,
-    /// The whole chain, encoded. Each worker takes its own part.
+    /// The chain for all groups and ranks, encoded. Each worker takes its own part.
     pub(super) chain: Vec<u8>,
+    /// Where the chain starts in the prompt. A load's starts at 0. A save's starts just before the
+    /// first chunk that it saves, so that its size does not grow with the prompt.
+    pub(super) first_chunk: usize,
     pub(super) runs: Vec<Run>,
+    /// Whether it is a load of one run, whose first blocks are of use without the others.
+    pub(super) may_be_partial: bool,
 }
 
 /// Blocks that follow one another in the chunks of one group.
@@ -65,4 +70,7 @@ pub struct Report {
     pub job: u64,
     /// Whether all of it was loaded or stored.
     pub complete: bool,
+    /// Of a load that is not complete, how many leading blocks the engine can keep. It is 0 unless
+    /// the engine has one layer group, of full attention.
+    pub valid_blocks: usize,
 }

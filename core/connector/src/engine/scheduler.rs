@@ -65,7 +65,7 @@ impl Scheduler {
         let namespace = self.namespace.clone().salt(salt).adapter(&adapter).build()?;
         let mut sequence = Sequence::new(namespace, self.geometry.lookahead, inputs);
         sequence.extend(&tokens);
-        let chain = sequence.chain(useful_chunks(&self.geometry, &sequence))?;
+        let chain = sequence.chain(0..useful_chunks(&self.geometry, &sequence))?;
         let is_early = load && !chain.is_empty() && self.lookups.may_start_early();
         let lookup = is_early.then(|| self.lookups.start(chain));
         let request = Request { sequence, load, store, lookup, computed: 0, stored: 0, offered: 0 };
@@ -98,7 +98,7 @@ impl Scheduler {
             return Some(0);
         }
         if request.lookup.as_ref().is_none_or(Lookup::is_stale) {
-            let Ok(chain) = request.sequence.chain(chunks) else { return Some(0) };
+            let Ok(chain) = request.sequence.chain(0..chunks) else { return Some(0) };
             request.lookup = Some(self.lookups.start(chain));
         }
         let hit = self.lookups.chunks(request.lookup.as_mut()?)?;
@@ -108,6 +108,8 @@ impl Scheduler {
     /// The engine has given a request blocks, and wants `tokens` of the match loaded into them.
     /// `tables` has its block table for each group, and is read only if `tokens` is not 0.
     /// It says which tiers will supply them.
+    ///
+    /// If `tokens` is only the first chunks of the match, the rest stays leased for another call.
     pub fn allocated(
         &mut self,
         id: &str,
@@ -120,8 +122,9 @@ impl Scheduler {
                 _ => Err(Error::input(format!("request {id} has no match to load"))),
             };
         };
-        let lease = request.lookup.take().and_then(Lookup::into_lease);
-        if let Some(hit) = lease.as_ref().map(Lease::chunks) {
+        let lookup = request.lookup.take();
+        let lease = lookup.as_ref().and_then(Lookup::lease);
+        if let Some(hit) = lease.as_deref().map(Lease::chunks) {
             (request.stored, request.offered) = (hit, hit);
         }
         if tokens == 0 {
@@ -129,11 +132,13 @@ impl Scheduler {
         }
         let each = self.geometry.chunk_tokens();
         let wanted = request.computed..request.computed.saturating_add(tokens);
-        let chain = request.sequence.chain(wanted.end.div_ceil(each))?;
+        let chunks = 0..wanted.end.div_ceil(each);
+        request.lookup = lookup.filter(|_| chunks.end < request.stored);
         let supplies = lease.as_ref().map_or_else(Vec::new, |it| supplies(it, &wanted, each));
         let runs = self.geometry.to_load(wanted, tables)?;
-        let work = Work::Load { _lease: lease, tokens, supplies: supplies.clone() };
-        self.ledger.add(id, &chain, runs, work);
+        let partial_span = self.geometry.partial_load_span();
+        let work = Work::Load { _lease: lease, tokens, supplies: supplies.clone(), partial_span };
+        self.ledger.add(id, &request.sequence, chunks, runs, work)?;
         Ok(supplies)
     }
 
@@ -155,13 +160,9 @@ impl Scheduler {
             return Ok(());
         }
         request.offered = end;
-        let chain = request.sequence.chain(end)?;
         let runs = self.geometry.to_save(request.stored..end, tables)?;
-        let work = Work::save(&runs, Some(mem::replace(&mut request.stored, end)));
-        if !runs.is_empty() {
-            self.ledger.add(id, &chain, runs, work);
-        }
-        Ok(())
+        let start = mem::replace(&mut request.stored, end);
+        self.ledger.add_save(id, &request.sequence, start..end, runs, Some(start))
     }
 
     /// Saves recurrent state that the engine hands off, after this step's forward pass, and holds
@@ -175,11 +176,10 @@ impl Scheduler {
         for boundary in boundaries {
             runs.extend(self.geometry.state_to_save(*boundary, chunks)?);
         }
-        if request.store && !runs.is_empty() {
-            let work = Work::save(&runs, None);
-            self.ledger.add(id, &request.sequence.chain(chunks)?, runs, work);
-        }
-        Ok(())
+        // A chunk keeps one block of state, so a run's first block is also its chunk.
+        let saved = runs.iter().map(|run| run.first).filter(|_| request.store);
+        let Some((first, last)) = saved.clone().min().zip(saved.max()) else { return Ok(()) };
+        self.ledger.add_save(id, &request.sequence, first..last + 1, runs, None)
     }
 
     /// From now on this request stores nothing.
@@ -202,22 +202,29 @@ impl Scheduler {
         self.ledger.take_plan()
     }
 
-    /// Hears one rank's report. A request whose load failed is a miss from then on, so that it is
-    /// computed and does not try for ever.
+    /// Hears one rank's report. A request whose load failed is a miss from then on, so that the
+    /// rest is computed and stored again, and it does not try for ever.
     ///
-    /// If this completes a load that a request still waits for, it counts the tokens as loaded,
-    /// and says which tiers have supplied them.
+    /// If this ends a load that a request still waits for, it counts the tokens that are valid on
+    /// all ranks as loaded, and says which tiers have supplied them.
     pub fn reported(&mut self, report: Report) -> Vec<Supply> {
         let entry = self.ledger.record(report, self.geometry.ranks.count());
         let Some(entry) = entry else { return Vec::new() };
         let Some(Some(request)) = self.requests.get_mut(&entry.request) else { return Vec::new() };
         match (entry.work, entry.complete) {
-            (Work::Load { tokens, supplies, .. }, true) => {
+            (Work::Load { mut tokens, mut supplies, .. }, complete) => {
+                if !complete {
+                    // What lost one chunk may have lost the valid ones too, so all are offered.
+                    (request.load, request.stored, request.offered) = (false, 0, 0);
+                    request.lookup = None;
+                }
                 service::of(&self.lookups.manager).count_loaded(tokens as u64);
+                supplies.retain_mut(|supply| {
+                    supply.tokens = supply.tokens.min(tokens);
+                    tokens -= supply.tokens;
+                    supply.tokens > 0
+                });
                 return supplies;
-            }
-            (Work::Load { .. }, false) => {
-                (request.load, request.stored, request.offered) = (false, 0, 0)
             }
             (Work::Save { retry_from: Some(chunk), .. }, false) => {
                 request.stored = request.stored.min(chunk)

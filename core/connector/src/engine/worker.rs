@@ -9,8 +9,12 @@ use std::{
 
 use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_lock::Mutex;
-use kvrack_manager::{Wait, service};
-use tokio::{runtime::Handle, sync::oneshot, task::AbortHandle};
+use kvrack_manager::{Chain, Wait, service};
+use tokio::{
+    runtime::Handle,
+    sync::{oneshot, watch},
+    task::AbortHandle,
+};
 
 use super::{
     Plan, Report, SharedMemory,
@@ -23,6 +27,11 @@ use crate::{Connector, PagedMemory, PinnedPool};
 const DEADLINE: Duration = Duration::from_secs(60);
 /// How long jobs that were cut short get to end. On a sound device they need milliseconds.
 const STOP_TIME: Duration = Duration::from_secs(5);
+/// How long the saves of one step may wait for room in the tiers.
+const ROOM_TIMEOUT: Duration = Duration::from_secs(10);
+/// A save stops waiting for room when those of later steps hold more than one in this many of the
+/// engine's blocks.
+const BACKLOG_DIVISOR: usize = 8;
 
 /// A job that has ended on this rank.
 #[derive(Debug)]
@@ -30,8 +39,11 @@ const STOP_TIME: Duration = Duration::from_secs(5);
 pub struct Finished {
     /// For the scheduler.
     pub report: Report,
-    /// For a load, the request that waits for it. If it is not complete, no block of it is valid.
+    /// For a load, the request that waits for it.
     pub loaded: Option<String>,
+    /// The blocks of a load after its [valid ones](Report::valid_blocks). If it is not complete and
+    /// this is empty, none of its blocks is valid.
+    pub invalid_blocks: Vec<u32>,
     /// What went wrong, if it was more than a miss or a lack of room.
     pub error: Option<Error>,
 }
@@ -42,7 +54,7 @@ pub struct Worker {
     connector: Connector,
     rank: usize,
     groups: Vec<Arc<SharedMemory>>,
-    pub(super) stream: EngineStream,
+    stream: EngineStream,
     pinned_pool: PinnedPool,
     is_suspended: bool,
     /// Saves whose KV the forward pass has yet to write.
@@ -50,6 +62,8 @@ pub struct Worker {
     running: HashMap<u64, AbortHandle>,
     /// Closes when the latest save ends. Saves go in order, so a chunk follows its predecessor.
     last_save: Option<oneshot::Receiver<()>>,
+    /// Counts the blocks of all saves that have started. A save watches it for the backlog behind it.
+    saved_blocks: watch::Sender<usize>,
     sender: mpsc::Sender<Finished>,
     finished: mpsc::Receiver<Finished>,
 }
@@ -76,6 +90,7 @@ impl Worker {
             waiting,
             running,
             last_save,
+            saved_blocks: watch::Sender::new(0),
             sender,
             finished,
         }
@@ -90,6 +105,20 @@ impl Worker {
         Ok(())
     }
 
+    /// Names the stream on which the engine queues its work. A job on a device waits for all that
+    /// this stream had been given when [`begin`](Self::begin) or [`computed`](Self::computed)
+    /// started the job, and the engine's thread waits for nothing.
+    ///
+    /// # Safety
+    ///
+    /// At each such call until the next of this one, `stream` is a live `CUstream` of the device
+    /// that has the pages, or names a default stream.
+    #[allow(unsafe_code)]
+    pub unsafe fn follow(&mut self, stream: usize) {
+        // SAFETY: the caller's promise.
+        self.stream = unsafe { EngineStream::new(stream) };
+    }
+
     /// While it is suspended, each job that would start fails instead. That is for the time in
     /// which the worker knows that the weights have changed, and the scheduler does not.
     pub fn set_suspended(&mut self, is_suspended: bool) {
@@ -102,38 +131,66 @@ impl Worker {
         self.computed();
         self.waiting = plan.saves;
         for job in plan.loads {
-            let Job { id, request, chain, runs } = job;
+            let Job { id, request, chain, runs, may_be_partial, .. } = job;
             let reporter = self.reporter(id, Some(request));
             let (connector, shares) = (self.connector.clone(), self.shares(runs, &reporter));
-            self.spawn(reporter, async move { load(connector, &chain, shares?).await });
+            self.spawn(
+                reporter,
+                async move { load(connector, &chain, shares?, may_be_partial).await },
+            );
         }
         plan.cancelled.iter().filter_map(|job| self.running.get(job)).for_each(AbortHandle::abort);
     }
 
     /// The step's forward pass has written its KV, or is queued on the stream that the worker
     /// [follows](Self::follow). So its saves start.
+    ///
+    /// They wait for room in the tiers, but not for so long that the engine runs out of blocks: after
+    /// 10 seconds, or once the saves of later steps hold more than an eighth of all blocks, they drop
+    /// what has no room.
     pub fn computed(&mut self) {
-        for Job { id, chain, runs, .. } in mem::take(&mut self.waiting) {
+        if self.waiting.is_empty() {
+            return;
+        }
+        let runs = self.waiting.iter().flat_map(|job| &job.runs);
+        self.saved_blocks.send_modify(|all| *all += runs.map(|run| run.ids.len()).sum::<usize>());
+        let limit = *self.saved_blocks.borrow() + self.max_backlog();
+        for Job { id, chain, first_chunk, runs, .. } in mem::take(&mut self.waiting) {
             let reporter = self.reporter(id, None);
             let (connector, shares) = (self.connector.clone(), self.shares(runs, &reporter));
             let (turn, ended) = oneshot::channel::<()>();
             let before = self.last_save.replace(ended);
+            let mut saved_blocks = self.saved_blocks.subscribe();
             self.spawn(reporter, async move {
                 let _turn = turn;
+                let timeout = tokio::time::sleep(ROOM_TIMEOUT);
                 if let Some(before) = before {
                     let _ = before.await;
                 }
-                save(connector, &chain, shares?).await
+                let (chain, shares) = (service::decode(&chain)?, shares?);
+                let save = |wait| save(&connector, &chain, first_chunk, &shares, wait);
+                tokio::select! {
+                    biased;
+                    _ = saved_blocks.wait_for(|blocks| *blocks > limit) => {}
+                    () = timeout => {}
+                    outcome = save(Wait::ForRoom) => return outcome,
+                }
+                // This passes over the chunks that are stored by now.
+                save(Wait::Never).await
             });
         }
     }
 
-    /// The jobs that have ended. If some are running and none has, it waits up to `patience`.
-    pub fn poll(&mut self, patience: Duration) -> Vec<Finished> {
+    fn max_backlog(&self) -> usize {
+        self.groups.first().map_or(0, |group| group.layout().blocks() / BACKLOG_DIVISOR)
+    }
+
+    /// The jobs that have ended. If some are running and none has, it waits up to `timeout`.
+    pub fn poll(&mut self, timeout: Duration) -> Vec<Finished> {
         if self.running.is_empty() {
             return Vec::new();
         }
-        let first = self.finished.recv_timeout(patience).ok();
+        let first = self.finished.recv_timeout(timeout).ok();
         let finished: Vec<_> = first.into_iter().chain(self.finished.try_iter()).collect();
         for ended in &finished {
             self.running.remove(&ended.report.job);
@@ -141,17 +198,19 @@ impl Worker {
         finished
     }
 
-    /// Gives the running jobs up to `patience`, and cuts short those that are left. When it
+    /// Gives the running jobs up to `timeout`, and cuts short those that are left. When it
     /// succeeds, nothing touches the engine's memory, and the next [`poll`](Self::poll) has them all.
     ///
     /// Saves that still wait for their forward pass fail. It is an error if a device has started a
     /// copy and does not end it. That job is reported once it does.
-    pub fn settle(&mut self, patience: Duration) -> Result<()> {
+    pub fn settle(&mut self, timeout: Duration) -> Result<()> {
         for job in mem::take(&mut self.waiting) {
-            self.spawn(self.reporter(job.id, None), async { Ok(false) });
+            self.spawn(self.reporter(job.id, None), async { Ok(Outcome::Failed) });
         }
+        // No save waits for room any longer, as if a full backlog had come behind the last.
+        self.saved_blocks.send_modify(|blocks| *blocks += self.max_backlog() + 1);
         let mut ended = Vec::new();
-        self.collect_all(&mut ended, patience);
+        self.collect_all(&mut ended, timeout);
         self.running.values().for_each(AbortHandle::abort);
         self.collect_all(&mut ended, STOP_TIME);
         let left = self.running.len() - ended.len();
@@ -181,8 +240,8 @@ impl Worker {
     }
 
     fn reporter(&self, job: u64, loaded: Option<String>) -> Arc<Mutex<Reporter>> {
-        let (report, sender) = (Report { job, complete: false }, self.sender.clone());
-        Arc::new(Mutex::new(Reporter { report, loaded, error: None, sender }))
+        let (outcome, sender) = (Ok(Outcome::Failed), self.sender.clone());
+        Arc::new(Mutex::new(Reporter { job, loaded, outcome, sender }))
     }
 
     /// The runs that this rank has a part in. It is called on the engine's thread, so that a job
@@ -203,9 +262,9 @@ impl Worker {
     fn spawn(
         &mut self,
         reporter: Arc<Mutex<Reporter>>,
-        work: impl Future<Output = Result<bool>> + Send + 'static,
+        work: impl Future<Output = Result<Outcome>> + Send + 'static,
     ) {
-        let (job, is_suspended) = (reporter.lock().report.job, self.is_suspended);
+        let (job, is_suspended) = (reporter.lock().job, self.is_suspended);
         let task = self.runtime.spawn(async move {
             if !is_suspended {
                 let outcome = tokio::time::timeout(DEADLINE, work).await;
@@ -214,32 +273,43 @@ impl Worker {
                         "blocks stay out of use, as their copy may not have ended: {error}"
                     );
                 }
-                reporter.lock().record(outcome.unwrap_or(Ok(false)));
+                reporter.lock().outcome = outcome.unwrap_or(Ok(Outcome::Failed));
             }
         });
         self.running.insert(job, task.abort_handle());
     }
 }
 
-/// Reports when it drops, so a job that is cancelled or panics is reported too.
-struct Reporter {
-    report: Report,
-    loaded: Option<String>,
-    error: Option<Error>,
-    sender: mpsc::Sender<Finished>,
+enum Outcome {
+    Complete,
+    /// A load has filled its first blocks, and not the others.
+    Partial {
+        valid_blocks: usize,
+        invalid_blocks: Vec<u32>,
+    },
+    Failed,
 }
 
-impl Reporter {
-    fn record(&mut self, outcome: Result<bool>) {
-        self.report.complete = outcome == Ok(true);
-        self.error = outcome.err();
-    }
+/// Reports when it drops, so a job that is cancelled or panics is reported too.
+struct Reporter {
+    job: u64,
+    loaded: Option<String>,
+    outcome: Result<Outcome>,
+    sender: mpsc::Sender<Finished>,
 }
 
 impl Drop for Reporter {
     fn drop(&mut self) {
-        let (report, loaded, error) = (self.report, self.loaded.take(), self.error.take());
-        let _ = self.sender.send(Finished { report, loaded, error });
+        let (valid_blocks, invalid_blocks) = match &mut self.outcome {
+            Ok(Outcome::Partial { valid_blocks, invalid_blocks }) => {
+                (*valid_blocks, mem::take(invalid_blocks))
+            }
+            _ => (0, Vec::new()),
+        };
+        let complete = matches!(self.outcome, Ok(Outcome::Complete));
+        let report = Report { job: self.job, complete, valid_blocks };
+        let (loaded, error) = (self.loaded.take(), self.outcome.as_ref().err().cloned());
+        let _ = self.sender.send(Finished { report, loaded, invalid_blocks, error });
     }
 }
 
@@ -250,31 +320,48 @@ struct Share {
     pages: PagedMemory<'static>,
 }
 
-async fn load(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<bool> {
+async fn load(
+    connector: Connector,
+    chain: &[u8],
+    shares: Vec<Share>,
+    may_be_partial: bool,
+) -> Result<Outcome> {
     let chain = service::decode(chain)?;
     for Share { run, part, mut pages } in shares {
         let (part, memory) = (chain.part(run.group, part)?, &mut pages);
         let chunks = run.chunks(memory.layout().chunk_blocks());
         let lease = service::claim_uncounted(connector.manager(), &part, chunks.clone()).await;
-        if lease.chunks() < chunks.end {
-            return Ok(false);
+        let needed = if may_be_partial { chunks.start + 1 } else { chunks.end };
+        if lease.chunks() < needed {
+            return Ok(Outcome::Failed);
         }
-        if connector.load_blocks(&lease, run.first, memory, &run.ids).await? < run.ids.len() {
-            return Ok(false);
+        match connector.load_blocks(&lease, run.first, memory, &run.ids).await? {
+            all if all == run.ids.len() => {}
+            valid_blocks @ 1.. if may_be_partial => {
+                let invalid_blocks = run.ids[valid_blocks..].to_vec();
+                return Ok(Outcome::Partial { valid_blocks, invalid_blocks });
+            }
+            _ => return Ok(Outcome::Failed),
         }
     }
-    Ok(true)
+    Ok(Outcome::Complete)
 }
 
-async fn save(connector: Connector, chain: &[u8], shares: Vec<Share>) -> Result<bool> {
-    let chain = service::decode(chain)?;
-    for Share { run, part, pages } in shares {
-        let (part, memory) = (chain.part(run.group, part)?, &pages);
+async fn save(
+    connector: &Connector,
+    chain: &Chain,
+    first_chunk: usize,
+    shares: &[Share],
+    wait: Wait,
+) -> Result<Outcome> {
+    for Share { run, part, pages: memory } in shares {
+        let part = chain.part(run.group, *part)?;
         let chunks = run.chunks(memory.layout().chunk_blocks());
-        let all = chunks.len();
-        if connector.store(&part, chunks, memory, &run.ids, Wait::Never).await? < all {
-            return Ok(false);
+        let Some(start) = chunks.start.checked_sub(first_chunk) else { return Ok(Outcome::Failed) };
+        let (chunks, all) = (start..chunks.end - first_chunk, chunks.len());
+        if connector.store(&part, chunks, memory, &run.ids, wait).await? < all {
+            return Ok(Outcome::Failed);
         }
     }
-    Ok(true)
+    Ok(Outcome::Complete)
 }
