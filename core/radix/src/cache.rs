@@ -184,8 +184,7 @@ impl PrefixCache {
                 forest.lock().insert(parent, &tokens, key);
             }
         };
-        if service::of(manager).list(namespace, geometry.tokens_bytes(), seen, &mut enter).await
-        {
+        if service::of(manager).list(namespace, geometry.tokens_bytes(), seen, &mut enter).await {
             *progress = None;
         }
     }

@@ -14,6 +14,8 @@ pub(super) enum Case {
     Memory,
     /// Look up 128k tokens, also through a server and beside writes, and weigh the index
     Lookup,
+    /// Find the longest hold of the index's lock, in CPU time, while the index grows and evicts
+    Index,
     /// Time and weigh the `learned` policy, on a short trace and on one ten times as long
     Eviction,
     /// Store from and load into paged memory, against memcpy, through a server and while it is scraped

@@ -9,6 +9,7 @@ mod driver;
 mod eviction;
 mod gpu;
 mod harness;
+mod index;
 mod lookup;
 mod memory;
 #[cfg(feature = "nixl")]
@@ -94,6 +95,7 @@ impl Case {
             Self::Memory => (0, ""),
             Self::Lookup => (u64::from(args.entries) * 5000, "--entries")
                 .max(((args.data as u64).saturating_mul(3), "--data")),
+            Self::Index => (u64::from(args.entries) * 1000, "--entries"),
             Self::Eviction => (u64::from(args.entries) * 200, "--entries"),
             Self::Attention => ((args.data as u64).saturating_mul(2), "--data"),
             _ => ((args.data as u64).saturating_mul(5), "--data"),
@@ -145,6 +147,7 @@ impl Case {
                 rows.extend(tail::run(args, scratch.path()).await?);
                 Ok(rows)
             }
+            Self::Index => index::run(args, scratch.path()).await,
             Self::Eviction => eviction::run(args).await,
             Self::Paged => paged::run(args, scratch.path()).await,
             Self::Attention => attention::run(args).await,
