@@ -246,74 +246,6 @@ typedef struct {
   kvrack_bytes_t message;
 } kvrack_status_t;
 
-// The version of the interface. Both tables start with it, in every major version.
-typedef struct {
-  // See KVRACK_VERSION_MAJOR.
-  uint32_t major;
-  // See KVRACK_VERSION_MINOR.
-  uint32_t minor;
-} kvrack_version_t;
-
-// What became of one item, or one record that a scan lists.
-typedef struct {
-  // How it went.
-  kvrack_status_t status;
-  // For a scan: the record's name.
-  uint8_t key[32];
-  // For a get or a scan: the header, as it was stored.
-  kvrack_bytes_t header;
-  // For a get, a contains or a scan: the payload's length.
-  size_t len;
-} kvrack_outcome_t;
-
-// What the plugin answers.
-typedef struct {
-  // A failure here is that of every item, and nothing else is read.
-  kvrack_status_t status;
-  // One for each item, in order. For a scan, one for each record listed.
-  const kvrack_outcome_t *outcomes;
-  // How many outcomes there are.
-  size_t outcome_count;
-  // For a scan: 0 after the last page.
-  uint32_t more;
-  // For a scan with more to come: where it goes on. It must not be empty, nor one that this scan
-  // has given before, or the host takes the scan for endless and fails it.
-  kvrack_bytes_t cursor;
-} kvrack_answer_t;
-
-// What the host offers.
-typedef struct {
-  // The interface that the host was built with.
-  kvrack_version_t interface;
-  // Ends a call, and with it the loan of its spans. Call it exactly once for each request,
-  // from any thread, or from within `submit`. It does not wait, nor call the plugin.
-  void (*complete)(uint64_t call, const kvrack_answer_t *answer);
-  // Not 0 if a message of this KVRACK_LOG_* level would be kept.
-  uint32_t (*log_enabled)(uint32_t level);
-  // Writes to the host's log. `source` names the plugin, or a part of it.
-  void (*log)(uint32_t level, kvrack_bytes_t source, kvrack_bytes_t message);
-  // The host's table of this name, or null.
-  const kvrack_extension_t *(*extension)(kvrack_bytes_t name);
-} kvrack_host_t;
-
-// What the config says about one tier.
-typedef struct {
-  // The host's table, which the plugin may keep.
-  const kvrack_host_t *host;
-  // The tier's name.
-  kvrack_bytes_t tier;
-  // The most bytes that the tier may take, or KVRACK_NO_CAPACITY.
-  uint64_t capacity;
-  // How long the host waits for a call, in milliseconds.
-  uint64_t timeout_ms;
-  // Not 0 if the host will only read.
-  uint32_t read_only;
-  // The folder at which relative paths start. It need not be UTF-8.
-  kvrack_bytes_t base_dir;
-  // The tier's options as JSON: an object, or `null`. They may hold secrets.
-  kvrack_bytes_t options;
-} kvrack_settings_t;
-
 // What can be said of a backend without opening it. It arrives filled with the defaults.
 typedef struct {
   // One of KVRACK_STORAGE_*. Default: memory.
@@ -397,6 +329,74 @@ typedef struct {
   // For a scan: empty at the start, and then the cursor of the last answer.
   kvrack_bytes_t cursor;
 } kvrack_request_t;
+
+// What became of one item, or one record that a scan lists.
+typedef struct {
+  // How it went.
+  kvrack_status_t status;
+  // For a scan: the record's name.
+  uint8_t key[32];
+  // For a get or a scan: the header, as it was stored.
+  kvrack_bytes_t header;
+  // For a get, a contains or a scan: the payload's length.
+  size_t len;
+} kvrack_outcome_t;
+
+// What the plugin answers.
+typedef struct {
+  // A failure here is that of every item, and nothing else is read.
+  kvrack_status_t status;
+  // One for each item, in order. For a scan, one for each record listed.
+  const kvrack_outcome_t *outcomes;
+  // How many outcomes there are.
+  size_t outcome_count;
+  // For a scan: 0 after the last page.
+  uint32_t more;
+  // For a scan with more to come: where it goes on. It must not be empty, nor one that this scan
+  // has given before, or the host takes the scan for endless and fails it.
+  kvrack_bytes_t cursor;
+} kvrack_answer_t;
+
+// The version of the interface. Both tables start with it, in every major version.
+typedef struct {
+  // See KVRACK_VERSION_MAJOR.
+  uint32_t major;
+  // See KVRACK_VERSION_MINOR.
+  uint32_t minor;
+} kvrack_version_t;
+
+// What the host offers.
+typedef struct {
+  // The interface that the host was built with.
+  kvrack_version_t interface;
+  // Ends a call, and with it the loan of its spans. Call it exactly once for each request,
+  // from any thread, or from within `submit`. It does not wait, nor call the plugin.
+  void (*complete)(uint64_t call, const kvrack_answer_t *answer);
+  // Not 0 if a message of this KVRACK_LOG_* level would be kept.
+  uint32_t (*log_enabled)(uint32_t level);
+  // Writes to the host's log. `source` names the plugin, or a part of it.
+  void (*log)(uint32_t level, kvrack_bytes_t source, kvrack_bytes_t message);
+  // The host's table of this name, or null.
+  const kvrack_extension_t *(*extension)(kvrack_bytes_t name);
+} kvrack_host_t;
+
+// What the config says about one tier.
+typedef struct {
+  // The host's table, which the plugin may keep.
+  const kvrack_host_t *host;
+  // The tier's name.
+  kvrack_bytes_t tier;
+  // The most bytes that the tier may take, or KVRACK_NO_CAPACITY.
+  uint64_t capacity;
+  // How long the host waits for a call, in milliseconds.
+  uint64_t timeout_ms;
+  // Not 0 if the host will only read.
+  uint32_t read_only;
+  // The folder at which relative paths start. It need not be UTF-8.
+  kvrack_bytes_t base_dir;
+  // The tier's options as JSON: an object, or `null`. They may hold secrets.
+  kvrack_bytes_t options;
+} kvrack_settings_t;
 
 // What a plugin offers. For a backend, only `cancel` and `extension` may be null. A plugin that is
 // only a kvrack_listener_t has no function but `extension`.
