@@ -27,8 +27,8 @@ pub(crate) struct Logs {
 }
 
 impl Logs {
-    /// `current` finds the pipe of whichever process logs, which after a fork is another.
-    pub(crate) fn start(py: Python<'_>, current: fn() -> Option<&'static Self>) -> PyResult<Self> {
+    /// `current` finds the logs of the process that calls it, which may be a forked child.
+    pub(crate) fn start(py: Python<'_>, current: Current) -> PyResult<Self> {
         let descriptor = py.import("kvrack._logs")?.call_method0("start")?.extract()?;
         #[allow(unsafe_code)]
         // SAFETY: `start` has just opened it, and never closes it.
@@ -57,7 +57,9 @@ impl Logs {
     }
 }
 
-struct ToPython(fn() -> Option<&'static Logs>);
+type Current = fn() -> Option<&'static Logs>;
+
+struct ToPython(Current);
 
 impl Subscriber for ToPython {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
@@ -69,7 +71,7 @@ impl Subscriber for ToPython {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let Some(logs) = self.0() else { return };
+        let Some(logs) = (self.0)() else { return };
         let mut message = String::new();
         // What was written before a field failed is still worth reading.
         let _ = DefaultFields::new().format_fields(Writer::new(&mut message), event);
