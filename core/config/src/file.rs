@@ -8,6 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use figment::{Figment, providers::Serialized};
 use kvrack_backend::{Error, Result};
 use serde_json::Value;
 use toml_parser::{Source, lexer::TokenKind};
@@ -28,9 +29,10 @@ pub(super) fn read(path: &Path) -> Result<(Value, PathBuf)> {
         _ => starts_as_toml(&text),
     };
     let value = if is_toml { parse_toml(&text) } else { parse_yaml(&text) };
-    let mut value = value.map_err(|error| with_hint(error, &text, is_toml))?;
-    // The order of the keys in the file must not show in an error or in a backend's options.
-    value.sort_all_objects();
+    let value = value.map_err(|error| with_hint(error, &text, is_toml))?;
+    // This sorts the keys, whose order in the file must not show in an error or in a backend's options.
+    let value = Figment::from(Serialized::defaults(value)).extract();
+    let value = value.map_err(|error| Error::config(error.kind.to_string()))?;
 
     // A pipe has no folder to speak of.
     let is_file = path.is_file() && !path.starts_with("/dev");
