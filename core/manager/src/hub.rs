@@ -137,7 +137,7 @@ impl Hub {
         for_debts: bool,
     ) -> impl Future<Output = Vec<(usize, Result<()>)>> + use<> {
         let mut replies = Vec::new();
-        for tier in (tiers - state.ram()).iter() {
+        for tier in (tiers - state.ram()).filter(|tier| !self.tiers[tier].read_only).iter() {
             let (reply, answer) = oneshot::channel();
             if let Err(error) = state.check_open() {
                 let _ = reply.send(Err(error));

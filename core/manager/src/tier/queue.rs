@@ -22,7 +22,7 @@ use super::deadline::CALL_BYTES;
 const MAX_CALLS: usize = 8;
 const RUNNING_BYTES: usize = 128 << 20;
 /// However small chunks are, the queue's table stays small enough to grow under the lock.
-const MAX_PUTS: usize = 7 << 11;
+const MAX_PUTS: usize = 7 << 10;
 
 /// The bytes that may be in calls. With large chunks that is two of them, so that the backend has
 /// the next one when it ends the first.
