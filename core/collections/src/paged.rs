@@ -15,6 +15,14 @@ pub struct SparseArray<T> {
     default: T,
 }
 
+impl<T> SparseArray<T> {
+    /// Gives back the last whole page before `end`, whose items become the default again.
+    pub fn free_page_before(&mut self, end: u32) {
+        let page = (end as usize / PAGE).checked_sub(1).and_then(|page| self.pages.get_mut(page));
+        page.map(mem::take);
+    }
+}
+
 impl<T> Index<u32> for SparseArray<T> {
     type Output = T;
 

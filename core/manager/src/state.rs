@@ -26,8 +26,9 @@ use crate::{
     },
 };
 
-/// The most chunks that a long job deals with in one hold of the lock.
-pub(crate) const BATCH: usize = 256;
+/// The most chunks that a long job deals with in one hold of the lock. Choosing one victim among
+/// millions can take 10 µs.
+pub(crate) const BATCH: usize = 64;
 
 pub(crate) struct State {
     pub(crate) tiers: Arc<[Tier]>,

@@ -39,7 +39,7 @@ impl History {
     /// While a tier fills, little more than its own chunks needs remembering.
     pub(super) fn fit(&mut self, chunks: usize) {
         if self.table.len() < chunks * 2 {
-            self.table.plan_for(chunks * 4);
+            self.table.grow_to(chunks * 4);
         }
         self.table.grow_a_step(self.latest);
         self.chunks = self.chunks.max(chunks);
@@ -50,8 +50,7 @@ impl History {
         let entries = chunks.max(FEWEST_CHUNKS) * ENTRIES_A_CHUNK;
         if self.table.len() < entries - entries / 4 {
             self.chunks = self.chunks.max(chunks).max(FEWEST_CHUNKS);
-            self.table.plan_for(entries);
-            self.table.grow_a_step(self.latest);
+            self.table.grow_to(entries);
         }
     }
 

@@ -2,10 +2,10 @@
 
 use std::mem;
 
+use kvrack_collections::SparseArray;
+
 const WAYS: usize = 8;
-/// With five million chunks in the tier, a shard takes 350 KB.
-const SHARD_BITS: u32 = 11;
-const BUCKETS_A_STEP: usize = 4096;
+const BUCKETS_A_STEP: u32 = 128;
 /// A visit's number is kept in this many bits.
 pub(super) const VISIT_BITS: u32 = 24;
 const VISIT_MASK: u32 = (1 << VISIT_BITS) - 1;
@@ -41,34 +41,40 @@ impl Bucket {
     }
 }
 
-/// It is cut into shards by the first bits of a print, and grows a few shards at a time.
-pub(super) struct Table {
-    shards: Vec<Box<[Bucket]>>,
-    /// The buckets that each shard is to have, and how many shards have them.
-    planned: usize,
-    grown: usize,
+#[derive(Default)]
+struct Buckets {
+    all: SparseArray<Bucket>,
+    len: u32,
 }
 
-impl Default for Table {
-    fn default() -> Self {
-        Self { shards: vec![Box::default(); 1 << SHARD_BITS], planned: 0, grown: 0 }
+impl Buckets {
+    fn position_of(&self, print: u32) -> u32 {
+        ((u64::from(print) * u64::from(self.len)) >> u32::BITS) as u32
     }
+}
+
+/// It grows by moving to a larger array, a few buckets at a time.
+#[derive(Default)]
+pub(super) struct Table {
+    new: Buckets,
+    old: Buckets,
+    /// How many buckets of the old array have been moved.
+    moved: u32,
 }
 
 impl Table {
     /// `latest` is the number of the latest visit, here and below.
     pub(super) fn get(&self, print: u32, latest: u32) -> Entry {
-        let (shard, bucket) = self.bucket(print);
-        let bucket = self.shards[shard].get(bucket);
-        let bits = bucket.and_then(|it| Some(it.bits[it.way_of(print)?])).unwrap_or(0);
+        let buckets = if self.is_in_old(print) { &self.old } else { &self.new };
+        let bucket = &buckets.all[buckets.position_of(print)];
+        let bits = bucket.way_of(print).map_or(0, |way| bucket.bits[way]);
         let (visit, counts) =
             (latest.wrapping_sub(behind(bits, latest)), (bits >> VISIT_BITS) as u8);
         Entry { print, visit, uses: counts >> 2, forks: counts & MOST_FORKS }
     }
 
-    /// The entries that it has room for, once it has grown as planned.
     pub(super) fn len(&self) -> usize {
-        self.planned * self.shards.len() * WAYS
+        self.new.len as usize * WAYS
     }
 
     pub(super) fn set(&mut self, entry: Entry, latest: u32) {
@@ -76,26 +82,29 @@ impl Table {
         self.place(entry.print, u32::from(counts) << VISIT_BITS | entry.visit & VISIT_MASK, latest);
     }
 
-    pub(super) fn plan_for(&mut self, entries: usize) {
-        (self.planned, self.grown) = (entries.div_ceil(WAYS * self.shards.len()), 0);
+    /// Starts to grow, unless it is still doing so.
+    pub(super) fn grow_to(&mut self, entries: usize) {
+        if self.moved == self.old.len {
+            let len = entries.div_ceil(WAYS).try_into().unwrap_or(u32::MAX);
+            let larger = Buckets { len, ..Buckets::default() };
+            (self.old, self.moved) = (mem::replace(&mut self.new, larger), 0);
+        }
     }
 
-    /// Brings the next shards to their planned size, if any is left.
     pub(super) fn grow_a_step(&mut self, latest: u32) {
-        let count = (BUCKETS_A_STEP / self.planned.max(1)).max(1);
-        for shard in self.grown..self.shards.len().min(self.grown + count) {
-            let larger = vec![Bucket::default(); self.planned].into();
-            let old = mem::replace(&mut self.shards[shard], larger);
-            let ways = old.iter().flat_map(|bucket| bucket.prints.into_iter().zip(bucket.bits));
-            ways.filter(|(_, bits)| *bits != 0)
-                .for_each(|(print, bits)| self.place(print, bits, latest));
-            self.grown += 1;
+        for at in self.moved..self.old.len.min(self.moved + BUCKETS_A_STEP) {
+            let Bucket { prints, bits } = self.old.all[at];
+            self.moved += 1;
+            self.old.all.free_page_before(self.moved);
+            let ways = prints.into_iter().zip(bits).filter(|(_, bits)| *bits != 0);
+            ways.for_each(|(print, bits)| self.place(print, bits, latest));
         }
     }
 
     fn place(&mut self, print: u32, bits: u32, latest: u32) {
-        let (shard, bucket) = self.bucket(print);
-        let Some(bucket) = self.shards[shard].get_mut(bucket) else { return };
+        let buckets = if self.is_in_old(print) { &mut self.old } else { &mut self.new };
+        let at = buckets.position_of(print);
+        let bucket = &mut buckets.all[at];
         let age = |way: &usize| match bucket.bits[*way] {
             0 => u32::MAX,
             bits => behind(bits, latest),
@@ -105,14 +114,33 @@ impl Table {
         }
     }
 
-    /// A print's shard, and its bucket there.
-    fn bucket(&self, print: u32) -> (usize, usize) {
-        let shard = (print >> (u32::BITS - SHARD_BITS)) as usize;
-        let scaled = u64::from(print << SHARD_BITS) * self.shards[shard].len() as u64;
-        (shard, (scaled >> u32::BITS) as usize)
+    fn is_in_old(&self, print: u32) -> bool {
+        self.moved < self.old.len && self.old.position_of(print) >= self.moved
     }
 }
 
 fn behind(bits: u32, latest: u32) -> u32 {
     latest.wrapping_sub(bits) & VISIT_MASK
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_forgets_nothing_while_it_grows() {
+        let mut table = Table::default();
+        table.grow_to(40_000);
+        let prints: Vec<_> = (1..=6000_u32).map(|it| it.wrapping_mul(0x9e37_79b9)).collect();
+        for (at, &print) in prints.iter().enumerate() {
+            table.set(Entry { print, visit: 7, uses: 1, forks: 0 }, 7);
+            match at {
+                1000 => table.grow_to(180_000),
+                _ if at % 100 == 0 => table.grow_a_step(7),
+                _ => assert_eq!(table.get(prints[at / 2], 7).uses, 1),
+            }
+        }
+        assert_eq!((table.moved, table.len()), (table.old.len, 180_000));
+        assert!(prints.iter().all(|print| table.get(*print, 7).uses == 1));
+    }
 }
