@@ -5,7 +5,7 @@ use std::{
     ops::{Index, IndexMut},
 };
 
-const PAGE: usize = 1024;
+const PAGE: usize = 256;
 
 /// An array without an end, in which every item starts as the default.
 #[derive(Default)]

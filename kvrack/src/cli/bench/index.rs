@@ -38,6 +38,8 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
             drop(manager.lookup(&chain).await);
             manager.put(&chain, &[[1; CHUNK_BYTES]; PROMPT_CHUNKS], Wait::ForRoom).await?;
         }
+        // Nothing above need ever wait, and an interrupt is heard only between polls.
+        tokio::task::yield_now().await;
         if prompt + 1 == prompts {
             manager.flush().await?;
             ensure(note(format!("up to {entries} entries")).await? == 0, "no eviction yet")?;
