@@ -81,6 +81,32 @@ async fn loads_that_stall_block_neither_their_own_client_nor_their_later_selves(
     }
 }
 
+#[tokio::test]
+async fn stalled_clients_that_hold_the_whole_pool_starve_no_other() {
+    let rig = small_pool().await;
+    let (live, chain) = (rig.connect().await, prompt("m", 40));
+    put(&live, &chain, CHUNK).await;
+    live.flush().await.unwrap();
+    let mut stalled = Vec::new();
+    for number in 0..4 {
+        let client = rig.connect().await;
+        let mut store =
+            client.store(&prompt(&number.to_string(), 8), 0..8, CHUNK, Wait::ForRoom).unwrap();
+        for _ in 0..8 {
+            stalled.push((store.next().await.unwrap(), client.clone()));
+        }
+    }
+    assert_eq!(get(&live, &chain).await, 40);
+    assert!(rig.until(|_| true).await.status.pool.capacity_bytes > 2 << 20);
+
+    drop(stalled);
+    rig.until(|it| {
+        it.status.pool.capacity_bytes == 2 << 20 && it.status.pool.mapped_bytes <= 2 << 20
+    })
+    .await;
+    assert_eq!(get(&live, &chain).await, 40);
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn more_transfers_at_once_than_the_cap_has_room_for_all_finish() {
     let rig = small_pool().await;

@@ -104,6 +104,26 @@ async fn every_piece_has_the_expiry_and_a_touch_renews_it() {
 }
 
 #[tokio::test]
+async fn without_an_expiry_a_touch_counts_as_a_use_of_every_piece() {
+    let server = Valkey::start();
+    // With these, the server counts each use of a key.
+    server
+        .on_each::<()>("CONFIG SET maxmemory-policy allkeys-lfu lfu-log-factor 0 lfu-decay-time 0");
+    let backend = &*open(&server, json!({})).await;
+    put(backend, 1, SPLIT).await.unwrap();
+    let uses = || -> Vec<u8> {
+        server
+            .names()
+            .iter()
+            .map(|name| server.on_node(0, &format!("OBJECT FREQ {name}")))
+            .collect()
+    };
+    let before = uses();
+    assert_eq!(backend.touch(vec![key(1), key(9)]).await, [Ok(()), Ok(())]);
+    assert_eq!(uses().iter().zip(before).filter(|(now, before)| *now > before).count(), 4);
+}
+
+#[tokio::test]
 async fn a_full_server_is_full_and_still_reads_and_removes() {
     let server = Valkey::start();
     put(&*open(&server, json!({})).await, 1, SPLIT).await.unwrap();
