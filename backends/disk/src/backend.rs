@@ -9,7 +9,7 @@ use kvrack_store::IoEngine;
 
 use crate::{
     config::{Config, Io},
-    engine::{Engine, Ring, Threads},
+    engine::{Ring, Threads},
 };
 
 /// Makes `disk` backends.
@@ -41,7 +41,7 @@ impl Factory for DiskFactory {
 async fn start_engine(io: Io, notices: &mut Vec<String>) -> Result<Box<dyn IoEngine>> {
     if io != Io::Threads {
         let refusal = match Ring::start().await {
-            Ok(ring) => return Ok(Box::new(Engine(ring))),
+            Ok(ring) => return Ok(Box::new(ring)),
             Err(error) => format!("io_uring is not available: {error}"),
         };
         if io == Io::Uring {
@@ -50,5 +50,5 @@ async fn start_engine(io: Io, notices: &mut Vec<String>) -> Result<Box<dyn IoEng
         notices.push(format!("{refusal}; threads read and write in its place"));
     }
     let threads = Threads::start().map_err(|it| Error::from(it).context("starting I/O threads"))?;
-    Ok(Box::new(Engine(threads)))
+    Ok(Box::new(threads))
 }

@@ -2,27 +2,20 @@
 #![allow(unsafe_code)]
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     fs::File,
-    io,
-    mem::{self, ManuallyDrop},
+    io, mem,
     path::Path,
-    ptr::NonNull,
     sync::{Arc, OnceLock},
 };
 
-use kvrack_backend::{
-    Buffer, BufferMut, Error, ErrorKind, Info, Location, Result, Segment, async_trait,
-};
+use kvrack_backend::{Error, ErrorKind, Info, Location, Result, Segment, async_trait};
 use kvrack_lock::Mutex;
-use kvrack_store::{IoEngine, Moved, Transfer, blocking};
-use tokio::{
-    sync::Semaphore,
-    task::{JoinHandle, spawn_blocking},
-};
+use kvrack_store::{Batch, IoEngine, blocking};
+use tokio::{sync::Semaphore, task::spawn_blocking};
 
 use crate::{
-    cufile::{CuFile, Direction, Handle, Piece, Status},
+    cufile::{CuFile, Handle, Piece, Status},
     runner::BatchRunner,
     segments::Registration,
 };
@@ -49,35 +42,8 @@ struct Job {
     bytes: usize,
 }
 
-/// All that the pieces of a call point to. Each running job holds it, whatever becomes of the call.
-struct Call<B> {
-    transfers: Vec<Transfer<B>>,
-    files: Vec<Arc<Handle>>,
-    segments: Vec<Arc<Registration>>,
-    /// The transfers that cuFile may still be moving.
-    astray: Mutex<BTreeSet<usize>>,
-}
-
-impl<B> Call<B> {
-    /// The buffers in order. One that has gone astray is kept for good, with all that it needs.
-    fn take_buffers(&mut self) -> Vec<Option<B>> {
-        let astray = mem::take(self.astray.get_mut());
-        if !astray.is_empty() {
-            mem::forget((self.files.clone(), self.segments.clone()));
-        }
-        let release = |(index, transfer)| {
-            let transfer: ManuallyDrop<Transfer<B>> = ManuallyDrop::new(transfer);
-            (!astray.contains(&index)).then(|| ManuallyDrop::into_inner(transfer).buffer)
-        };
-        self.transfers.drain(..).enumerate().map(release).collect()
-    }
-}
-
-impl<B> Drop for Call<B> {
-    fn drop(&mut self) {
-        self.take_buffers();
-    }
-}
+/// The files and the segments that a call's pieces name. Each running job holds them.
+type Registered = Arc<(Vec<Arc<Handle>>, Vec<Arc<Registration>>)>;
 
 impl Engine {
     pub(crate) fn new(cufile: CuFile) -> Self {
@@ -91,68 +57,27 @@ impl Engine {
         }
     }
 
-    /// `direction` is `Read` only if nothing else can reach the buffers.
-    async fn run<B: Send + Sync + 'static>(
-        &self,
-        direction: Direction,
-        transfers: Vec<Transfer<B>>,
-        memory: fn(&B) -> (Location, NonNull<[u8]>),
-    ) -> Vec<(Option<B>, io::Result<usize>)> {
-        let files = self.files.lock().clone();
-        let mut call = Call { transfers, files, segments: Vec::new(), astray: Mutex::default() };
-        let (mut jobs, mut totals) = (Vec::new(), Vec::new());
-        for (index, transfer) in call.transfers.iter().enumerate() {
-            let (location, span) = memory(&transfer.buffer);
-            let handle = call.files.iter().find(|it| Arc::ptr_eq(&it.file, &transfer.file));
+    /// The jobs that move a call's transfers.
+    fn plan(&self, batch: &Batch) -> (Vec<Job>, Registered) {
+        let (direction, files) = (batch.direction(), self.files.lock().clone());
+        let (mut jobs, mut segments) = (Vec::new(), Vec::new());
+        for (index, transfer) in batch.transfers().iter().enumerate() {
+            let (location, span) = transfer.buffer.memory();
+            let handle = files.iter().find(|it| Arc::ptr_eq(&it.file, &transfer.file));
             let Some(handle) = handle.filter(|_| transfer.len <= span.len()) else {
-                totals.push(Err(io::Error::other("the transfer fits no file or no buffer")));
+                batch.add(index, Err(io::Error::other("the transfer fits no file or no buffer")));
                 continue;
             };
             let (start, len) = (span.expose_provenance().get(), transfer.len);
             let nearest = self.segments.lock().range(..=start).next_back().map(|it| it.1.clone());
             let segment = nearest.filter(|it| it.holds(location, &(start..start + len)));
             let base = segment.as_ref().map_or(start, |it| it.base());
-            call.segments.extend(segment);
+            segments.extend(segment);
             let (file, file_offset, base_offset) = (handle.raw, transfer.offset, start - base);
             let whole = Piece { direction, file, file_offset, base, base_offset, len };
             self.cut(whole, location, index, &mut jobs);
-            totals.push(Ok(0));
         }
-
-        let (call, mut running) = (Arc::new(call), Vec::new());
-        for Job { location, pieces, transfers, .. } in jobs {
-            let turn = self.turns[direction as usize].clone().acquire_owned().await;
-            let (cufile, idle, astray) =
-                (self.cufile, self.idle_runners.clone(), self.astray.clone());
-            let (call, own) = (call.clone(), transfers.clone());
-            let task = spawn_blocking(move || {
-                let _turn = turn;
-                let found = idle.lock().extract_if(.., |it| it.location == location).next();
-                let mut runner = found.map_or_else(|| BatchRunner::new(location), Ok)?;
-                // SAFETY: the call holds the handles and the buffers and touches neither, for good
-                // if they go astray. No two pieces overlap.
-                let counts = unsafe { runner.run(&cufile, &pieces, &astray) };
-                idle.lock().push(runner);
-                counts?.map_err(|status| {
-                    call.astray.lock().extend(own);
-                    let message = format!("a batch was refused, so no more are used: {status}");
-                    Error::new(ErrorKind::Io, message)
-                })
-            });
-            running.push((transfers, task));
-        }
-        for (transfers, task) in running {
-            let counts = joined(task).await.unwrap_or_else(|error| {
-                transfers.iter().map(|_| Err(io::Error::other(error.clone()))).collect()
-            });
-            for (index, count) in transfers.into_iter().zip(counts) {
-                if let Ok(total) = totals[index] {
-                    totals[index] = count.map(|count| total + count);
-                }
-            }
-        }
-        let buffers = Arc::into_inner(call).into_iter().flat_map(|mut call| call.take_buffers());
-        buffers.zip(totals).collect()
+        (jobs, Arc::new((files, segments)))
     }
 
     /// In compatibility mode a batch runs on one thread, so a job also ends at a piece's worth.
@@ -180,17 +105,37 @@ impl Engine {
 
 #[async_trait]
 impl IoEngine for Engine {
-    async fn write(&self, transfers: Vec<Transfer<Buffer>>) -> Vec<io::Result<usize>> {
-        let answers = self.run(Direction::Write, transfers, |it| (it.location(), it.span())).await;
-        answers.into_iter().map(|(_, count)| count).collect()
-    }
-
-    async fn read(&self, transfers: Vec<Transfer<BufferMut>>) -> Moved<BufferMut> {
-        let answers = self.run(Direction::Read, transfers, |it| (it.location(), it.span())).await;
-        // A buffer is missing only beside an error.
-        let answer =
-            |(it, count): (Option<_>, _)| (it.unwrap_or_else(|| BufferMut::zeroed(1)), count);
-        answers.into_iter().map(answer).collect()
+    async fn submit(&self, batch: Arc<Batch>) {
+        let ((jobs, registered), mut running) = (self.plan(&batch), Vec::new());
+        for Job { location, pieces, transfers, .. } in jobs {
+            let turn = self.turns[batch.direction() as usize].clone().acquire_owned().await;
+            let (cufile, idle, astray) =
+                (self.cufile, self.idle_runners.clone(), self.astray.clone());
+            let (batch, registered, own) = (batch.clone(), registered.clone(), transfers.clone());
+            let task = spawn_blocking(move || {
+                let _turn = turn;
+                let found = idle.lock().extract_if(.., |it| it.location == location).next();
+                let mut runner = found.map_or_else(|| BatchRunner::new(location), Ok)?;
+                // SAFETY: this holds the handles and the buffers and touches neither, for good if
+                // they go astray. No two pieces overlap.
+                let counts = unsafe { runner.run(&cufile, &pieces, &astray) };
+                idle.lock().push(runner);
+                counts?.map_err(|status| {
+                    batch.abandon(&own);
+                    mem::forget(registered);
+                    let message = format!("a batch was refused, so no more are used: {status}");
+                    Error::new(ErrorKind::Io, message)
+                })
+            });
+            running.push((transfers, task));
+        }
+        for (transfers, task) in running {
+            let lost = |error| Error::new(ErrorKind::Internal, format!("calling cuFile: {error}"));
+            let counts = task.await.map_err(lost).flatten().unwrap_or_else(|error| {
+                transfers.iter().map(|_| Err(io::Error::other(error.clone()))).collect()
+            });
+            transfers.into_iter().zip(counts).for_each(|(index, count)| batch.add(index, count));
+        }
     }
 
     fn describe(&self, info: &mut Info) {
@@ -218,9 +163,4 @@ impl IoEngine for Engine {
         blocking(move || drop(found)).await;
         Ok(())
     }
-}
-
-async fn joined<T>(task: JoinHandle<Result<T>>) -> Result<T> {
-    task.await
-        .map_err(|error| Error::new(ErrorKind::Internal, format!("calling cuFile: {error}")))?
 }

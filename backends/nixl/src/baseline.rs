@@ -1,10 +1,10 @@
 //! Bare NIXL transfers, for `kvrack bench nixl` to measure the backend against.
 #![allow(unsafe_code)]
 
-use std::{fs::File, sync::Arc};
+use std::{fs::File, ptr::NonNull, sync::Arc};
 
 use kvrack_backend::{Buffer, BufferMut, Result, Segment};
-use kvrack_store::Payload;
+use kvrack_store::Direction;
 use serde_json::Value;
 
 use crate::{
@@ -41,22 +41,26 @@ impl Baseline {
 
     /// Writes the buffers one after the other, from the start of the file.
     pub fn write(&mut self, buffers: &[Buffer]) -> Result<()> {
-        self.transfer(buffers)
+        self.transfer(Direction::Write, buffers.iter().map(Buffer::span))
     }
 
     /// Reads back what [`write`](Self::write) wrote.
     pub fn read(&mut self, buffers: &mut [BufferMut]) -> Result<()> {
-        self.transfer(buffers)
+        self.transfer(Direction::Read, buffers.iter().map(BufferMut::span))
     }
 
-    fn transfer<B: Payload>(&mut self, buffers: &[B]) -> Result<()> {
+    fn transfer(
+        &mut self,
+        direction: Direction,
+        spans: impl Iterator<Item = NonNull<[u8]>>,
+    ) -> Result<()> {
         let (mut stretches, mut offset) = (Vec::new(), 0);
-        for (_, span) in buffers.iter().map(B::memory) {
+        for span in spans {
             for start in (0..span.len()).step_by(self.plugin.piece_len) {
                 let address = span.as_ptr().expose_provenance() + start;
                 let (len, file) =
                     (self.plugin.piece_len.min(span.len() - start), self.file.clone());
-                stretches.push(Stretch { direction: B::DIRECTION, address, len, file, offset });
+                stretches.push(Stretch { direction, address, len, file, offset });
                 offset += len as u64;
             }
         }

@@ -2,14 +2,13 @@
 
 use std::{
     fs::File,
-    io,
     path::Path,
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
 };
 
-use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Info, Result, Segment, async_trait};
-use kvrack_store::{Batch, IoEngine, Moved, Payload, Transfer};
+use kvrack_backend::{Error, ErrorKind, Info, Result, Segment, async_trait};
+use kvrack_store::{Batch, IoEngine};
 use tokio::sync::oneshot;
 
 use crate::{
@@ -48,26 +47,16 @@ impl Engine {
         let _ = self.tasks.send(Task::Change(Box::new(|pump| drop(reply.send(ask(pump))))));
         answer.await.map_err(ended)?
     }
+}
 
-    async fn transfer<B: Payload>(&self, transfers: Vec<Transfer<B>>) -> Moved<B> {
-        let (batch, moved) = Batch::new(transfers);
+#[async_trait]
+impl IoEngine for Engine {
+    async fn submit(&self, batch: Arc<Batch>) {
         let pieces = piece::cut(batch, self.piece_len);
         if !pieces.is_empty() {
             // Pieces that are dropped unsent answer that they moved nothing.
             let _ = self.tasks.send(Task::Move(pieces));
         }
-        moved.await
-    }
-}
-
-#[async_trait]
-impl IoEngine for Engine {
-    async fn write(&self, transfers: Vec<Transfer<Buffer>>) -> Vec<io::Result<usize>> {
-        self.transfer(transfers).await.into_iter().map(|answer| answer.1).collect()
-    }
-
-    async fn read(&self, transfers: Vec<Transfer<BufferMut>>) -> Moved<BufferMut> {
-        self.transfer(transfers).await
     }
 
     fn describe(&self, info: &mut Info) {

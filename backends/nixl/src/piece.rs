@@ -4,7 +4,7 @@
 use std::{fs::File, io, os::unix::fs::FileExt, slice, sync::Arc};
 
 use kvrack_backend::{ALIGNMENT, BufferMut};
-use kvrack_store::{Batch, Direction, Payload, Tally, Transfer};
+use kvrack_store::{Batch, Direction, Transfer};
 
 /// What one request moves.
 #[derive(Clone)]
@@ -18,16 +18,16 @@ pub(crate) struct Stretch {
 
 pub(crate) struct Piece {
     stretch: Stretch,
-    batch: Arc<dyn Tally>,
+    batch: Arc<Batch>,
     transfer: usize,
 }
 
-pub(crate) fn cut<B: Payload>(batch: Arc<Batch<B>>, most: usize) -> Vec<Piece> {
+pub(crate) fn cut(batch: Arc<Batch>, most: usize) -> Vec<Piece> {
     let mut pieces = Vec::new();
     for (transfer, Transfer { file, offset, len, .. }, start) in batch.on_host() {
         pieces.extend((0..*len).step_by(most).map(|done| {
             let stretch = Stretch {
-                direction: B::DIRECTION,
+                direction: batch.direction(),
                 address: start.as_ptr().expose_provenance() + done,
                 len: most.min(len - done),
                 file: file.clone(),
@@ -90,7 +90,7 @@ mod tests {
         buffer.bytes_mut().unwrap().fill(7);
         let (direction, address) = (Direction::Write, buffer.span().as_ptr().expose_provenance());
         let stretch = Stretch { direction, address, len, file: file.clone(), offset: 4096 };
-        let piece = Piece { stretch, batch: Batch::<BufferMut>::new(Vec::new()).0, transfer: 0 };
+        let piece = Piece { stretch, batch: Batch::new(Vec::new()).0, transfer: 0 };
 
         file.write_all_at(&vec![7; len - 1], 4096).unwrap();
         assert_eq!(piece.confirm().unwrap(), len - 1);

@@ -29,9 +29,9 @@ mod table;
 mod task;
 
 pub use backend::open;
-pub use batch::{Batch, Direction, Payload, Tally};
+pub use batch::{Batch, Direction, Payload, Transfer};
 pub use config::{Config, no_capacity, room_for};
-pub use engine::{IoEngine, Moved, Transfer};
+pub use engine::IoEngine;
 pub use folder::is_disk_file;
 pub use locked::{LockedFolder, new_store_id, split_file_name};
 pub use task::blocking;

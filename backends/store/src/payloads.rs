@@ -10,7 +10,8 @@ use kvrack_backend::{
 };
 
 use crate::{
-    IoEngine, Transfer,
+    IoEngine,
+    batch::{Batch, Moved, Payload, Transfer},
     config::MAX_FOLDERS,
     extent::{Extent, blocks_for},
     format::BLOCK,
@@ -41,15 +42,15 @@ pub(crate) async fn put(
     let (mut results, mut records, mut transfers) = (Vec::new(), Vec::new(), Vec::new());
     for item in prepared {
         results.push(item.map(|(stored, buffer)| {
-            transfers.push(transfer(store, stored.extent, buffer));
+            transfers.push(transfer(store, stored.extent, Payload::Source(buffer)));
             records.push(stored);
         }));
     }
-    let mut counts = engine.write(transfers).await.into_iter();
+    let moved = run(engine, transfers).await;
 
     let mut written = Vec::with_capacity(records.len());
-    for (result, stored) in results.iter_mut().filter(|result| result.is_ok()).zip(records) {
-        let count = counts.next().unwrap_or_else(|| Err(no_answer()));
+    let waiting = results.iter_mut().filter(|result| result.is_ok());
+    for ((result, stored), (_, count)) in waiting.zip(records).zip(moved) {
         *result = check_count(store, &stored, "writing", count, ErrorKind::Io);
         match result {
             Ok(()) => written.push(stored),
@@ -86,11 +87,11 @@ pub(crate) async fn get(
     for item in claimed.await {
         claims.push(item.transpose().map(|item| {
             let (claim, buffer) = item?;
-            transfers.push(transfer(store, claim.stored.extent, buffer));
+            transfers.push(transfer(store, claim.stored.extent, Payload::Target(buffer)));
             Ok(claim)
         }));
     }
-    let mut answers = engine.read(transfers).await.into_iter();
+    let mut answers = run(engine, transfers).await.into_iter();
 
     let mut answer = |claim: Result<Claim>| claim.map(|claim| (claim, answers.next()));
     let answered = claims.into_iter().map(|claim| claim.map(&mut answer).transpose()).collect();
@@ -98,6 +99,15 @@ pub(crate) async fn get(
         item?.map(|(claim, answer)| deliver(store, claim, answer)).transpose()
     })
     .await
+}
+
+async fn run(engine: &dyn IoEngine, transfers: Vec<Transfer>) -> Vec<Moved> {
+    if transfers.is_empty() {
+        return Vec::new();
+    }
+    let (batch, moved) = Batch::new(transfers);
+    engine.submit(batch).await;
+    moved.await
 }
 
 /// Maps `items`, off the async thread if that `blocks`.
@@ -153,14 +163,12 @@ fn claim(store: &ExtentStore, stored: Stored, read: Read) -> Result<(Claim, Buff
     })
 }
 
-fn deliver(
-    store: &ExtentStore,
-    Claim { stored, unaligned }: Claim,
-    answer: Option<(BufferMut, io::Result<usize>)>,
-) -> Result<Found> {
+fn deliver(store: &ExtentStore, claim: Claim, answer: Option<Moved>) -> Result<Found> {
+    let Claim { stored, unaligned } = claim;
     store.space.lock().unpin(stored.extent);
     let (buffer, count) = answer.ok_or_else(no_answer)?;
     check_count(store, &stored, "reading", count, ErrorKind::Damaged)?;
+    let Some(Payload::Target(buffer)) = buffer else { return Err(no_answer().into()) };
     let Stored { key, header, extent } = stored;
     match unaligned {
         None => Ok(Found { header, buffer, len: extent.len.get() as usize }),
@@ -168,7 +176,7 @@ fn deliver(
     }
 }
 
-fn transfer<B>(store: &ExtentStore, extent: Extent, buffer: B) -> Transfer<B> {
+fn transfer(store: &ExtentStore, extent: Extent, buffer: Payload) -> Transfer {
     let file = store.folders[extent.folder()].data.0.clone();
     Transfer { file, offset: extent.blocks().start * BLOCK, len: padded_len(extent), buffer }
 }

@@ -1,13 +1,14 @@
 //! The store over an engine whose I/O is short, fails, or ends late.
 #![cfg(test)]
+#![allow(unsafe_code)]
 
 use std::{collections::VecDeque, io, os::unix::fs::FileExt, sync::Arc};
 
 use kvrack_backend::{
-    Backend, Buffer, BufferMut, ErrorKind, Header, Key, Read, Record, Settings, async_trait,
+    Backend, BufferMut, ErrorKind, Header, Key, Read, Record, Settings, async_trait,
 };
 use kvrack_lock::Mutex;
-use kvrack_store::{Config, IoEngine, Transfer};
+use kvrack_store::{Batch, Config, Direction, IoEngine, Transfer};
 use tempfile::TempDir;
 use tokio::sync::oneshot;
 
@@ -48,24 +49,21 @@ impl Scripted {
 
 #[async_trait]
 impl IoEngine for Scripted {
-    async fn write(&self, transfers: Vec<Transfer<Buffer>>) -> Vec<io::Result<usize>> {
-        let mut results = Vec::new();
-        for Transfer { file, offset, len, buffer, .. } in transfers {
-            let (moved, result) = self.next(len).await;
-            file.write_all_at(&buffer.bytes().unwrap()[..moved], offset).unwrap();
-            results.push(result);
+    async fn submit(&self, batch: Arc<Batch>) {
+        for (index, Transfer { file, offset, len, buffer }) in batch.transfers().iter().enumerate()
+        {
+            let (moved, result) = self.next(*len).await;
+            let (_, mut span) = buffer.memory();
+            // SAFETY: the batch holds the buffer, and that of a read is the only handle.
+            unsafe {
+                match batch.direction() {
+                    Direction::Read => file.read_exact_at(&mut span.as_mut()[..moved], *offset),
+                    Direction::Write => file.write_all_at(&span.as_ref()[..moved], *offset),
+                }
+            }
+            .unwrap();
+            batch.add(index, result);
         }
-        results
-    }
-
-    async fn read(&self, reads: Vec<Transfer<BufferMut>>) -> Vec<(BufferMut, io::Result<usize>)> {
-        let mut results = Vec::new();
-        for Transfer { file, offset, len, mut buffer, .. } in reads {
-            let (moved, result) = self.next(len).await;
-            file.read_exact_at(&mut buffer.bytes_mut().unwrap()[..moved], offset).unwrap();
-            results.push((buffer, result));
-        }
-        results
     }
 }
 

@@ -3,13 +3,13 @@
 
 use std::{os::fd::AsRawFd, sync::Arc};
 
-use kvrack_store::{Batch, Payload, Transfer};
+use kvrack_store::{Batch, Transfer};
 
 use super::piece::Piece;
 
 /// Splits long transfers, so that the device works on their parts at once, and joins short ones
 /// that are neighbours in a file, so that they cost one request.
-pub(super) fn cut<B: Payload>(batch: Arc<Batch<B>>) -> Vec<Piece> {
+pub(super) fn cut(batch: Arc<Batch>) -> Vec<Piece> {
     let mut in_file_order: Vec<_> = batch.on_host().collect();
     in_file_order.sort_by_key(|(_, transfer, _)| (transfer.file.as_raw_fd(), transfer.offset));
 
@@ -20,7 +20,7 @@ pub(super) fn cut<B: Payload>(batch: Arc<Batch<B>>) -> Vec<Piece> {
             let len = Piece::MAX_LEN.min(len - done);
             let mut piece = pieces
                 .pop_if(|last| last.can_append(fd, offset, len))
-                .unwrap_or_else(|| Piece::new(batch.clone(), B::DIRECTION, fd, offset));
+                .unwrap_or_else(|| Piece::new(batch.clone(), fd, offset));
             // SAFETY: the bytes are within the span. The piece holds the batch, which holds the
             // file and the buffer and touches neither. A read has a `BufferMut`, the only handle
             // to its memory, and no two parts of it overlap.

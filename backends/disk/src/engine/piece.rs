@@ -4,11 +4,10 @@
 use std::{io, os::fd::RawFd, ptr::NonNull, sync::Arc};
 
 use io_uring::{opcode, squeue, types::Fd};
-use kvrack_store::{Direction, Tally};
+use kvrack_store::{Batch, Direction};
 
 pub(super) struct Piece {
-    tally: Arc<dyn Tally>,
-    direction: Direction,
+    batch: Arc<Batch>,
     fd: RawFd,
     /// Where in the file the rest goes, and how long that is.
     offset: u64,
@@ -20,28 +19,20 @@ pub(super) struct Piece {
     one_by_one: bool,
 }
 
-// SAFETY: the pointers lead to memory that `tally` owns, and that may be sent.
+// SAFETY: the pointers lead to memory that `batch` owns, and that may be sent.
 unsafe impl Send for Piece {}
 
 impl Piece {
     /// With parts of at least a block, this also keeps to the kernel's limit of 1024 parts.
     pub(super) const MAX_LEN: usize = 4 << 20;
 
-    pub(super) fn new(tally: Arc<dyn Tally>, direction: Direction, fd: RawFd, offset: u64) -> Self {
-        Self {
-            tally,
-            direction,
-            fd,
-            offset,
-            len: 0,
-            parts: Vec::new(),
-            transfers: Vec::new(),
-            one_by_one: false,
-        }
+    pub(super) fn new(batch: Arc<Batch>, fd: RawFd, offset: u64) -> Self {
+        let (parts, transfers) = Default::default();
+        Self { batch, fd, offset, len: 0, parts, transfers, one_by_one: false }
     }
 
     pub(super) fn direction(&self) -> Direction {
-        self.direction
+        self.batch.direction()
     }
 
     pub(super) fn len(&self) -> usize {
@@ -68,7 +59,7 @@ impl Piece {
 
     /// Tries to move the rest with one system call.
     pub(super) fn call(&mut self) -> io::Result<usize> {
-        let call = match self.direction {
+        let call = match self.direction() {
             Direction::Read => libc::preadv,
             Direction::Write => libc::pwritev,
         };
@@ -82,7 +73,7 @@ impl Piece {
     /// must be neither changed nor dropped until the request has completed.
     pub(super) fn request(&self) -> squeue::Entry {
         let (fd, parts, count) = (Fd(self.fd), self.parts.as_ptr(), self.parts_to_try() as u32);
-        match self.direction {
+        match self.direction() {
             Direction::Read => opcode::Readv::new(fd, parts, count).offset(self.offset).build(),
             Direction::Write => opcode::Writev::new(fd, parts, count).offset(self.offset).build(),
         }
@@ -101,7 +92,7 @@ impl Piece {
             Err(_) if self.parts_to_try() > 1 => Some(Self { one_by_one: true, ..self }),
             Err(error) => {
                 // A transfer keeps its error, whatever is added later.
-                self.tally.add(*self.transfers.first()?, Err(error));
+                self.batch.add(*self.transfers.first()?, Err(error));
                 self.skip(self.parts.first()?.iov_len);
                 (self.len > 0).then_some(self)
             }
@@ -115,7 +106,7 @@ impl Piece {
     fn skip(&mut self, mut moved: usize) {
         for (part, &transfer) in self.parts.iter_mut().zip(&self.transfers) {
             let count = moved.min(part.iov_len);
-            self.tally.add(transfer, Ok(count));
+            self.batch.add(transfer, Ok(count));
             part.iov_base = part.iov_base.wrapping_byte_add(count);
             part.iov_len -= count;
             self.offset += count as u64;
@@ -130,58 +121,70 @@ impl Piece {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsRawFd;
+    use std::{io::Write, os::fd::AsRawFd};
 
-    use kvrack_lock::Mutex;
+    use kvrack_backend::BufferMut;
+    use kvrack_store::{Payload, Transfer};
 
     use super::*;
 
-    /// `None` for a transfer that has failed.
-    struct Totals<const N: usize>(Mutex<[Option<usize>; N]>);
-
-    impl<const N: usize> Tally for Totals<N> {
-        fn add(&self, transfer: usize, count: io::Result<usize>) {
-            let total = &mut self.0.lock()[transfer];
-            *total = total.zip(count.ok()).map(|(total, count)| total + count);
+    /// Has `drive` run one piece that reads `count` transfers of `len` bytes, from `offset` on.
+    /// Gives each one's total, or `None` if it has failed, and the bytes of all.
+    async fn read(
+        (offset, count, len): (u64, usize, usize),
+        drive: impl FnOnce(Piece),
+    ) -> (Vec<Option<usize>>, Vec<u8>) {
+        let mut file = Arc::new(tempfile::tempfile().unwrap());
+        file.write_all(b"0123456789").unwrap();
+        let transfer = |index| {
+            let mut buffer = BufferMut::zeroed(len);
+            buffer.bytes_mut().unwrap().fill(b'.');
+            let (offset, buffer) = (offset + (index * len) as u64, Payload::Target(buffer));
+            Transfer { file: file.clone(), offset, len, buffer }
+        };
+        let (batch, moved) = Batch::new((0..count).map(transfer).collect());
+        let mut piece = Piece::new(batch.clone(), file.as_raw_fd(), offset);
+        for (index, _, start) in batch.on_host() {
+            // SAFETY: the piece holds the batch, which holds the file and the buffers.
+            unsafe { piece.append(index, start, len) };
         }
+        drop(batch);
+        drive(piece);
+        let (mut totals, mut bytes) = (Vec::new(), Vec::new());
+        for (buffer, total) in moved.await {
+            let Some(Payload::Target(buffer)) = buffer else { panic!("a buffer is missing") };
+            totals.push(total.ok());
+            bytes.extend(buffer.bytes().unwrap());
+        }
+        (totals, bytes)
     }
 
-    #[test]
-    fn a_bad_sector_fails_only_the_transfer_that_has_it() {
-        let mut file = tempfile::tempfile().unwrap();
-        io::Write::write_all(&mut file, b"012345").unwrap();
-        let (mut buffers, tally) = ([[b'.'; 2]; 3], Arc::new(Totals([Some(0); 3].into())));
-        let mut piece = Piece::new(tally.clone(), Direction::Read, file.as_raw_fd(), 0);
-        for (transfer, buffer) in buffers.iter_mut().enumerate() {
-            // SAFETY: the piece ends before the file does, and before the buffers are used again.
-            unsafe { piece.append(transfer, NonNull::from(buffer).cast(), 2) };
-        }
-        let mut rest = Some(piece);
-        while let Some(mut piece) = rest {
-            let is_bad =
-                (piece.offset..piece.offset + 2 * piece.parts_to_try() as u64).contains(&3);
-            let outcome = if is_bad { Err(io::ErrorKind::Other.into()) } else { piece.call() };
-            rest = piece.advance(outcome);
-        }
-        assert_eq!(*tally.0.lock(), [Some(2), None, Some(2)]);
-        assert_eq!(buffers.as_flattened(), b"01..45");
+    #[tokio::test]
+    async fn a_bad_sector_fails_only_the_transfer_that_has_it() {
+        let outcome = read((0, 3, 2), |piece| {
+            let mut rest = Some(piece);
+            while let Some(mut piece) = rest {
+                let is_bad =
+                    (piece.offset..piece.offset + 2 * piece.parts_to_try() as u64).contains(&3);
+                let outcome = if is_bad { Err(io::ErrorKind::Other.into()) } else { piece.call() };
+                rest = piece.advance(outcome);
+            }
+        });
+        assert_eq!(outcome.await, (vec![Some(2), None, Some(2)], b"01..45".to_vec()));
     }
 
-    #[test]
-    fn a_short_or_interrupted_try_resumes_at_the_right_byte() {
-        let mut file = tempfile::tempfile().unwrap();
-        io::Write::write_all(&mut file, b"0123456789").unwrap();
-        let (mut buffers, tally) = ([[b'.'; 4]; 2], Arc::new(Totals([Some(0); 2].into())));
-        let mut piece = Piece::new(tally.clone(), Direction::Read, file.as_raw_fd(), 1);
-        for (transfer, buffer) in buffers.iter_mut().enumerate() {
-            // SAFETY: the piece ends before the file does, and before the buffers are used again.
-            unsafe { piece.append(transfer, NonNull::from(buffer).cast(), 4) };
-        }
-        let piece = piece.advance(Err(io::ErrorKind::Interrupted.into())).unwrap();
-        let mut piece = piece.advance(Ok(5)).unwrap();
-        assert_eq!(*tally.0.lock(), [Some(4), Some(1)]);
-        let outcome = piece.call();
-        assert!(piece.advance(outcome).is_none());
-        assert_eq!((*tally.0.lock(), buffers.as_flattened()), ([Some(4); 2], &b".....678"[..]));
+    #[tokio::test]
+    async fn a_short_or_interrupted_try_resumes_at_the_right_byte() {
+        let start = |piece: Piece| {
+            let piece = piece.advance(Err(io::ErrorKind::Interrupted.into())).unwrap();
+            piece.advance(Ok(5)).unwrap()
+        };
+        assert_eq!(read((1, 2, 4), |piece| drop(start(piece))).await.0, [Some(4), Some(1)]);
+        let resumed = read((1, 2, 4), |piece| {
+            let mut piece = start(piece);
+            let outcome = piece.call();
+            assert!(piece.advance(outcome).is_none());
+        });
+        assert_eq!(resumed.await, (vec![Some(4); 2], b".....678".to_vec()));
     }
 }

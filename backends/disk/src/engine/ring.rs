@@ -11,11 +11,13 @@ use std::{
 };
 
 use io_uring::{IoUring, opcode, squeue, types::Fd};
+use kvrack_backend::async_trait;
 use kvrack_lock::Mutex;
+use kvrack_store::{Batch, IoEngine};
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::oneshot;
 
-use super::{Queue, piece::Piece, threads::Joined};
+use super::{cut::cut, piece::Piece, threads::Joined};
 
 /// Pieces in flight in each direction. Reads never wait behind a backlog of writes.
 const DEPTH: usize = 64;
@@ -61,8 +63,10 @@ impl Ring {
     }
 }
 
-impl Queue for Ring {
-    fn submit(&self, pieces: Vec<Piece>) {
+#[async_trait]
+impl IoEngine for Ring {
+    async fn submit(&self, batch: Arc<Batch>) {
+        let pieces = cut(batch);
         let was_empty = self.inbox.pieces.lock().as_mut().is_some_and(|waiting| {
             let was_empty = waiting.is_empty();
             waiting.extend(pieces);

@@ -6,10 +6,11 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use kvrack_backend::async_trait;
 use kvrack_lock::Mutex;
-use kvrack_store::Direction;
+use kvrack_store::{Batch, Direction, IoEngine};
 
-use super::{Queue, piece::Piece};
+use super::{cut::cut, piece::Piece};
 
 /// Threads for each direction.
 const DEPTH: usize = 8;
@@ -26,13 +27,14 @@ impl Threads {
     }
 }
 
-impl Queue for Threads {
-    fn submit(&self, pieces: Vec<Piece>) {
-        for piece in pieces {
-            let crew = match piece.direction() {
-                Direction::Read => &self.reads,
-                Direction::Write => &self.writes,
-            };
+#[async_trait]
+impl IoEngine for Threads {
+    async fn submit(&self, batch: Arc<Batch>) {
+        let crew = match batch.direction() {
+            Direction::Read => &self.reads,
+            Direction::Write => &self.writes,
+        };
+        for piece in cut(batch) {
             // The threads outlive the sender.
             let _ = crew.sender.send(piece);
         }

@@ -74,6 +74,8 @@ pub(super) struct Event {
 }
 
 pub(super) const MODE_BATCH: c_int = 1;
+pub(super) const READ: c_int = 0;
+pub(super) const WRITE: c_int = 1;
 pub(super) const WAITING: c_int = 0x1;
 pub(super) const PENDING: c_int = 0x2;
 pub(super) const COMPLETE: c_int = 0x10;

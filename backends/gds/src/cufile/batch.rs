@@ -4,6 +4,7 @@
 use std::{ffi::c_uint, mem, thread, time::Duration};
 
 use kvrack_backend::Location;
+use kvrack_store::Direction;
 
 use super::{
     CuFile, Piece, Status,
@@ -62,7 +63,7 @@ impl Batch {
                 base_offset: base_offset as i64,
                 len: piece.len,
                 file: piece.file,
-                opcode: piece.direction as _,
+                opcode: if piece.direction == Direction::Read { api::READ } else { api::WRITE },
                 cookie,
             }
         }));

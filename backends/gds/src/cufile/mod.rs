@@ -16,19 +16,13 @@ use std::{
 
 use kvrack_backend::{ALIGNMENT, Error, Result};
 use kvrack_lock::Mutex;
+use kvrack_store::Direction;
 
 use self::api::{Api, Descriptor, Pointer, Properties};
 pub(crate) use self::{
     batch::{Batch, End},
     status::Status,
 };
-
-/// The values are `CUfileOpcode_t`.
-#[derive(Clone, Copy)]
-pub(crate) enum Direction {
-    Read = 0,
-    Write = 1,
-}
 
 /// One read or write. cuFile knows registered memory only by its start, so `base` is that.
 #[derive(Clone, Copy)]
