@@ -5,12 +5,17 @@ use std::sync::Arc;
 use kvrack_backend::{
     Backend, Capability, Description, Error, Factory, Result, Settings, async_trait,
 };
-use kvrack_store::IoEngine;
+use kvrack_store::{Config, IoEngine};
 
-use crate::{
-    config::{Config, Io},
-    engine::{Ring, Threads},
-};
+use crate::engine::{Ring, Threads};
+
+/// Which engine moves the payloads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Io {
+    Auto,
+    Uring,
+    Threads,
+}
 
 /// Makes `disk` backends.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,15 +32,21 @@ impl Factory for DiskFactory {
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
-        Ok(Config::read(settings)?.description)
+        read_options(settings).map(|(_, config)| config.description)
     }
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
-        let config = Config::read(settings)?;
+        let (io, config) = read_options(settings)?;
         let mut notices = Vec::new();
-        let engine = start_engine(config.io, &mut notices).await?;
-        kvrack_store::open(config.store, engine, notices).await
+        let engine = start_engine(io, &mut notices).await?;
+        kvrack_store::open(config, engine, notices).await
     }
+}
+
+fn read_options(settings: &Settings) -> Result<(Io, Config)> {
+    let mut options = settings.options()?;
+    let engines = [("auto", Io::Auto), ("uring", Io::Uring), ("threads", Io::Threads)];
+    Ok((options.choice("io", &engines)?, Config::read(settings, &mut options)?))
 }
 
 async fn start_engine(io: Io, notices: &mut Vec<String>) -> Result<Box<dyn IoEngine>> {

@@ -6,7 +6,6 @@
 //! `docs/backends.md` has its options.
 
 mod backend;
-mod config;
 mod engine;
 
 pub use backend::DiskFactory;

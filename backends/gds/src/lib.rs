@@ -7,7 +7,6 @@
 //! To follow a transfer, read `engine`, `runner` and `cufile::batch`, in that order.
 
 mod backend;
-mod config;
 mod context;
 mod cufile;
 mod engine;

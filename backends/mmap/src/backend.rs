@@ -39,7 +39,23 @@ impl Factory for MmapFactory {
     }
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
-        Ok(Arc::new(MmapBackend::open(Config::read(settings)?).await?))
+        let config = Config::read(settings)?;
+        let room = room_in(settings.capacity.ok_or_else(no_capacity)?)?;
+        let mut info = Info::new(config.description.storage);
+        (info.footprint, info.resizable, info.lends_records) = (FOOTPRINT, true, true);
+        let open = move || {
+            let store = match &config.folder {
+                Some(path) => {
+                    info.max_batch = FILE_BATCH;
+                    recover(path, &config, room, &mut info)?
+                }
+                None => {
+                    BlobStore::new(Space::new(None, room, config.blob_size), KeyMap::default(), 0)
+                }
+            };
+            Result::<_>::Ok(MmapBackend { info, store: Arc::new(RwLock::new(Some(store))) })
+        };
+        Ok(Arc::new(blocking(open).await?))
     }
 }
 
@@ -50,25 +66,6 @@ struct MmapBackend {
 }
 
 impl MmapBackend {
-    async fn open(config: Config) -> Result<Self> {
-        let room = room_in(config.capacity.ok_or_else(no_capacity)?)?;
-        let mut info = Info::new(config.description.storage);
-        (info.footprint, info.resizable, info.lends_records) = (FOOTPRINT, true, true);
-        if config.folder.is_some() {
-            info.max_batch = FILE_BATCH;
-        }
-        blocking(move || {
-            let store = match &config.folder {
-                Some(path) => recover(path, &config, room, &mut info)?,
-                None => {
-                    BlobStore::new(Space::new(None, room, config.blob_size), KeyMap::default(), 0)
-                }
-            };
-            Ok(Self { info, store: Arc::new(RwLock::new(Some(store))) })
-        })
-        .await
-    }
-
     async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&BlobStore) -> Result<T> + Send + 'static,

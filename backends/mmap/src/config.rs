@@ -15,7 +15,6 @@ pub(crate) struct Config {
     pub(crate) tier: String,
     /// Without one, the blobs are anonymous.
     pub(crate) folder: Option<PathBuf>,
-    pub(crate) capacity: Option<u64>,
     pub(crate) blob_size: u64,
     pub(crate) description: Description,
 }
@@ -33,13 +32,8 @@ impl Config {
         shown.insert("blob_size".to_owned(), show_size(blob_size).into());
         settings.capacity.map(room_in).transpose()?;
         let storage = if folder.is_some() { Storage::Persistent } else { Storage::Memory };
-        Ok(Self {
-            tier: settings.tier.clone(),
-            folder,
-            capacity: settings.capacity,
-            blob_size,
-            description: Description::new(storage, shown),
-        })
+        let description = Description::new(storage, shown);
+        Ok(Self { tier: settings.tier.clone(), folder, blob_size, description })
     }
 }
 

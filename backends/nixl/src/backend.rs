@@ -25,11 +25,11 @@ impl Factory for NixlFactory {
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
-        Ok(Config::read(settings)?.description)
+        Ok(Config::read(settings)?.store.description)
     }
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
-        let Config { places, plugin, store, .. } = Config::read(settings)?;
+        let Config { places, plugin, store } = Config::read(settings)?;
         let engine = Engine::start(places, plugin).await?;
         let notices = NETWORK_VARIABLES.iter().filter(|it| env::var_os(it).is_some()).map(|it| {
             format!("{it} is set, so NIXL may use the network; this tier does not need it")

@@ -1,6 +1,6 @@
 //! The options of a `nixl` tier.
 
-use kvrack_backend::{Description, Result, Settings, Storage};
+use kvrack_backend::{Result, Settings};
 use serde_json::Value;
 
 use crate::{library::Places, plugin::Plugin};
@@ -9,7 +9,6 @@ pub(crate) struct Config {
     pub(crate) places: Places,
     pub(crate) plugin: Plugin,
     pub(crate) store: kvrack_store::Config,
-    pub(crate) description: Description,
 }
 
 impl Config {
@@ -22,13 +21,12 @@ impl Config {
         };
         let name = options.text("plugin")?;
         let params = options.raw("params")?.unwrap_or(&Value::Null);
-        let store = kvrack_store::Config::read(settings, &mut options)?;
+        let mut store = kvrack_store::Config::read(settings, &mut options)?;
         let plugin = Plugin::read(name.as_deref().unwrap_or("POSIX"), params)?;
 
-        let mut shown = options.finish()?;
+        let shown = &mut store.description.options;
         shown.insert("plugin".to_owned(), plugin.name.as_str().into());
         shown.insert("params".to_owned(), plugin.shown_params());
-        let description = Description::new(Storage::Persistent, shown);
-        Ok(Self { places, plugin, store, description })
+        Ok(Self { places, plugin, store })
     }
 }

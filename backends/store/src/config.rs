@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use kvrack_backend::{Error, Footprint, Options, Result, Settings, show_size};
+use kvrack_backend::{
+    Description, Error, Footprint, Options, Result, Settings, Storage, show_size,
+};
 
 use crate::space::footprint;
 
@@ -26,6 +28,8 @@ pub struct Config {
     pub(crate) folders: Vec<PathBuf>,
     pub(crate) capacity: Option<u64>,
     pub(crate) direct: Direct,
+    /// What the tier's factory says of it, with the engine's options.
+    pub description: Description,
 }
 
 impl Config {
@@ -36,7 +40,7 @@ impl Config {
         let folders = options.paths("path")?;
         let modes = [("auto", Direct::Auto), ("true", Direct::Always), ("false", Direct::Never)];
         let direct = options.choice("direct", &modes)?;
-        options.finish()?;
+        let description = Description::new(Storage::Persistent, options.finish()?);
 
         let count = folders.len();
         if count == 0 {
@@ -50,8 +54,9 @@ impl Config {
             let problem = format!("{} is listed twice; keep one", folders[twice].display());
             return Err(options.error("path", problem));
         }
-        settings.capacity.map(|capacity| room_in(capacity, count)).transpose()?;
-        Ok(Self { tier: settings.tier.clone(), folders, capacity: settings.capacity, direct })
+        let capacity = settings.capacity;
+        capacity.map(|capacity| room_in(capacity, count)).transpose()?;
+        Ok(Self { tier: settings.tier.clone(), folders, capacity, direct, description })
     }
 }
 

@@ -12,7 +12,6 @@ use std::{
         ErrorKind::{NotFound, UnexpectedEof},
     },
     os::unix::fs::FileExt,
-    path::Path,
     process, thread,
     time::Duration,
 };
@@ -29,11 +28,6 @@ const TABLE: &str = ".table";
 const DATA: &str = ".data";
 
 impl LockedFolder {
-    /// Creates the folder if need be, and locks it for a store of this format.
-    pub(crate) fn lock_for_table(path: &Path) -> Result<Self> {
-        Self::lock(path, Self::signature)
-    }
-
     /// The id of the store that is here, if any. A newer format is refused. Nothing is written.
     pub(crate) fn store_id(&self) -> Result<Option<u64>> {
         let ids = self.ids().map_err(|error| self.unusable("", error))?;
@@ -76,7 +70,8 @@ impl LockedFolder {
         Err(self.in_use(self.signature()))
     }
 
-    fn signature(&self) -> Option<String> {
+    /// Names the last owner.
+    pub(crate) fn signature(&self) -> Option<String> {
         let signature = self.peek::<OWNER_LEN>(*self.ids().ok()?.first()?, OWNER_AT).ok()?;
         Some(String::from_utf8_lossy(&signature).into_owned())
     }

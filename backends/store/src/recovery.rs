@@ -23,17 +23,18 @@ use crate::{
 /// without its fixed part. Blocks.
 pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<ExtentStore> {
     // Every folder is checked before any is written.
-    let locked = config.folders.iter().map(|path| LockedFolder::lock_for_table(path));
+    let locked =
+        config.folders.iter().map(|path| LockedFolder::lock(path, LockedFolder::signature));
     let locked = locked.collect::<Result<Vec<_>>>()?;
     let found = locked.iter().map(LockedFolder::store_id).collect::<Result<Vec<_>>>()?;
-    let mut recovery = Recovery::new(agree_on_id(&locked, &found)?, room);
+    let (id, space) = (agree_on_id(&locked, &found)?, Space::new(room));
+    let mut recovery = Recovery { id, space, ..Recovery::default() };
 
     let mut folders = Vec::new();
     for (folder, found) in locked.into_iter().zip(found) {
-        let (table, data) = folder.open_files(recovery.id, &config.tier)?;
+        let (table, data) = folder.open_files(id, &config.tier)?;
         let (table, data) = (TableFile(Arc::new(table)), DataFile(Arc::new(data)));
-        let ledger =
-            Ledger::read(table.0.clone(), recovery.id).map_err(|it| failed(&folder, it))?;
+        let ledger = Ledger::read(table.0.clone(), id).map_err(|it| failed(&folder, it))?;
         let files = Files { data, table, ledger, folder };
         recovery.choose_caching(&files, config.direct)?;
         recovery.load(&files, found.is_none()).map_err(|error| failed(&files.folder, error))?;
@@ -61,6 +62,7 @@ fn failed(folder: &LockedFolder, error: io::Error) -> Error {
     Error::from(error).context("opening the store").context(folder.path().display())
 }
 
+#[derive(Default)]
 struct Recovery {
     id: u64,
     index: KeyMap<Entry>,
@@ -76,19 +78,6 @@ struct Recovery {
 }
 
 impl Recovery {
-    fn new(id: u64, room: u64) -> Self {
-        Self {
-            id,
-            index: KeyMap::default(),
-            sequences: Vec::new(),
-            tables: Vec::new(),
-            outranked: Vec::new(),
-            space: Space::new(room),
-            notices: Vec::new(),
-            lost_records: 0,
-        }
-    }
-
     fn notice(&mut self, files: &Files, text: &str) {
         self.notices.push(format!("{}: {text}", files.folder.path().display()));
     }

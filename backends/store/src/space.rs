@@ -70,6 +70,7 @@ struct Pin {
     freed: bool,
 }
 
+#[derive(Default)]
 pub(crate) struct Space {
     /// The capacity without its fixed part.
     room: u64,
@@ -84,7 +85,7 @@ pub(crate) struct Space {
 
 impl Space {
     pub(crate) fn new(room: u64) -> Self {
-        Self { room, limit: room, admitted: 0, areas: Vec::new(), pins: HashMap::new() }
+        Self { room, limit: room, ..Self::default() }
     }
 
     /// Adds a folder whose data file has this many blocks, all of which count as idle.
