@@ -98,6 +98,12 @@ impl Error {
         self.retryable
     }
 
+    /// The text that it shows as.
+    #[doc(hidden)]
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
     fn shortened(mut self) -> Self {
         let (message, is_mistake) =
             (&self.message, matches!(self.kind, ErrorKind::Config | ErrorKind::Input));

@@ -11,7 +11,7 @@ use kvrack_backend::{
 
 use crate::{
     answer::{Answer, wrong},
-    calls::{self, Lent, Waiting},
+    calls::{self, Lent, Request},
     instance::Instance,
     span, threads,
 };
@@ -27,37 +27,17 @@ impl PluginBackend {
         Ok(Self { info: instance.info()?, instance: Arc::new(instance) })
     }
 
-    fn submit_put(&self, records: &[Record]) -> Waiting<'_> {
-        let item = |Record { key, header, payload }: &Record| Item {
-            key: *key.as_bytes(),
-            header: Bytes::new(header.as_bytes()),
-            payload: span::of_source(payload),
-        };
-        let items: Vec<_> = records.iter().map(item).collect();
-        let sources = records.iter().map(|record| record.payload.clone()).collect();
-        let lent = Lent { sources, targets: Vec::new() };
-        // SAFETY: the headers outlive this function, and the spans are those lent.
-        unsafe { calls::submit(&self.instance, abi::OP_PUT, &items, &[], lent) }
-    }
-
-    fn submit_get(&self, reads: Vec<Read>) -> Waiting<'_> {
-        let item =
-            |Read { key, into }: &Read| Item { payload: span::of_target(into), ..key_only(key) };
-        let items: Vec<_> = reads.iter().map(item).collect();
-        let targets = reads.into_iter().map(|read| read.into).collect();
-        let lent = Lent { sources: Vec::new(), targets };
-        // SAFETY: there are no headers, and the spans are those of the targets.
-        unsafe { calls::submit(&self.instance, abi::OP_GET, &items, &[], lent) }
-    }
-
     /// A call that has no payloads.
-    async fn ask(&self, op: u32, keys: &[Key], cursor: &[u8]) -> Result<Answer> {
-        let waiting = {
-            let items: Vec<_> = keys.iter().map(key_only).collect();
-            // SAFETY: there are neither headers nor spans.
-            unsafe { calls::submit(&self.instance, op, &items, cursor, Lent::default()) }
-        };
-        Ok(waiting.await?.0)
+    async fn ask(&self, op: u32, keys: &[Key], cursor: Cursor) -> Result<Answer> {
+        let items = keys.iter().map(|key| item(key, Span::NONE)).collect();
+        let request = Request { op, items, cursor, ..Request::default() };
+        // SAFETY: there are no spans.
+        Ok(unsafe { calls::submit(&self.instance, request, Lent::default()) }.await?.0)
+    }
+
+    /// A call that only succeeds or fails for each key.
+    async fn tell(&self, op: u32, keys: &[Key]) -> Vec<Result<()>> {
+        each(self.ask(op, keys, Cursor::default()).await, keys.len(), drop)
     }
 }
 
@@ -74,15 +54,24 @@ impl Backend for PluginBackend {
 
     async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
         let count = records.len();
-        let waiting = self.submit_put(&records);
-        drop(records);
-        let completion = waiting.await;
-        each(completion.map(|(answer, _)| answer), count).map(|result| result.map(drop)).collect()
+        let items = records.iter().map(|it| item(&it.key, span::of_source(&it.payload))).collect();
+        let (headers, sources) = records.into_iter().map(|it| (it.header, it.payload)).unzip();
+        let request = Request { op: abi::OP_PUT, items, headers, ..Request::default() };
+        let lent = Lent { sources, targets: Vec::new() };
+        // SAFETY: the spans are those of the sources.
+        let completion = unsafe { calls::submit(&self.instance, request, lent) }.await;
+        each(completion.map(|(answer, _)| answer), count, drop)
     }
 
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
         let count = reads.len();
-        let (answer, buffers) = match self.submit_get(reads).await {
+        let items = reads.iter().map(|it| item(&it.key, span::of_target(&it.into))).collect();
+        let request = Request { op: abi::OP_GET, items, ..Request::default() };
+        let targets = reads.into_iter().map(|read| read.into).collect();
+        let lent = Lent { sources: Vec::new(), targets };
+        // SAFETY: the spans are those of the targets.
+        let (answer, buffers) = match unsafe { calls::submit(&self.instance, request, lent) }.await
+        {
             Ok(completion) => completion,
             Err(error) => return (0..count).map(|_| Err(error.clone())).collect(),
         };
@@ -98,30 +87,29 @@ impl Backend for PluginBackend {
     }
 
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
-        each(self.ask(abi::OP_CONTAINS, &keys, &[]).await, keys.len()).collect()
+        let answer = self.ask(abi::OP_CONTAINS, &keys, Cursor::default()).await;
+        each(answer, keys.len(), |listing| listing.map(|it| it.len))
     }
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
-        let answer = self.ask(abi::OP_REMOVE, &keys, &[]).await;
-        each(answer, keys.len()).map(|result| result.map(drop)).collect()
+        self.tell(abi::OP_REMOVE, &keys).await
     }
 
     async fn scan(&self, cursor: Cursor) -> Result<Page> {
-        let Answer { outcomes, next } = self.ask(abi::OP_SCAN, &[], &cursor.0).await?;
+        let Answer { outcomes, next } = self.ask(abi::OP_SCAN, &[], cursor).await?;
         let listings = outcomes.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
         Ok(Page { listings, next })
     }
 
     async fn flush(&self) -> Result<()> {
-        self.ask(abi::OP_FLUSH, &[], &[]).await.map(drop)
+        self.ask(abi::OP_FLUSH, &[], Cursor::default()).await.map(drop)
     }
 
     async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {
         if self.info.expiry.is_none() {
             return vec![Ok(()); keys.len()];
         }
-        let answer = self.ask(abi::OP_TOUCH, &keys, &[]).await;
-        each(answer, keys.len()).map(|result| result.map(drop)).collect()
+        self.tell(abi::OP_TOUCH, &keys).await
     }
 
     async fn purge(&self, filter: KeyFilter, cursor: Cursor) -> Result<Purged> {
@@ -164,16 +152,16 @@ impl Backend for PluginBackend {
     }
 
     async fn close(&self) -> Result<()> {
-        self.ask(abi::OP_CLOSE, &[], &[]).await.map(drop)
+        self.ask(abi::OP_CLOSE, &[], Cursor::default()).await.map(drop)
     }
 }
 
-/// The length of each of `count` items, unless it is absent. The failure of a call is that of all its items.
-fn each(answer: Result<Answer>, count: usize) -> impl Iterator<Item = Result<Option<usize>>> {
+/// What `read` makes of each of `count` items. The failure of a call is that of all its items.
+fn each<T>(answer: Result<Answer>, count: usize, read: fn(Option<Listing>) -> T) -> Vec<Result<T>> {
     let outcomes = answer.map_or_else(|error| vec![Err(error); count], |answer| answer.outcomes);
-    outcomes.into_iter().map(|outcome| Ok(outcome?.map(|listing| listing.len)))
+    outcomes.into_iter().map(|outcome| outcome.map(read)).collect()
 }
 
-fn key_only(key: &Key) -> Item {
-    Item { key: *key.as_bytes(), header: Bytes::EMPTY, payload: Span::NONE }
+fn item(key: &Key, payload: Span) -> Item {
+    Item { key: *key.as_bytes(), header: Bytes::EMPTY, payload }
 }

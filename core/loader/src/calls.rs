@@ -15,7 +15,7 @@ use std::{
 };
 
 use kvrack_abi as abi;
-use kvrack_backend::{Buffer, BufferMut, Header, Result};
+use kvrack_backend::{Buffer, BufferMut, Cursor, Header, Result};
 use tokio::sync::oneshot;
 
 use super::{
@@ -101,80 +101,62 @@ impl Drop for Waiting<'_> {
 ///
 /// # Safety
 ///
-/// The items' headers are valid, and their spans point into `lent`: into `targets` for a get.
-pub(crate) unsafe fn submit<'a>(
-    instance: &'a Arc<Instance>,
-    op: u32,
-    items: &[abi::Item],
-    cursor: &[u8],
-    lent: Lent,
-) -> Waiting<'a> {
+/// The request's spans point into `lent`: into `targets` for a get.
+pub(crate) unsafe fn submit(instance: &Arc<Instance>, request: Request, lent: Lent) -> Waiting<'_> {
     let call = NEXT_CALL.fetch_add(1, Ordering::Relaxed).wrapping_mul(SCATTER);
     let (waiter, completion) = oneshot::channel();
     let bell = Arc::<Bell>::default();
     let record = Call {
         instance: instance.clone(),
-        op,
-        items: items.len(),
+        op: request.op,
+        items: request.items.len(),
         is_queued: instance.caller().is_some(),
         lent,
         bell: bell.clone(),
         waiter,
     };
     IN_FLIGHT.lock().insert(call, record);
-    if let Some(caller) = instance.caller() {
-        // SAFETY: the caller's promise.
-        let queued = unsafe { Queued::copy(call, op, items, cursor) };
-        caller.run(move || queued.submit());
-    } else {
-        // SAFETY: the record keeps the spans and the instance alive until the call is completed.
-        unsafe { instance.submit(&request(call, op, items, cursor)) };
+    match instance.caller() {
+        Some(caller) => caller.run(move || request.send_queued(call)),
+        None => request.send(instance, call),
     }
     Waiting { instance, call, bell, completion }
 }
 
-fn request(call: u64, op: u32, items: &[abi::Item], cursor: &[u8]) -> abi::Request {
-    let cursor = abi::Bytes::new(cursor);
-    abi::Request { call, op, items: items.as_ptr(), item_count: items.len(), cursor }
-}
-
-/// A request on its way to the instance's thread.
-struct Queued {
-    call: u64,
-    op: u32,
-    items: Vec<abi::Item>,
-    headers: Vec<Vec<u8>>,
-    cursor: Vec<u8>,
+/// All that a call asks but its buffers, in a form that can wait for the instance's thread.
+#[derive(Default)]
+pub(crate) struct Request {
+    pub(crate) op: u32,
+    pub(crate) items: Vec<abi::Item>,
+    /// For a put. The items point to them only once the request is sent.
+    pub(crate) headers: Vec<Header>,
+    pub(crate) cursor: Cursor,
 }
 
 // SAFETY: of the items' pointers only the spans are used, and buffers may be sent.
-unsafe impl Send for Queued {}
+unsafe impl Send for Request {}
 
-impl Queued {
-    /// # Safety
-    ///
-    /// As for [`submit`].
-    unsafe fn copy(call: u64, op: u32, items: &[abi::Item], cursor: &[u8]) -> Self {
-        let header = |item: &abi::Item| {
-            // SAFETY: the caller's promise.
-            unsafe { item.header.get(Header::MAX_LEN) }.unwrap_or_default().to_vec()
-        };
-        let headers = items.iter().map(header).collect();
-        Self { call, op, items: items.to_vec(), headers, cursor: cursor.to_vec() }
-    }
-
+impl Request {
     /// Gives the request to the plugin, unless its call has been taken back.
-    fn submit(mut self) {
-        let instance = IN_FLIGHT.lock().get_mut(&self.call).map(|call| {
+    fn send_queued(self, call: u64) {
+        let instance = IN_FLIGHT.lock().get_mut(&call).map(|call| {
             call.is_queued = false;
             call.instance.clone()
         });
-        let Some(instance) = instance else { return };
-        for (item, header) in self.items.iter_mut().zip(&self.headers) {
-            item.header = abi::Bytes::new(header);
+        if let Some(instance) = instance {
+            self.send(&instance, call);
         }
-        // SAFETY: the record now stays, and keeps the spans alive, until the call is completed.
-        unsafe { instance.submit(&request(self.call, self.op, &self.items, &self.cursor)) };
+    }
+
+    /// For a call that is in flight, and is not queued.
+    fn send(mut self, instance: &Instance, call: u64) {
+        for (item, header) in self.items.iter_mut().zip(&self.headers) {
+            item.header = abi::Bytes::new(header.as_bytes());
+        }
+        let (items, item_count) = (self.items.as_ptr(), self.items.len());
+        let cursor = abi::Bytes::new(&self.cursor.0);
+        // SAFETY: the record keeps the spans and the instance alive until the call is completed.
+        unsafe { instance.submit(&abi::Request { call, op: self.op, items, item_count, cursor }) };
     }
 }
 

@@ -82,18 +82,6 @@ impl Extensions {
             }
         }
     }
-
-    pub(crate) fn registers_segments(&self) -> bool {
-        self.segments.is_some()
-    }
-
-    pub(crate) fn drops_records(&self) -> bool {
-        self.drops.is_some_and(|table| table.take.is_some())
-    }
-
-    pub(crate) fn resizable(&self) -> bool {
-        self.resize.is_some_and(|table| table.resize.is_some())
-    }
 }
 
 pub(crate) fn offered<F>(function: Option<F>, table: &str) -> Result<F> {

@@ -76,11 +76,11 @@ impl Instance {
     pub(crate) fn info(&self) -> Result<Info> {
         // SAFETY: this thread has not called the plugin since.
         let mut info = unsafe { setup::info(&self.raw_info()?) }?;
-        info.registers_segments = self.extensions.registers_segments();
+        info.registers_segments = self.extensions.segments.is_some();
         info.takes_device_buffers = self.extensions.takes_cuda;
         info.expiry = self.extensions.expiry;
-        info.drops_records = self.extensions.drops_records();
-        info.resizable = self.extensions.resizable();
+        info.drops_records = self.extensions.drops.is_some_and(|table| table.take.is_some());
+        info.resizable = self.extensions.resize.is_some_and(|table| table.resize.is_some());
         info.lends_records = self.extensions.lending.is_some();
         Ok(info)
     }
@@ -141,15 +141,10 @@ impl Instance {
     pub(crate) fn purge(&self, filter: KeyFilter, cursor: &Cursor) -> Result<Purged> {
         let purge = offered(self.extensions.purge.and_then(|it| it.purge), abi::EXTENSION_PURGE)?;
         let mut out = abi::Purged { count: 0, more: 0, cursor: Bytes::EMPTY };
+        let cursor = Bytes::new(&cursor.0);
         // SAFETY: the instance is open, and the results are copied before this thread's next call.
         unsafe {
-            answer::status(purge(
-                self.raw,
-                filter.mask,
-                filter.bits,
-                Bytes::new(&cursor.0),
-                &raw mut out,
-            ))?;
+            answer::status(purge(self.raw, filter.mask, filter.bits, cursor, &raw mut out))?;
             Ok(Purged { count: out.count, next: answer::cursor(out.cursor, out.more != 0)? })
         }
     }

@@ -80,14 +80,6 @@ pub(crate) unsafe fn info(raw: &abi::Info) -> Result<Info> {
         let notices = notices.iter().map(|&notice| answer::text(notice, "notice"));
         (answer::text(raw.store_id, "store id")?, notices.collect::<Result<_>>()?)
     };
-    let mut info = limits(raw)?;
-    info.store_id = Some(store_id).filter(|id| !id.is_empty());
-    info.notices = notices;
-    info.lost_records = raw.lost_records;
-    Ok(info)
-}
-
-fn limits(raw: &abi::Info) -> Result<Info> {
     let abi::Info {
         alignment, max_batch, max_payload, block, per_block, per_record, fixed, ..
     } = *raw;
@@ -103,6 +95,9 @@ fn limits(raw: &abi::Info) -> Result<Info> {
     info.max_batch = max_batch;
     info.max_payload = max_payload.min(MAX_PAYLOAD);
     info.footprint = Footprint { block: block.max(1), per_block, per_record, fixed };
+    info.store_id = Some(store_id).filter(|id| !id.is_empty());
+    info.notices = notices;
+    info.lost_records = raw.lost_records;
     Ok(info)
 }
 

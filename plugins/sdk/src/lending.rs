@@ -7,7 +7,7 @@ use kvrack_abi::{self as abi, Bytes, Status};
 use kvrack_backend::{Buffer, Error, ErrorKind, Hint, Key, Record, Result};
 
 use crate::{
-    answer::{Failure, Outcome},
+    answer::{self, Outcome},
     instance::Instance,
     request::null,
     setup::{report, retain},
@@ -34,7 +34,7 @@ unsafe extern "C" fn borrow(
         }
         let (outcomes, payloads): (Vec<_>, Vec<_>) = answers.into_iter().map(split).unzip();
         for (at, (outcome, payload)) in outcomes.iter().zip(payloads).enumerate() {
-            let abi::Outcome { status, header, .. } = outcome.raw();
+            let abi::Outcome { status, header, .. } = answer::raw(outcome);
             let bytes = payload.as_ref().and_then(|it| it.bytes().ok());
             let loan = abi::Loan {
                 status,
@@ -55,9 +55,9 @@ unsafe extern "C" fn borrow(
 fn split(answer: Result<Option<Record>>) -> (Outcome, Option<Buffer>) {
     let readable = |record: Record| record.payload.bytes().map(drop).map(|()| record);
     match answer.and_then(|found| found.map(readable).transpose()) {
-        Ok(Some(it)) => (Outcome::Found(it.header, it.payload.len()), Some(it.payload)),
-        Ok(None) => (Outcome::Absent, None),
-        Err(error) => (Outcome::Failed(Failure::from(&error)), None),
+        Ok(Some(it)) => (answer::found(it.header, it.payload.len()), Some(it.payload)),
+        Ok(None) => (Ok(None), None),
+        Err(error) => (Err(error), None),
     }
 }
 

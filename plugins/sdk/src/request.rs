@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use kvrack_abi::{self as abi, Bytes, Item};
 use kvrack_backend::{
-    Backend, Buffer, BufferMut, Cursor, Error, ErrorKind, Header, Key, Read, Record, Result,
+    Backend, Buffer, BufferMut, Cursor, Error, ErrorKind, Header, Key, Page, Read, Record, Result,
 };
 
 use crate::{
-    answer::{Answer, Outcome},
+    answer::{self, Answer},
     ticket::{HostMemory, Ticket},
 };
 
@@ -61,27 +61,31 @@ impl Request {
 
     /// Calls the backend. Counts and lengths are the host's to check, as it must for any plugin.
     pub(crate) async fn run(self, backend: Arc<dyn Backend>) -> Result<Answer> {
+        let done = |()| answer::found(Header::default(), 0);
         Ok(match self {
-            Self::Put(records) => Answer::each(backend.put(records).await, |()| Ok(Outcome::Done)),
+            Self::Put(records) => Answer::each(backend.put(records).await, done),
             Self::Get(reads) => {
                 let asked: Vec<_> = reads.iter().map(|read| read.into.span().addr()).collect();
                 let results = backend.get(reads).await.into_iter().enumerate();
                 Answer::each(results.map(|(at, result)| Ok((at, result?))), |(at, found)| {
-                    let Some(found) = found else { return Ok(Outcome::Absent) };
+                    let Some(found) = found else { return Ok(None) };
                     // Only a length crosses back, so bytes in any other buffer would be lost.
                     if asked.get(at) != Some(&found.buffer.span().addr()) {
                         let message = "the plugin answered a get with another buffer than its own";
                         return Err(Error::new(ErrorKind::Internal, message));
                     }
-                    Ok(Outcome::Found(found.header, found.len))
+                    answer::found(found.header, found.len)
                 })
             }
             Self::Contains(keys) => Answer::each(backend.contains(keys).await, |len| {
-                Ok(len.map_or(Outcome::Absent, |len| Outcome::Found(Header::default(), len)))
+                len.map_or(Ok(None), |len| answer::found(Header::default(), len))
             }),
-            Self::Touch(keys) => Answer::each(backend.touch(keys).await, |()| Ok(Outcome::Done)),
-            Self::Remove(keys) => Answer::each(backend.remove(keys).await, |()| Ok(Outcome::Done)),
-            Self::Scan(cursor) => backend.scan(cursor).await?.into(),
+            Self::Touch(keys) => Answer::each(backend.touch(keys).await, done),
+            Self::Remove(keys) => Answer::each(backend.remove(keys).await, done),
+            Self::Scan(cursor) => {
+                let Page { listings, next } = backend.scan(cursor).await?;
+                Answer { outcomes: listings.into_iter().map(|it| Ok(Some(it))).collect(), next }
+            }
             Self::Flush => backend.flush().await.map(|()| Answer::default())?,
             Self::Close => backend.close().await.map(|()| Answer::default())?,
         })

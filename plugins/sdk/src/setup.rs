@@ -43,13 +43,6 @@ pub(crate) unsafe fn settings(raw: &abi::Settings) -> Result<(&'static Host, Set
     Ok((host, settings))
 }
 
-pub(crate) fn failure(error: &Error) -> Status {
-    let failure = answer::Failure::from(error);
-    let status = failure.status();
-    retain(failure);
-    status
-}
-
 /// A plugin's table, with no function in it yet.
 pub(crate) fn bare_table(name: &'static str, version: &'static str) -> abi::Plugin {
     abi::Plugin {
@@ -118,5 +111,8 @@ fn storage(storage: Storage) -> Result<u32> {
 
 /// Runs `work`, and gives its error or its panic as a status.
 pub(crate) fn report(work: impl FnOnce() -> Result<()>) -> Status {
-    catch(work).flatten().map_or_else(|error| failure(&error), |()| Status::OK)
+    let Err(error) = catch(work).flatten() else { return Status::OK };
+    let status = answer::status(&error);
+    retain(error);
+    status
 }

@@ -13,7 +13,7 @@ use kvrack_backend::{BufferMut, Header, Result};
 use super::{
     host::calls,
     plugin::{
-        answer::{Answer, Outcome},
+        answer::{self, Answer},
         sync::{Handle, Mutex},
         task::{Tasks, Threads},
         ticket::{HostMemory, Ticket},
@@ -112,9 +112,9 @@ impl Link {
             drop(into);
         });
         poll_fn(move |context| match &mut *progress.lock() {
-            (done, _) if *done == wakes => Poll::Ready(Ok(Answer::each([Ok(1)], |len| {
-                Ok(Outcome::Found(Header::default(), len))
-            }))),
+            (done, _) if *done == wakes => {
+                Poll::Ready(Ok(Answer::each([Ok(1)], |len| answer::found(Header::default(), len))))
+            }
             (_, waker) => {
                 *waker = Some(context.waker().clone());
                 Poll::Pending

@@ -15,7 +15,7 @@ use kvrack_abi as abi;
 use kvrack_backend::{BufferMut, Memory};
 
 use self::{
-    host::calls::{self, Lent, Waiting},
+    host::calls::{self, Lent, Request, Waiting},
     link::{BYTE, Caller, Link},
     plugin::{sync::Mutex, task::Threads},
 };
@@ -57,8 +57,9 @@ fn explore(link: impl Fn() -> Arc<Link> + Send + Sync + 'static, wait: fn(Waitin
         let payload = abi::Span { data, len: 1, padded_len: 1, ..abi::Span::NONE };
         let item = abi::Item { key: [0; 32], header: abi::Bytes::EMPTY, payload };
         let lent = Lent { targets: vec![into], ..Lent::default() };
+        let request = Request { op: abi::OP_GET, items: vec![item], ..Request::default() };
         // SAFETY: the span points into `lent`.
-        wait(unsafe { calls::submit(&link, abi::OP_GET, &[item], &[], lent) });
+        wait(unsafe { calls::submit(&link, request, lent) });
         link.join();
         assert!(*is_freed.lock(), "the call never ended");
         assert_eq!((Arc::strong_count(&link), calls::stray_completions()), (1, 0));
