@@ -9,14 +9,16 @@ use kvrack_backend::{
 use kvrack_lock::Mutex;
 
 use crate::{
-    Fault, Gate, Op,
+    Fault, Op,
     config::Config,
-    fault::{Faults, flip},
+    fault::flip,
     gate::Barrier,
-    link::Link,
     records::{Records, Stored},
     script::Script,
 };
+
+/// The faults that strike one item.
+type Faults = Vec<Fault>;
 
 /// What a handle shares with every backend opened from it.
 #[derive(Default)]
@@ -32,10 +34,8 @@ pub(crate) struct MockBackend {
     random: Mutex<fastrand::Rng>,
     /// The tier's. It is locked before the records.
     capacity: Mutex<u64>,
-    reads: Option<Link>,
-    writes: Option<Link>,
     /// Opens when the backend is closed.
-    end: (Gate, Barrier),
+    end: Barrier,
 }
 
 impl MockBackend {
@@ -47,23 +47,21 @@ impl MockBackend {
             info,
             random: Mutex::new(fastrand::Rng::with_seed(config.seed)),
             capacity: Mutex::new(config.capacity),
-            reads: config.read_throughput.map(Link::new),
-            writes: config.write_throughput.map(Link::new),
-            end: Gate::closed(),
+            end: Barrier::default(),
             config,
         }
     }
 
     /// Waits as long as a call must. Each item then fails, or goes ahead with these faults.
     async fn admit(&self, op: Op, keys: &[Option<Key>], bytes: usize) -> Vec<Result<Faults>> {
-        let fail_if_struck = |faults: Faults| match faults.has(Fault::Error) {
+        let fail_if_struck = |faults: Faults| match faults.contains(&Fault::Error) {
             true => Err(Error::new(ErrorKind::Io, format!("the mock failed a {op:?}, as told"))),
             false => Ok(faults),
         };
         tokio::select! {
             biased;
             // A held call must not reach records that have since been opened again.
-            () = self.end.1.opened() => {
+            () = self.end.opened() => {
                 vec![Err(Error::new(ErrorKind::Closed, "the mock is closed")); keys.len()]
             }
             faults = self.wait(op, keys, bytes) => faults.into_iter().map(fail_if_struck).collect(),
@@ -86,9 +84,10 @@ impl MockBackend {
         // Drawn after the gates, so that a test can choose the fate of a call that it holds.
         let (faults, hang) = {
             let script = self.device.script.lock();
-            (keys.iter().map(|&key| self.draw(&script, op, key)).collect::<Vec<_>>(), script.hang())
+            let faults: Vec<_> = keys.iter().map(|&key| self.draw(&script, op, key)).collect();
+            (faults, script.hang.clone())
         };
-        let strikes = |fault| faults.iter().any(|item| item.has(fault));
+        let strikes = |fault| faults.iter().any(|item| item.contains(&fault));
         if strikes(Fault::Hang) {
             hang.opened().await;
         }
@@ -97,7 +96,7 @@ impl MockBackend {
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
         }
-        let link = if op == Op::Put { &self.writes } else { &self.reads };
+        let link = if op == Op::Put { &self.config.writes } else { &self.config.reads };
         if let Some(link) = link.as_ref().filter(|_| bytes > 0) {
             link.carry(bytes).await;
         }
@@ -106,7 +105,7 @@ impl MockBackend {
 
     /// Seeded faults spare scans and flushes, so that a faulty tier still starts and stops.
     fn draw(&self, script: &Script, op: Op, key: Option<Key>) -> Faults {
-        let seeded = key.is_some() && script.allows_seeded_faults();
+        let seeded = key.is_some() && !script.healed;
         let mut random = self.random.lock();
         let drawn =
             self.config.chances.iter().filter(|(_, chance)| seeded && random.f64() < *chance);
@@ -115,7 +114,7 @@ impl MockBackend {
 
     fn write(&self, record: Record, faults: Faults) -> Result<()> {
         let mut payload = Arc::from(record.payload.bytes()?);
-        if faults.has(Fault::Damage) {
+        if faults.contains(&Fault::Damage) {
             flip(Arc::make_mut(&mut payload));
         }
         let stored = Stored { header: record.header, payload };
@@ -126,10 +125,10 @@ impl MockBackend {
     /// A record, as these faults leave it.
     fn fetch(&self, key: &Key, faults: Faults) -> Option<(Header, Arc<[u8]>)> {
         let Stored { header, mut payload } = self.device.records.lock().get(key).cloned()?;
-        if faults.has(Fault::ShortRead) {
+        if faults.contains(&Fault::ShortRead) {
             payload = payload[..payload.len() / 2].into();
         }
-        if faults.has(Fault::Damage) {
+        if faults.contains(&Fault::Damage) {
             flip(Arc::make_mut(&mut payload));
         }
         Some((header, payload))
@@ -180,19 +179,14 @@ impl Backend for MockBackend {
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         let admitted = self.admit_keys(Op::Contains, &keys).await;
         let records = self.device.records.lock();
-        keys.iter()
-            .zip(admitted)
-            .map(|(key, item)| item.map(|_| records.get(key).map(|stored| stored.payload.len())))
-            .collect()
+        let len = |key| records.get(key).map(|stored| stored.payload.len());
+        keys.iter().zip(admitted).map(|(key, item)| item.map(|_| len(key))).collect()
     }
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
         let admitted = self.admit_keys(Op::Remove, &keys).await;
         let mut records = self.device.records.lock();
-        keys.into_iter()
-            .zip(admitted)
-            .map(|(key, item)| item.map(|_| records.remove(key)))
-            .collect()
+        keys.iter().zip(admitted).map(|(key, item)| item.map(|_| records.remove(*key))).collect()
     }
 
     async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {
@@ -226,7 +220,7 @@ impl Backend for MockBackend {
     }
 
     async fn close(&self) -> Result<()> {
-        self.end.0.open();
+        self.end.open();
         Ok(())
     }
 }

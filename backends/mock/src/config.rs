@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kvrack_backend::{Description, Options, Result, Settings, Storage};
 
-use crate::Fault;
+use crate::{Fault, link::Link};
 
 const DEFAULT_CAPACITY: u64 = 1 << 30;
 
@@ -21,8 +21,8 @@ const FAULT_KEYS: [(&str, Fault); 5] = [
 
 pub(crate) struct Config {
     pub(crate) latency: Duration,
-    pub(crate) read_throughput: Option<u64>,
-    pub(crate) write_throughput: Option<u64>,
+    pub(crate) reads: Option<Link>,
+    pub(crate) writes: Option<Link>,
     /// The size of the device, where the options give one.
     pub(crate) device: Option<u64>,
     /// The tier's.
@@ -39,8 +39,8 @@ impl Config {
     pub(crate) fn read(settings: &Settings, storage: Storage) -> Result<Self> {
         let mut options = settings.options()?;
         let latency = options.duration("latency", Duration::ZERO)?;
-        let read_throughput = throughput(&mut options, "read_throughput")?;
-        let write_throughput = throughput(&mut options, "write_throughput")?;
+        let reads = link(&mut options, "read_throughput")?;
+        let writes = link(&mut options, "write_throughput")?;
         let device = options.size("capacity")?;
         let seed = options.integer("seed", 0, 0..=u64::MAX)?;
         let late_by = options.duration("late_by", DEFAULT_LATE_BY)?;
@@ -60,8 +60,8 @@ impl Config {
         description.default_capacity = (storage != Storage::Shared).then_some(DEFAULT_CAPACITY);
         Ok(Self {
             latency,
-            read_throughput,
-            write_throughput,
+            reads,
+            writes,
             device,
             capacity: settings.capacity.unwrap_or(DEFAULT_CAPACITY),
             seed,
@@ -73,9 +73,9 @@ impl Config {
     }
 }
 
-fn throughput(options: &mut Options<'_>, key: &str) -> Result<Option<u64>> {
+fn link(options: &mut Options<'_>, key: &str) -> Result<Option<Link>> {
     match options.size(key)? {
         Some(0) => Err(options.error(key, "is zero; leave it out for no limit")),
-        bytes_a_second => Ok(bytes_a_second),
+        bytes_a_second => Ok(bytes_a_second.map(Link::new)),
     }
 }

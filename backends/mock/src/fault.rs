@@ -38,22 +38,6 @@ pub enum Fault {
     Late,
 }
 
-/// The faults that strike one item.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Faults(u8);
-
-impl Faults {
-    pub(crate) fn has(self, fault: Fault) -> bool {
-        self.0 & (1 << fault as u8) != 0
-    }
-}
-
-impl FromIterator<Fault> for Faults {
-    fn from_iter<I: IntoIterator<Item = Fault>>(faults: I) -> Self {
-        Self(faults.into_iter().fold(0, |bits, fault| bits | (1 << fault as u8)))
-    }
-}
-
 /// What damage does to a payload.
 pub(crate) fn flip(payload: &mut [u8]) {
     if let Some(byte) = payload.get_mut(payload.len() / 2) {

@@ -12,14 +12,9 @@ struct State {
 /// dropped.
 #[derive(Debug)]
 #[must_use = "a gate opens when it is dropped"]
-pub struct Gate(Barrier);
+pub struct Gate(pub(crate) Barrier);
 
 impl Gate {
-    pub(crate) fn closed() -> (Self, Barrier) {
-        let barrier = Barrier(watch::Sender::default());
-        (Self(barrier.clone()), barrier)
-    }
-
     /// Resolves once this many items in all have reached the gate.
     pub async fn arrived(&self, items: u64) {
         self.0.until(|state| state.arrived >= items).await;
@@ -27,7 +22,7 @@ impl Gate {
 
     /// Lets every held call do its work, and holds no more.
     pub fn open(&self) {
-        self.0.0.send_modify(|state| state.open = true);
+        self.0.open();
     }
 }
 
@@ -37,11 +32,15 @@ impl Drop for Gate {
     }
 }
 
-/// A gate as the calls see it.
-#[derive(Clone, Debug)]
+/// A gate as the calls see it. It starts closed.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Barrier(watch::Sender<State>);
 
 impl Barrier {
+    pub(crate) fn open(&self) {
+        self.0.send_modify(|state| state.open = true);
+    }
+
     pub(crate) fn is_open(&self) -> bool {
         self.0.borrow().open
     }

@@ -6,26 +6,16 @@ use kvrack_backend::Key;
 
 use crate::{Fault, Gate, Op, gate::Barrier};
 
+#[derive(Default)]
 pub(crate) struct Script {
     counts: HashMap<Op, u64>,
     gates: Vec<(Op, Barrier)>,
     /// With no key, the faults strike every item.
     faults: HashMap<(Op, Option<Key>), HashSet<Fault>>,
-    /// Hung calls wait here. Healing replaces it, which opens it.
-    hang: (Gate, Barrier),
-    healed: bool,
-}
-
-impl Default for Script {
-    fn default() -> Self {
-        Self {
-            counts: HashMap::new(),
-            gates: Vec::new(),
-            faults: HashMap::new(),
-            hang: Gate::closed(),
-            healed: false,
-        }
-    }
+    /// Hung calls wait here. Healing opens it, and puts a new one in its place.
+    pub(crate) hang: Barrier,
+    /// Whether the seeded faults have ended.
+    pub(crate) healed: bool,
 }
 
 impl Script {
@@ -35,14 +25,14 @@ impl Script {
 
     pub(crate) fn heal(&mut self) {
         self.faults.clear();
-        self.hang = Gate::closed();
+        std::mem::take(&mut self.hang).open();
         self.healed = true;
     }
 
     pub(crate) fn gate(&mut self, op: Op) -> Gate {
-        let (gate, barrier) = Gate::closed();
-        self.gates.push((op, barrier));
-        gate
+        let barrier = Barrier::default();
+        self.gates.push((op, barrier.clone()));
+        Gate(barrier)
     }
 
     pub(crate) fn count(&self, op: Op) -> u64 {
@@ -60,14 +50,5 @@ impl Script {
     pub(crate) fn faults(&self, op: Op, key: Option<Key>) -> impl Iterator<Item = Fault> {
         let sets = [None, key].map(|key| self.faults.get(&(op, key)));
         sets.into_iter().flatten().flatten().copied()
-    }
-
-    pub(crate) fn allows_seeded_faults(&self) -> bool {
-        !self.healed
-    }
-
-    /// Opens at the next healing.
-    pub(crate) fn hang(&self) -> Barrier {
-        self.hang.1.clone()
     }
 }

@@ -44,7 +44,7 @@ impl Pool {
             let space = &self.0.state.lock().space;
             pieces.retain(|piece| !space.is_leaving(piece.range.start >> 32));
             pieces.extend(space.free_ranges().map(|range| Piece { range, cost: 0 }));
-            (space.segment_ranges().collect(), space.unmapped())
+            (space.staying().map(|segment| segment.addresses()).collect(), space.unmapped())
         };
         pieces.sort_unstable_by_key(|piece| piece.range.start);
         let ranges = match cheapest_run(&pieces, len) {

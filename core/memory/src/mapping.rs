@@ -26,17 +26,15 @@ pub(crate) struct Mapping {
 impl Mapping {
     /// Blocks until every page is there, so that no copy into it ever waits for a fault.
     pub(crate) fn new(len: usize, paging: &Paging) -> io::Result<(Self, OwnedFd)> {
-        let huge = || Self::create(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, paging);
-        match paging.huge.then(huge) {
-            Some(Ok(made)) => Ok(made),
-            Some(Err(error)) => {
-                tracing::warn!(
-                    "pool: a segment gets ordinary pages in place of huge ones: {error}"
-                );
-                Self::create(len, MemfdFlags::empty(), paging)
-            }
-            None => Self::create(len, MemfdFlags::empty(), paging),
+        if paging.huge {
+            let error = match Self::create(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, paging)
+            {
+                Ok(made) => return Ok(made),
+                Err(error) => error,
+            };
+            tracing::warn!("pool: a segment gets ordinary pages in place of huge ones: {error}");
         }
+        Self::create(len, MemfdFlags::empty(), paging)
     }
 
     /// Maps the whole of a file that another process has made with [`new`](Self::new).

@@ -95,10 +95,6 @@ impl Space {
         self.free.by_len()
     }
 
-    pub(crate) fn segment_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.staying().map(|segment| segment.addresses())
-    }
-
     pub(crate) fn capacity(&self) -> u64 {
         self.bytes(self.budget.usage().limit)
     }

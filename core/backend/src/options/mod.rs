@@ -11,6 +11,7 @@ use std::{
 };
 
 pub use secret::Secret;
+use secret::Source::{File, Text};
 use serde_json::{Map, Value};
 pub use values::{did_you_mean, parse_size, resolve_path, show_size};
 
@@ -89,8 +90,8 @@ impl<'a> Options<'a> {
             (Some(_), Some(_)) => {
                 Err(self.error(key, format!("is given with {file_key}; keep one")))
             }
-            (None, Some(path)) => Ok(Some(Secret::in_file(self.name_of(&file_key), path))),
-            (text, None) => Ok(text.map(Secret::of)),
+            (None, Some(path)) => Ok(Some(Secret(File { option: self.name_of(&file_key), path }))),
+            (text, None) => Ok(text.map(|text| Secret(Text(text)))),
         }
     }
 

@@ -14,23 +14,15 @@ const MAX_FILE_LEN: u64 = 64 << 10;
 
 /// A secret from [`Options::secret`](crate::Options::secret). `Debug` does not show it.
 #[derive(Clone)]
-pub struct Secret(Source);
+pub struct Secret(pub(super) Source);
 
 #[derive(Clone)]
-enum Source {
+pub(super) enum Source {
     Text(String),
     File { option: String, path: PathBuf },
 }
 
 impl Secret {
-    pub(super) fn of(text: String) -> Self {
-        Self(Source::Text(text))
-    }
-
-    pub(super) fn in_file(option: String, path: PathBuf) -> Self {
-        Self(Source::File { option, path })
-    }
-
     /// The text. A file is read now, so call this in `open` and not in `describe`: a config may be
     /// checked on a machine that lacks its secrets. The line break at a file's end is left out.
     pub fn reveal(&self) -> Result<String> {

@@ -34,6 +34,7 @@ struct Slot {
 }
 
 /// Every KV page is in one of `free`, `idle` and `allocated`.
+#[derive(Default)]
 pub(super) struct Books {
     geometry: Geometry,
     pub(super) free: BTreeSet<usize>,
@@ -52,16 +53,7 @@ pub(super) struct Books {
 
 impl Books {
     pub(super) fn new(geometry: Geometry) -> Self {
-        Self {
-            geometry,
-            free: (0..geometry.kv_pages).collect(),
-            idle: BTreeSet::new(),
-            allocated: BTreeMap::new(),
-            torn: BTreeSet::new(),
-            open: BTreeSet::new(),
-            slots: BTreeMap::new(),
-            room: 0,
-        }
+        Self { geometry, free: (0..geometry.kv_pages).collect(), ..Self::default() }
     }
 
     pub(super) fn blocks(&self) -> usize {

@@ -34,7 +34,7 @@ impl KvOptions {
 }
 
 /// A region holds each layer in turn, and then the weights. Lengths are in physical pages.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Geometry {
     pub(super) layers: usize,
     pub(super) blocks: usize,

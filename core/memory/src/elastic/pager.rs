@@ -21,13 +21,14 @@ use super::{
 /// The deadline of the calls that are given none.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Phase {
     Awake,
     /// Waiting for leases and mappings to end. No new ones start.
     Draining,
     /// Allocation has stopped, and the bytes are still there to be saved.
     Paused,
+    #[default]
     Asleep,
     /// Mapped, and waiting for the other workers to be.
     Reserved,
@@ -41,6 +42,7 @@ pub(super) struct Pager {
     pub(super) changed: Condvar,
 }
 
+#[derive(Default)]
 pub(super) struct State {
     pub(super) books: Books,
     pub(super) phase: Phase,
@@ -91,16 +93,7 @@ impl Drop for Turn<'_> {
 impl Pager {
     /// One that is asleep.
     pub(super) fn new(region: Region, geometry: Geometry, options: KvOptions) -> Self {
-        let state = Mutex::new(State {
-            books: Books::new(geometry),
-            phase: Phase::Asleep,
-            leases: 0,
-            pauses: 0,
-            busy: false,
-            top_up: false,
-            shed: false,
-            closed: false,
-        });
+        let state = Mutex::new(State { books: Books::new(geometry), ..State::default() });
         Self { region, geometry, options, state, changed: Condvar::default() }
     }
 

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     report::{Outcome, Stop, require},
     sample::{Sample, keys_of},
-    subject::{Subject, all_ok},
+    subject::Subject,
 };
 
 /// The longest expiry that a run waits out.
@@ -52,10 +52,7 @@ pub(super) async fn touch(subject: &Subject<'_>) -> Outcome {
     for _ in 0..if is_short { 6 } else { 1 } {
         sleep(if is_short { expiry / 4 } else { Duration::ZERO }).await;
         let now = Instant::now();
-        let touched = subject.batched("touch", keys_of(&samples), |backend, keys| async move {
-            backend.touch(keys).await
-        });
-        all_ok("touch", touched.await?)?;
+        subject.all("touch", keys_of(&samples), |backend, keys| backend.touch(keys)).await?;
         let kept = subject.expect(&samples, |index| index == 0).await;
         if kept.is_err() && renewed.elapsed() >= expiry {
             return Err(Stop::Skip(format!("the calls took longer than the expiry of {expiry:?}")));

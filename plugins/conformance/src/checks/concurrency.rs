@@ -43,7 +43,7 @@ pub(super) async fn contended_key(subject: &Subject<'_>) -> Outcome {
         writers.spawn(write_and_read(subject.backend(), versions.clone(), own, room));
     }
     writers.join_all().await.into_iter().collect::<Outcome>()?;
-    let settled = all_ok("get", subject.get(vec![samples[0].read(room)]).await?)?;
+    let settled = subject.get(vec![samples[0].read(room)]).await?;
     let found = settled.first().and_then(Option::as_ref);
     verify_any(&versions, found.ok_or(Stop::Fail("the record is gone".to_owned()))?)
 }
@@ -80,8 +80,7 @@ pub(super) async fn dropped_calls(subject: &Subject<'_>) -> Outcome {
     subject.expect_all(stored).await?;
     backend.flush().await.map_err(|error| error.context("flush"))?;
     for sample in abandoned {
-        let answers = all_ok("get", subject.get(vec![sample.read(room)]).await?)?;
-        answers.iter().flatten().try_for_each(|found| sample.verify(Some(found)))?;
+        subject.expect_whole_or_absent(sample, room).await?;
         subject.put(slice::from_ref(sample)).await?;
     }
     subject.expect_all(&samples).await
@@ -106,8 +105,7 @@ pub(super) async fn close_in_flight(subject: &Subject<'_>) -> Outcome {
     closed.map_err(|error| error.context("close"))?;
     during.into_iter().chain(after).collect::<Outcome>()?;
     for sample in racing {
-        let answers = all_ok("get", subject.get(vec![sample.read(sample.len())]).await?)?;
-        answers.iter().flatten().try_for_each(|found| sample.verify(Some(found)))?;
+        subject.expect_whole_or_absent(sample, sample.len()).await?;
     }
     if subject.outlasts_close() { subject.expect_all(stored).await } else { Ok(()) }
 }

@@ -14,7 +14,7 @@ use super::capabilities::offered;
 use crate::{
     report::{Outcome, Stop, require},
     sample::Sample,
-    subject::{Subject, all_ok},
+    subject::Subject,
 };
 
 /// It is no multiple of any block size.
@@ -69,7 +69,7 @@ async fn round_trips(
         key: sample.key,
         into: arena.buffer(slot, sample.len()),
     };
-    let answers = all_ok("get", subject.get((PUTS..).zip(samples).map(read).collect()).await?)?;
+    let answers = subject.get((PUTS..).zip(samples).map(read).collect()).await?;
     let held = arena.read().map_err(untested)?;
     for (slot, (sample, answer)) in (PUTS..).zip(samples.iter().zip(answers)) {
         let place = padded(slot, sample.len());

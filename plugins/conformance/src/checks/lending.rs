@@ -6,7 +6,7 @@ use super::capabilities::offered;
 use crate::{
     report::{Outcome, Stop, require},
     sample::{Sample, keys_of},
-    subject::{Subject, all_ok},
+    subject::Subject,
 };
 
 pub(super) async fn borrow(subject: &Subject<'_>) -> Outcome {
@@ -20,10 +20,9 @@ pub(super) async fn borrow(subject: &Subject<'_>) -> Outcome {
     verify(lent, loans).map_err(after("its put"))?;
 
     for hint in [Hint::Purge, Hint::Prefetch] {
-        let hinted = subject.batched("hint", keys_of(&samples), |backend, keys| async move {
-            vec![backend.hint(keys.clone(), hint).await; keys.len()]
-        });
-        all_ok("hint", hinted.await?)?;
+        for keys in keys_of(&samples).chunks(subject.info.max_batch) {
+            subject.backend().hint(keys.to_vec(), hint).await.map_err(|it| it.context("hint"))?;
+        }
         verify(lent, loans).map_err(after("a hint"))?;
         subject.expect_all(lent).await?;
     }
@@ -46,10 +45,7 @@ pub(super) async fn borrow(subject: &Subject<'_>) -> Outcome {
 }
 
 async fn borrow_all(subject: &Subject<'_>, samples: &[Sample]) -> Outcome<Vec<Option<Record>>> {
-    let answers = subject.batched("borrow", keys_of(samples), |backend, keys| async move {
-        backend.borrow(keys).await
-    });
-    all_ok("borrow", answers.await?)
+    subject.all("borrow", keys_of(samples), |backend, keys| backend.borrow(keys)).await
 }
 
 fn verify(samples: &[Sample], loans: &[Option<Record>]) -> Outcome {

@@ -5,7 +5,7 @@ use kvrack_backend::{ErrorKind, Header, Key, Storage};
 use crate::{
     report::{Outcome, Stop, require},
     sample::{Sample, keys_of},
-    subject::{Subject, all_ok},
+    subject::Subject,
 };
 
 /// Around the edges of sectors, pages and common I/O sizes.
@@ -34,7 +34,7 @@ pub(super) async fn sizes(subject: &Subject<'_>) -> Outcome {
         for room in [len, len + 1, len + 10_000] {
             let read = sample.read(room);
             let given = read.into.span().addr();
-            for answer in all_ok("get", subject.get(vec![read]).await?)? {
+            for answer in subject.get(vec![read]).await? {
                 sample.verify(answer.as_ref())?;
                 let same = answer.is_some_and(|found| found.buffer.span().addr() == given);
                 require!(same, "get returned another buffer than the one that it was given");
@@ -108,7 +108,8 @@ pub(super) async fn short_buffer(subject: &Subject<'_>) -> Outcome {
     // One byte short is still within the buffer's padding, which is no room for a payload.
     let rooms = [samples[0].len(), samples[1].len() - 1, samples[2].len() / 9, samples[3].len()];
     let reads = samples.iter().zip(rooms).map(|(sample, room)| sample.read(room)).collect();
-    for ((sample, room), answer) in samples.iter().zip(rooms).zip(subject.get(reads).await?) {
+    let answers = subject.batched("get", reads, |backend, batch| backend.get(batch)).await?;
+    for ((sample, room), answer) in samples.iter().zip(rooms).zip(answers) {
         if room == sample.len() {
             sample.verify(answer.map_err(|error| error.context("a sound read"))?.as_ref())?;
         } else {

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use kvrack_backend::{Cursor, Info, Storage};
 
 use crate::{
-    report::{Outcome, Stop, require},
+    report::{Outcome, require},
     sample::{Sample, keys_of},
     subject::Subject,
 };
@@ -94,12 +94,8 @@ async fn expect_listed(
             };
             require!(seen.insert(listing.key), "a record is listed twice");
             require!(listing.header == sample.header, "a record is listed with another header");
-            require!(
-                listing.len == sample.len(),
-                "a record of {} bytes is listed with {}",
-                sample.len(),
-                listing.len
-            );
+            let (stored, len) = (sample.len(), listing.len);
+            require!(len == stored, "a record of {stored} bytes is listed with {len}");
         }
         if let Some(change) = change.take() {
             change.await?;
@@ -108,10 +104,7 @@ async fn expect_listed(
         // Lets the deadline end a scan whose pages never wait and never end.
         tokio::task::yield_now().await;
     }
-    match expected.len() - seen.len() {
-        0 => Ok(()),
-        missing => {
-            Err(Stop::Fail(format!("{missing} of {} records are not listed", expected.len())))
-        }
-    }
+    let missing = expected.len() - seen.len();
+    require!(missing == 0, "{missing} of {} records are not listed", expected.len());
+    Ok(())
 }

@@ -3,10 +3,12 @@
 mod room;
 
 use std::{
+    collections::BTreeSet,
     hash::{BuildHasher, RandomState},
     sync::Arc,
 };
 
+use futures_util::future::BoxFuture;
 use kvrack_backend::{
     ALIGNMENT, Backend, Capability, Factory, Found, Info, Key, Read, Record, Result, Settings,
     Storage,
@@ -18,6 +20,9 @@ use crate::{
     report::{Outcome, Stop, require},
     sample::{Sample, keys_of},
 };
+
+/// One of the backend's methods that take a batch.
+type Call<T, R> = fn(&dyn Backend, Vec<T>) -> BoxFuture<'_, Vec<Result<R>>>;
 
 pub(crate) struct Subject<'a> {
     pub(crate) factory: &'a dyn Factory,
@@ -39,7 +44,7 @@ struct Learnt {
     /// The bytes that others' records take. Of a shared store, only whether there are any.
     used: u64,
     is_scan_sound: bool,
-    shown: Vec<Capability>,
+    shown: BTreeSet<Capability>,
     notes: Vec<String>,
 }
 
@@ -84,12 +89,10 @@ impl<'a> Subject<'a> {
 
     /// Records a capability that `info` does not tell of.
     pub(crate) fn shows(&self, capability: Capability) {
-        let shown = &mut self.learnt.lock().shown;
-        shown.retain(|known| *known != capability);
-        shown.push(capability);
+        self.learnt.lock().shown.insert(capability);
     }
 
-    pub(crate) fn shown(&self) -> Vec<Capability> {
+    pub(crate) fn shown(&self) -> BTreeSet<Capability> {
         self.learnt.lock().shown.clone()
     }
 
@@ -145,36 +148,39 @@ impl<'a> Subject<'a> {
     }
 
     pub(crate) async fn put_records(&self, records: Vec<Record>) -> Outcome {
-        let call = |backend: Arc<dyn Backend>, batch| async move { backend.put(batch).await };
-        all_ok("put", self.batched("put", records, call).await?).map(drop)
+        self.all("put", records, |backend, batch| backend.put(batch)).await.map(drop)
     }
 
-    pub(crate) async fn get(&self, reads: Vec<Read>) -> Outcome<Vec<Result<Option<Found>>>> {
-        self.batched("get", reads, |backend, batch| async move { backend.get(batch).await }).await
+    pub(crate) async fn get(&self, reads: Vec<Read>) -> Outcome<Vec<Option<Found>>> {
+        self.all("get", reads, |backend, batch| backend.get(batch)).await
     }
 
     pub(crate) async fn contains(&self, keys: Vec<Key>) -> Outcome<Vec<Option<usize>>> {
-        let call = |backend: Arc<dyn Backend>, batch| async move { backend.contains(batch).await };
-        all_ok("contains", self.batched("contains", keys, call).await?)
+        self.all("contains", keys, |backend, batch| backend.contains(batch)).await
     }
 
     pub(crate) async fn remove(&self, keys: Vec<Key>) -> Outcome {
-        let call = |backend: Arc<dyn Backend>, batch| async move { backend.remove(batch).await };
-        all_ok("remove", self.batched("remove", keys, call).await?).map(drop)
+        self.all("remove", keys, |backend, batch| backend.remove(batch)).await.map(drop)
+    }
+
+    /// Requires that the sample is either stored whole or absent.
+    pub(crate) async fn expect_whole_or_absent(&self, sample: &Sample, room: usize) -> Outcome {
+        let answers = self.get(vec![sample.read(room)]).await?;
+        answers.iter().flatten().try_for_each(|found| sample.verify(Some(found)))
     }
 
     /// Requires that `get` and `contains` find exactly the samples whose index is `stored`.
     pub(crate) async fn expect(&self, samples: &[Sample], stored: fn(usize) -> bool) -> Outcome {
         let reads = samples.iter().map(|sample| sample.read(sample.len())).collect();
-        let answers = all_ok("get", self.get(reads).await?)?;
+        let answers = self.get(reads).await?;
         let lens = self.contains(keys_of(samples)).await?;
         for (index, ((sample, answer), len)) in samples.iter().zip(answers).zip(lens).enumerate() {
             if stored(index) {
                 sample.verify(answer.as_ref())?;
+                let whole = sample.len();
                 require!(
-                    len == Some(sample.len()),
-                    "contains gives {len:?} for a record of {} bytes",
-                    sample.len()
+                    len == Some(whole),
+                    "contains gives {len:?} for a record of {whole} bytes"
                 );
             } else {
                 require!(answer.is_none(), "get found a record that was removed or never stored");
@@ -229,22 +235,29 @@ impl<'a> Subject<'a> {
         Ok(flushed.and(backend.close().await.map_err(|error| error.context("close")))?)
     }
 
+    /// As [`batched`](Self::batched), and requires that each item succeeds.
+    pub(crate) async fn all<T, R>(
+        &self,
+        operation: &str,
+        items: Vec<T>,
+        call: Call<T, R>,
+    ) -> Outcome<Vec<R>> {
+        all_ok(operation, self.batched(operation, items, call).await?)
+    }
+
     /// Makes as few calls as `max_batch` allows, and requires one result for each item.
-    pub(crate) async fn batched<T, R, F: Future<Output = Vec<R>>>(
+    pub(crate) async fn batched<T, R>(
         &self,
         operation: &str,
         mut items: Vec<T>,
-        call: impl Fn(Arc<dyn Backend>, Vec<T>) -> F,
-    ) -> Outcome<Vec<R>> {
+        call: Call<T, R>,
+    ) -> Outcome<Vec<Result<R>>> {
         let mut results = Vec::with_capacity(items.len());
         while !items.is_empty() {
             let asked = items.len().min(self.info.max_batch);
-            let answers = call(self.backend(), items.drain(..asked).collect()).await;
-            require!(
-                answers.len() == asked,
-                "{operation} gave {} results for {asked} items",
-                answers.len()
-            );
+            let answers = call(&*self.backend(), items.drain(..asked).collect()).await;
+            let given = answers.len();
+            require!(given == asked, "{operation} gave {given} results for {asked} items");
             results.extend(answers);
         }
         Ok(results)
