@@ -3,12 +3,11 @@
 use std::{mem, sync::Arc};
 
 use kvrack_backend::{
-    ALIGNMENT, Backend, Buffer, Capability, Cursor, Description, Factory, Footprint, Found, Info,
-    Key, Listing, Page, Read, Record, Result, Settings, Storage, async_trait,
+    ALIGNMENT, Backend, Buffer, Capability, Cursor, Description, Factory, Footprint, Found, Header,
+    Info, Key, Listing, Page, Read, Record, Result, Settings, Storage, async_trait,
 };
+use kvrack_collections::KeyMap;
 use kvrack_lock::RwLock;
-
-use crate::records::Records;
 
 const PAGE: usize = 4096;
 
@@ -41,6 +40,23 @@ struct CpuBackend {
     records: RwLock<Records>,
 }
 
+#[derive(Default)]
+struct Records {
+    payloads: KeyMap<Buffer>,
+    /// Those that are not empty. The manager gives a linked tier only empty ones.
+    headers: KeyMap<Header>,
+}
+
+impl Records {
+    fn payload(&self, key: &Key) -> Option<&Buffer> {
+        self.payloads.get(key.as_bytes())
+    }
+
+    fn header(&self, key: &Key) -> Header {
+        self.headers.get(key.as_bytes()).cloned().unwrap_or_default()
+    }
+}
+
 #[async_trait]
 impl Backend for CpuBackend {
     fn info(&self) -> Info {
@@ -53,7 +69,13 @@ impl Backend for CpuBackend {
     async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
         let put = |Record { key, header, payload }| {
             let payload = payload.keep()?;
-            self.records.write().insert(key, header, payload);
+            let Records { payloads, headers } = &mut *self.records.write();
+            payloads.insert(*key.as_bytes(), payload);
+            if header == Header::default() {
+                headers.remove(key.as_bytes());
+            } else {
+                headers.insert(*key.as_bytes(), header);
+            }
             Ok(())
         };
         records.into_iter().map(put).collect()
@@ -77,7 +99,9 @@ impl Backend for CpuBackend {
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
         let remove = |key: &Key| {
-            self.records.write().remove(key);
+            let Records { payloads, headers } = &mut *self.records.write();
+            payloads.remove(key.as_bytes());
+            headers.remove(key.as_bytes());
             Ok(())
         };
         keys.iter().map(remove).collect()

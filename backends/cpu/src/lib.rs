@@ -5,6 +5,5 @@
 #![forbid(unsafe_code)]
 
 mod backend;
-mod records;
 
 pub use backend::CpuFactory;

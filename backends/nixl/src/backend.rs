@@ -1,10 +1,11 @@
-//! Opens a store over NIXL.
+//! Reads the options of a `nixl` tier, and opens a store over NIXL.
 
 use std::{env, sync::Arc};
 
 use kvrack_backend::{Backend, Capability, Description, Factory, Result, Settings, async_trait};
+use serde_json::Value;
 
-use crate::{config::Config, engine::Engine};
+use crate::{engine::Engine, library::Places, plugin::Plugin};
 
 /// With one of these, NIXL starts a client or a server that no option of its agent turns off.
 const NETWORK_VARIABLES: [&str; 3] =
@@ -35,5 +36,31 @@ impl Factory for NixlFactory {
             format!("{it} is set, so NIXL may use the network; this tier does not need it")
         });
         kvrack_store::open(store, Box::new(engine), notices.collect()).await
+    }
+}
+
+struct Config {
+    places: Places,
+    plugin: Plugin,
+    store: kvrack_store::Config,
+}
+
+impl Config {
+    fn read(settings: &Settings) -> Result<Self> {
+        let mut options = settings.options()?;
+        let places = Places {
+            nixl: options.path("library")?,
+            cufile: options.path("cufile")?,
+            cudart: options.path("cudart")?,
+        };
+        let name = options.text("plugin")?;
+        let params = options.raw("params")?.unwrap_or(&Value::Null);
+        let mut store = kvrack_store::Config::read(settings, &mut options)?;
+        let plugin = Plugin::read(name.as_deref().unwrap_or("POSIX"), params)?;
+
+        let shown = &mut store.description.options;
+        shown.insert("plugin".to_owned(), plugin.name.as_str().into());
+        shown.insert("params".to_owned(), plugin.shown_params());
+        Ok(Self { places, plugin, store })
     }
 }

@@ -8,7 +8,6 @@
 
 mod backend;
 mod baseline;
-mod config;
 mod engine;
 mod library;
 mod piece;

@@ -11,7 +11,12 @@ use kvrack_backend::{
 };
 use tokio::time::Instant;
 
-use crate::{bucket::Bucket, config::Config, probe, removal::MAX_NAMES, upload::Upload};
+use crate::{
+    bucket::{Bucket, MAX_NAMES},
+    config::Config,
+    probe,
+    upload::Upload,
+};
 
 /// The keys in a call, and in a step of a scan or a purge. They share one deadline.
 const MAX_BATCH: usize = 128;
@@ -72,13 +77,8 @@ impl S3 {
         results
     }
 
-    async fn list(
-        &self,
-        cursor: &Cursor,
-        most: usize,
-        deadline: Instant,
-    ) -> Result<(Vec<Key>, Option<Cursor>)> {
-        let page = self.bucket.list(cursor, most as i32, deadline).await;
+    async fn list(&self, cursor: &Cursor, deadline: Instant) -> Result<(Vec<Key>, Option<Cursor>)> {
+        let page = self.bucket.list(cursor, MAX_BATCH as i32, deadline).await;
         page.map_err(|failure| self.bucket.error(&self.bucket.names.root, failure))
     }
 }
@@ -132,7 +132,7 @@ impl Backend for S3 {
 
     async fn scan(&self, cursor: Cursor) -> Result<Page> {
         let deadline = self.deadline();
-        let (keys, next) = self.list(&cursor, MAX_BATCH, deadline).await?;
+        let (keys, next) = self.list(&cursor, deadline).await?;
         let heads = self.each(keys, |bucket, key| async move {
             match bucket.head(&bucket.reads, key, deadline).await {
                 Err(error) if error.kind() == ErrorKind::Damaged => Ok(None),
@@ -145,7 +145,7 @@ impl Backend for S3 {
 
     async fn purge(&self, filter: KeyFilter, cursor: Cursor) -> Result<Purged> {
         let deadline = self.deadline();
-        let (mut keys, next) = self.list(&cursor, MAX_BATCH, deadline).await?;
+        let (mut keys, next) = self.list(&cursor, deadline).await?;
         keys.retain(|key| filter.matches(key));
         for batch in keys.chunks(MAX_NAMES) {
             self.bucket.remove(batch, deadline).await.into_iter().collect::<Result<()>>()?;

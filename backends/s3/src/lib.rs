@@ -16,7 +16,6 @@ mod failure;
 mod format;
 mod limited;
 mod probe;
-mod removal;
 mod upload;
 
 pub use backend::S3Factory;

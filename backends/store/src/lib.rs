@@ -8,7 +8,6 @@
 //! backend has a format of its own, and shares [`LockedFolder`] and the free functions.
 #![forbid(unsafe_code)]
 
-mod area;
 mod backend;
 mod batch;
 mod config;

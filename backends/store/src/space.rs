@@ -13,13 +13,17 @@ use std::{
 };
 
 use kvrack_backend::Footprint;
+use kvrack_collections::FreeSpace;
 
 use crate::{
-    area::{Area, MAPPING},
     extent::{Extent, blocks_for},
     format::{BLOCK, SLOT_LEN},
 };
 
+/// What the file system may spend on mapping one block, in a file that is all fragments.
+const MAPPING: u64 = 32;
+/// Vacant slots that a table may keep uncharged, so that it is not compacted for every record.
+const SPARE_SLOTS: u64 = 128;
 /// The spare slots, the table's first and last page, the folder itself, and the roots of the maps.
 const PER_FOLDER: u64 = 64 << 10;
 /// A file grows by as much as it has, within these numbers of blocks. Growing stalls its I/O.
@@ -61,6 +65,47 @@ pub(crate) enum Shrink {
     Punch(usize, Range<u64>),
     /// Compact this folder's table, and report to [`Space::set_slots`].
     Compact(usize),
+}
+
+/// One folder's share of the space.
+#[derive(Default)]
+struct Area {
+    idle: FreeSpace,
+    holes: FreeSpace,
+    /// Blocks that are not holes.
+    backed: u64,
+    /// Extents taken. Each has a slot, or is about to.
+    records: u64,
+    slots: u64,
+    can_punch: bool,
+    avoided_until: Option<Instant>,
+}
+
+impl Area {
+    fn is_sound(&self) -> bool {
+        self.avoided_until.is_none_or(|until| until <= Instant::now())
+    }
+
+    fn has_slots_to_spare(&self) -> bool {
+        self.slots > self.records + SPARE_SLOTS
+    }
+
+    /// The bytes that its files take, beyond the fixed part.
+    fn usage(&self) -> u64 {
+        let slots = self.records.max(self.slots.saturating_sub(SPARE_SLOTS));
+        self.backed * (BLOCK + MAPPING) + slots * SLOT_LEN as u64
+    }
+
+    /// What one more record adds to the table's usage.
+    fn slot_cost(&self) -> i64 {
+        if self.has_slots_to_spare() { 0 } else { SLOT_LEN as i64 }
+    }
+
+    /// The longest idle range that can be given back.
+    fn punchable(&self) -> Option<Range<u64>> {
+        let tail = self.holes.by_len().next_back()?.start;
+        self.idle.by_len().rev().find(|idle| self.can_punch || idle.end == tail)
+    }
 }
 
 /// Reads in flight on one extent.

@@ -31,8 +31,8 @@ pub(crate) struct Node {
 impl Node {
     /// Each connection is made on first use.
     pub(crate) fn new(client: Client, connections: usize) -> Self {
-        let bulk = (0..connections.max(1)).map(|_| Link::new()).collect();
-        Self { client, quick: Link::new(), bulk, turn: AtomicUsize::new(0) }
+        let bulk = (0..connections.max(1)).map(|_| Link::default()).collect();
+        Self { client, quick: Link::default(), bulk, turn: AtomicUsize::new(0) }
     }
 
     pub(crate) fn address(&self) -> &ConnectionAddr {

@@ -12,11 +12,13 @@ pub(crate) type Attempt<T> = Arc<OnceCell<Result<T>>>;
 
 pub(crate) struct Renewable<T>(Mutex<Attempt<T>>);
 
-impl<T> Renewable<T> {
-    pub(crate) fn new() -> Self {
-        Self(Mutex::new(Attempt::default()))
+impl<T> Default for Renewable<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
     }
+}
 
+impl<T> Renewable<T> {
     pub(crate) fn current(&self) -> Attempt<T> {
         self.0.lock().clone()
     }

@@ -31,6 +31,7 @@ const MAX_REDIRECTS: usize = 4;
 /// How many of a cluster's known nodes are asked for its topology, beside those of the config.
 const INFORMANTS: usize = 3;
 
+#[derive(Default)]
 pub(crate) struct Router {
     seeds: Vec<Arc<Node>>,
     /// The nodes of the last topology, and those that slots were seen to move to.
@@ -48,17 +49,7 @@ impl Router {
         let Config { cluster, connections, .. } = *config;
         let seeds =
             config.clients()?.into_iter().map(|client| Arc::new(Node::new(client, connections)));
-        let (known, topology, closed) = (Mutex::default(), Renewable::new(), false.into());
-        let suspected = Mutex::default();
-        Ok(Self {
-            seeds: seeds.collect(),
-            known,
-            suspected,
-            topology,
-            cluster,
-            connections,
-            closed,
-        })
+        Ok(Self { seeds: seeds.collect(), cluster, connections, ..Self::default() })
     }
 
     pub(crate) async fn one(

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    collections::HashMap,
     mem,
     ops::Range,
     ptr::NonNull,
@@ -23,7 +24,7 @@ const GUARD: u8 = 0xA5;
 const RETURNED: u8 = 0xDD;
 
 /// A way to misuse a buffer.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Misuse {
     Overrun,
     PayloadChanged,
@@ -38,7 +39,7 @@ struct Book {
     /// The check under way.
     check: &'static str,
     /// The first of each kind.
-    misuses: Vec<(Misuse, String)>,
+    misuses: HashMap<Misuse, String>,
     /// Back since this check began, and since the one before.
     returned: [Vec<Slot>; 2],
     /// Where buffers are cut from, while it has room.
@@ -85,8 +86,7 @@ impl Loans {
     }
 
     pub(crate) fn first(&self, misuse: Misuse) -> Option<String> {
-        let book = self.0.lock();
-        book.misuses.iter().find(|(kind, _)| *kind == misuse).map(|(_, text)| text.clone())
+        self.0.lock().misuses.get(&misuse).cloned()
     }
 
     fn slot(&self, len: usize) -> Slot {
@@ -99,9 +99,7 @@ impl Loans {
 
 impl Book {
     fn note(&mut self, misuse: Misuse, check: &str, problem: &str) {
-        if self.misuses.iter().all(|(kind, _)| *kind != misuse) {
-            self.misuses.push((misuse, format!("in \"{check}\", {problem}")));
-        }
+        self.misuses.entry(misuse).or_insert_with(|| format!("in \"{check}\", {problem}"));
     }
 }
 

@@ -1,7 +1,6 @@
 //! The two I/O engines. Both cut a batch of transfers into pieces, and differ only in the queue
 //! that runs them. Dropping an engine waits for the pieces that it has started.
 
-mod cut;
 mod piece;
 mod ring;
 mod threads;

@@ -1,10 +1,51 @@
-//! One vectored read or write, resumed until it is whole or can get no further.
+//! Cuts a batch into pieces. Each is one vectored read or write, which is resumed until it is whole
+//! or can get no further.
 #![allow(unsafe_code)]
 
-use std::{io, os::fd::RawFd, ptr::NonNull, sync::Arc};
+use std::{
+    io,
+    os::fd::{AsRawFd, RawFd},
+    ptr::NonNull,
+    sync::Arc,
+};
 
 use io_uring::{opcode, squeue, types::Fd};
-use kvrack_store::{Batch, Direction};
+use kvrack_store::{Batch, Direction, Transfer};
+
+/// With parts of at least a block, this also keeps to the kernel's limit of 1024 parts.
+const MAX_LEN: usize = 4 << 20;
+
+/// Splits long transfers, so that the device works on their parts at once, and joins short ones
+/// that are neighbours in a file, so that they cost one request.
+pub(super) fn cut(batch: Arc<Batch>) -> Vec<Piece> {
+    let mut in_file_order: Vec<_> = batch.on_host().collect();
+    in_file_order.sort_by_key(|(_, transfer, _)| (transfer.file.as_raw_fd(), transfer.offset));
+
+    let mut pieces: Vec<Piece> = Vec::new();
+    for (index, Transfer { file, offset, len, .. }, start) in in_file_order {
+        for done in (0..*len).step_by(MAX_LEN) {
+            let (fd, offset) = (file.as_raw_fd(), offset + done as u64);
+            let len = MAX_LEN.min(len - done);
+            let mut piece = pieces
+                .pop_if(|last| last.can_append(fd, offset, len))
+                .unwrap_or_else(|| Piece::new(batch.clone(), fd, offset));
+            // SAFETY: the bytes are within the span. The piece holds the batch, which holds the
+            // file and the buffer and touches neither. A read has a `BufferMut`, the only handle
+            // to its memory, and no two parts of it overlap.
+            unsafe { piece.append(index, start.add(done), len) };
+            pieces.push(piece);
+        }
+    }
+    take_turns(pieces)
+}
+
+/// Interleaves the pieces of different files, which keeps the disks of all folders busy.
+fn take_turns(pieces: Vec<Piece>) -> Vec<Piece> {
+    let turns = pieces.chunk_by(|a, b| a.fd == b.fd).flat_map(|of_one_file| 0..of_one_file.len());
+    let mut numbered: Vec<_> = turns.collect::<Vec<_>>().into_iter().zip(pieces).collect();
+    numbered.sort_by_key(|&(turn, _)| turn);
+    numbered.into_iter().map(|(_, piece)| piece).collect()
+}
 
 pub(super) struct Piece {
     batch: Arc<Batch>,
@@ -23,10 +64,7 @@ pub(super) struct Piece {
 unsafe impl Send for Piece {}
 
 impl Piece {
-    /// With parts of at least a block, this also keeps to the kernel's limit of 1024 parts.
-    pub(super) const MAX_LEN: usize = 4 << 20;
-
-    pub(super) fn new(batch: Arc<Batch>, fd: RawFd, offset: u64) -> Self {
+    fn new(batch: Arc<Batch>, fd: RawFd, offset: u64) -> Self {
         let (parts, transfers) = Default::default();
         Self { batch, fd, offset, len: 0, parts, transfers, one_by_one: false }
     }
@@ -39,19 +77,15 @@ impl Piece {
         self.len
     }
 
-    pub(super) fn fd(&self) -> RawFd {
-        self.fd
-    }
-
-    pub(super) fn can_append(&self, fd: RawFd, offset: u64, len: usize) -> bool {
-        (fd, offset) == (self.fd, self.offset + self.len as u64) && self.len + len <= Self::MAX_LEN
+    fn can_append(&self, fd: RawFd, offset: u64, len: usize) -> bool {
+        (fd, offset) == (self.fd, self.offset + self.len as u64) && self.len + len <= MAX_LEN
     }
 
     /// # Safety
     ///
     /// For as long as the piece lives, its file must stay open and the bytes valid, and nothing
     /// else may write them. If the piece reads the file, nothing else may read them either.
-    pub(super) unsafe fn append(&mut self, transfer: usize, start: NonNull<u8>, len: usize) {
+    unsafe fn append(&mut self, transfer: usize, start: NonNull<u8>, len: usize) {
         self.parts.push(libc::iovec { iov_base: start.as_ptr().cast(), iov_len: len });
         self.transfers.push(transfer);
         self.len += len;
@@ -121,10 +155,10 @@ impl Piece {
 
 #[cfg(test)]
 mod tests {
-    use std::{io::Write, os::fd::AsRawFd};
+    use std::io::Write;
 
     use kvrack_backend::BufferMut;
-    use kvrack_store::{Payload, Transfer};
+    use kvrack_store::Payload;
 
     use super::*;
 

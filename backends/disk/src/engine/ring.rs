@@ -17,7 +17,10 @@ use kvrack_store::{Batch, IoEngine};
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::oneshot;
 
-use super::{cut::cut, piece::Piece, threads::Joined};
+use super::{
+    piece::{Piece, cut},
+    threads::Joined,
+};
 
 /// Pieces in flight in each direction. Reads never wait behind a backlog of writes.
 const DEPTH: usize = 64;

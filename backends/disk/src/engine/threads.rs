@@ -10,7 +10,7 @@ use kvrack_backend::async_trait;
 use kvrack_lock::Mutex;
 use kvrack_store::{Batch, Direction, IoEngine};
 
-use super::{cut::cut, piece::Piece};
+use super::piece::{Piece, cut};
 
 /// Threads for each direction.
 const DEPTH: usize = 8;
