@@ -1,6 +1,6 @@
 //! A model's weights and KV on one device, and putting them to sleep.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Result};
 
@@ -83,10 +83,14 @@ impl Model {
 
     /// [`pause`](Self::pause) without its [wait](Paused::wait), for a caller that may cancel that.
     pub fn start_pause(&self) -> Result<Paused> {
-        let mut state = self.kv.pager.state.lock();
+        let state = self.kv.pager.state.lock();
         state.check_awake()?;
-        state.phase = Phase::Draining;
-        Ok(Paused { pager: self.kv.pager.clone(), number: state.pauses })
+        Ok(self.pause_from(state))
+    }
+
+    fn pause_from(&self, mut state: Guard<'_>) -> Paused {
+        let before = mem::replace(&mut state.phase, Phase::Draining);
+        Paused { pager: self.kv.pager.clone(), number: state.pauses, before }
     }
 
     fn sleep_from(&self, phases: &[Phase], timeout: Duration) -> Result<()> {
@@ -98,27 +102,10 @@ impl Model {
         }
         match state.phase {
             Phase::Asleep => pager.unmap_all(state),
-            phase if phases.contains(&phase) => {
-                state.phase = Phase::Draining;
-                drop(state);
-                pager.unmap_all(drain(pager, timeout, phase)?)
-            }
+            phase if phases.contains(&phase) => self.pause_from(state).sleep(timeout),
             _ => Err(state.refusal()),
         }
     }
-}
-
-/// Waits out [`Phase::Draining`], or goes to `fallback`.
-fn drain(pager: &Pager, timeout: Duration, fallback: Phase) -> Result<Guard<'_>> {
-    pager.wait(timeout, is_drained).map_err(|error| {
-        pager.state.lock().phase = fallback;
-        pager.changed.notify_all();
-        error.context("the model cannot sleep")
-    })
-}
-
-fn is_drained(state: &State) -> bool {
-    !state.busy && state.leases == 0
 }
 
 impl Worker for Model {
@@ -141,6 +128,8 @@ impl Worker for Model {
 pub struct Paused {
     pager: Arc<Pager>,
     number: u64,
+    /// The phase to go back to.
+    before: Phase,
 }
 
 impl Paused {
@@ -165,7 +154,7 @@ impl Paused {
     pub fn cancel(&self) {
         let mut state = self.pager.state.lock();
         if state.pauses == self.number {
-            (state.phase, state.pauses) = (Phase::Awake, self.number + 1);
+            (state.phase, state.pauses) = (self.before, self.number + 1);
             self.pager.changed.notify_all();
         }
     }
@@ -177,6 +166,7 @@ impl Paused {
             state.phase = Phase::Draining;
         }
         drop(state);
+        let is_drained = |state: &State| !state.busy && state.leases == 0;
         let state = self.pager.wait(timeout, |state| has_ended(state) || is_drained(state));
         let state = state.map_err(|error| {
             self.cancel();
