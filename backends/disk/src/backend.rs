@@ -5,12 +5,17 @@ use std::sync::Arc;
 use kvrack_backend::{
     Backend, Capability, Description, Error, Factory, Result, Settings, async_trait,
 };
-use kvrack_store::IoEngine;
+use kvrack_store::{Config, IoEngine};
 
-use crate::{
-    config::{Config, Io},
-    engine::{Engine, Ring, Threads},
-};
+use crate::engine::{Ring, Threads};
+
+/// Which engine moves the payloads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Io {
+    Auto,
+    Uring,
+    Threads,
+}
 
 /// Makes `disk` backends.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,21 +32,27 @@ impl Factory for DiskFactory {
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
-        Ok(Config::read(settings)?.description)
+        read_options(settings).map(|(_, config)| config.description)
     }
 
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
-        let config = Config::read(settings)?;
+        let (io, config) = read_options(settings)?;
         let mut notices = Vec::new();
-        let engine = start_engine(config.io, &mut notices).await?;
-        kvrack_store::open(config.store, engine, notices).await
+        let engine = start_engine(io, &mut notices).await?;
+        kvrack_store::open(config, engine, notices).await
     }
+}
+
+fn read_options(settings: &Settings) -> Result<(Io, Config)> {
+    let mut options = settings.options()?;
+    let engines = [("auto", Io::Auto), ("uring", Io::Uring), ("threads", Io::Threads)];
+    Ok((options.choice("io", &engines)?, Config::read(settings, &mut options)?))
 }
 
 async fn start_engine(io: Io, notices: &mut Vec<String>) -> Result<Box<dyn IoEngine>> {
     if io != Io::Threads {
         let refusal = match Ring::start().await {
-            Ok(ring) => return Ok(Box::new(Engine(ring))),
+            Ok(ring) => return Ok(Box::new(ring)),
             Err(error) => format!("io_uring is not available: {error}"),
         };
         if io == Io::Uring {
@@ -50,5 +61,5 @@ async fn start_engine(io: Io, notices: &mut Vec<String>) -> Result<Box<dyn IoEng
         notices.push(format!("{refusal}; threads read and write in its place"));
     }
     let threads = Threads::start().map_err(|it| Error::from(it).context("starting I/O threads"))?;
-    Ok(Box::new(Engine(threads)))
+    Ok(Box::new(threads))
 }

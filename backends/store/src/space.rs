@@ -13,13 +13,17 @@ use std::{
 };
 
 use kvrack_backend::Footprint;
+use kvrack_collections::FreeSpace;
 
 use crate::{
-    area::{Area, MAPPING},
     extent::{Extent, blocks_for},
     format::{BLOCK, SLOT_LEN},
 };
 
+/// What the file system may spend on mapping one block, in a file that is all fragments.
+const MAPPING: u64 = 32;
+/// Vacant slots that a table may keep uncharged, so that it is not compacted for every record.
+const SPARE_SLOTS: u64 = 128;
 /// The spare slots, the table's first and last page, the folder itself, and the roots of the maps.
 const PER_FOLDER: u64 = 64 << 10;
 /// A file grows by as much as it has, within these numbers of blocks. Growing stalls its I/O.
@@ -63,6 +67,47 @@ pub(crate) enum Shrink {
     Compact(usize),
 }
 
+/// One folder's share of the space.
+#[derive(Default)]
+struct Area {
+    idle: FreeSpace,
+    holes: FreeSpace,
+    /// Blocks that are not holes.
+    backed: u64,
+    /// Extents taken. Each has a slot, or is about to.
+    records: u64,
+    slots: u64,
+    can_punch: bool,
+    avoided_until: Option<Instant>,
+}
+
+impl Area {
+    fn is_sound(&self) -> bool {
+        self.avoided_until.is_none_or(|until| until <= Instant::now())
+    }
+
+    fn has_slots_to_spare(&self) -> bool {
+        self.slots > self.records + SPARE_SLOTS
+    }
+
+    /// The bytes that its files take, beyond the fixed part.
+    fn usage(&self) -> u64 {
+        let slots = self.records.max(self.slots.saturating_sub(SPARE_SLOTS));
+        self.backed * (BLOCK + MAPPING) + slots * SLOT_LEN as u64
+    }
+
+    /// What one more record adds to the table's usage.
+    fn slot_cost(&self) -> i64 {
+        if self.has_slots_to_spare() { 0 } else { SLOT_LEN as i64 }
+    }
+
+    /// The longest idle range that can be given back.
+    fn punchable(&self) -> Option<Range<u64>> {
+        let tail = self.holes.by_len().next_back()?.start;
+        self.idle.by_len().rev().find(|idle| self.can_punch || idle.end == tail)
+    }
+}
+
 /// Reads in flight on one extent.
 #[derive(Default)]
 struct Pin {
@@ -70,6 +115,7 @@ struct Pin {
     freed: bool,
 }
 
+#[derive(Default)]
 pub(crate) struct Space {
     /// The capacity without its fixed part.
     room: u64,
@@ -84,7 +130,7 @@ pub(crate) struct Space {
 
 impl Space {
     pub(crate) fn new(room: u64) -> Self {
-        Self { room, limit: room, admitted: 0, areas: Vec::new(), pins: HashMap::new() }
+        Self { room, limit: room, ..Self::default() }
     }
 
     /// Adds a folder whose data file has this many blocks, all of which count as idle.
