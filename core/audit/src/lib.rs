@@ -66,7 +66,7 @@ impl Audit {
             Error::config(format!("audit.path: {path:?} cannot be opened: {error}; {fix}"))
         })?;
         let is_excluded = |it: &Operation| config.exclude.iter().any(|name| name == it.name());
-        let excluded = Operation::ALL.into_iter().filter(is_excluded);
+        let excluded = Operation::calls().filter(is_excluded);
         Ok(Self {
             tier: tier.into(),
             config: config.clone(),

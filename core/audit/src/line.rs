@@ -7,12 +7,14 @@ use std::{
 };
 
 use kvrack_backend::{Error, Key};
+use strum::{IntoStaticStr, VariantArray};
 
 /// Even if each needs an escape, a line stays within the 4096 bytes that a pipe takes whole.
 const MAX_ERROR_CHARS: usize = 400;
 
 /// What a line is about.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 #[allow(missing_docs)]
 pub enum Operation {
     Put,
@@ -38,40 +40,18 @@ pub enum Operation {
 
 impl Operation {
     /// Those that a config may leave out.
-    pub const ALL: [Self; 17] = {
-        use Operation::*;
-        [
-            Put, ReadBack, Get, Peek, Borrow, Hint, Contains, Remove, Touch, Scan, Purge, Dropped,
-            Register, Unregister, Resize, Flush, Close,
-        ]
-    };
+    pub fn calls() -> impl Iterator<Item = Self> {
+        Self::VARIANTS.iter().copied().filter(|operation| *operation != Self::Lost)
+    }
 
     /// As a line and a config spell it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Put => "put",
-            Self::ReadBack => "read_back",
-            Self::Get => "get",
-            Self::Peek => "peek",
-            Self::Borrow => "borrow",
-            Self::Hint => "hint",
-            Self::Contains => "contains",
-            Self::Remove => "remove",
-            Self::Touch => "touch",
-            Self::Scan => "scan",
-            Self::Purge => "purge",
-            Self::Dropped => "dropped",
-            Self::Register => "register",
-            Self::Unregister => "unregister",
-            Self::Resize => "resize",
-            Self::Flush => "flush",
-            Self::Close => "close",
-            Self::Lost => "lost",
-        }
+        self.into()
     }
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub(super) enum Outcome {
     Ok,
     Miss,
@@ -159,13 +139,7 @@ impl Printer {
         out.extend(br#","size":"#);
         serde_json::to_writer(&mut *out, &item.size)?;
         out.extend(br#","outcome":""#);
-        out.extend_from_slice(match item.outcome {
-            Outcome::Ok => b"ok",
-            Outcome::Miss => b"miss",
-            Outcome::Error => b"error",
-            Outcome::WrongBytes => b"wrong_bytes",
-            Outcome::Unanswered => b"unanswered",
-        });
+        out.extend(<&str>::from(item.outcome).as_bytes());
         out.extend(br#"","latency_ns":"#);
         serde_json::to_writer(&mut *out, &(latency.as_nanos() as u64))?;
         out.extend(br#","checksum":"#);

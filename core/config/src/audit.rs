@@ -34,7 +34,7 @@ fn operations(value: Option<&Value>) -> Result<Vec<String>, String> {
         Some(Value::Array(items)) => items.iter().map(Value::as_str).collect(),
         Some(other) => other.as_str().map(|text| text.split(',').collect()),
     };
-    let known = Operation::ALL.map(Operation::name);
+    let known: Vec<_> = Operation::calls().map(Operation::name).collect();
     let check = |word: &str| match word.trim().to_lowercase() {
         name if known.contains(&name.as_str()) => Ok(name),
         name => Err(format!("{word:?} is no operation; {}", did_you_mean(&name, &known))),

@@ -18,7 +18,6 @@ mod variables;
 mod yaml;
 
 use std::{
-    fmt,
     net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
@@ -102,7 +101,7 @@ pub struct PoolConfig {
 }
 
 /// One entry of `tiers`.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, derive_more::Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TierConfig {
     /// Unique in the config, whatever the case.
@@ -128,12 +127,14 @@ pub struct TierConfig {
     /// The log of its operations, if one is wanted.
     pub audit: Option<AuditConfig>,
     /// The backend's options, as written. They may hold secrets, so `Debug` leaves them out.
+    #[debug(skip)]
     pub options: Value,
 }
 
 /// When a tier takes a chunk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum WriteMode {
     /// When it is stored.
     Always,
@@ -146,21 +147,18 @@ pub enum WriteMode {
 impl WriteMode {
     /// Its word in a config.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Always => "always",
-            Self::OnEvict => "on_evict",
-            Self::OnReuse => "on_reuse",
-        }
+        self.into()
     }
 }
 
 /// One entry of `listeners`.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, derive_more::Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ListenerConfig {
     /// Which plugin it is.
     pub source: Source,
     /// Its options, as written. They may hold secrets, so `Debug` leaves them out.
+    #[debug(skip)]
     pub options: Value,
 }
 
@@ -186,29 +184,5 @@ impl Config {
             [] => file.into_owned(),
             variables => format!("{file} (with {})", variables.join(", ")),
         }
-    }
-}
-
-impl fmt::Debug for ListenerConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ListenerConfig").field("source", &self.source).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for TierConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TierConfig")
-            .field("name", &self.name)
-            .field("source", &self.source)
-            .field("capacity", &self.capacity)
-            .field("eviction", &self.eviction)
-            .field("quotas", &self.quotas)
-            .field("write", &self.write)
-            .field("ttl", &self.ttl)
-            .field("timeout", &self.timeout)
-            .field("lookup_timeout", &self.lookup_timeout)
-            .field("read_only", &self.read_only)
-            .field("audit", &self.audit)
-            .finish_non_exhaustive()
     }
 }

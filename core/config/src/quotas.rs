@@ -1,6 +1,6 @@
 //! A tier's `quotas` key.
 
-use std::{collections::BTreeMap, fmt, path::Path};
+use std::{collections::BTreeMap, path::Path};
 
 use kvrack_backend::{Error, Options, Result, parse_size, show_size};
 use serde_json::Value;
@@ -16,10 +16,12 @@ enum Share {
 }
 
 /// The shares of a tier that tenants keep, whatever others store.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, derive_more::Debug, PartialEq)]
 pub struct Quotas {
     each: Option<Share>,
-    /// By the low half of the tenant's id. A salt is not kept.
+    /// By the low half of the tenant's id. A salt is not kept, and `Debug` leaves the ids out, since
+    /// one could be guessed against them.
+    #[debug("{:?}", tenants.values())]
     tenants: BTreeMap<u32, Share>,
 }
 
@@ -74,14 +76,4 @@ fn share(keys: &mut Options, key: &str) -> Result<Option<Share>> {
         None => parse_size(&text).map(Share::Bytes),
     };
     keys.text(key)?.map(parse).transpose().map_err(|error| keys.error(key, error))
-}
-
-/// It leaves the ids out, since a salt could be guessed against one.
-impl fmt::Debug for Quotas {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Quotas")
-            .field("each", &self.each)
-            .field("tenants", &self.tenants.values())
-            .finish()
-    }
 }

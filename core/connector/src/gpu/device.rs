@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    fmt, process,
+    process,
     sync::{Arc, OnceLock, mpsc},
     thread,
 };
@@ -19,18 +19,14 @@ use super::{error::failed, staging};
 /// For each direction. One copies while the other queues its next chunk.
 const STREAMS: usize = 2;
 
+#[derive(derive_more::Debug)]
+#[debug("{device:?}")]
 pub(super) struct Gpu {
     pub(super) device: Device,
     stores: mpsc::Sender<Arc<Job>>,
     loads: mpsc::Sender<Arc<Job>>,
     /// Loads share a read only if they have the very same `Arc`.
     staging: OnceLock<Option<Arc<dyn Staging>>>,
-}
-
-impl fmt::Debug for Gpu {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.device.fmt(f)
-    }
 }
 
 impl Gpu {
