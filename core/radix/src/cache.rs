@@ -1,6 +1,6 @@
 //! From a prompt to the cached pages of its longest prefix.
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use kvrack_backend::{Buffer, Key, Result};
 use kvrack_lock::Mutex;
@@ -33,7 +33,8 @@ const MAX_TRIED: usize = 32;
 /// # Ok(())
 /// # }
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("PrefixCache({} records, {:?})", self.records(), self.geometry())]
 pub struct PrefixCache(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
@@ -49,8 +50,10 @@ pub(crate) struct Shared {
 /// What a sequence starts from.
 pub(crate) struct Prefix {
     pub(crate) namespace: Namespace,
+    /// Its namespace's when it began, if that could be learnt.
     pub(crate) generation: Option<service::Generation>,
-    pub(crate) hold: Option<Hold>,
+    _hold: Option<Hold>,
+    /// The cached pages, from the first on. Of the last, only some leading rows may be reused.
     pub(crate) pages: Vec<Buffer>,
     /// How many of the prompt's tokens the pages hold.
     pub(crate) reused: usize,
@@ -110,7 +113,7 @@ impl PrefixCache {
             pages.push(page);
         }
         let hold = (!held.is_empty()).then(|| Hold::new(manager.clone(), held, leases));
-        Ok(Prefix { namespace, generation, hold, pages, reused })
+        Ok(Prefix { namespace, generation, _hold: hold, pages, reused })
     }
 
     /// The keys of the pages of `tokens`, a short last one included.
@@ -193,10 +196,4 @@ impl PrefixCache {
 /// The key before position `at`.
 fn parent(chain: &Chain, at: usize) -> Key {
     chain.keys()[..at].last().copied().unwrap_or(service::root(chain.namespace()))
-}
-
-impl fmt::Debug for PrefixCache {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PrefixCache({} records, {:?})", self.records(), self.0.geometry)
-    }
 }

@@ -16,7 +16,8 @@ impl Sequence {
         let (manager, geometry) = (&self.cache.0.manager, self.cache.geometry());
         (0..geometry.layers).try_for_each(|layer| self.check_written(layer, tokens))?;
         let (tokens, size) = (&self.tokens()[..tokens], geometry.page_tokens);
-        let (chain, full) = (self.cache.chain(&self.namespace, tokens)?, tokens.len() / size);
+        let (chain, full) =
+            (self.cache.chain(&self.prefix.namespace, tokens)?, tokens.len() / size);
         let mut cached = 0;
         // A store's records are of one length, so the tail has its own. It is of no use after a gap.
         for (pages, rows) in [(0..full, size), (full..chain.len(), tokens.len() % size)] {
@@ -28,7 +29,7 @@ impl Sequence {
             // Asked only now, as the store heeds any later clear. A client's begins at this call.
             let mut next = store.next().await;
             let generation = service::of(manager).generation(&chain).await;
-            if generation.is_none() || generation != self.generation {
+            if generation.is_none() || generation != self.prefix.generation {
                 return Ok(0);
             }
             while let Some(mut slot) = next {
@@ -47,7 +48,7 @@ impl Sequence {
 
     /// Tells the tiers that lend whether the cached pages of its tokens will be read soon.
     pub async fn hint(&self, hint: Hint) -> Result<()> {
-        let chain = self.cache.chain(&self.namespace, self.tokens())?;
+        let chain = self.cache.chain(&self.prefix.namespace, self.tokens())?;
         self.cache.0.manager.hint(&chain, 0..chain.len(), hint).await
     }
 }

@@ -1,12 +1,11 @@
 //! The KV of one request: cached pages read in place, and then pages of its own.
 
-use std::{fmt, ops::Range};
+use std::ops::Range;
 
 use kvrack_attention::{Address, Page, Shape};
-use kvrack_backend::{Buffer, BufferMut, Error, Result};
-use kvrack_manager::{Namespace, service::Generation};
+use kvrack_backend::{BufferMut, Error, Result};
 
-use crate::{Geometry, PrefixCache, cache::Prefix, hold::Hold};
+use crate::{Geometry, PrefixCache, cache::Prefix};
 
 /// The tokens of one request, and their keys and values in every layer.
 ///
@@ -14,21 +13,17 @@ use crate::{Geometry, PrefixCache, cache::Prefix, hold::Hold};
 /// [`attend`](Self::attend) layer by layer. Those calls need no runtime. A task on the runtime
 /// that made it renews its lease until it drops. It keeps working if its pages leave the cache all
 /// the same, since it holds their memory.
+#[derive(derive_more::Debug)]
+#[debug("Sequence({} tokens, {} reused)", self.len(), self.reused())]
 pub struct Sequence {
     pub(crate) cache: PrefixCache,
-    pub(crate) namespace: Namespace,
-    /// Its namespace's when it began, if that could be learnt.
-    pub(crate) generation: Option<Generation>,
-    _hold: Option<Hold>,
+    pub(crate) prefix: Prefix,
     geometry: Geometry,
     tokens: Vec<u32>,
-    reused: usize,
-    /// The cached pages, from the first on. Of the last, only some leading rows may be this one's.
-    lent: Vec<Buffer>,
     /// Full-sized, from the page that position `reused` falls in. A row is where it would be in a
     /// published page, so those before that position are unused.
     own: Vec<BufferMut>,
-    /// Where each token lies, in `lent` followed by `own`.
+    /// Where each token lies, in the prefix's pages followed by `own`.
     table: Vec<Address>,
     /// By layer, how many leading tokens have their rows.
     written: Vec<usize>,
@@ -40,18 +35,13 @@ impl PrefixCache {
     ///
     /// It fails only for a salt or a prompt that is over a limit. All else shortens the prefix.
     pub async fn sequence(&self, salt: impl AsRef<[u8]>, tokens: &[u32]) -> Result<Sequence> {
-        let Prefix { namespace, generation, hold, pages, reused } =
-            self.longest_prefix(salt.as_ref(), tokens).await?;
-        let geometry = self.geometry();
+        let prefix = self.longest_prefix(salt.as_ref(), tokens).await?;
+        let (geometry, reused) = (self.geometry(), prefix.reused);
         Ok(Sequence {
             cache: self.clone(),
-            namespace,
-            generation,
-            _hold: hold,
+            prefix,
             geometry,
             tokens: tokens[..reused].into(),
-            reused,
-            lent: pages,
             own: Vec::new(),
             table: addresses(0..reused, 0, geometry.page_tokens)?,
             written: vec![reused; geometry.layers],
@@ -77,14 +67,14 @@ impl Sequence {
 
     /// How many of them came from the cache.
     pub fn reused(&self) -> usize {
-        self.reused
+        self.prefix.reused
     }
 
     /// Adds tokens, whose rows each layer then has to [`write`](Self::write).
     pub fn extend(&mut self, tokens: &[u32]) -> Result<()> {
         let (size, end) = (self.geometry.page_tokens, self.len() + tokens.len());
-        let first_own = self.reused / size;
-        self.table.extend(addresses(self.len()..end, self.lent.len() - first_own, size)?);
+        let first_own = self.prefix.reused / size;
+        self.table.extend(addresses(self.len()..end, self.prefix.pages.len() - first_own, size)?);
         self.tokens.extend(tokens);
         let page_bytes = self.geometry.page_bytes(size);
         self.own.resize_with(end.div_ceil(size) - first_own, || BufferMut::zeroed(page_bytes));
@@ -107,7 +97,7 @@ impl Sequence {
         }
         for (first_plane, numbers) in geometry.planes_of(layer).into_iter().zip([keys, values]) {
             for (position, token) in (start..).zip(numbers.chunks(width)) {
-                let page = self.own[position / size - self.reused / size].bytes_mut()?;
+                let page = self.own[position / size - self.prefix.reused / size].bytes_mut()?;
                 let row = position % size;
                 for (plane, head) in (first_plane..).zip(token.chunks(head_dim)) {
                     let bytes = &mut page[geometry.span(size, plane, row..row + 1)];
@@ -143,14 +133,15 @@ impl Sequence {
             let (bytes, rows) = self.page(number)?;
             Ok(self.geometry.layer(bytes, rows, layer))
         };
-        Ok(((0..self.lent.len() + self.own.len()).map(part).collect::<Result<_>>()?, &self.table))
+        let count = self.prefix.pages.len() + self.own.len();
+        Ok(((0..count).map(part).collect::<Result<_>>()?, &self.table))
     }
 
     /// Fills a record with the written tokens at `positions`, which start a page and lie in it.
     pub(crate) fn gather(&self, positions: Range<usize>, into: &mut [u8]) -> Result<()> {
         let (geometry, Range { start, end }) = (self.geometry, positions);
         geometry.write_tokens(into, &self.tokens[start..end]);
-        let seam = self.reused.clamp(start, end);
+        let seam = self.prefix.reused.clamp(start, end);
         for run in [start..seam, seam..end].into_iter().filter(|run| !run.is_empty()) {
             let (from, rows) = self.page(self.table[run.start].page())?;
             let some = run.start - start..run.end - start;
@@ -179,8 +170,8 @@ impl Sequence {
 
     /// The page with this number in the table, and how many rows it has room for.
     fn page(&self, number: usize) -> Result<(&[u8], usize)> {
-        let bytes = match number.checked_sub(self.lent.len()) {
-            None => self.lent[number].bytes()?,
+        let bytes = match number.checked_sub(self.prefix.pages.len()) {
+            None => self.prefix.pages[number].bytes()?,
             Some(own) => self.own[own].bytes()?,
         };
         Ok((bytes, self.geometry.rows(bytes.len()).unwrap_or(0)))
@@ -194,10 +185,4 @@ fn addresses(positions: Range<usize>, shift: usize, size: usize) -> Result<Vec<A
 
 fn refused(error: kvrack_attention::Error) -> Error {
     Error::input(error.to_string())
-}
-
-impl fmt::Debug for Sequence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sequence({} tokens, {} reused)", self.len(), self.reused)
-    }
 }
