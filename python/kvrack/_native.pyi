@@ -1,9 +1,9 @@
 import builtins
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final, type_check_only
+from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final
 
-from typing_extensions import Buffer
+from typing_extensions import Buffer, disjoint_base
 
 # A NumPy array, a torch tensor, or an array on a CUDA device.
 class _Array(Protocol):
@@ -88,8 +88,8 @@ class Budget:
     @property
     def used(self) -> int: ...
 
-@type_check_only
-class _Bytes(Protocol):
+@disjoint_base
+class Span:
     @property
     def address(self) -> int: ...
     @property
@@ -99,10 +99,7 @@ class _Bytes(Protocol):
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 @final
-class Span(_Bytes): ...
-
-@final
-class Region(_Bytes):
+class Region(Span):
     def __new__(cls, budget: Budget, size: int) -> Self: ...
     @property
     def mapped_pages(self) -> int: ...

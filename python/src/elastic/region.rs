@@ -1,10 +1,9 @@
 //! `kvrack.elastic.Region`: fixed addresses, mapped page by page.
-#![allow(unsafe_code)]
 
-use std::{ffi::c_int, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use kvrack::elastic;
-use pyo3::{ffi, prelude::*, types::PyDict};
+use pyo3::prelude::*;
 
 use super::{budget::Budget, owned::Owned, span::Span};
 use crate::{error::detached, integers::amount, process::Local};
@@ -13,11 +12,8 @@ use crate::{error::detached, integers::amount, process::Local};
 ///
 /// A tensor of the region itself keeps only the addresses: writing to a page that is not mapped
 /// ends the process. A tensor of a `lease` keeps its pages too.
-#[pyclass(frozen, module = "kvrack.elastic")]
-pub(super) struct Region {
-    region: Arc<Local<Owned<elastic::Region>>>,
-    all: Span,
-}
+#[pyclass(frozen, extends = Span, module = "kvrack.elastic")]
+pub(super) struct Region(Arc<Local<Owned<elastic::Region>>>);
 
 #[pymethods]
 impl Region {
@@ -26,30 +22,19 @@ impl Region {
         py: Python<'_>,
         budget: &Budget,
         #[pyo3(from_py_with = amount)] size: usize,
-    ) -> PyResult<Self> {
+    ) -> PyResult<PyClassInitializer<Self>> {
         let pages = budget.pages.get()?;
         let region = detached(py, || elastic::Region::new(budget.mapper.clone(), pages, size))?;
         let (address, size, location) = (region.address(), region.size(), region.location());
         let region = Arc::new(Local::new(budget.pages.process(), Owned::new(region)));
-        Ok(Self { all: Span { address, size, location, owner: region.clone() }, region })
-    }
-
-    /// Where it starts, which never changes.
-    #[getter]
-    fn address(&self) -> usize {
-        self.all.address
-    }
-
-    /// Its length in bytes.
-    #[getter]
-    fn size(&self) -> usize {
-        self.all.size
+        let span = Span { address, size, location, owner: region.clone() };
+        Ok(PyClassInitializer::from(span).add_subclass(Self(region)))
     }
 
     /// How many of its pages are mapped.
     #[getter]
     fn mapped_pages(&self, py: Python<'_>) -> PyResult<usize> {
-        let region = self.region.get()?;
+        let region = self.0.get()?;
         Ok(py.detach(|| region.mapped_pages()))
     }
 
@@ -61,7 +46,7 @@ impl Region {
         #[pyo3(from_py_with = amount)] start: usize,
         stop: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
-        let (region, range) = (self.region.get()?, self.range(start, stop)?);
+        let (region, range) = (self.0.get()?, self.range(start, stop)?);
         detached(py, || region.map(range))
     }
 
@@ -73,7 +58,7 @@ impl Region {
         #[pyo3(from_py_with = amount)] start: usize,
         stop: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
-        let (region, range) = (self.region.get()?, self.range(start, stop)?);
+        let (region, range) = (self.0.get()?, self.range(start, stop)?);
         detached(py, || region.unmap(range))
     }
 
@@ -85,37 +70,16 @@ impl Region {
         #[pyo3(from_py_with = amount)] start: usize,
         stop: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Span> {
-        let (region, range) = (self.region.get()?, self.range(start, stop)?);
+        let (region, range) = (self.0.get()?, self.range(start, stop)?);
         let lease = detached(py, || region.lease(range.clone()))?;
-        let owner = Arc::new(Local::new(self.region.process(), Owned::new(lease)));
-        Ok(Span { address: self.all.address + start, size: range.len(), owner, ..self.all })
-    }
-
-    unsafe fn __getbuffer__(
-        this: Bound<'_, Self>,
-        view: *mut ffi::Py_buffer,
-        flags: c_int,
-    ) -> PyResult<()> {
-        // SAFETY: Python gives the view, and `this` holds the span.
-        unsafe { this.get().all.lend(&this, view, flags) }
-    }
-
-    #[pyo3(signature = (**options))]
-    fn __dlpack__<'py>(
-        &self,
-        py: Python<'py>,
-        options: Option<&Bound<'py, PyDict>>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        self.all.__dlpack__(py, options)
-    }
-
-    fn __dlpack_device__(&self) -> (i32, u32) {
-        self.all.__dlpack_device__()
+        let owner = Arc::new(Local::new(self.0.process(), Owned::new(lease)));
+        let (address, location) = (region.address() + start, region.location());
+        Ok(Span { address, size: range.len(), location, owner })
     }
 }
 
 impl Region {
     fn range(&self, start: usize, stop: Option<&Bound<'_, PyAny>>) -> PyResult<Range<usize>> {
-        Ok(start..stop.map_or(Ok(self.all.size), amount)?)
+        Ok(start..stop.map_or(Ok(self.0.get()?.size()), amount)?)
     }
 }

@@ -10,7 +10,7 @@ use super::dlpack;
 use crate::process::Local;
 
 /// Bytes of a region or a model. A tensor that is made of them keeps their addresses reserved.
-#[pyclass(frozen, module = "kvrack.elastic")]
+#[pyclass(frozen, subclass, module = "kvrack.elastic")]
 #[derive(Clone)]
 pub(super) struct Span {
     /// Where it starts, which never changes.
@@ -42,12 +42,21 @@ impl Span {
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        // SAFETY: Python gives the view, and `this` holds the span.
-        unsafe { this.get().lend(&this, view, flags) }
+        let span = this.get();
+        span.owner.check()?;
+        if span.location != Location::Host {
+            return Err(PyBufferError::new_err("this is on a GPU; use torch.from_dlpack"));
+        }
+        let (start, len) = (ptr::with_exposed_provenance_mut(span.address), span.size as isize);
+        // SAFETY: Python gives the view. It takes a reference to `this`, which keeps the addresses.
+        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 0, flags) } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
     }
 
     #[pyo3(signature = (**options))]
-    pub(super) fn __dlpack__<'py>(
+    fn __dlpack__<'py>(
         &self,
         py: Python<'py>,
         options: Option<&Bound<'py, PyDict>>,
@@ -57,32 +66,7 @@ impl Span {
         dlpack::export(py, dlpack::Bytes { address, size, location, _owner: owner }, options)
     }
 
-    pub(super) fn __dlpack_device__(&self) -> (i32, u32) {
+    fn __dlpack_device__(&self) -> (i32, u32) {
         dlpack::device(self.location)
-    }
-}
-
-impl Span {
-    /// Fills a view of the buffer protocol.
-    ///
-    /// # Safety
-    ///
-    /// `view` is the one that Python has passed to `holder`, which keeps this span alive.
-    pub(super) unsafe fn lend(
-        &self,
-        holder: &Bound<'_, PyAny>,
-        view: *mut ffi::Py_buffer,
-        flags: c_int,
-    ) -> PyResult<()> {
-        self.owner.check()?;
-        if self.location != Location::Host {
-            return Err(PyBufferError::new_err("this is on a GPU; use torch.from_dlpack"));
-        }
-        let (start, len) = (ptr::with_exposed_provenance_mut(self.address), self.size as isize);
-        // SAFETY: the caller's promise. The view takes a reference to the holder.
-        match unsafe { ffi::PyBuffer_FillInfo(view, holder.as_ptr(), start, len, 0, flags) } {
-            0 => Ok(()),
-            _ => Err(PyErr::fetch(holder.py())),
-        }
     }
 }
