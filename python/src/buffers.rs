@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::{
     error::{InputError, OrRaise, type_name},
     items::at_most,
-    paged::device_memory,
+    paged::memory_of,
     tensor::{Tensor, check_one_place},
 };
 
@@ -69,10 +69,9 @@ impl Buffers {
         Ok(spans.into_iter().map(|mut span| unsafe { span.as_mut() }).collect())
     }
 
-    /// As `Manager::put`, from `device`.
+    /// As `Manager::put`, from a device.
     pub(crate) async fn put_from(
         &self,
-        device: u32,
         connector: &Connector,
         chain: &Chain,
         wait: Wait,
@@ -81,7 +80,7 @@ impl Buffers {
         if given != needed {
             return Err(Error::input(format!("{given} buffers were given for {needed} chunks")));
         }
-        let chunks = self.on(device)?;
+        let chunks = self.paged()?;
         let len = |index: usize| chunks[index].layout().chunk_bytes();
         if let Some(odd) = (0..given).find(|&index| len(index) != len(0)) {
             let (has, first) = (len(odd), len(0));
@@ -97,15 +96,10 @@ impl Buffers {
         Ok(given)
     }
 
-    /// As `Lease::read_into`, to `device`.
-    pub(crate) async fn read_to(
-        &self,
-        device: u32,
-        connector: &Connector,
-        lease: &Lease,
-    ) -> Result<usize> {
+    /// As `Lease::read_into`, to a device.
+    pub(crate) async fn read_to(&self, connector: &Connector, lease: &Lease) -> Result<usize> {
         self.writable()?;
-        for (index, mut chunk) in self.on(device)?.into_iter().enumerate() {
+        for (index, mut chunk) in self.paged()?.into_iter().enumerate() {
             if connector.load(lease, index..index + 1, &mut chunk, &[0]).await? == 0 {
                 return Ok(index);
             }
@@ -114,13 +108,13 @@ impl Buffers {
     }
 
     /// Each as paged memory of one block.
-    fn on(&self, device: u32) -> Result<Vec<PagedMemory<'_>>> {
+    fn paged(&self) -> Result<Vec<PagedMemory<'_>>> {
         let memory = |(index, tensor): (usize, &Tensor)| {
             let len = tensor.contiguous().ok_or_else(|| self.strided(index))?.len();
-            let (layout, whole) = (Layout::pages(1, 1, len, 1)?, [(tensor.address, len)]);
+            let layout = Layout::pages(1, 1, len, 1)?;
             // SAFETY: `self` keeps it allocated, the call runs on its caller's thread, and the
             // caller does not touch what it has lent.
-            unsafe { device_memory(&layout, device, whole.into_iter(), slice::from_ref(tensor)) }
+            unsafe { memory_of(slice::from_ref(tensor), &layout, &[tensor.address]) }
         };
         self.tensors.iter().enumerate().map(memory).collect()
     }

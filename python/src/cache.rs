@@ -46,10 +46,8 @@ impl Cache {
                 return Err(kvrack::Error::input(message));
             }
             let (chain, wait) = (self.chain(&tokens)?, waiting(wait));
-            match chunks.device().zip(connector) {
-                Some((device, connector)) => {
-                    chunks.put_from(device, &connector, &chain, wait).await
-                }
+            match connector {
+                Some(connector) => chunks.put_from(&connector, &chain, wait).await,
                 None => manager.put(&chain, &chunks.sources()?, wait).await,
             }
         })

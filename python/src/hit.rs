@@ -41,9 +41,9 @@ impl Hit {
         let (lease, mut buffers) =
             (self.lease()?, Buffers::of(buffers, "buffers", self.prompt_chunks)?);
         let buffers = &mut buffers;
-        if let Some(device) = buffers.device() {
+        if buffers.device().is_some() {
             let connector = self.store.connector()?;
-            let load = async move { buffers.read_to(device, &connector, &lease).await };
+            let load = async move { buffers.read_to(&connector, &lease).await };
             return self.lease.process().wait(py, load);
         }
         let load = async move { lease.read_into(&mut buffers.destinations()?).await };

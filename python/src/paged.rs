@@ -1,11 +1,11 @@
 //! From the shapes and strides of an engine's tensors to a layout.
 #![allow(unsafe_code)]
 
-use std::{cmp::Reverse, collections::BTreeSet, ops::Range};
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use kvrack::{Error, Layout, PagedMemory, Result};
 
-use crate::tensor::{Axis, Tensor, check_one_place, span};
+use crate::tensor::{Axis, Tensor, check_one_place};
 
 /// For the axes besides layers, blocks and content. What an axis means is unknown here.
 const SPARE_LETTERS: &str = "KPHN";
@@ -15,10 +15,12 @@ const SPARE_LETTERS: &str = "KPHN";
 /// A chunk has the tensors in their order, and within each the axes in the order of their strides,
 /// so that a page is copied in runs as long as its memory allows.
 pub(crate) struct Paged {
-    layout: Layout,
-    name: String,
-    /// The address and length of each allocation.
-    allocations: Vec<(usize, usize)>,
+    pub(crate) layout: Layout,
+    /// For the namespace: all that decides where an element is in a chunk, and nothing else. So
+    /// padding, the number of blocks and the split into allocations are not in it.
+    pub(crate) name: String,
+    /// Where each allocation starts.
+    pub(crate) starts: Vec<usize>,
     tensors: Vec<Tensor>,
 }
 
@@ -51,34 +53,17 @@ impl Paged {
         sizes.extend(order.iter().map(|&axis| first.axes[axis].len).chain([width]));
         let mut strides: Vec<_> = order.iter().map(|&it| first.axes[it].stride as usize).collect();
 
-        let (order, allocations) = match interleaving(&tensors)? {
+        let mut starts: Vec<_> = tensors.iter().map(|tensor| tensor.address).collect();
+        let order = match interleaving(&starts, first.extent())? {
             Some(step) => {
                 strides.insert(0, step);
-                let len = ((tensors.len() - 1) * step).saturating_add(first.extent());
-                (format!("L{letters}C"), vec![(first.address, len)])
+                starts.truncate(1);
+                format!("L{letters}C")
             }
-            None => {
-                let each = tensors.iter().map(|tensor| (tensor.address, first.extent()));
-                (format!("L|{letters}C"), each.collect())
-            }
+            None => format!("L|{letters}C"),
         };
         let layout = Layout::strided(&order, &sizes, &strides, 0, chunk_blocks)?;
-        Ok(Self { layout, name, allocations, tensors })
-    }
-
-    /// For the namespace: all that decides where an element is in a chunk, and nothing else. So
-    /// padding, the number of blocks and the split into allocations are not in it.
-    pub(crate) fn name(&self) -> &str {
-        &self.name
-    }
-
-    pub(crate) fn layout(&self) -> &Layout {
-        &self.layout
-    }
-
-    /// Where each allocation starts.
-    pub(crate) fn starts(&self) -> impl Iterator<Item = usize> {
-        self.allocations.iter().map(|(start, _)| *start)
+        Ok(Self { layout, name, starts, tensors })
     }
 
     /// Refuses tensors that a load may not write.
@@ -99,18 +84,9 @@ impl Paged {
     /// loaded into only after [`check_writable`](Self::check_writable). While a transfer runs, the
     /// engine does not write the blocks that it names, or read those that it loads.
     pub(crate) unsafe fn memory<'a>(&self) -> Result<PagedMemory<'a>> {
-        let allocations = self.allocations.iter().copied();
         // SAFETY: the layout reaches just the elements of the tensors, which `self` keeps
         // allocated. The rest is the caller's promise.
-        unsafe {
-            match self.tensors[0].device() {
-                Some(device) => device_memory(&self.layout, device, allocations, &self.tensors),
-                None => {
-                    let spans = allocations.filter_map(|(start, len)| span(start, len));
-                    PagedMemory::from_raw(&self.layout, spans)
-                }
-            }
-        }
+        unsafe { memory_of(&self.tensors, &self.layout, &self.starts) }
     }
 }
 
@@ -161,11 +137,10 @@ fn name(tensors: &[Tensor], order: &[usize], block_axis: usize, chunk_blocks: us
 }
 
 /// The step from each tensor to the next, if they reach into one another.
-fn interleaving(tensors: &[Tensor]) -> Result<Option<usize>> {
-    let starts: Vec<_> = tensors.iter().map(|tensor| tensor.address).collect();
-    let mut sorted = starts.clone();
+fn interleaving(starts: &[usize], extent: usize) -> Result<Option<usize>> {
+    let mut sorted = starts.to_vec();
     sorted.sort_unstable();
-    if sorted.array_windows().all(|[low, high]| high - low >= tensors[0].extent()) {
+    if sorted.array_windows().all(|[low, high]| high - low >= extent) {
         return Ok(None);
     }
     let step = sorted[1] - sorted[0];
@@ -178,23 +153,19 @@ fn interleaving(tensors: &[Tensor]) -> Result<Option<usize>> {
     }
 }
 
-/// Memory on `device`, whose transfers follow all that the streams of `tensors` have been given so
-/// far. A copy keeps the tensors allocated.
+/// The memory of `tensors`, which are in one place. On a device, its transfers follow all that their
+/// streams have been given so far, and a copy keeps them allocated.
 ///
 /// # Safety
 ///
-/// As for [`PagedMemory::on_device`]. This is the thread that described the tensors.
-pub(crate) unsafe fn device_memory<'a>(
-    layout: &Layout,
-    device: u32,
-    allocations: impl Iterator<Item = (usize, usize)>,
+/// As for [`PagedMemory::at`]. This is the thread that described the tensors.
+pub(crate) unsafe fn memory_of<'a>(
     tensors: &[Tensor],
+    layout: &Layout,
+    starts: &[usize],
 ) -> Result<PagedMemory<'a>> {
-    let range = |(start, len): (usize, usize)| -> Range<u64> {
-        start as u64..start.saturating_add(len) as u64
-    };
     // SAFETY: the caller's promise.
-    let mut memory = unsafe { PagedMemory::on_device(layout, device, allocations.map(range)) }?;
+    let mut memory = unsafe { PagedMemory::at(layout, tensors[0].device(), starts) }?;
     memory.keep_alive(tensors.iter().map(Tensor::storage).collect::<Vec<_>>());
     let streams = tensors.iter().filter_map(|tensor| tensor.cuda?.stream);
     for stream in streams.collect::<BTreeSet<_>>() {

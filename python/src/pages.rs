@@ -67,7 +67,7 @@ impl Pages {
         }
         let chunk_blocks = tokens / each;
         let (paged, name) = pages.get().describe(py, chunk_blocks)?;
-        Ok(Chunked { pages, name, chunk_blocks, chunk_bytes: paged.layout().chunk_bytes() })
+        Ok(Chunked { pages, name, chunk_blocks, chunk_bytes: paged.layout.chunk_bytes() })
     }
 
     /// Also gives the name for the namespace.
@@ -88,7 +88,7 @@ impl Pages {
             }
         }
         let paged = Paged::new(tensors, self.block_axis, chunk_blocks).or_raise()?;
-        let name = format!("{first_dtype}: {}", paged.name());
+        let name = format!("{first_dtype}: {}", paged.name);
         Ok((paged, name))
     }
 }
@@ -96,7 +96,7 @@ impl Pages {
 /// Pages as one cache cuts them into chunks.
 pub(crate) struct Chunked {
     pages: Py<Pages>,
-    name: String,
+    pub(crate) name: String,
     chunk_blocks: usize,
     pub(crate) chunk_bytes: usize,
 }
@@ -106,10 +106,6 @@ impl Chunked {
         pages.ok_or_else(|| {
             InputError::new_err("this cache has no pages; give pages=kvrack.Pages(...) to make it")
         })
-    }
-
-    pub(crate) fn name(&self) -> &str {
-        &self.name
     }
 
     /// `connector`, with these pages' settings.

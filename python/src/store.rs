@@ -73,7 +73,7 @@ impl Store {
             .layout(layout.unwrap_or_default())
             .adapter(adapter.unwrap_or_default())
             .salt(salt.map(salt_bytes).transpose()?.unwrap_or_default())
-            .field("pages", pages.as_ref().map_or("", |pages| pages.name()));
+            .field("pages", pages.as_ref().map_or("", |pages| &pages.name));
         Ok(Cache::new(self.0.clone(), namespace.build().or_raise()?, pages))
     }
 

@@ -243,7 +243,8 @@ impl Tensor {
         let len = moving.try_fold(self.item_bytes, |inside, axis| {
             (axis.stride == inside as isize).then(|| inside * axis.len)
         })?;
-        span(self.address, len)
+        let start = NonNull::new(ptr::with_exposed_provenance_mut(self.address))?;
+        Some(NonNull::slice_from_raw_parts(start, len))
     }
 
     /// The bytes of each element of a tensor in host memory with one axis.
@@ -281,10 +282,4 @@ pub(crate) fn check_one_place(tensors: &[Tensor], what: &str) -> kvrack::Result<
 pub(crate) fn dtype(array: &Bound<'_, PyAny>) -> PyResult<String> {
     let dtype = array.getattr("dtype")?.str()?;
     Ok(dtype.to_str()?.trim_start_matches("torch.").to_owned())
-}
-
-/// `None` for a null address.
-pub(crate) fn span(address: usize, len: usize) -> Option<NonNull<[u8]>> {
-    let start = NonNull::new(ptr::with_exposed_provenance_mut(address))?;
-    Some(NonNull::slice_from_raw_parts(start, len))
 }

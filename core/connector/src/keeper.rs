@@ -1,12 +1,7 @@
 //! Saves an elastic model's KV as it goes to sleep, and loads it back once it is awake.
 #![allow(unsafe_code)]
 
-use std::{
-    mem,
-    ptr::{self, NonNull},
-    sync::Arc,
-    time::Duration,
-};
+use std::{mem, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Location, Result};
 use kvrack_lock::Mutex;
@@ -104,28 +99,21 @@ impl PrefixKeeper {
     /// All layers, of which only leased blocks may be named. On a device it waits for the work of
     /// every stream, since any of them may have used those blocks.
     async fn memory(&self) -> Result<PagedMemory<'_>> {
-        let (layout, len) = (self.layout.clone(), self.layout.allocation_bytes());
-        let starts = self.model.kv().layer_addresses().into_iter();
-        if let Location::Cuda(device) = self.model.kv().location() {
-            let layers = starts.map(move |start| start as u64..(start + len) as u64);
-            let bind = move |_| {
-                gpu::synchronize(device)?;
-                // SAFETY: as below, and no queued work is left.
-                unsafe { PagedMemory::on_device(&layout, device, layers) }
-            };
-            return tokio::time::timeout(DEVICE_TIME, self.blocking(bind)).await.unwrap_or_else(
-                |_| {
-                    let message =
-                        format!("CUDA device {device} is still at work after {DEVICE_TIME:?}");
-                    Err(Error::new(ErrorKind::Timeout, message + "; look for a kernel that hangs"))
-                },
-            );
-        }
-        let starts = starts.filter_map(|at| NonNull::new(ptr::with_exposed_provenance_mut(at)));
-        let layers = starts.map(|start| NonNull::slice_from_raw_parts(start, len));
-        // SAFETY: a transfer touches only the blocks that it names, which a lease keeps mapped.
-        // Nobody else has those that are loaded, and the promise to `new` covers the stored ones.
-        unsafe { PagedMemory::from_raw(&layout, layers) }
+        let (layout, layers) = (self.layout.clone(), self.model.kv().layer_addresses());
+        let Location::Cuda(device) = self.model.kv().location() else {
+            // SAFETY: a transfer touches only the blocks that it names, which a lease keeps mapped.
+            // Nobody else has those that are loaded, and the promise to `new` covers the stored ones.
+            return unsafe { PagedMemory::at(&layout, None, &layers) };
+        };
+        let bind = move |_| {
+            gpu::synchronize(device)?;
+            // SAFETY: as above, and no queued work is left.
+            unsafe { PagedMemory::at(&layout, Some(device), &layers) }
+        };
+        tokio::time::timeout(DEVICE_TIME, self.blocking(bind)).await.unwrap_or_else(|_| {
+            let message = format!("CUDA device {device} is still at work after {DEVICE_TIME:?}");
+            Err(Error::new(ErrorKind::Timeout, message + "; look for a kernel that hangs"))
+        })
     }
 
     async fn blocking<T: Send + 'static>(

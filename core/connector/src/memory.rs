@@ -1,7 +1,12 @@
 //! An engine's allocations, bound to their layout.
 #![allow(unsafe_code)]
 
-use std::{any::Any, ops::Range, ptr::NonNull, sync::Arc};
+use std::{
+    any::Any,
+    ops::Range,
+    ptr::{self, NonNull},
+    sync::Arc,
+};
 
 use kvrack_backend::Result;
 use kvrack_kernels::Pages;
@@ -75,6 +80,26 @@ impl<'a> PagedMemory<'a> {
         allocations: impl IntoIterator<Item = Range<u64>>,
     ) -> Result<Self> {
         Ok(Self::of(layout, Side::Device(OnDevice::new(layout, device, allocations)?)))
+    }
+
+    /// The allocations that start at `addresses`, on the CUDA `device` or else in host memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`on_device`](Self::on_device) or [`from_raw`](Self::from_raw), for all that `layout`
+    /// reaches from each address.
+    #[doc(hidden)]
+    pub unsafe fn at(layout: &Layout, device: Option<u32>, addresses: &[usize]) -> Result<Self> {
+        let len = layout.allocation_bytes();
+        if let Some(device) = device {
+            let ranges = addresses.iter().map(|&at| at as u64..at.saturating_add(len) as u64);
+            // SAFETY: the caller's promise.
+            return unsafe { Self::on_device(layout, device, ranges) };
+        }
+        let start = |&at: &usize| NonNull::new(ptr::with_exposed_provenance_mut(at));
+        let starts = addresses.iter().filter_map(start);
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_raw(layout, starts.map(|it| NonNull::slice_from_raw_parts(it, len))) }
     }
 
     fn of(layout: &Layout, side: Side<'a>) -> Self {

@@ -217,9 +217,9 @@ impl Model {
         // SAFETY: the mapper is kvrack's own. As with any call that lets go of the GIL, the caller
         // does not write the blocks that it has lent.
         let keeper =
-            unsafe { PrefixKeeper::new(connector, model.clone(), paged.layout().chunk_blocks()) };
+            unsafe { PrefixKeeper::new(connector, model.clone(), paged.layout.chunk_blocks()) };
         let keeper = keeper.or_raise()?;
-        if paged.layout() != keeper.layout() || !paged.starts().eq(model.kv().layer_addresses()) {
+        if paged.layout != *keeper.layout() || paged.starts != model.kv().layer_addresses() {
             return Err(InputError::new_err(
                 "the cache's pages are not this model's layers; make them of a contiguous tensor \
                  for each of model.layers, with the blocks as its first axis",

@@ -1,11 +1,7 @@
 //! An engine's memory, which many jobs use at once, each in its own blocks.
 #![allow(unsafe_code)]
 
-use std::{
-    any::Any,
-    ptr::{self, NonNull},
-    sync::Arc,
-};
+use std::{any::Any, sync::Arc};
 
 use kvrack_backend::Result;
 
@@ -50,10 +46,9 @@ impl SharedMemory {
         device: Option<u32>,
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
-        let memory = Self { layout, addresses, device, _owner: Box::new(owner) };
-        // SAFETY: it is dropped at once.
-        unsafe { memory.bound() }?;
-        Ok(memory)
+        // SAFETY: it only checks the addresses, and is dropped at once.
+        unsafe { PagedMemory::at(&layout, device, &addresses) }?;
+        Ok(Self { layout, addresses, device, _owner: Box::new(owner) })
     }
 
     /// Where the pages are. Its name belongs in the namespace.
@@ -63,33 +58,13 @@ impl SharedMemory {
 
     /// On a device, transfers follow what `stream` has been given so far.
     pub(super) fn pages(self: &Arc<Self>, stream: &EngineStream) -> Result<PagedMemory<'static>> {
-        // SAFETY: the result keeps a clone of `self` alive.
-        let mut memory = unsafe { self.bound() }?;
+        // SAFETY: the layout reaches just the bytes of the views, which the clone of `self` keeps
+        // alive. By the promise made to `new`, the blocks of a job are its own until it is reported.
+        let mut memory = unsafe { PagedMemory::at(&self.layout, self.device, &self.addresses) }?;
         memory.keep_alive(self.clone());
-        if self.device.is_some() {
-            // SAFETY: the promise made to `Worker::follow`.
-            unsafe { memory.after(stream.0) }?;
-        }
+        // SAFETY: the promise made to `Worker::follow`.
+        unsafe { memory.after(stream.0) }?;
         Ok(memory)
-    }
-
-    /// # Safety
-    ///
-    /// The result is dropped before `self`.
-    unsafe fn bound(&self) -> Result<PagedMemory<'static>> {
-        let len = self.layout.allocation_bytes();
-        if let Some(device) = self.device {
-            let ranges = self.addresses.iter().map(|&at| at as u64..at.saturating_add(len) as u64);
-            // SAFETY: as below.
-            return unsafe { PagedMemory::on_device(&self.layout, device, ranges) };
-        }
-        let allocations = self.addresses.iter().filter_map(|&address| {
-            let start = NonNull::new(ptr::with_exposed_provenance_mut(address))?;
-            Some(NonNull::slice_from_raw_parts(start, len))
-        });
-        // SAFETY: the layout reaches just the bytes of the views, which `_owner` keeps alive. By
-        // the promise made to `new`, the blocks of a job are its own until it is reported.
-        unsafe { PagedMemory::from_raw(&self.layout, allocations) }
     }
 }
 
