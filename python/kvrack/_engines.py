@@ -12,10 +12,23 @@ from kvrack import ConfigError, Store
 
 _PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[0-9a-f]+/?")
+_WANTED = {str: "a string that is not empty", int: "a whole number above 0", bool: "true or false"}
 
 
 def refusal(reason: str) -> ConfigError:
     return ConfigError(f"kvrack cannot serve this engine: {reason}")
+
+
+def check_settings(settings: dict[str, Any], types: dict[str, type], where: str) -> None:
+    """`types` has the keys that an adapter knows, and `where` names its settings in an error."""
+    for key, value in settings.items():
+        if key not in types:
+            raise ConfigError(f"{where}: there is no key {key!r}; the keys are {', '.join(types)}")
+        if type(value) is not types[key] or value == "" or (type(value) is int and value < 1):
+            raise ConfigError(f"{where}: {key} is {value!r}; give {_WANTED[types[key]]}")
+    if "socket" in settings and "config" in settings:
+        fix = "give socket to join a running server, or config to start one, not both"
+        raise ConfigError(f"{where}: {fix}")
 
 
 def lack_of_room(store: Store, chunk_bytes: int) -> str | None:

@@ -12,14 +12,14 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 import kvrack
-from kvrack._engines import refusal
+from kvrack._engines import check_settings, refusal
 from kvrack._server import Server
 from kvrack.sglang import _plugin
 from kvrack.sglang._engine import ENGINE
 from kvrack.sglang._identity import engine_fields, file_fields, split_model_name
 from kvrack.sglang._pool import Pool
 
-_KEYS = ("socket", "config", "revision")
+_WHERE = "the extra config of KvrackStorage"
 _SGLANG_KEYS = {
     *("backend_name", "module_path", "class_name", "interface_v1", "allocator"),
     *("prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"),
@@ -31,7 +31,9 @@ class KvrackStorage(HiCacheStorage):
     """Keeps the pages of one rank in the host's kvrack server."""
 
     def __init__(self, storage_config: Any, _options: object = None) -> None:
-        settings = _settings(storage_config.extra_config or {})
+        extra = storage_config.extra_config or {}
+        settings = {key: value for key, value in extra.items() if key not in _SGLANG_KEYS}
+        check_settings(settings, {"socket": str, "config": str, "revision": str}, _WHERE)
         if storage_config.tp_lcm_size:
             raise _mistake("engines of different tensor sizes share no page; leave out tp_lcm_size")
         if storage_config.unified_suffixes or storage_config.unified_pool_plans:
@@ -164,17 +166,5 @@ class KvrackStorage(HiCacheStorage):
         return [end for end, streak in enumerate(streaks) if end and streak >= min(window, end)]
 
 
-def _settings(extra: dict[str, Any]) -> dict[str, str]:
-    settings = {key: value for key, value in extra.items() if key not in _SGLANG_KEYS}
-    for key, value in settings.items():
-        if key not in _KEYS:
-            raise _mistake(f"there is no key {key!r}; the keys are {', '.join(_KEYS)}")
-        if not isinstance(value, str) or not value:
-            raise _mistake(f"{key} is {value!r}; give a string that is not empty")
-    if "socket" in settings and "config" in settings:
-        raise _mistake("give socket to join a running server, or config to start one, not both")
-    return settings
-
-
 def _mistake(problem: str) -> kvrack.ConfigError:
-    return kvrack.ConfigError(f"the extra config of KvrackStorage: {problem}")
+    return kvrack.ConfigError(f"{_WHERE}: {problem}")

@@ -7,7 +7,7 @@ from typing import Any, Self
 from vllm.platforms import current_platform
 
 from kvrack import ConfigError, Store, _native
-from kvrack._engines import lack_of_room, refusal
+from kvrack._engines import check_settings, lack_of_room, refusal
 from kvrack.vllm import _compat
 from kvrack.vllm._plugin import PREFIX_CACHING_DECLINED
 
@@ -21,7 +21,6 @@ _TYPES = {
     "multiprocessors": int,
     "cache_media": bool,
 }
-_WANTED = {str: "a string that is not empty", int: "a whole number above 0", bool: "true or false"}
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,7 @@ class Settings:
     def read(cls, extra: dict[str, Any]) -> Self:
         extra = dict(extra)
         is_declined = extra.pop(PREFIX_CACHING_DECLINED, False)
-        for key, value in extra.items():
-            wanted = _TYPES.get(key)
-            if wanted is None:
-                raise _mistake(f"there is no key {key!r}; the keys are {', '.join(_TYPES)}")
-            if type(value) is not wanted or value == "" or (type(value) is int and value < 1):
-                raise _mistake(f"{key} is {value!r}; give {_WANTED[wanted]}")
-        if "socket" in extra and "config" in extra:
-            raise _mistake("give socket to join a running server, or config to start one, not both")
+        check_settings(extra, _TYPES, "kv_connector_extra_config of KvrackConnector")
         return cls(**extra, is_prefix_caching_declined=is_declined)
 
 
@@ -154,7 +146,3 @@ def several_servers() -> ConfigError:
 
 def several_hosts(where: str) -> ConfigError:
     return refusal(f"its ranks are on {where}, and all must share the server of one host")
-
-
-def _mistake(problem: str) -> ConfigError:
-    return ConfigError(f"kv_connector_extra_config of KvrackConnector: {problem}")
