@@ -24,7 +24,7 @@ use self::{
     connection::{Answer, unexpected},
     exchange::{Exchange, PROMPT},
     link::Link,
-    transfer::{ClientPut, Held, Lease},
+    transfer::{ClientPut, Lease},
 };
 use crate::{
     Report,
@@ -63,18 +63,20 @@ impl Client {
         Exchange::open(self.0.connection().await?, request, None)
     }
 
+    /// Asks about `chain` what a server answers from memory. Any failure is `None`.
+    async fn ask(&self, request: Request, chain: &Chain) -> Option<(Answer, Exchange)> {
+        let connection = self.0.connection().await.ok()?;
+        let mut exchange = Exchange::open(connection, &request, Some(chain)).ok()?;
+        Some((exchange.answer(PROMPT).await.ok()?, exchange))
+    }
+
     async fn lease(&self, request: Request, chain: &Chain) -> Box<dyn Leased> {
-        let ask = async {
-            let connection = self.0.connection().await.ok()?;
-            let mut exchange = Exchange::open(connection, &request, Some(chain)).ok()?;
-            match exchange.answer(PROMPT).await.ok()? {
-                Answer::Reply(Reply::Leased { chunks, sources }) if chunks > 0 => {
-                    Some(Held { exchange, chunks, sources })
-                }
-                _ => None,
+        match self.ask(request, chain).await {
+            Some((Answer::Reply(Reply::Leased { chunks, sources }), exchange)) if chunks > 0 => {
+                Box::new(Lease { exchange: Some(exchange), chunks, sources })
             }
-        };
-        Box::new(Lease(ask.await))
+            _ => Box::<Lease>::default(),
+        }
     }
 
     async fn order(&self, request: Request, limit: Duration) -> Result<()> {
@@ -165,13 +167,9 @@ impl Service for Client {
     }
 
     async fn generation(&self, chain: &Chain) -> Option<Generation> {
-        let connection = self.0.connection().await.ok()?;
-        let (epoch, request) = (connection.welcome.epoch, Request::Generation {});
-        let mut exchange = Exchange::open(connection, &request, Some(&chain.prefix(0))).ok()?;
-        match exchange.answer(PROMPT).await.ok()? {
-            Answer::Reply(Reply::Generation { cleared }) => Some(Generation { epoch, cleared }),
-            _ => None,
-        }
+        let (answer, exchange) = self.ask(Request::Generation {}, &chain.prefix(0)).await?;
+        let Answer::Reply(Reply::Generation { cleared }) = answer else { return None };
+        Some(Generation { epoch: exchange.connection.welcome.epoch, cleared })
     }
 
     fn count_loaded(&self, tokens: u64) {

@@ -36,9 +36,7 @@ impl Batches {
 
     async fn next(&mut self) -> Option<Granted> {
         while self.ready.is_empty() && !self.is_over {
-            self.ask(Request::Next { ahead: false, in_flight: 0 });
-            let answer = self.exchange.answer(self.patience()).await;
-            self.receive(answer);
+            self.fetch(Request::Next { ahead: false, in_flight: 0 }).await;
         }
         self.pop()
     }
@@ -48,15 +46,15 @@ impl Batches {
         // A request that is out already may have come too early, so an empty answer to it is not final.
         for _ in 0..1 + usize::from(self.is_asking) {
             if self.ready.is_empty() && !self.is_over {
-                self.ask(Request::Next { ahead: true, in_flight });
-                let answer = self.exchange.answer(self.patience()).await;
-                self.receive(answer);
+                self.fetch(Request::Next { ahead: true, in_flight }).await;
             }
         }
         self.pop()
     }
 
-    fn receive(&mut self, answer: Result<Answer>) {
+    async fn fetch(&mut self, next: Request) {
+        self.ask(next);
+        let answer = self.exchange.answer(self.patience()).await;
         self.is_asking = false;
         match answer {
             Ok(Answer::Granted { grants, last }) => {
@@ -98,27 +96,25 @@ impl Batches {
     }
 }
 
-/// `None` is a miss.
-pub(super) struct Lease(pub(super) Option<Held>);
-
-pub(super) struct Held {
-    pub(super) exchange: Exchange,
+/// The default is a miss.
+#[derive(Default)]
+pub(super) struct Lease {
+    pub(super) exchange: Option<Exchange>,
     pub(super) chunks: usize,
     pub(super) sources: Vec<Source>,
 }
 
 impl Leased for Lease {
     fn chunks(&self) -> usize {
-        self.0.as_ref().map_or(0, |held| held.chunks)
+        self.chunks
     }
 
     fn sources(&self) -> Vec<Source> {
-        self.0.as_ref().map_or_else(Vec::new, |held| held.sources.clone())
+        self.sources.clone()
     }
 
     fn load(&self, chunks: Range<usize>) -> Box<dyn Loading> {
-        let held = self.0.as_ref().filter(|_| !chunks.is_empty());
-        let exchange = held.and_then(|Held { exchange: lease, .. }| {
+        let exchange = self.exchange.as_ref().filter(|_| !chunks.is_empty()).and_then(|lease| {
             let request = Request::Load { lease: lease.id, chunks };
             Exchange::open(lease.connection.clone(), &request, None).ok()
         });
