@@ -3,15 +3,14 @@
 use std::{
     ops::Range,
     sync::{
-        OnceLock,
+        Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
-        mpsc::{self, RecvTimeoutError},
     },
-    thread,
     time::Duration,
 };
 
 use kvrack_manager::service::Simulation;
+use rayon::prelude::*;
 use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
@@ -23,7 +22,6 @@ use crate::cli::progress::Progress;
 
 /// The requests between two reports of progress.
 const BATCH: usize = 256;
-const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// One policy at one capacity.
 #[derive(Serialize)]
@@ -40,6 +38,9 @@ struct Runner<'a> {
     workload: &'a Workload,
     chunk_bytes: Option<u64>,
     future: OnceLock<Future>,
+    progress: Mutex<Progress>,
+    runs: usize,
+    ended_runs: AtomicUsize,
     served: AtomicUsize,
 }
 
@@ -50,34 +51,13 @@ pub(super) fn run(
     capacities: &[u64],
     chunk_bytes: Option<u64>,
 ) -> Vec<Cell> {
-    let runner = Runner { workload, chunk_bytes, future: OnceLock::new(), served: 0.into() };
-    let (total, taken) = (policies.len() * capacities.len(), AtomicUsize::new(0));
-    let (sender, receiver) = mpsc::channel();
-    let work = |sender: mpsc::Sender<_>| {
-        while let index = taken.fetch_add(1, Relaxed)
-            && let Some(policy) = policies.get(index / capacities.len())
-            && sender
-                .send((index, runner.cell(policy, capacities[index % capacities.len()])))
-                .is_ok()
-        {}
-    };
-    let (mut cells, mut progress) = (Vec::new(), Progress::new("planning"));
-    thread::scope(|scope| {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        for sender in vec![sender; cores.min(total)] {
-            scope.spawn(|| work(sender));
-        }
-        while let heard = receiver.recv_timeout(LOOK_EVERY)
-            && !matches!(heard, Err(RecvTimeoutError::Disconnected))
-        {
-            cells.extend(heard);
-            let done = runner.served.load(Relaxed) as f64 / workload.requests.len() as f64;
-            let detail = || format!("{} of {total} runs", cells.len());
-            progress.update(Some(done / total as f64), detail);
-        }
-    });
-    cells.sort_by_key(|(index, _)| *index);
-    cells.into_iter().map(|(_, cell)| cell).collect()
+    let (runs, progress) = (policies.len() * capacities.len(), Progress::new("planning").into());
+    let (future, ended_runs, served) = Default::default();
+    let runner = Runner { workload, chunk_bytes, future, progress, runs, ended_runs, served };
+    let each = capacities.len();
+    let cell = |run: usize| runner.cell(&policies[run / each], capacities[run % each]);
+    // Runs differ much in length, so each is a task of its own.
+    (0..runs).into_par_iter().with_max_len(1).map(cell).collect()
 }
 
 impl Runner<'_> {
@@ -107,8 +87,14 @@ impl Runner<'_> {
         let (mut hits, start) = (0, thread_seconds());
         for requests in self.workload.requests.chunks(BATCH) {
             hits += requests.iter().map(|(at, places)| serve(*at, places.clone())).sum::<usize>();
-            self.served.fetch_add(requests.len(), Relaxed);
+            let served = self.served.fetch_add(requests.len(), Relaxed);
+            if let Ok(mut progress) = self.progress.try_lock() {
+                let done = served as f64 / (self.runs * self.workload.requests.len()) as f64;
+                let detail = || format!("{} of {} runs", self.ended_runs.load(Relaxed), self.runs);
+                progress.update(Some(done), detail);
+            }
         }
+        self.ended_runs.fetch_add(1, Relaxed);
         (hits, thread_seconds() - start)
     }
 }

@@ -3,7 +3,7 @@
 //! Each load and save ends before the next begins, and the ranks take turns. So the hits of a
 //! replay do not depend on how its threads are scheduled.
 
-use std::{collections::BTreeMap, ops::Range, thread, time::Duration};
+use std::{collections::BTreeMap, num::NonZeroUsize, ops::Range, thread, time::Duration};
 
 use kvrack_backend::{Error, Key, Result};
 use kvrack_connector::{
@@ -11,9 +11,10 @@ use kvrack_connector::{
     engine::{BlockingWorker, Geometry, Group, Kind, Prompt, Ranks, Scheduler},
 };
 use kvrack_manager::{Manager, ManualClock, Namespace, Wait, service::key_after};
+use lru::LruCache;
 use tokio::runtime::Handle;
 
-use super::{pages::Pages, prefix_cache::PrefixCache, report::Tally};
+use super::{pages::Pages, report::Tally};
 use crate::cli::trace::{CHUNK_TOKENS, Request};
 
 const MODEL: &str = "kvrack-replay";
@@ -49,7 +50,8 @@ pub(super) struct Engine {
     scheduler: Scheduler,
     workers: Vec<BlockingWorker>,
     pages: Pages,
-    prefix_cache: PrefixCache,
+    /// The names of the chunks that the engine has itself. It is asked before kvrack is.
+    prefix_cache: Option<LruCache<Key, ()>>,
     step_tokens: usize,
     clock: ManualClock,
     /// Requests that generate, by the time that their next chunk is full and by their number. Each
@@ -92,7 +94,7 @@ impl Engine {
             scheduler: Scheduler::new(manager, Handle::current(), namespace, geometry)?,
             workers: (0..ranks).map(worker).collect::<Result<_>>()?,
             pages,
-            prefix_cache: PrefixCache::new(engine_cache),
+            prefix_cache: NonZeroUsize::new(engine_cache).map(LruCache::sparse),
             step_tokens: step_tokens.unwrap_or(u32::MAX) as usize,
             clock,
             decoding: BTreeMap::new(),
@@ -114,7 +116,8 @@ impl Engine {
         let prompt = Prompt::new([vec![0], tokens_of(&request.ids)].concat());
         self.scheduler.arrive(&running.id, Some(prompt))?;
 
-        let own_hits = self.prefix_cache.hits(&running.names[..chunks]);
+        let is_own = |name: &&Key| self.prefix_cache.as_ref().is_some_and(|it| it.contains(*name));
+        let own_hits = running.names[..chunks].iter().take_while(is_own).count();
         let loaded = self.load(&mut running, own_hits)?;
         let mut computed = (own_hits + loaded) * CHUNK_TOKENS;
         while running.saved < chunks {
@@ -148,7 +151,12 @@ impl Engine {
     }
 
     fn continue_or_finish(&mut self, running: Running, reply: Vec<u64>, due: (Duration, u64)) {
-        self.prefix_cache.insert(&running.names[..running.saved]);
+        if let Some(cache) = &mut self.prefix_cache {
+            // As in vLLM, the end of a prompt is evicted before its start.
+            for name in running.names[..running.saved].iter().rev() {
+                cache.put(*name, ());
+            }
+        }
         if reply.is_empty() {
             self.scheduler.finish(&running.id);
         } else {

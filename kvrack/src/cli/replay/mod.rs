@@ -3,7 +3,6 @@
 mod engine;
 mod pages;
 mod payload;
-mod prefix_cache;
 mod replies;
 mod report;
 mod since;
@@ -84,7 +83,7 @@ pub(super) async fn run(args: Args, json: bool) -> Result<()> {
         let report = Report {
             tally,
             complete: replayed.is_ok(),
-            hit_ratio: tally.hit_ratio(),
+            hit_ratio: tally.hit_chunks as f64 / tally.chunks.max(1) as f64,
             looked_up_chunks: status.looked_up_chunks,
             stored_chunks: status.stored_chunks,
             dropped_chunks: status.dropped_chunks,
@@ -132,7 +131,8 @@ async fn replay(
         let tally = engine.tally;
         let of_limit = limit.map(|limit| tally.requests as f64 / limit as f64);
         let done = [of_limit, request.read].into_iter().flatten().reduce(f64::max);
-        progress.update(done, || tally.to_string());
+        let hits = || output::percent(tally.hit_chunks, tally.chunks);
+        progress.update(done, || format!("{} requests, {} hits", count(tally.requests), hits()));
     }
     if engine.tally.requests == 0 {
         output::note("warning: there was no request to replay");

@@ -39,23 +39,6 @@ pub(super) struct Report {
     pub(super) tiers: Vec<TierStatus>,
 }
 
-impl Tally {
-    pub(super) fn hit_ratio(&self) -> f64 {
-        self.hit_chunks as f64 / self.chunks.max(1) as f64
-    }
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} requests, {} hits",
-            count(self.requests),
-            percent(self.hit_chunks, self.chunks)
-        )
-    }
-}
-
 impl Report {
     fn summary(&self) -> Table {
         let Self { tally, chunk_bytes, seconds, .. } = *self;

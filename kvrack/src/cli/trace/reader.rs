@@ -39,40 +39,19 @@ pub(super) struct Reader {
 impl Reader {
     /// Opens a file, or standard input for `-`.
     pub(super) fn open(path: &Path, command: &'static str) -> Result<Self> {
-        if path == Path::new("-") {
-            return Ok(Self::new(
-                command,
-                "standard input".to_owned(),
-                Box::new(io::stdin()),
-                None,
-            ));
-        }
-        let name = path.display().to_string();
-        let file = File::open(path).map_err(|error| unreadable(&error).context(&name))?;
-        let metadata = file.metadata()?;
-        if metadata.is_dir() {
-            return Err(unreadable(&io::ErrorKind::IsADirectory.into()).context(name));
-        }
-        Ok(Self::new(command, name, Box::new(file), Some(metadata.len()).filter(|size| *size > 0)))
-    }
-
-    fn new(
-        command: &'static str,
-        name: String,
-        input: Box<dyn Read + Send>,
-        size: Option<u64>,
-    ) -> Self {
-        let input = BufReader::with_capacity(64 << 10, input);
-        Self {
-            command,
-            name,
-            input,
-            size,
-            offset: 0,
-            line_number: 0,
-            line: Vec::new(),
-            has_warned: false,
-        }
+        let (name, input, size): (_, Box<dyn Read + Send>, _) = if path == Path::new("-") {
+            ("standard input".to_owned(), Box::new(io::stdin()), None)
+        } else {
+            let name = path.display().to_string();
+            let file = File::open(path).map_err(|error| unreadable(&error).context(&name))?;
+            let metadata = file.metadata()?;
+            if metadata.is_dir() {
+                return Err(unreadable(&io::ErrorKind::IsADirectory.into()).context(name));
+            }
+            (name, Box::new(file), Some(metadata.len()).filter(|size| *size > 0))
+        };
+        let (input, line) = (BufReader::with_capacity(64 << 10, input), Vec::new());
+        Ok(Self { command, name, input, size, offset: 0, line_number: 0, line, has_warned: false })
     }
 
     /// Reads the next line, and says whether there was one.
