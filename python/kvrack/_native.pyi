@@ -1,7 +1,7 @@
 import builtins
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final
+from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final, type_check_only
 
 from typing_extensions import Buffer, disjoint_base
 
@@ -88,8 +88,8 @@ class Budget:
     @property
     def used(self) -> int: ...
 
-@disjoint_base
-class Span:
+@type_check_only
+class _Bytes(Protocol):
     @property
     def address(self) -> int: ...
     @property
@@ -97,6 +97,9 @@ class Span:
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def __dlpack__(self, **options: Any) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
+
+@disjoint_base
+class Span(_Bytes): ...
 
 @final
 class Region(Span):
