@@ -3,7 +3,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final, type_check_only
 
-from typing_extensions import Buffer
+from typing_extensions import Buffer, disjoint_base
 
 # A NumPy array, a torch tensor, or an array on a CUDA device.
 class _Array(Protocol):
@@ -98,11 +98,11 @@ class _Bytes(Protocol):
     def __dlpack__(self, **options: Any) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
-@final
+@disjoint_base
 class Span(_Bytes): ...
 
 @final
-class Region(_Bytes):
+class Region(Span):
     def __new__(cls, budget: Budget, size: int) -> Self: ...
     @property
     def mapped_pages(self) -> int: ...
