@@ -120,6 +120,7 @@ async fn the_status_is_that_of_the_command_and_has_no_salt() {
     let steady = |text: &str| {
         let mut report: Value = serde_json::from_str(text).unwrap();
         report["uptime_seconds"].take().as_f64().unwrap();
+        assert!(report["lock_holds"].take()["count"].as_u64() > Some(0));
         report
     };
     let agreed = async || {

@@ -144,6 +144,7 @@ async fn a_program_whose_own_subscriber_stalls_on_a_tiers_news_can_still_look_up
         let (line, leave) = eventually(async || lines.recv().await).await;
         assert!(line.contains(news), "{line}");
         assert_eq!(manager.lookup(&prompt("d", 1)).await.chunks(), 0);
+        mock.heal();
         leave.send(()).expect("the lookup waited for the subscriber");
     }
 }

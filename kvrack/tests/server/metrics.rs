@@ -128,10 +128,14 @@ async fn serve_odd_tiers() -> (Rig, SocketAddr) {
 }
 
 #[tokio::test]
-async fn a_bypassed_tier_counts_the_writes_that_it_misses() {
+async fn a_bypassed_tier_counts_the_writes_that_wait_for_it_in_ram() {
     let (rig, address) = serve_odd_tiers().await;
     put(&rig.connect().await, &prompt(1, 3), CHUNK).await;
-    expect(address, &[("tier_dropped_writes_total", 3), ("dropped_chunks_total", 0)]).await;
+    expect(
+        address,
+        &[("tier_queued_chunks", 3), ("tier_dropped_writes_total", 0), ("dropped_chunks_total", 0)],
+    )
+    .await;
 }
 
 fn example(name: &str) -> String {

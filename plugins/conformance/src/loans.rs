@@ -105,7 +105,10 @@ impl Book {
 
 /// Whether a payload was read from a buffer that was already back.
 pub(crate) fn was_returned(payload: &[u8]) -> bool {
-    payload.last() == Some(&RETURNED) && is_all(&payload[payload.len() / 2..], RETURNED)
+    // A few bytes can have that value by chance.
+    payload.len() >= 8
+        && payload.last() == Some(&RETURNED)
+        && is_all(&payload[payload.len() / 2..], RETURNED)
 }
 
 /// One `memcmp`, which is fast in a debug build too.
