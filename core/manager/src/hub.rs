@@ -42,7 +42,7 @@ pub(crate) struct Hub {
     pub(crate) closing: SetOnce<()>,
     /// Held by whoever evicts or moves chunks to make room in the pool.
     pub(crate) making_room: sync::Mutex<()>,
-    /// Held by whoever copies chunks from a local tier to a shared one.
+    /// Held by whoever copies chunks from a local tier to a slower one.
     pub(crate) repairing: Arc<sync::Mutex<()>>,
     /// The files of the marks, held while they are written.
     pub(crate) mark_files: sync::Mutex<Vec<PathBuf>>,
@@ -51,7 +51,7 @@ pub(crate) struct Hub {
     /// What the pool has beyond the RAM tiers.
     pub(crate) staging: u64,
     /// Counts the chunks that may have been cached in a segment that was leaving the pool already.
-    pub(crate) stragglers: AtomicU64,
+    pub(crate) late_arrivals: AtomicU64,
 }
 
 impl Hub {
@@ -77,7 +77,7 @@ impl Hub {
             mark_files: sync::Mutex::new(mark_files),
             window,
             staging,
-            stragglers: AtomicU64::new(0),
+            late_arrivals: AtomicU64::new(0),
         }
     }
 
@@ -97,7 +97,7 @@ impl Hub {
     /// Call it after a RAM tier was offered this buffer, so that a shrink of the pool looks for it.
     pub(crate) fn note_cached(&self, payload: &Buffer) {
         if self.pool.is_leaving(payload) {
-            self.stragglers.fetch_add(1, Release);
+            self.late_arrivals.fetch_add(1, Release);
         }
     }
 

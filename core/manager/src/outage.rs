@@ -1,13 +1,13 @@
 //! What the result of a call means for its tier, and what becomes of a tier that is bypassed.
 
-use kvrack_backend::{Error, ErrorKind, Reason, Result};
+use kvrack_backend::{Error, ErrorKind, Result};
 
 use crate::{state::State, tier::Access};
 
 /// Judges a tier by one call, which was `overdue` or gave these results.
 ///
 /// A tier that is bypassed gives up the writes in its queue, so that they hold no memory. It keeps
-/// its chunks and its debts.
+/// its chunks, and is owed what RAM holds.
 pub(crate) fn judge<T>(
     state: &mut State,
     tier: usize,
@@ -25,7 +25,7 @@ pub(crate) fn judge<T>(
     }
     warn(state, tier);
     for key in state.traffic[tier].queue.unstarted_keys() {
-        state.discard(tier, &key, Reason::WriteFailed);
+        state.fail_write(tier, &key);
     }
     if !state.readable().contains(tier) {
         state.traffic[tier].reads.failures.clear();

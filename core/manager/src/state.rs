@@ -5,7 +5,8 @@
 //! a chunk is served from the queue.
 //!
 //! A chunk that RAM holds needs no place in a queue. If a slower tier is busy or down, the chunk is
-//! *owed* to it, and is admitted when the tier has time. Only leaving RAM cancels that debt.
+//! *owed* to it, and is admitted when the tier has time. Only leaving RAM cancels that debt. This is
+//! write-behind, with the chunk dirty for each tier apart.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -74,6 +75,7 @@ pub(crate) struct Traffic {
 impl State {
     pub(crate) fn new(index: Index, tiers: Arc<[Tier]>, marks: Marks, events: Events) -> Self {
         let traffic = |tier: &Tier| Traffic {
+            health: Health::new(tier.is_shared()),
             shared: SharedView::new(tier.info.expiry),
             seen: (tier.write == WriteMode::OnReuse).then(Seen::new),
             ..Traffic::default()
@@ -149,11 +151,13 @@ impl State {
         wanted(Cause::Load { from }) - wanted(Cause::Hit)
     }
 
-    /// The shared tiers that a hit on this rank would be written to now.
-    pub(crate) fn lacking_shared(&self, key: &Key) -> TierSet {
+    /// The tiers that a hit on this rank would be written to now, if it were read for them. One
+    /// that has just turned it away is not worth the read.
+    pub(crate) fn lacking(&self, key: &Key) -> TierSet {
         let rank = self.index.entries().get(key);
-        let takers = if self.is_closed { TierSet::NONE } else { self.shared & self.writable };
-        self.wanted(Cause::Hit, rank, rank.bytes()) & takers
+        let takers = if self.is_closed { TierSet::NONE } else { self.writable - self.ram };
+        let wanted = self.wanted(Cause::Hit, rank, rank.bytes()) & takers;
+        wanted.filter(|tier| self.traffic[tier].refusals.of(key) != Some(Refusal::TurnedAway))
     }
 
     /// The tiers that write on eviction, and through which what a RAM tier gives up is passed down.
@@ -240,7 +244,7 @@ impl State {
     }
 
     /// Has RAM give each of these chunks, which are in use, to the tiers that lack it. That repairs
-    /// a lost write. It gives the ranks that RAM does not hold, and that a shared tier lacks.
+    /// a lost write. It gives the ranks that a tier lacks and that would have to be read for it.
     pub(crate) fn repair(&mut self, chunks: &[ChunkId]) -> Vec<Key> {
         let (mut elsewhere, mut complete) = (Vec::new(), RankState::default());
         for &chunk in if self.tiers.len() > 1 { chunks } else { &[] } {
@@ -255,9 +259,7 @@ impl State {
                     complete = rank;
                 } else if rank.holders().meets(self.ram) {
                     self.replicate(id, wanted, self.empty_queues());
-                } else if wanted.meets(self.shared)
-                    && rank.holders().meets(self.readable - self.shared)
-                {
+                } else if rank.holders().meets(self.readable - self.shared) {
                     elsewhere.extend(self.index.entries().key(id));
                 }
             }
@@ -304,6 +306,32 @@ impl State {
     pub(crate) fn drop_write(&mut self, tier: usize, meta: &Meta, is_counted: bool) {
         self.traffic[tier].counters.totals.dropped_writes += u64::from(is_counted);
         self.note_refusal(tier, meta, Refusal::Dropped);
+    }
+
+    /// A rank whose write was dropped is on its way again, so its children need not be dropped.
+    pub(crate) fn forget_drop(&mut self, tier: usize, key: &Key) {
+        let refusals = &mut self.traffic[tier].refusals;
+        if refusals.of(key) == Some(Refusal::Dropped) {
+            refusals.remove(key);
+        }
+    }
+
+    /// Takes a rank whose write has failed out of its tier. A tier that is bypassed is owed it
+    /// again, if RAM has it. Any other gets it with the next hit, since the record itself may be
+    /// what fails.
+    pub(crate) fn fail_write(&mut self, tier: usize, key: &Key) {
+        self.discard(tier, key, Reason::WriteFailed);
+        if !self.writable.contains(tier) {
+            self.owe_again(tier, key);
+        }
+    }
+
+    /// Has RAM give a tier a rank whose write it has missed, if RAM has it.
+    pub(crate) fn owe_again(&mut self, tier: usize, key: &Key) {
+        let is_missed = self.holders(key).meets(self.ram) && !self.holders(key).contains(tier);
+        if let Some(id) = self.index.entries().find(key).filter(|_| is_missed && !self.is_closed) {
+            self.owe(tier, id);
+        }
     }
 
     /// `leaving` is the RAM tier that is giving the rank up, if any.
@@ -453,7 +481,7 @@ impl State {
     }
 
     /// The first rank that a tier is owed, if its queue has room for that now.
-    pub(crate) fn payable(&self, tier: usize) -> Option<RankId> {
+    fn payable(&self, tier: usize) -> Option<RankId> {
         let id = self.first_owed(tier, self.traffic[tier].debts.first()?)?;
         self.has_time_for(tier, self.index.entries().rank(id).bytes()).then_some(id)
     }
@@ -559,7 +587,7 @@ impl State {
     pub(crate) fn found_damaged(&mut self, tier: usize, key: Key) {
         self.traffic[tier].counters.totals.damaged_chunks += 1;
         if self.tiers[tier].is_shared() {
-            self.traffic[tier].shared.distrust(key, self.index.now().real);
+            self.traffic[tier].shared.note_damage(key, self.index.now().real);
         }
     }
 

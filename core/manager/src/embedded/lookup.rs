@@ -19,9 +19,9 @@ pub(super) struct ChainLease {
     request: Request,
     id: Option<LeaseId>,
     chunks: usize,
-    /// The ranks that a shared tier lacks and that RAM cannot give it. A load does, and so the rest
+    /// The ranks that a slower tier lacks and that RAM cannot give it. A load does, and so the rest
     /// are copied only when the lease ends.
-    unshared: Vec<Key>,
+    unread: Vec<Key>,
 }
 
 impl ChainLease {
@@ -66,12 +66,12 @@ impl ChainLease {
         claim: Claim,
         lease: impl FnOnce(&mut State) -> (usize, Option<LeaseId>),
     ) -> Self {
-        let (mut state, mut unshared) = (hub.state.lock(), Vec::new());
+        let (mut state, mut unread) = (hub.state.lock(), Vec::new());
         expiry::expire_all(&mut state);
         let (chunks, id) = if state.is_closed { (0, None) } else { lease(&mut state) };
         if let Some(id) = id.filter(|_| claim.is_use) {
             let used = state.index.leased(id).to_vec();
-            unshared = state.repair(&used);
+            unread = state.repair(&used);
             io::renew(hub, &mut state, &used);
         }
         let is_counted = !claim.is_uncounted && chain.stands_for_its_tokens();
@@ -81,7 +81,7 @@ impl ChainLease {
             stamp: state.stamps.next(),
             counted_tokens: if is_counted { chain.namespace().chunk_tokens() as u64 } else { 0 },
         };
-        Self { request, id, chunks, unshared }
+        Self { request, id, chunks, unread }
     }
 
     fn begin(&self, range: Range<usize>, lenders: TierSet) -> Box<dyn Loading> {
@@ -139,11 +139,9 @@ impl Drop for ChainLease {
         let hub = &self.request.hub;
         let mut state = hub.state.lock();
         state.index.release(id);
-        self.unshared.retain(|key| !state.lacking_shared(key).is_empty());
+        self.unread.retain(|key| !state.lacking(key).is_empty());
         drop(state);
         hub.released.notify_waiters();
-        if !self.unshared.is_empty() {
-            io::copy_to_shared(hub, mem::take(&mut self.unshared));
-        }
+        io::copy_down(hub, mem::take(&mut self.unread));
     }
 }

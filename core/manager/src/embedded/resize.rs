@@ -67,7 +67,7 @@ struct Job {
     evicted: Arc<AtomicU64>,
 }
 
-/// The pool's capacity, its retiring bytes and its stragglers when a search for chunks to move last
+/// The pool's capacity, its retiring bytes and its late_arrivals when a search for chunks to move last
 /// found none. While they stay the same, the leaving segments gain no cached chunk.
 type Searched = Option<[u64; 3]>;
 
@@ -362,7 +362,7 @@ async fn vacate(hub: &Arc<Hub>, searched: &mut Searched) -> Result<bool> {
 /// find more.
 async fn move_out(hub: &Arc<Hub>, searched: &mut Searched) -> Result<()> {
     let Usage { capacity, retiring, .. } = hub.pool.usage();
-    let now = Some([capacity, retiring, hub.stragglers.load(Acquire)]);
+    let now = Some([capacity, retiring, hub.late_arrivals.load(Acquire)]);
     if mem::replace(searched, now) == now {
         return Ok(());
     }

@@ -65,8 +65,9 @@ impl ChainStore {
         let new =
             chain.keys()[range.clone()].iter().filter_map(|key| state.index.entries().find(key));
         let before = &prompt[..prompt.len().saturating_sub(new.count())];
-        state.repair(before);
+        let unread = state.repair(before);
         io::renew(hub, &mut state, before);
+        io::copy_down(hub, unread);
         Ok(Self {
             hub: hub.clone(),
             chain: chain.clone(),
@@ -98,9 +99,11 @@ impl ChainStore {
             });
             if let Some(id) = known.filter(|_| rank.holders().meets(state.ram())) {
                 state.replicate(id, wanted, open);
-            } else if may_wait && is_catching_up(&state, state.reached_by(able) - open) {
+            } else if may_wait && (state.reached_by(able) - open).meets(state.writable()) {
                 return Next::Wait;
             } else if able.meets(open) {
+                // The next chunk may be routed before this one is committed.
+                (able & open).iter().for_each(|tier| state.forget_drop(tier, &meta.key));
                 return Next::Write(Route { index, wanted, open });
             } else if rank.holders().meets(state.readable()) {
                 wanted.iter().for_each(|tier| state.drop_write(tier, &meta, true));
@@ -207,14 +210,6 @@ impl Storing for ChainStore {
     async fn finish(&mut self) -> Result<usize> {
         Ok(self.accepted)
     }
-}
-
-/// Whether one of these tiers is working its writes off. A queue that only late calls hold up may
-/// stay full for ever.
-fn is_catching_up(state: &State, tiers: TierSet) -> bool {
-    (tiers & state.writable())
-        .iter()
-        .any(|tier| !state.traffic[tier].queue.is_idle() || state.payable(tier).is_some())
 }
 
 fn check_fits(hub: &Hub, len: usize) -> Result<()> {

@@ -14,7 +14,7 @@ pub(crate) use self::{
     moves::{movable, relocate},
     reader::{ReadBatch, is_lost, read_all},
     recovery::{most_useful_first, recover},
-    repair::{copy_to_shared, renew},
+    repair::{copy_down, renew},
     room::{Need, reserve},
     shared_lookup::SharedLookup,
     upkeep::{follow_drops, follow_expiry, follow_retirements},

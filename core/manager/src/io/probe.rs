@@ -25,6 +25,9 @@ pub(super) async fn probe(hub: &Arc<Hub>, tier: usize, pause: Duration) {
             Access::Scan => recover(hub, tier).await,
             Access::Lookup => hub.tiers[tier].ping().await,
             Access::Read => read(hub, tier).await,
+            Access::Write if hub.state.lock().traffic[tier].queue.is_held_up() => {
+                Err(Error::new(ErrorKind::Timeout, "earlier writes have still not ended"))
+            }
             Access::Write => write(&hub.tiers[tier], false).await,
         };
         if let Err(error) = result {
@@ -107,11 +110,12 @@ async fn read(hub: &Arc<Hub>, number: usize) -> Result<()> {
 /// Puts a small record, makes it durable, may read it back, and removes it.
 async fn write(tier: &Tier, reads_back: bool) -> Result<()> {
     let (key, payload) = (PROBE_KEY, BufferMut::zeroed(PROBE_BYTES).seal());
+    // A tier that is full has answered, and can evict. But it has nothing to read back.
+    let may_be_full = !reads_back && !tier.is_shared();
     let probe = tier.call(|backend| async move {
         let put = backend.put(vec![Record { key, header: Header::default(), payload }]).await;
         let tried = async {
-            // A backend that is full has answered, but has nothing to read back.
-            let is_full = |error: &Error| error.kind() == ErrorKind::Full && !reads_back;
+            let is_full = |error: &Error| error.kind() == ErrorKind::Full && may_be_full;
             put.into_iter()
                 .filter(|it| !it.as_ref().is_err_and(is_full))
                 .collect::<Result<()>>()?;

@@ -214,7 +214,7 @@ fn end_read(state: &mut State, read: &PendingRead, result: &mut Result<Option<Ar
         }
         Ok(Some(_)) => {
             state.traffic[tier].reads.forget(&key);
-            state.traffic[tier].shared.trust(&key);
+            state.traffic[tier].shared.note_sound(&key);
             // Another host can replace a shared tier's record, which has no stamp of its own here.
             let lent =
                 (read.is_loan && read.stamp.is_none()).then(|| state.index.entries().find(&key));

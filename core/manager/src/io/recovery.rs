@@ -44,7 +44,8 @@ pub(crate) async fn recover(hub: &Hub, tier: usize) -> Result<()> {
     let counters = &mut state.traffic[tier].counters;
     counters.totals.damaged_chunks += lost;
     counters.lost_at_start = lost;
-    useless.into_iter().for_each(|key| state.sweep(tier, key));
+    drop(state);
+    useless.into_iter().for_each(|key| hub.state.lock().sweep(tier, key));
     Ok(())
 }
 

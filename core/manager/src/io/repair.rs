@@ -1,5 +1,5 @@
-//! Keeps what is in use in the tiers that did not serve it: renews their records, and copies to a
-//! shared tier what only a local one has.
+//! Keeps what is in use in the tiers that did not serve it: renews their records, and copies to
+//! slower tiers what a local tier has and RAM does not.
 
 use std::{sync::Arc, time::Duration};
 
@@ -63,12 +63,14 @@ async fn touch(hub: Arc<Hub>, tier: usize, names: Vec<Key>) {
     }
 }
 
-/// Reads these ranks from a local tier, and gives them to the shared tiers that lack them. An engine
+/// Reads these ranks from a local tier, and gives them to the slower tiers that lack them. An engine
 /// never loads a prefix that it has itself, so nothing else would bring that there.
 ///
 /// It runs in the background, unless an earlier one still does. A later hit then tries again.
-pub(crate) fn copy_to_shared(hub: &Arc<Hub>, keys: Vec<Key>) {
-    if let Ok(alone) = hub.repairing.clone().try_lock_owned() {
+pub(crate) fn copy_down(hub: &Arc<Hub>, keys: Vec<Key>) {
+    if !keys.is_empty()
+        && let Ok(alone) = hub.repairing.clone().try_lock_owned()
+    {
         let task = hub.clone();
         hub.runtime.spawn(async move {
             copy(&task, keys).await;
@@ -79,13 +81,13 @@ pub(crate) fn copy_to_shared(hub: &Arc<Hub>, keys: Vec<Key>) {
 
 async fn copy(hub: &Arc<Hub>, keys: Vec<Key>) -> Option<()> {
     let shared = hub.tiers_where(Tier::is_shared);
-    // Most are there, and have only been forgotten.
+    // A shared store has most of them, and this host has only forgotten that.
     for tier in shared.iter() {
         for batch in keys.chunks(hub.tiers[tier].max_batch()) {
             let metas: Vec<_> = {
                 let state = hub.state.lock();
                 let entries = state.index.entries();
-                let unknown = batch.iter().filter(|key| state.lacking_shared(key).contains(tier));
+                let unknown = batch.iter().filter(|key| state.lacking(key).contains(tier));
                 unknown.filter_map(|key| entries.meta(entries.find(key)?, 0)).collect()
             };
             ask_tier(hub.clone(), tier, metas, None).await;
@@ -96,7 +98,7 @@ async fn copy(hub: &Arc<Hub>, keys: Vec<Key>) -> Option<()> {
             let progress = hub.progress.notified();
             {
                 let state = hub.state.lock();
-                let (wanted, rank) = (state.lacking_shared(&key), state.index.entries().get(&key));
+                let (wanted, rank) = (state.lacking(&key), state.index.entries().get(&key));
                 if (wanted - state.open_for(&key, rank.bytes())).is_empty() {
                     let local = rank.holders() & (state.readable() - state.ram() - shared);
                     break (local.fastest().filter(|_| !wanted.is_empty()), rank.bytes());
@@ -109,7 +111,7 @@ async fn copy(hub: &Arc<Hub>, keys: Vec<Key>) -> Option<()> {
         let chunk = read_all(hub, from, vec![Read { key, into }]).await.pop()?.ok()??;
         let mut state = hub.state.lock();
         if !state.is_void(chunk.meta.owner, chunk.meta.stamp) {
-            let wanted = state.lacking_shared(&key);
+            let wanted = state.lacking(&key);
             state.put(&chunk, wanted, hub.all_tiers());
         }
     }

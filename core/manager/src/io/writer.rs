@@ -2,7 +2,7 @@
 
 use std::{slice, sync::Arc, time::Duration};
 
-use kvrack_backend::{Backend, Error, ErrorKind, Key, Reason, Record, Result, show_size};
+use kvrack_backend::{Backend, Error, ErrorKind, Key, Record, Result, show_size};
 use kvrack_chunk::{Chunk, shared_key};
 
 use super::probe::probe;
@@ -84,14 +84,14 @@ async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
     let keys: Vec<_> = chunks.iter().map(|chunk| chunk.meta.key).collect();
     let bytes = chunks.iter().map(|chunk| chunk.meta.len as u64).sum();
     let segments = hub.tiers[tier].segments.clone();
-    let distrusted = hub.tiers[tier].is_shared().then(|| {
+    let damaged = hub.tiers[tier].is_shared().then(|| {
         let state = hub.state.lock();
         keys.iter().map(|key| state.traffic[tier].shared.was_damaged(key)).collect()
     });
     let write = hub.tiers[tier].batch(keys.len(), |backend| async move {
         segments.register(chunks.iter().map(|chunk| chunk.payload.segment())).await;
-        match distrusted {
-            Some(distrusted) => upload(&*backend, chunks, distrusted).await,
+        match damaged {
+            Some(damaged) => upload(&*backend, chunks, damaged).await,
             None => Ok(written(backend.put(records(chunks, false).await?).await).collect()),
         }
     });
@@ -107,8 +107,11 @@ async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
         }
         state.traffic[tier].queue.stick(&keys);
     }
-    outwait(hub, tier, keys, overdue).await;
-    hub.state.lock().traffic[tier].queue.put_ended(bytes);
+    await_late_call(hub, tier, keys.clone(), overdue).await;
+    let mut state = hub.state.lock();
+    state.traffic[tier].queue.put_ended(bytes);
+    // No other put of these keys could be made until now.
+    keys.iter().for_each(|key| state.owe_again(tier, key));
 }
 
 /// Makes the checksums, and with them the headers.
@@ -130,17 +133,17 @@ fn written(results: Vec<Result<()>>) -> impl Iterator<Item = Result<Put>> {
     results.into_iter().map(|result| result.map(|()| Put::Written))
 }
 
-/// Sends a shared store only what it lacks, and what is `distrusted` there.
+/// Sends a shared store only what it lacks, and what was found `damaged` there.
 async fn upload(
     backend: &dyn Backend,
     chunks: Vec<Arc<Chunk>>,
-    distrusted: Vec<bool>,
+    damaged: Vec<bool>,
 ) -> Result<Vec<Result<Put>>> {
     let found = backend.contains(chunks.iter().map(|chunk| name_in_store(chunk)).collect()).await;
     let (mut results, mut lacking, mut present) = (Vec::new(), Vec::new(), Vec::new());
-    for ((chunk, is_distrusted), found) in chunks.into_iter().zip(distrusted).zip(found) {
+    for ((chunk, is_damaged), found) in chunks.into_iter().zip(damaged).zip(found) {
         results.push(match found {
-            Ok(len) if !is_distrusted && len == Some(chunk.meta.len) => {
+            Ok(len) if !is_damaged && len == Some(chunk.meta.len) => {
                 present.push(name_in_store(&chunk));
                 Some(Ok(Put::Present))
             }
@@ -167,7 +170,7 @@ fn end_put(hub: &Hub, state: &mut State, tier: usize, key: &Key, result: Result<
     match result {
         Ok(put) => {
             traffic.queue.confirm(key);
-            traffic.shared.trust(key);
+            traffic.shared.note_sound(key);
             match put {
                 Put::Written => traffic.counters.written(len),
                 Put::Present => traffic.counters.totals.skipped_writes += 1,
@@ -184,7 +187,7 @@ fn end_put(hub: &Hub, state: &mut State, tier: usize, key: &Key, result: Result<
                 && state.evict_bytes(tier, len, Some(key))
                 && state.traffic[tier].queue.retry(key, RETRIES_WHEN_FULL);
             if !is_retried {
-                state.discard(tier, key, Reason::WriteFailed);
+                state.fail_write(tier, key);
             }
         }
     }
@@ -227,11 +230,11 @@ async fn remove(hub: &Hub, tier: usize, keys: Vec<Key>) {
         }
         traffic.queue.stick(&keys);
     }
-    outwait(hub, tier, keys, overdue).await;
+    await_late_call(hub, tier, keys, overdue).await;
 }
 
 /// Waits for a call that was given up on, and then removes whatever it has left behind.
-async fn outwait(hub: &Hub, tier: usize, keys: Vec<Key>, call: Option<impl Future>) {
+async fn await_late_call(hub: &Hub, tier: usize, keys: Vec<Key>, call: Option<impl Future>) {
     hub.progress.notify_waiters();
     if let Some(call) = call {
         call.await;
@@ -241,7 +244,6 @@ async fn outwait(hub: &Hub, tier: usize, keys: Vec<Key>, call: Option<impl Futur
         state.traffic[tier].queue.unstick(&key);
         state.sweep(tier, key);
     }
-    state.traffic[tier].queue.wake.notify_one();
 }
 
 async fn flush(hub: &Hub, tier: usize, reply: Reply) {

@@ -22,23 +22,23 @@ pub(crate) enum Access {
     Write,
 }
 
+#[derive(Default)]
 pub(crate) struct Health {
     strikes: [u8; 4],
     /// The kinds of call that have to pass a probe before they are made again.
     failing: [bool; 4],
+    /// Whether a lack of room is a failure, as it is where kvrack cannot evict.
+    is_shared: bool,
     pause: Duration,
     back_since: Option<Duration>,
 }
 
-impl Default for Health {
-    /// That of a tier which has not been scanned.
-    fn default() -> Self {
-        let failing = [true, false, false, false];
-        Self { strikes: [0; 4], failing, pause: Duration::ZERO, back_since: None }
-    }
-}
-
 impl Health {
+    /// That of a tier which has not been scanned.
+    pub(crate) fn new(is_shared: bool) -> Self {
+        Self { failing: [true, false, false, false], is_shared, ..Self::default() }
+    }
+
     pub(crate) fn is_failing(&self, access: Access) -> bool {
         self.failing[access as usize]
     }
@@ -55,8 +55,10 @@ impl Health {
     /// Judges the tier by one call, which was `overdue` or gave these results. A call fails only if
     /// all its items do, and for a cause that lies with the tier and not with one record.
     pub(crate) fn judge<T>(&mut self, access: Access, results: &[Result<T>], overdue: bool) {
-        let blames_tier =
-            |error: &Error| !matches!(error.kind(), ErrorKind::Full | ErrorKind::Damaged);
+        let blames_tier = |error: &Error| match error.kind() {
+            ErrorKind::Full => self.is_shared,
+            kind => kind != ErrorKind::Damaged,
+        };
         let strikes = &mut self.strikes[access as usize];
         if results.iter().any(Result::is_ok) {
             *strikes = 0;

@@ -7,7 +7,7 @@
 //! - A flush starts after all earlier jobs have ended or been given up on.
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
     mem,
     sync::Arc,
 };
@@ -62,7 +62,8 @@ pub(crate) struct WriteQueue {
     unwritten: HashMap<Key, Unwritten>,
     /// A put that `unwritten` no longer has under its number was cancelled.
     puts: VecDeque<(u64, Key)>,
-    removes: VecDeque<(u64, Key)>,
+    /// A clear can queue millions, and a tree grows without copying them.
+    removes: BTreeMap<u64, Key>,
     flushes: VecDeque<Flush>,
     putting: Vec<(u64, usize)>,
     removing: Option<u64>,
@@ -100,7 +101,14 @@ impl WriteQueue {
     }
 
     fn fits(&self, len: usize, limit: u64) -> bool {
-        self.bytes == 0 || (self.bytes + len as u64 <= limit && self.unwritten.len() < MAX_PUTS)
+        self.unwritten.is_empty()
+            || (self.bytes + len as u64 <= limit && self.unwritten.len() < MAX_PUTS)
+    }
+
+    /// For a tier that is bypassed: whether its late puts hold so much of the pool that no more
+    /// may join them.
+    pub(crate) fn is_held_up(&self) -> bool {
+        self.bytes > self.in_staging
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -143,7 +151,7 @@ impl WriteQueue {
         }
         if in_backend {
             let job = self.number();
-            self.removes.push_back((job, key));
+            self.removes.insert(job, key);
         }
     }
 
@@ -196,6 +204,7 @@ impl WriteQueue {
     /// A put call has really ended.
     pub(crate) fn put_ended(&mut self, bytes: u64) {
         self.bytes -= bytes;
+        self.wake.notify_one();
     }
 
     pub(crate) fn remove_settled(&mut self) {
@@ -229,7 +238,7 @@ impl WriteQueue {
     }
 
     fn first_open_remove(&self) -> Option<u64> {
-        self.removing.or(self.removes.front().map(|(job, _)| *job))
+        self.removing.or(self.removes.keys().next().copied())
     }
 
     fn first_open_job(&self) -> Option<u64> {
@@ -243,8 +252,10 @@ impl WriteQueue {
         }
         let mut keys = Vec::new();
         while keys.len() < max_batch
-            && let Some((job, key)) = self.removes.pop_front_if(|(_, key)| !self.busy.contains(key))
+            && let Some(first) =
+                self.removes.first_entry().filter(|it| !self.busy.contains(it.get()))
         {
+            let (job, key) = first.remove_entry();
             // A stuck key is removed when its call ends.
             if !self.stuck.contains(&key) {
                 self.removing.get_or_insert(job);

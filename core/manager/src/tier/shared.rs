@@ -4,7 +4,7 @@
 //! expires. That the tier lacks a chunk is never remembered: another host may store it at any time.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     time::Duration,
 };
 
@@ -13,14 +13,14 @@ use kvrack_backend::Key;
 /// How long an answer is believed, at most.
 const LIFETIME: Duration = Duration::from_secs(60);
 /// How long a damaged record is written over instead of passed by. It outlasts any request.
-const DISTRUST: Duration = Duration::from_secs(3600);
+const DAMAGE_MEMORY: Duration = Duration::from_secs(3600);
 
 /// Times are those since the manager's start.
 #[derive(Default)]
 pub(crate) struct SharedView {
     lifetime: Duration,
     /// When each chunk is to be forgotten, the earliest first. Some have left the index already.
-    present: VecDeque<(Duration, Key)>,
+    present: BTreeSet<(Duration, Key)>,
     /// Records that failed the check, and when. They are left in the store, where another host may
     /// just have mended them.
     damaged: HashMap<Key, Duration>,
@@ -36,16 +36,18 @@ impl SharedView {
     }
 
     pub(crate) fn remember(&mut self, key: Key, now: Duration) {
-        self.present.push_back((now + self.lifetime, key));
+        self.present.insert((now + self.lifetime, key));
     }
 
     /// The next chunk that has been known for too long.
     pub(crate) fn pop_expired(&mut self, now: Duration) -> Option<Key> {
-        self.present.pop_front_if(|(until, _)| *until <= now).map(|(_, key)| key)
+        self.present.first().filter(|(until, _)| *until <= now)?;
+        self.present.pop_first().map(|(_, key)| key)
     }
 
-    pub(crate) fn distrust(&mut self, key: Key, now: Duration) {
-        while let Some((since, old)) = self.damaged_order.pop_front_if(|it| now >= it.0 + DISTRUST)
+    pub(crate) fn note_damage(&mut self, key: Key, now: Duration) {
+        while let Some((since, old)) =
+            self.damaged_order.pop_front_if(|it| now >= it.0 + DAMAGE_MEMORY)
         {
             if self.damaged.get(&old) == Some(&since) {
                 self.damaged.remove(&old);
@@ -56,7 +58,7 @@ impl SharedView {
     }
 
     /// Its record has been written, or has passed the check.
-    pub(crate) fn trust(&mut self, key: &Key) {
+    pub(crate) fn note_sound(&mut self, key: &Key) {
         if !self.damaged.is_empty() {
             self.damaged.remove(key);
         }

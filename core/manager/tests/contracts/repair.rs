@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use kvrack_manager::{Chain, Manager, Namespace, TierState, Wait};
+use kvrack_manager::{Chain, Manager, Namespace, TierState, Wait, service};
 use kvrack_mock::{Fault, Mock, Op};
 use serde_json::{Value, json};
 
@@ -224,16 +224,80 @@ async fn a_store_of_the_end_of_a_chain_keeps_its_head_in_use() {
     put(&manager, &prompt.prefix(8), PAGE).await;
     put(&manager, &chain(2, 4), PAGE).await;
     // An engine sends only the key before the new chunks.
-    let mut bytes = kvrack_manager::service::encode(&prompt);
+    let mut bytes = service::encode(&prompt);
     let keys = bytes.len() - 9 * 32;
     bytes.drain(keys..keys + 7 * 32);
-    store_range(
-        &manager,
-        &kvrack_manager::service::decode(&bytes).unwrap(),
-        1..2,
-        PAGE,
-        Wait::Never,
-    )
-    .await;
+    store_range(&manager, &service::decode(&bytes).unwrap(), 1..2, PAGE, Wait::Never).await;
     assert_eq!((get(&manager, &prompt, PAGE).await, hits(&manager, &chain(2, 4)).await), (9, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_prompt_that_was_dropped_is_stored_whole_by_a_caller_that_takes_slots_ahead() {
+    let (rig, prompt) = (Rig { staging: 16 * PAGE, ..Rig::new() }, chain(1, 40));
+    let manager = rig.open(&[slow(MIB)]).await;
+    assert_eq!(put_as(&manager, &prompt, PAGE, Wait::Never).await, 8);
+    manager.flush().await.unwrap();
+    // As the server does for a client.
+    let mut store = service::storing(manager.store(&prompt, 0..40, PAGE, Wait::ForRoom).unwrap());
+    while let Some(first) = store.next().await {
+        let slots: Vec<_> =
+            [first].into_iter().chain(std::iter::from_fn(|| store.try_next())).collect();
+        slots.into_iter().for_each(|slot| store.commit(slot));
+    }
+    assert_eq!(store.finish().await, Ok(40));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_put_that_never_ends_holds_up_neither_later_debts_nor_a_flush() {
+    // The larger one holds more of the pool than a tier may, so that gets no further writes.
+    for (len, is_written) in [(2 * MIB, true), (3 * MIB, false)] {
+        let (rig, hung, next) = (Rig::new(), chain(1, 1), chain(2, 2));
+        let manager = rig.open(&[cpu(12 * MIB), slow(64 * MIB)]).await;
+        rig.slow.fail_key(Op::Put, hung.keys()[0], Fault::Hang);
+        put(&manager, &hung, len).await;
+        pass(100).await;
+        assert_eq!(put(&manager, &next, 3 * MIB).await, 2);
+        let flushed = tokio::time::timeout(Duration::from_secs(1), manager.flush()).await;
+        assert!(flushed.unwrap().is_err());
+        assert_eq!(rig.slow.keys().len(), if is_written { 2 } else { 0 });
+        rig.slow.heal();
+        assert_at_rest(&rig, &manager).await;
+        assert!(next.keys().iter().all(|key| rig.slow.keys().contains(key)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_shared_store_is_not_sent_a_prompt_with_every_hit() {
+    let (rig, prompt) = (fleet(), chain(1, 10));
+    let manager = rig.open(&[cpu(MIB), with(store(), "options", json!({"capacity": "1B"}))]).await;
+    put(&manager, &prompt, PAGE).await;
+    for _ in 0..1000 {
+        assert_eq!(hits(&manager, &prompt).await, 10);
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    assert!(rig.slow.count(Op::Put) < 200, "{}", rig.slow.count(Op::Put));
+    assert_eq!(tier(&manager, "slow").state, TierState::Bypassed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_writes_that_an_outage_begins_with_are_made_when_it_ends() {
+    let (rig, prompt) = (Rig::new(), chain(1, 10));
+    let manager = rig.open(&[cpu(MIB), slow(MIB)]).await;
+    rig.slow.fail(Op::Put, Fault::Hang);
+    put(&manager, &prompt, PAGE).await;
+    pass(60).await;
+    rig.slow.heal();
+    assert_at_rest(&rig, &manager).await;
+    assert_eq!(rig.slow.keys().len(), 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_that_is_added_later_gets_what_only_another_disk_has() {
+    let (rig, second, prompt) = (Rig::new(), Mock::new("second").persistent(), chain(1, 5));
+    rig.cold(&[slow(MIB)], &prompt, PAGE).await.close().await.unwrap();
+    let tiers = [slow(MIB), json!({"type": "second", "capacity": "1MiB"})];
+    let manager = rig.builder(&tiers).backend(second.clone()).open().await.unwrap();
+    assert_eq!(hits(&manager, &prompt).await, 5);
+    pass(1).await;
+    assert_eq!(second.keys().len(), 5);
 }

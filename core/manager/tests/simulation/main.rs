@@ -38,7 +38,7 @@ use self::{
     world::{Handle, World},
 };
 
-const DEFAULT_SEEDS: Range<u64> = 0..16;
+const DEFAULT_SEEDS: Range<u64> = 0..48;
 /// How often each seed opens a manager on the same backends.
 const LIVES: usize = 5;
 /// A failure prints this many steps, or all of them if there is only one seed.

@@ -11,7 +11,7 @@ const MOST_CHILDREN: usize = 16;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Node {
-    pub(super) print: u32,
+    pub(super) fingerprint: u32,
     /// The number of its last visit.
     pub(super) visit: u32,
     /// Rises from one chunk to the next that enters.
@@ -35,7 +35,7 @@ pub(super) struct Forest {
     nodes: PagedVec<Node>,
     free: PagedVec<u32>,
     serial: u32,
-    /// Chunks that a faster tier has yet to demote, each with its children and their prints.
+    /// Chunks that a faster tier has yet to demote, each with its children and their fingerprints.
     awaited: HashMap<ChunkId, Vec<(ChunkId, u32)>>,
     pub(super) leaves: PagedVec<u32>,
 }
@@ -61,7 +61,7 @@ impl Forest {
         self.node(id).is_some_and(|node| node.leaf != NONE)
     }
 
-    pub(super) fn insert(&mut self, id: ChunkId, parent: Parent, print: u32, visit: u32) {
+    pub(super) fn insert(&mut self, id: ChunkId, parent: Parent, fingerprint: u32, visit: u32) {
         let parent = match parent {
             Parent::Held(parent) => self.place_of(parent),
             Parent::Above(parent) => {
@@ -70,14 +70,14 @@ impl Forest {
                 }
                 let children = self.awaited.entry(parent).or_default();
                 children.truncate(MOST_CHILDREN - 1);
-                children.push((id, print));
+                children.push((id, fingerprint));
                 NONE
             }
             _ => NONE,
         };
         self.serial = self.serial.wrapping_add(1);
         let mut node = Node {
-            print,
+            fingerprint,
             visit,
             serial: self.serial,
             worth: 0.0,
@@ -93,9 +93,9 @@ impl Forest {
             self.unlist(parent);
         }
         let place = self.free.pop().unwrap_or_else(|| self.nodes.push(node));
-        for (child, print) in self.awaited.remove(&id).into_iter().flatten() {
-            // Ids are reused, so the print says whether it is still that child.
-            let is_it = |node: &&mut Node| node.print == print && node.parent == NONE;
+        for (child, fingerprint) in self.awaited.remove(&id).into_iter().flatten() {
+            // Ids are reused, so the fingerprint says whether it is still that child.
+            let is_it = |node: &&mut Node| node.fingerprint == fingerprint && node.parent == NONE;
             if let Some(child) = self.node(child).filter(is_it) {
                 child.parent = place;
                 node.children += 1;

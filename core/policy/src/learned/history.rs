@@ -5,7 +5,7 @@ use kvrack_backend::Key;
 use super::{
     age::span_of,
     table::{Entry, Table, VISIT_BITS},
-    visit::{Level, Part, Talk, Visit, level},
+    visit::{Level, Part, Turn, Visit, level},
     window::Window,
 };
 
@@ -16,7 +16,7 @@ const VISITS_A_CHUNK: usize = 4;
 const FEWEST_CHUNKS: usize = 1024;
 const MOST_VISITS: usize = 1 << (VISIT_BITS - 1);
 
-pub(super) fn print_of(key: &Key) -> u32 {
+pub(super) fn fingerprint_of(key: &Key) -> u32 {
     key.as_bytes().first_chunk().map_or(0, |bytes| u32::from_le_bytes(*bytes))
 }
 
@@ -27,7 +27,7 @@ pub(super) struct History {
     pub(super) visits: Window<Visit>,
     /// The number of the latest visit. Numbers wrap around.
     latest: u32,
-    /// The print and the visit of each chunk of the latest request, which spares a look at the table.
+    /// The fingerprint and the visit of each chunk of the latest request, which spares a look at the table.
     pub(super) request: Vec<(u32, u32)>,
     /// The size of tier that it has room for.
     pub(super) chunks: usize,
@@ -55,8 +55,8 @@ impl History {
     }
 
     /// The number of a chunk's last visit.
-    pub(super) fn number_of(&self, print: u32) -> Option<u32> {
-        Some(self.table.get(print, self.latest)).filter(|it| it.uses > 0).map(|it| it.visit)
+    pub(super) fn number_of(&self, fingerprint: u32) -> Option<u32> {
+        Some(self.table.get(fingerprint, self.latest)).filter(|it| it.uses > 0).map(|it| it.visit)
     }
 
     pub(super) fn visit(&self, number: u32) -> Option<&Visit> {
@@ -81,20 +81,20 @@ impl History {
         random: &mut fastrand::Rng,
     ) {
         let mut entries: Vec<_> =
-            keys.iter().map(|key| self.table.get(print_of(key), self.latest)).collect();
+            keys.iter().map(|key| self.table.get(fingerprint_of(key), self.latest)).collect();
         self.request.clear();
         self.request.shrink_to(4 * keys.len().max(1024));
         self.note_reuses(&entries, now);
-        let talk = self.talk(&mut entries, now);
+        let turn = self.turn(&mut entries, now);
         // A chunk was used no less often than those after it, though it may have been forgotten.
         for at in (1..entries.len()).rev() {
             entries[at - 1].uses = entries[at - 1].uses.max(entries[at].uses);
         }
-        let trunk = entries.iter().rposition(|entry| entry.forks > 1).map_or(0, |at| at + 1);
-        let talk =
-            Talk { trunk: level(trunk), len: keys.len().try_into().unwrap_or(u16::MAX), ..talk };
-        let kind = |at: usize| match (at < trunk, at + 1 == keys.len(), entries[at].uses) {
-            (true, _, uses) => (Part::Trunk, (uses + 1).ilog2()),
+        let shared = entries.iter().rposition(|entry| entry.forks > 1).map_or(0, |at| at + 1);
+        let turn =
+            Turn { shared: level(shared), len: keys.len().try_into().unwrap_or(u16::MAX), ..turn };
+        let kind = |at: usize| match (at < shared, at + 1 == keys.len(), entries[at].uses) {
+            (true, _, uses) => (Part::Shared, (uses + 1).ilog2()),
             (_, false, 0) => (Part::New, 0),
             (_, false, _) => (Part::Old, 0),
             (_, true, 0) => (Part::NewEnd, 0),
@@ -109,13 +109,13 @@ impl History {
             let visit = Visit {
                 at: now,
                 is_lookup,
-                probe: run[random.usize(..run.len())].print,
+                probe: run[random.usize(..run.len())].fingerprint,
                 reused: None,
                 part,
                 len: level(run.len()),
                 gap: self.last_visit(last).map_or(0, |it| span_of(now - it.at) as Level + 1),
                 uses: level(last.uses.into()),
-                talk: if part == Part::Trunk { Talk::default() } else { talk },
+                turn: if part == Part::Shared { Turn::default() } else { turn },
             };
             self.push(visit, run);
             start = end;
@@ -125,7 +125,7 @@ impl History {
     /// Counts the unknown keys at the end of `keys` as part of the lookup that they follow, as the
     /// chunks that a request generates are. It is false if there are none, or no such lookup.
     pub(super) fn continue_request(&mut self, keys: &[Key]) -> bool {
-        let entry = |key| self.table.get(print_of(key), self.latest);
+        let entry = |key| self.table.get(fingerprint_of(key), self.latest);
         let Some(deepest) = keys.iter().rposition(|key| entry(key).uses > 0) else { return false };
         let (last, generated) = (entry(&keys[deepest]), &keys[deepest + 1..]);
         let is_end = |it: &Visit| it.is_lookup && matches!(it.part, Part::NewEnd | Part::OldEnd);
@@ -133,7 +133,10 @@ impl History {
             return false;
         }
         for key in generated {
-            self.table.set(Entry { print: print_of(key), uses: 1, forks: 0, ..last }, self.latest);
+            self.table.set(
+                Entry { fingerprint: fingerprint_of(key), uses: 1, forks: 0, ..last },
+                self.latest,
+            );
         }
         true
     }
@@ -141,7 +144,9 @@ impl History {
     fn note_reuses(&mut self, entries: &[Entry], now: u64) {
         for entry in entries.iter().filter(|entry| entry.uses > 0) {
             let visit = self.position(entry.visit).and_then(|at| self.visits.get_mut(at));
-            if let Some(visit) = visit.filter(|it| it.probe == entry.print && it.reused.is_none()) {
+            if let Some(visit) =
+                visit.filter(|it| it.probe == entry.fingerprint && it.reused.is_none())
+            {
                 visit.reused = Some(span_of(now - visit.at) as u8);
                 self.reuses += 1;
             }
@@ -150,19 +155,19 @@ impl History {
 
     /// A request is the next turn of the one that last used its deepest known chunk, unless another
     /// has gone on from there already.
-    fn talk(&self, entries: &mut [Entry], now: u64) -> Talk {
+    fn turn(&self, entries: &mut [Entry], now: u64) -> Turn {
         let (len, deepest) = (entries.len(), entries.iter().rposition(|entry| entry.uses > 0));
-        let Some(deepest) = deepest else { return Talk::default() };
+        let Some(deepest) = deepest else { return Turn::default() };
         let (entry, is_repeat) = (&mut entries[deepest], deepest + 1 == len);
         let before = self.last_visit(entry).filter(|_| entry.forks == 0 || is_repeat);
         entry.forks += u8::from(!is_repeat);
-        before.map_or(Talk::default(), |it| it.talk.next(now - it.at, deepest + 1, len))
+        before.map_or(Turn::default(), |it| it.turn.next(now - it.at, deepest + 1, len))
     }
 
     fn push(&mut self, visit: Visit, run: &[Entry]) {
         self.visits.push(visit, self.most_visits());
         self.latest = self.latest.wrapping_add(1);
-        self.request.extend(run.iter().map(|entry| (entry.print, self.latest)));
+        self.request.extend(run.iter().map(|entry| (entry.fingerprint, self.latest)));
         for entry in run {
             self.table
                 .set(Entry { visit: self.latest, uses: entry.uses + 1, ..*entry }, self.latest);

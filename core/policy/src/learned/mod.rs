@@ -23,9 +23,9 @@ use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason};
 use self::{
     age::{ages_of, span_of},
     forest::Forest,
-    history::{History, print_of},
+    history::{History, fingerprint_of},
     model::Model,
-    odds::Fate,
+    odds::Outcome,
 };
 
 /// The least time between requests, in milliseconds. Where the clock stands still, they are one.
@@ -34,17 +34,17 @@ const TICK: u64 = 16;
 const SAME_REQUEST: Duration = Duration::from_secs(60);
 const FEWEST_REUSES: u64 = 32;
 /// The visits that it learns from at each request, and at each of the first requests.
-const LESSONS: u64 = 16;
-const FIRST_LESSONS: u64 = 64;
+const TRAINING_STEPS: u64 = 16;
+const FIRST_TRAINING_STEPS: u64 = 64;
 const FIRST_REQUESTS: u64 = 1000;
-/// Three lessons in four are from this many of the latest visits, so that a large tier adapts too.
+/// Three steps in four are from this many of the latest visits, so that a large tier adapts too.
 const RECENT: usize = 8192;
 /// The leaves that are sampled for one choice, and how many of the worst are kept for the next.
 const SAMPLED: usize = 32;
 const KEPT: usize = 8;
 
 /// The lowest goes first: by worth, whose bits sort as it does, and then by the time of its visit.
-type Rank = (u32, Reverse<u32>);
+type Score = (u32, Reverse<u32>);
 
 pub(super) struct Learned {
     history: History,
@@ -61,7 +61,7 @@ pub(super) struct Learned {
     worst: Vec<ChunkId>,
     /// The leaf to go next, if it is no better than the one that was last chosen.
     next: Option<ChunkId>,
-    chosen: Option<Rank>,
+    chosen: Option<Score>,
     newest: Option<ChunkId>,
     /// Whether the newest lacks its parent, and so is of no use.
     is_orphan: bool,
@@ -121,7 +121,9 @@ impl Learned {
                 if self.random.u8(..4) == 0 { visits.len() } else { visits.len().min(RECENT) };
             visits.get(visits.len() - 1 - self.random.usize(..among))
         };
-        for _ in 0..if self.requests < FIRST_REQUESTS { FIRST_LESSONS } else { LESSONS } {
+        for _ in
+            0..if self.requests < FIRST_REQUESTS { FIRST_TRAINING_STEPS } else { TRAINING_STEPS }
+        {
             // Long runs matter more.
             let Some((one, other)) = sample().zip(sample()) else { break };
             let visit = std::cmp::max_by_key(one, other, |visit| visit.len);
@@ -129,12 +131,12 @@ impl Learned {
             let ended = span_of(self.now - visit.at);
             let reused = visit.reused.map(usize::from).filter(|span| *span < ended);
             self.model
-                .learn(visit, Fate { spans: reused.unwrap_or(ended), reused: reused.is_some() });
+                .learn(visit, Outcome { spans: reused.unwrap_or(ended), reused: reused.is_some() });
         }
         self.model.end_request(self.requests);
     }
 
-    fn rank(&mut self, id: ChunkId) -> Option<Rank> {
+    fn score(&mut self, id: ChunkId) -> Option<Score> {
         let (node, history) = (self.forest.node(id)?, &self.history);
         if node.fresh_until <= self.now && history.reuses >= FEWEST_REUSES {
             (node.worth, node.fresh_until) =
@@ -156,7 +158,7 @@ impl Learned {
     }
 
     /// The worst of those that were bad before and of some more, or else of all that can go.
-    fn choose(&mut self, evictable: &dyn Fn(ChunkId) -> bool) -> Option<(Rank, ChunkId)> {
+    fn choose(&mut self, evictable: &dyn Fn(ChunkId) -> bool) -> Option<(Score, ChunkId)> {
         let (mut ids, leaves) = (mem::take(&mut self.worst), &self.forest.leaves);
         let all = || leaves.iter().copied().map(ChunkId);
         let sample = |_| leaves.get(self.random.u32(..leaves.len())).copied().map(ChunkId);
@@ -173,26 +175,26 @@ impl Learned {
             ids.extend(self.forest.ids().filter(|id| evictable(*id)).take(SAMPLED));
         }
         // A window's chunks are all leaves, and the last of them are those that a hit needs.
-        let mut ranked: Vec<_> = (ids.into_iter())
-            .filter_map(|id| Some((self.rank(id)?, self.forest.node(id)?.serial, id)))
+        let mut scored: Vec<_> = (ids.into_iter())
+            .filter_map(|id| Some((self.score(id)?, self.forest.node(id)?.serial, id)))
             .collect();
-        ranked.sort_unstable();
-        ranked.dedup();
-        self.worst = ranked.iter().take(KEPT).map(|(.., id)| *id).collect();
-        ranked.first().map(|(rank, _, id)| (*rank, *id))
+        scored.sort_unstable();
+        scored.dedup();
+        self.worst = scored.iter().take(KEPT).map(|(.., id)| *id).collect();
+        scored.first().map(|(score, _, id)| (*score, *id))
     }
 
-    fn ranked_leaf(
+    fn scored_leaf(
         &mut self,
         id: Option<ChunkId>,
         evictable: &dyn Fn(ChunkId) -> bool,
-    ) -> Option<(Rank, ChunkId)> {
+    ) -> Option<(Score, ChunkId)> {
         let id = id.filter(|id| self.forest.is_leaf(*id) && evictable(*id))?;
-        Some((self.rank(id)?, id))
+        Some((self.score(id)?, id))
     }
 
-    fn plant(&mut self, chunk: &Candidate, visit: u32) {
-        self.forest.insert(chunk.id, chunk.parent, print_of(&chunk.key), visit);
+    fn add(&mut self, chunk: &Candidate, visit: u32) {
+        self.forest.insert(chunk.id, chunk.parent, fingerprint_of(&chunk.key), visit);
         self.history.fit(self.forest.len());
     }
 }
@@ -206,7 +208,7 @@ impl EvictionPolicy for Learned {
         if self.history.continue_request(keys) {
             return;
         }
-        let last = keys.last().and_then(|key| self.history.number_of(print_of(key)));
+        let last = keys.last().and_then(|key| self.history.number_of(fingerprint_of(key)));
         let seen = last
             .and_then(|number| self.history.visit(number))
             .filter(|visit| visit.is_lookup)
@@ -220,22 +222,27 @@ impl EvictionPolicy for Learned {
     fn insert(&mut self, chunk: &Candidate, _: Duration) {
         (self.newest, self.is_orphan) = (Some(chunk.id), chunk.parent == Parent::Absent);
         let visit =
-            (!self.is_orphan).then(|| self.history.number_of(print_of(&chunk.key))).flatten();
-        self.plant(chunk, visit.unwrap_or(self.history.before_all(self.restored + 1)));
+            (!self.is_orphan).then(|| self.history.number_of(fingerprint_of(&chunk.key))).flatten();
+        self.add(chunk, visit.unwrap_or(self.history.before_all(self.restored + 1)));
     }
 
     fn restore(&mut self, chunk: &Candidate, _: Duration) {
         self.restored += 1;
-        self.plant(chunk, self.history.before_all(self.restored));
+        self.add(chunk, self.history.before_all(self.restored));
     }
 
     fn touch(&mut self, chain: &[ChunkId], _: Duration) {
         self.is_orphan = false;
         for (at, id) in chain.iter().enumerate() {
             let Some(node) = self.forest.node(*id) else { continue };
-            let latest = self.history.request.get(at).filter(|(print, _)| *print == node.print);
-            let visit =
-                latest.map(|(_, visit)| *visit).or_else(|| self.history.number_of(node.print));
+            let latest = self
+                .history
+                .request
+                .get(at)
+                .filter(|(fingerprint, _)| *fingerprint == node.fingerprint);
+            let visit = latest
+                .map(|(_, visit)| *visit)
+                .or_else(|| self.history.number_of(node.fingerprint));
             if let Some(visit) = visit.filter(|visit| *visit != node.visit) {
                 (node.visit, node.fresh_until) = (visit, 0);
             }
@@ -247,27 +254,27 @@ impl EvictionPolicy for Learned {
         if let Some(orphan) = self.newest.filter(|id| self.is_orphan && evictable(*id)) {
             return Some(orphan);
         }
-        let next = self.ranked_leaf(self.next, evictable);
-        let next = next.filter(|(rank, _)| Some(*rank) <= self.chosen);
-        let (rank, id) = next.or_else(|| self.choose(evictable))?;
-        (self.chosen, self.next) = (Some(rank), Some(id));
+        let next = self.scored_leaf(self.next, evictable);
+        let next = next.filter(|(score, _)| Some(*score) <= self.chosen);
+        let (score, id) = next.or_else(|| self.choose(evictable))?;
+        (self.chosen, self.next) = (Some(score), Some(id));
         // Only once, since a large chunk that was turned away later would have evicted for nothing.
         let newest = self.newest.take();
-        let newest = self.ranked_leaf(newest, evictable).filter(|(its, _)| *its < rank);
+        let newest = self.scored_leaf(newest, evictable).filter(|(its, _)| *its < score);
         Some(newest.map_or(id, |(_, newest)| newest))
     }
 
     fn remove(&mut self, id: ChunkId, reason: Reason, _: Duration) {
         self.evicted += usize::from(reason == Reason::Evicted);
-        let bared = self.forest.remove(id);
+        let new_leaf = self.forest.remove(id);
         self.newest.take_if(|newest| *newest == id);
         if self.next == Some(id) {
-            self.next = bared;
+            self.next = new_leaf;
         }
-        if let Some(bared) = bared {
+        if let Some(new_leaf) = new_leaf {
             self.worst.retain(|worst| *worst != id);
             self.worst.truncate(KEPT);
-            self.worst.push(bared);
+            self.worst.push(new_leaf);
         }
     }
 }

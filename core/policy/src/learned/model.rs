@@ -5,7 +5,7 @@
 
 use super::{
     network::{Energy, Network},
-    odds::{Fate, KNOTS, Odds, PRIOR},
+    odds::{KNOTS, Odds, Outcome, PRIOR},
     visit::{Inputs, Part, Visit},
 };
 
@@ -24,7 +24,7 @@ pub(super) struct Model {
     energies: [Energy; KNOTS + 1],
     /// How far from the plain odds to the witness's the truth lies.
     merit: (f32, Energy),
-    lessons: u64,
+    steps: u64,
 }
 
 impl Model {
@@ -37,26 +37,26 @@ impl Model {
             plain: Odds([PRIOR; KNOTS]),
             energies: Default::default(),
             merit: (0.5, Energy::default()),
-            lessons: 0,
+            steps: 0,
         }
     }
 
     pub(super) fn predict(&self, visit: &Visit) -> Odds {
         let odds = self.average.predict(&visit.inputs());
         let trust = ((self.merit.0 - 0.1) * 4.0).clamp(0.0, MOST_TRUST);
-        // A trunk is unlike all else, and takes no part in the trial.
-        if visit.part == Part::Trunk { odds } else { self.plain.towards(&odds, trust) }
+        // A shared prefix is unlike all else, and takes no part in the trial.
+        if visit.part == Part::Shared { odds } else { self.plain.towards(&odds, trust) }
     }
 
-    pub(super) fn learn(&mut self, visit: &Visit, fate: Fate) {
+    pub(super) fn learn(&mut self, visit: &Visit, outcome: Outcome) {
         let inputs = visit.inputs();
-        self.learner.learn(&inputs, fate);
-        self.lessons += 1;
-        if self.lessons.is_multiple_of(2) && visit.part != Part::Trunk {
+        self.learner.learn(&inputs, outcome);
+        self.steps += 1;
+        if self.steps.is_multiple_of(2) && visit.part != Part::Shared {
             // The visits of one request have one time, and so fall on one side.
             match visit.at.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 63 {
-                0 => self.judge(&inputs, fate),
-                _ => self.witness.learn(&inputs, fate),
+                0 => self.judge(&inputs, outcome),
+                _ => self.witness.learn(&inputs, outcome),
             }
         }
     }
@@ -66,13 +66,13 @@ impl Model {
         self.average.follow(&self.learner, (8.0 / requests as f32).clamp(FOLLOWING, 1.0));
     }
 
-    fn judge(&mut self, inputs: &Inputs, fate: Fate) {
+    fn judge(&mut self, inputs: &Inputs, outcome: Outcome) {
         let (told, (merit, energy)) = (self.witness.predict(inputs), &mut self.merit);
-        let errors = self.plain.towards(&told, *merit).errors(fate);
+        let errors = self.plain.towards(&told, *merit).errors(outcome);
         let slope: f32 = (0..KNOTS).map(|at| errors[at] * (told.0[at] - self.plain.0[at])).sum();
         *merit = (*merit + slope * energy.step(slope * slope, 0.1)).clamp(0.0, 1.2);
 
-        let errors = self.plain.errors(fate);
+        let errors = self.plain.errors(outcome);
         let total: f32 = errors.iter().sum();
         let common = total * self.energies[KNOTS].step(total * total, 0.1);
         for ((log, energy), error) in self.plain.0.iter_mut().zip(&mut self.energies).zip(errors) {

@@ -3,7 +3,7 @@
 use std::array;
 
 use super::{
-    odds::{Fate, KNOTS, Odds, PRIOR},
+    odds::{KNOTS, Odds, Outcome, PRIOR},
     visit::{INPUTS, Inputs},
 };
 
@@ -71,9 +71,9 @@ impl Network {
         self.odds(&self.hidden(inputs))
     }
 
-    pub(super) fn learn(&mut self, inputs: &Inputs, fate: Fate) {
+    pub(super) fn learn(&mut self, inputs: &Inputs, outcome: Outcome) {
         let hidden = self.hidden(inputs);
-        let errors = self.odds(&hidden).errors(fate);
+        let errors = self.odds(&hidden).errors(outcome);
         let (mut back, norm, total) = ([0.0; WIDTH], dot(&hidden, &hidden), errors.iter().sum());
         let knots = self.knots.iter_mut().zip(errors).filter(|(_, error)| *error != 0.0);
         for (row, error) in knots.chain([(&mut self.common, total)]) {

@@ -12,7 +12,7 @@ pub(super) const PRIOR: f32 = -4.0;
 
 /// What became of a visit: it passed some spans unused, and was reused in the next or not yet.
 #[derive(Clone, Copy)]
-pub(super) struct Fate {
+pub(super) struct Outcome {
     pub(super) spans: usize,
     pub(super) reused: bool,
 }
@@ -21,8 +21,8 @@ pub(super) struct Fate {
 pub(super) struct Odds(pub(super) [f32; KNOTS]);
 
 impl Odds {
-    /// The gradient of the surprise at `fate`, for each knot.
-    pub(super) fn errors(&self, Fate { spans, reused }: Fate) -> [f32; KNOTS] {
+    /// The gradient of the surprise at `outcome`, for each knot.
+    pub(super) fn errors(&self, Outcome { spans, reused }: Outcome) -> [f32; KNOTS] {
         let mut errors = [0.0; KNOTS];
         for span in 0..(spans + usize::from(reused)).min(SPANS) {
             let (error, (knot, share)) =

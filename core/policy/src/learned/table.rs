@@ -15,7 +15,7 @@ const MOST_FORKS: u8 = 3;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Entry {
     /// The start of its key, which all ranks and groups of a chunk share.
-    pub(super) print: u32,
+    pub(super) fingerprint: u32,
     /// The number of its last visit.
     pub(super) visit: u32,
     /// Zero for a chunk that is unknown.
@@ -24,19 +24,19 @@ pub(super) struct Entry {
     pub(super) forks: u8,
 }
 
-/// One line of the CPU's cache: prints, and the rest of their entries. A free way has zeros.
+/// One line of the CPU's cache: fingerprints, and the rest of their entries. A free way has zeros.
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
 struct Bucket {
-    prints: [u32; WAYS],
+    fingerprints: [u32; WAYS],
     bits: [u32; WAYS],
 }
 
 impl Bucket {
     /// Looks at all ways, since a branch for each would be guessed wrong.
-    fn way_of(&self, print: u32) -> Option<usize> {
-        let matches =
-            (0..WAYS).fold(0_u32, |all, way| all | u32::from(self.prints[way] == print) << way);
+    fn way_of(&self, fingerprint: u32) -> Option<usize> {
+        let matches = (0..WAYS)
+            .fold(0_u32, |all, way| all | u32::from(self.fingerprints[way] == fingerprint) << way);
         (matches != 0).then(|| matches.trailing_zeros() as usize)
     }
 }
@@ -48,8 +48,8 @@ struct Buckets {
 }
 
 impl Buckets {
-    fn position_of(&self, print: u32) -> u32 {
-        ((u64::from(print) * u64::from(self.len)) >> u32::BITS) as u32
+    fn position_of(&self, fingerprint: u32) -> u32 {
+        ((u64::from(fingerprint) * u64::from(self.len)) >> u32::BITS) as u32
     }
 }
 
@@ -64,13 +64,13 @@ pub(super) struct Table {
 
 impl Table {
     /// `latest` is the number of the latest visit, here and below.
-    pub(super) fn get(&self, print: u32, latest: u32) -> Entry {
-        let buckets = if self.is_in_old(print) { &self.old } else { &self.new };
-        let bucket = &buckets.all[buckets.position_of(print)];
-        let bits = bucket.way_of(print).map_or(0, |way| bucket.bits[way]);
+    pub(super) fn get(&self, fingerprint: u32, latest: u32) -> Entry {
+        let buckets = if self.is_in_old(fingerprint) { &self.old } else { &self.new };
+        let bucket = &buckets.all[buckets.position_of(fingerprint)];
+        let bits = bucket.way_of(fingerprint).map_or(0, |way| bucket.bits[way]);
         let (visit, counts) =
             (latest.wrapping_sub(behind(bits, latest)), (bits >> VISIT_BITS) as u8);
-        Entry { print, visit, uses: counts >> 2, forks: counts & MOST_FORKS }
+        Entry { fingerprint, visit, uses: counts >> 2, forks: counts & MOST_FORKS }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -79,7 +79,11 @@ impl Table {
 
     pub(super) fn set(&mut self, entry: Entry, latest: u32) {
         let counts = entry.uses.min(MOST_USES) << 2 | entry.forks.min(MOST_FORKS);
-        self.place(entry.print, u32::from(counts) << VISIT_BITS | entry.visit & VISIT_MASK, latest);
+        self.place(
+            entry.fingerprint,
+            u32::from(counts) << VISIT_BITS | entry.visit & VISIT_MASK,
+            latest,
+        );
     }
 
     /// Starts to grow, unless it is still doing so.
@@ -93,29 +97,29 @@ impl Table {
 
     pub(super) fn grow_a_step(&mut self, latest: u32) {
         for at in self.moved..self.old.len.min(self.moved + BUCKETS_A_STEP) {
-            let Bucket { prints, bits } = self.old.all[at];
+            let Bucket { fingerprints, bits } = self.old.all[at];
             self.moved += 1;
             self.old.all.free_page_before(self.moved);
-            let ways = prints.into_iter().zip(bits).filter(|(_, bits)| *bits != 0);
-            ways.for_each(|(print, bits)| self.place(print, bits, latest));
+            let ways = fingerprints.into_iter().zip(bits).filter(|(_, bits)| *bits != 0);
+            ways.for_each(|(fingerprint, bits)| self.place(fingerprint, bits, latest));
         }
     }
 
-    fn place(&mut self, print: u32, bits: u32, latest: u32) {
-        let buckets = if self.is_in_old(print) { &mut self.old } else { &mut self.new };
-        let at = buckets.position_of(print);
+    fn place(&mut self, fingerprint: u32, bits: u32, latest: u32) {
+        let buckets = if self.is_in_old(fingerprint) { &mut self.old } else { &mut self.new };
+        let at = buckets.position_of(fingerprint);
         let bucket = &mut buckets.all[at];
         let age = |way: &usize| match bucket.bits[*way] {
             0 => u32::MAX,
             bits => behind(bits, latest),
         };
-        if let Some(way) = bucket.way_of(print).or_else(|| (0..WAYS).max_by_key(age)) {
-            (bucket.prints[way], bucket.bits[way]) = (print, bits);
+        if let Some(way) = bucket.way_of(fingerprint).or_else(|| (0..WAYS).max_by_key(age)) {
+            (bucket.fingerprints[way], bucket.bits[way]) = (fingerprint, bits);
         }
     }
 
-    fn is_in_old(&self, print: u32) -> bool {
-        self.moved < self.old.len && self.old.position_of(print) >= self.moved
+    fn is_in_old(&self, fingerprint: u32) -> bool {
+        self.moved < self.old.len && self.old.position_of(fingerprint) >= self.moved
     }
 }
 
@@ -131,16 +135,16 @@ mod tests {
     fn it_forgets_nothing_while_it_grows() {
         let mut table = Table::default();
         table.grow_to(40_000);
-        let prints: Vec<_> = (1..=6000_u32).map(|it| it.wrapping_mul(0x9e37_79b9)).collect();
-        for (at, &print) in prints.iter().enumerate() {
-            table.set(Entry { print, visit: 7, uses: 1, forks: 0 }, 7);
+        let fingerprints: Vec<_> = (1..=6000_u32).map(|it| it.wrapping_mul(0x9e37_79b9)).collect();
+        for (at, &fingerprint) in fingerprints.iter().enumerate() {
+            table.set(Entry { fingerprint, visit: 7, uses: 1, forks: 0 }, 7);
             match at {
                 1000 => table.grow_to(180_000),
                 _ if at % 100 == 0 => table.grow_a_step(7),
-                _ => assert_eq!(table.get(prints[at / 2], 7).uses, 1),
+                _ => assert_eq!(table.get(fingerprints[at / 2], 7).uses, 1),
             }
         }
         assert_eq!((table.moved, table.len()), (table.old.len, 180_000));
-        assert!(prints.iter().all(|print| table.get(*print, 7).uses == 1));
+        assert!(fingerprints.iter().all(|fingerprint| table.get(*fingerprint, 7).uses == 1));
     }
 }

@@ -151,8 +151,8 @@ fn the_chunks_that_a_request_generates_are_no_reuse_and_its_next_turn_is_one() {
     }
     assert_eq!((policy.requests, policy.history.reuses), (1, 0));
     policy.look_up(&keys, Duration::from_secs(1100));
-    let latest = policy.history.number_of(print_of(&keys[7])).unwrap();
-    assert_eq!((policy.history.reuses, policy.history.visit(latest).unwrap().talk.turn), (2, 1));
+    let latest = policy.history.number_of(fingerprint_of(&keys[7])).unwrap();
+    assert_eq!((policy.history.reuses, policy.history.visit(latest).unwrap().turn.number), (2, 1));
 }
 
 #[test]

@@ -12,7 +12,7 @@ pub(super) type Inputs = [f32; INPUTS];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Part {
     /// Several prompts have gone their own ways after it.
-    Trunk,
+    Shared,
     Old,
     New,
     /// The last chunk, which the next turn often rewrites.
@@ -27,29 +27,29 @@ pub(super) fn level(count: usize) -> Level {
     (count as u128 + 1).pow(2).ilog2() as Level + 1
 }
 
-/// What a request says of its conversation. A trunk belongs to none, and has only zeros.
+/// What a request says of its conversation. A shared prefix belongs to none, and has only zeros.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Talk {
+pub(super) struct Turn {
     /// How many requests came before it.
-    pub(super) turn: u8,
+    pub(super) number: u8,
     /// The running mean of the spans between them, in quarters.
     pub(super) pace: u8,
     /// How many chunks it adds to the one before, and how many of that it leaves out.
     pub(super) added: Level,
     pub(super) dropped: Level,
-    pub(super) trunk: Level,
+    pub(super) shared: Level,
     /// Its chunks, up to what fits.
     pub(super) len: u16,
 }
 
-impl Talk {
+impl Turn {
     /// The turn that comes `gap` after this one, and shares its first `known` chunks.
     pub(super) fn next(&self, gap: u64, known: usize, len: usize) -> Self {
         let gap = span_of(gap) * 4 + 1;
         let pace = if self.pace == 0 { gap } else { (usize::from(self.pace) * 3 + gap + 2) / 4 };
         let dropped = level(usize::from(self.len).saturating_sub(known));
-        let (turn, added) = (self.turn.saturating_add(1), level(len - known));
-        Self { turn, pace: pace as u8, added, dropped, ..*self }
+        let (number, added) = (self.number.saturating_add(1), level(len - known));
+        Self { number, pace: pace as u8, added, dropped, ..*self }
     }
 }
 
@@ -58,7 +58,7 @@ pub(super) struct Visit {
     pub(super) at: u64,
     /// Otherwise it is a store that no lookup came before.
     pub(super) is_lookup: bool,
-    /// The print of one of its chunks, drawn by lot. The visit is reused when that chunk is.
+    /// The fingerprint of one of its chunks, picked at random. The visit is reused when that chunk is.
     pub(super) probe: u32,
     /// The span of age in which it was.
     pub(super) reused: Option<u8>,
@@ -67,24 +67,24 @@ pub(super) struct Visit {
     /// How long its chunks had been unused, and how often they had been used.
     pub(super) gap: Level,
     pub(super) uses: Level,
-    pub(super) talk: Talk,
+    pub(super) turn: Turn,
 }
 
 impl Visit {
     /// Its part, and for each measure whether it applies and how far it is from the usual.
     pub(super) fn inputs(&self) -> Inputs {
-        let Talk { turn, pace, added, dropped, trunk, len } = self.talk;
+        let Turn { number, pace, added, dropped, shared, len } = self.turn;
         let of = |count: usize| if count == 0 { 0.0 } else { f32::from(level(count)) };
-        let uses = if self.part == Part::Trunk { self.uses } else { 0 };
+        let uses = if self.part == Part::Shared { self.uses } else { 0 };
         let measures: [(f32, f32, f32); MEASURES] = [
-            (of(turn.into()), 4.0, 0.4),
+            (of(number.into()), 4.0, 0.4),
             (added.into(), 4.0, 0.25),
             (dropped.into(), 1.0, 0.2),
             (f32::from(pace) / 4.0, 21.0, 0.3),
             (self.gap.into(), 21.0, 0.25),
             (of(len.into()), 9.0, 0.3),
             (self.len.into(), 7.0, 0.15),
-            (trunk.into(), 3.0, 0.15),
+            (shared.into(), 3.0, 0.15),
             (uses.into(), 6.0, 0.3),
         ];
         let mut inputs = [0.0; INPUTS];

@@ -142,10 +142,10 @@ impl Service for Client {
         self.order(Request::Clear { scope, shared }, LONG).await
     }
 
-    async fn resize(&self, tier: &str, capacity: u64, patience: Duration) -> Result<Resized> {
+    async fn resize(&self, tier: &str, capacity: u64, max_wait: Duration) -> Result<Resized> {
         let request =
-            Request::Resize { tier: tier.into(), capacity, patience_ms: millis(patience) };
-        match self.open(&request).await?.answer(patience.saturating_add(LONG)).await? {
+            Request::Resize { tier: tier.into(), capacity, patience_ms: millis(max_wait) };
+        match self.open(&request).await?.answer(max_wait.saturating_add(LONG)).await? {
             Answer::Reply(Reply::Resized(resized)) => Ok(resized),
             _ => Err(unexpected()),
         }

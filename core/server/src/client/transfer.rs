@@ -54,7 +54,7 @@ impl Batches {
 
     async fn fetch(&mut self, next: Request) {
         self.ask(next);
-        let answer = self.exchange.answer(self.patience()).await;
+        let answer = self.exchange.answer(self.max_wait()).await;
         self.is_asking = false;
         match answer {
             Ok(Answer::Granted { grants, last }) => {
@@ -79,7 +79,7 @@ impl Batches {
         }
     }
 
-    fn patience(&self) -> Duration {
+    fn max_wait(&self) -> Duration {
         Duration::from_millis(self.exchange.connection.welcome.patience_ms) + PROMPT
     }
 
@@ -88,7 +88,7 @@ impl Batches {
         self.exchange.send(&Request::Finish {});
         loop {
             if let Answer::Reply(Reply::Accepted { chunks }) =
-                self.exchange.answer(self.patience()).await?
+                self.exchange.answer(self.max_wait()).await?
             {
                 return Ok(chunks);
             }

@@ -66,7 +66,7 @@ impl Exchanges {
 
     fn try_handle(&mut self, id: u64, request: Request, tail: &[u8]) -> Result<()> {
         let client = self.client.clone();
-        let (manager, patience) = (client.host.manager.clone(), client.host.patience);
+        let (manager, max_wait) = (client.host.manager.clone(), client.host.max_wait);
         let done = |()| Reply::Done {};
         match request {
             Request::Ping {} => client.outbox.send(id, &Reply::Done {}),
@@ -90,7 +90,7 @@ impl Exchanges {
                 let store = decode(tail).and_then(begin);
                 self.open(
                     id,
-                    store.map(|it| Transfer::store(it, chunks, chunk_bytes, wait, patience)),
+                    store.map(|it| Transfer::store(it, chunks, chunk_bytes, wait, max_wait)),
                 );
             }
             Request::Next { ahead, in_flight } => {
@@ -188,7 +188,7 @@ impl Exchanges {
     fn load(&self, lease: u64, chunks: Range<usize>) -> Result<Transfer> {
         let held = self.leases.get(&lease).and_then(|place| place.get());
         let lease = held.ok_or_else(|| Error::input(format!("there is no lease {lease}")))?;
-        Ok(Transfer::load(lease.clone(), chunks, self.client.host.patience))
+        Ok(Transfer::load(lease.clone(), chunks, self.client.host.max_wait))
     }
 
     fn open(&mut self, id: u64, transfer: Result<Transfer>) {

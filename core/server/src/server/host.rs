@@ -34,7 +34,7 @@ pub(crate) struct Host {
     pub(super) limits: Limits,
     pub(super) recorder: Option<Recorder>,
     /// The longest timeout of a tier.
-    pub(super) patience: Duration,
+    pub(super) max_wait: Duration,
     pub(super) accounts: Mutex<BTreeMap<u64, Arc<Account>>>,
     pub(super) connected: watch::Sender<usize>,
     /// Another server wants the socket.
@@ -65,7 +65,7 @@ impl Host {
             about,
             limits,
             recorder: config.server.record.as_deref().map(Recorder::open).transpose()?,
-            patience: config.tiers.iter().map(|tier| tier.timeout).max().unwrap_or_default(),
+            max_wait: config.tiers.iter().map(|tier| tier.timeout).max().unwrap_or_default(),
             accounts: Mutex::default(),
             connected: watch::Sender::new(0),
             displaced: Notify::new(),
@@ -78,12 +78,12 @@ impl Host {
     /// For a client that speaks this `version` of the protocol.
     pub(super) fn welcome(&self, version: u32) -> Welcome {
         // A chunk may wait at the cap, and before and after that for memory and a read in each tier.
-        let patience = self.patience.saturating_mul(1 + 4 * self.tiers);
+        let max_wait = self.max_wait.saturating_mul(1 + 4 * self.tiers);
         Welcome {
             version,
             epoch: self.pool.epoch(),
             pool_bytes: self.pool.capacity(),
-            patience_ms: millis(patience),
+            patience_ms: millis(max_wait),
             server: self.about(),
             config_digest: self.config_digest.clone(),
         }

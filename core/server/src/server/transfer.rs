@@ -26,7 +26,7 @@ pub(super) struct Transfer {
     /// A load learns this from its first chunk.
     chunk_bytes: usize,
     /// How long it waits at the client's cap.
-    patience: Duration,
+    max_wait: Duration,
 }
 
 enum Way {
@@ -36,10 +36,10 @@ enum Way {
 }
 
 impl Transfer {
-    pub(super) fn load(lease: Arc<Lease>, chunks: Range<usize>, patience: Duration) -> Self {
+    pub(super) fn load(lease: Arc<Lease>, chunks: Range<usize>, max_wait: Duration) -> Self {
         let rest = chunks.start..chunks.end.min(lease.chunks());
         let way = Way::Load { lease, loading: None, was_used: true };
-        Self { way, rest, chunk_bytes: 0, patience }
+        Self { way, rest, chunk_bytes: 0, max_wait }
     }
 
     pub(super) fn store(
@@ -47,14 +47,14 @@ impl Transfer {
         rest: Range<usize>,
         chunk_bytes: usize,
         wait: Wait,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Self {
-        let patience = if wait == Wait::Never { COPY_TIME } else { patience };
-        Self { way: Way::Store(service::storing(store)), rest, chunk_bytes, patience }
+        let max_wait = if wait == Wait::Never { COPY_TIME } else { max_wait };
+        Self { way: Way::Store(service::storing(store)), rest, chunk_bytes, max_wait }
     }
 
     pub(super) fn refused(error: Error) -> Self {
-        Self { way: Way::Refused(error), rest: 0..0, chunk_bytes: 0, patience: Duration::ZERO }
+        Self { way: Way::Refused(error), rest: 0..0, chunk_bytes: 0, max_wait: Duration::ZERO }
     }
 
     pub(super) fn is_over(&self) -> bool {
@@ -119,7 +119,7 @@ impl Transfer {
 
     async fn next(&mut self, budget: &Arc<Budget>) -> Option<(Memory, Charge)> {
         if let Way::Store(storing) = &mut self.way {
-            let charge = budget.charge_or_refuse(self.chunk_bytes, self.patience).await?;
+            let charge = budget.charge_or_refuse(self.chunk_bytes, self.max_wait).await?;
             let slot = storing.next().await?;
             return Some((self.give_slot(slot), charge));
         }
@@ -132,7 +132,7 @@ impl Transfer {
         // Other clients need the pool while this one waits.
         drop(buffer);
         self.pause();
-        let charge = budget.charge_or_refuse(len, self.patience).await?;
+        let charge = budget.charge_or_refuse(len, self.max_wait).await?;
         let buffer = self.loading()?.next().await?;
         Some((self.give_chunk(buffer), charge))
     }
