@@ -74,8 +74,8 @@ impl Space {
         }
     }
 
-    /// What the policy takes a chunk to need: as much for each rank as for this one.
-    pub(crate) fn bytes_of_chunk(&self, meta: &Meta) -> u64 {
+    /// What a chunk needs, if each rank is as long as this one.
+    pub fn bytes_of_chunk(&self, meta: &Meta) -> u64 {
         self.footprint.of(meta.len) * u64::from(meta.shard.ranks)
     }
 

@@ -220,7 +220,11 @@ impl State {
             (!is_demoted_later && !(parent.holders() | parent.owed).contains(tier)).then_some(why)
         };
         let why = refusals.awaiting(&meta.key).or_else(|| meta.parent.as_ref().and_then(of_parent));
-        why.filter(|_| !self.begun(&meta.key).contains(tier))
+        // What a policy has turned away is welcome again once the tier has room for it.
+        let space = self.index.space(tier);
+        let is_full = || space.used() + space.bytes_of_chunk(meta) > space.limit();
+        why.filter(|why| *why == Refusal::Dropped || is_full())
+            .filter(|_| !self.begun(&meta.key).contains(tier))
     }
 
     // ---- Admission ----
