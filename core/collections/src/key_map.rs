@@ -45,6 +45,7 @@ impl<V> KeyMap<V> {
     }
 
     /// The id of `key`'s entry.
+    #[inline]
     pub fn id(&self, key: &Key) -> Option<u32> {
         let (hash, is_it) = (hash(key), |id: &u32| has_key(&self.entries, *id, key));
         self.tables[table_of(hash, self.tables.len())].find(hash, is_it).copied()
@@ -56,12 +57,14 @@ impl<V> KeyMap<V> {
     }
 
     /// The entry with this id.
+    #[inline]
     pub fn at(&self, id: u32) -> Option<(&Key, &V)> {
         let (key, value) = self.entries.get(id)?;
         Some((key, value.as_ref()?))
     }
 
     /// The value with this id.
+    #[inline]
     pub fn at_mut(&mut self, id: u32) -> Option<&mut V> {
         self.entries.get_mut(id)?.1.as_mut()
     }
@@ -122,6 +125,7 @@ fn table_of(hash: u64, tables: usize) -> usize {
     if table < tables { table } else { table - slots / 2 }
 }
 
+#[inline]
 fn has_key<V>(entries: &PagedVec<(Key, Option<V>)>, id: u32, key: &Key) -> bool {
     entries.get(id).is_some_and(|(own, _)| own == key)
 }

@@ -1,17 +1,21 @@
 //! Arrays that grow a page at a time, so that no step copies or clears more than one page.
 
 use std::{
-    iter, mem,
+    array, mem,
     ops::{Index, IndexMut},
 };
 
 const PAGE: usize = 256;
 
+/// Aligned, so that an item of 64 bytes lies in one line of the CPU's cache.
+#[repr(align(64))]
+struct Page<T>([T; PAGE]);
+
 /// An array without an end, in which every item starts as the default.
 #[derive(Default)]
 pub struct SparseArray<T> {
-    /// A page is empty until one of its items is written.
-    pages: Vec<Box<[T]>>,
+    /// A page is made when one of its items is first written.
+    pages: Vec<Option<Box<Page<T>>>>,
     default: T,
 }
 
@@ -19,7 +23,17 @@ impl<T> SparseArray<T> {
     /// Gives back the last whole page before `end`, whose items become the default again.
     pub fn free_page_before(&mut self, end: u32) {
         let page = (end as usize / PAGE).checked_sub(1).and_then(|page| self.pages.get_mut(page));
-        page.map(mem::take);
+        page.map(Option::take);
+    }
+
+    #[inline]
+    fn get(&self, at: u32) -> Option<&T> {
+        Some(&self.pages.get(at as usize / PAGE)?.as_ref()?.0[at as usize % PAGE])
+    }
+
+    #[inline]
+    fn get_mut(&mut self, at: u32) -> Option<&mut T> {
+        Some(&mut self.pages.get_mut(at as usize / PAGE)?.as_mut()?.0[at as usize % PAGE])
     }
 }
 
@@ -28,21 +42,30 @@ impl<T> Index<u32> for SparseArray<T> {
 
     #[inline]
     fn index(&self, at: u32) -> &T {
-        let page = self.pages.get(at as usize / PAGE);
-        page.and_then(|page| page.get(at as usize % PAGE)).unwrap_or(&self.default)
+        self.get(at).unwrap_or(&self.default)
     }
 }
 
 impl<T: Default> IndexMut<u32> for SparseArray<T> {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, at: u32) -> &mut T {
         let number = at as usize / PAGE;
-        if self.pages.get(number).is_none_or(|page| page.is_empty()) {
-            self.pages.resize_with(self.pages.len().max(number + 1), Box::default);
-            self.pages[number] = iter::repeat_with(T::default).take(PAGE).collect();
+        if self.pages.len() <= number {
+            lengthen(&mut self.pages, number + 1);
         }
-        &mut self.pages[number][at as usize % PAGE]
+        &mut self.pages[number].get_or_insert_with(new_page).0[at as usize % PAGE]
     }
+}
+
+#[cold]
+fn lengthen<T>(pages: &mut Vec<Option<T>>, len: usize) {
+    pages.resize_with(len, || None);
+}
+
+#[cold]
+#[inline(never)]
+fn new_page<T: Default>() -> Box<Page<T>> {
+    Box::new(Page(array::from_fn(|_| T::default())))
 }
 
 /// A list like `Vec`, whose items never move when it grows.
@@ -79,13 +102,13 @@ impl<T: Default> PagedVec<T> {
     /// The item at a position, unless that is past the end.
     #[inline]
     pub fn get(&self, at: u32) -> Option<&T> {
-        (at < self.len).then(|| &self.items[at])
+        self.items.get(at).filter(|_| at < self.len)
     }
 
     /// As [`get`](Self::get), to change it.
     #[inline]
     pub fn get_mut(&mut self, at: u32) -> Option<&mut T> {
-        (at < self.len).then(|| &mut self.items[at])
+        self.items.get_mut(at).filter(|_| at < self.len)
     }
 
     /// The items in order.
@@ -103,7 +126,7 @@ mod tests {
         let mut array = SparseArray::default();
         array[5_000_000] = 7_u8;
         assert_eq!([0, 4_999_999, 5_000_000, u32::MAX].map(|at| array[at]), [0, 0, 7, 0]);
-        assert_eq!(array.pages.iter().map(|page| page.len()).sum::<usize>(), PAGE);
+        assert_eq!(array.pages.iter().flatten().count(), 1);
     }
 
     #[test]

@@ -58,6 +58,7 @@ struct Kind {
     ranks: u16,
 }
 
+/// With its key it takes 64 bytes.
 struct Entry {
     kind: Interned,
     /// One more than the parent's id, or 0.
@@ -86,15 +87,22 @@ impl Entries {
     /// The rank with this key, whether or not a tier holds it.
     #[inline]
     pub fn find(&self, key: &Key) -> Option<RankId> {
+        self.find_from(key).map(|(id, _)| id)
+    }
+
+    /// The same, with its state and those of the ranks after it.
+    #[inline(always)]
+    pub(crate) fn find_from(&self, key: &Key) -> Option<(RankId, &[RankState])> {
         let (stem, suffix) = split(key);
         let chunk = ChunkId(self.map.id(&stem)?);
-        let rank = suffix ^ self.entry(chunk)?.suffix;
-        (rank == 0 || usize::from(rank) < self.ranks(chunk).len()).then_some(RankId { chunk, rank })
+        let entry = self.entry(chunk)?;
+        let (rank, ranks) = (suffix ^ entry.suffix, self.ranks_of(chunk, entry));
+        Some((RankId { chunk, rank }, ranks.get(rank.into()..).filter(|it| !it.is_empty())?))
     }
 
     /// The state of the rank with this key.
     pub fn get(&self, key: &Key) -> RankState {
-        self.find(key).map(|id| self.rank(id)).unwrap_or_default()
+        self.find_from(key).map(|(_, ranks)| ranks[0]).unwrap_or_default()
     }
 
     /// The state of a rank.
@@ -105,10 +113,7 @@ impl Entries {
     /// The states of a chunk's ranks.
     #[inline]
     pub fn ranks(&self, id: ChunkId) -> &[RankState] {
-        match &*self.ranks[id.0] {
-            [] => self.entry(id).map_or(&[], |entry| slice::from_ref(&entry.only)),
-            several => several,
-        }
+        self.entry(id).map_or(&[], |entry| self.ranks_of(id, entry))
     }
 
     /// The ids of a chunk's ranks.
@@ -202,10 +207,12 @@ impl Entries {
         self.forget_if_unused(id.chunk)
     }
 
+    #[inline]
     pub(crate) fn add_lease(&mut self, id: ChunkId) {
         self.map.at_mut(id.0).into_iter().for_each(|entry| entry.leases += 1);
     }
 
+    #[inline]
     pub(crate) fn end_lease(&mut self, id: ChunkId) {
         let Some(entry) = self.map.at_mut(id.0) else { return };
         entry.leases -= 1;
@@ -217,6 +224,14 @@ impl Entries {
     #[inline]
     fn entry(&self, id: ChunkId) -> Option<&Entry> {
         self.map.at(id.0).map(|(_, entry)| entry)
+    }
+
+    #[inline]
+    fn ranks_of<'a>(&'a self, id: ChunkId, entry: &'a Entry) -> &'a [RankState] {
+        match &*self.ranks[id.0] {
+            [] => slice::from_ref(&entry.only),
+            several => several,
+        }
     }
 
     fn find_or_add(&mut self, key: &Key, rank: u16, kind: Kind) -> Option<ChunkId> {

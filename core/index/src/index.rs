@@ -149,10 +149,13 @@ impl Index {
     /// and the chunks that it needs.
     pub fn peek(&self, chain: &Chain, usable: TierSet) -> (usize, Vec<ChunkId>) {
         longest_prefix(chain, |key, count| {
-            let RankId { chunk, rank } = self.entries.find(key)?;
-            let ranks = self.entries.ranks(chunk).get(rank.into()..usize::from(rank + count))?;
+            let (RankId { chunk, .. }, ranks) = self.entries.find_from(key)?;
             let usable = usable - self.overdue_in(chunk);
-            ranks.iter().all(|rank| rank.confirmed().meets(usable)).then_some(chunk)
+            ranks
+                .get(..count.into())?
+                .iter()
+                .all(|it| it.confirmed().meets(usable))
+                .then_some(chunk)
         })
     }
 
@@ -192,7 +195,8 @@ impl Index {
 
     /// Ends a lease, unless it has ended already.
     pub fn release(&mut self, lease: LeaseId) {
-        self.leases.remove(&lease).into_iter().flatten().for_each(|id| self.entries.end_lease(id));
+        let ids = self.leases.remove(&lease).unwrap_or_default();
+        ids.into_iter().for_each(|id| self.entries.end_lease(id));
     }
 
     /// Counts the chunks of `range` as used, after a lookup has counted those before them.
@@ -243,6 +247,9 @@ impl Index {
     /// The tiers in which a chunk has outlived the time to live.
     #[inline]
     pub fn overdue_in(&self, id: ChunkId) -> TierSet {
+        if self.with_ttl.is_empty() {
+            return TierSet::NONE;
+        }
         self.with_ttl.filter(|tier| {
             let deadlines = self.spaces[tier].deadlines.as_ref();
             self.entries.holders(id).contains(tier)

@@ -28,6 +28,7 @@ impl List {
         self.link(other.0 + 1, id);
     }
 
+    #[inline]
     pub(super) fn remove(&mut self, id: ChunkId) {
         let Node { ahead, behind } = self.0[id.0 + 1];
         self.0[ahead].behind = behind;
@@ -54,6 +55,7 @@ impl List {
         })
     }
 
+    #[inline]
     fn link(&mut self, ahead: u32, id: ChunkId) {
         let (node, behind) = (id.0 + 1, self.0[ahead].behind);
         self.0[node] = Node { ahead, behind };

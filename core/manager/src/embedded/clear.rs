@@ -11,6 +11,9 @@ use crate::{
     tier::{self, blocking, within},
 };
 
+/// How far the index may run ahead of the backends, since each queued removal takes memory.
+const BATCHES_AHEAD: u32 = 256;
+
 pub(super) async fn clear(hub: &Arc<Hub>, scope: &Scope, shared: bool) -> Result<()> {
     let target = match scope {
         Scope::All => Target::All,
@@ -44,8 +47,11 @@ async fn clear_here(hub: &Arc<Hub>, target: Target) -> Result<()> {
         holders.iter().for_each(|tier| state.remove(tier, id, Reason::Cleared));
         Some(())
     });
-    for _ in removals {
+    for (number, _) in (1..).zip(removals) {
         tokio::task::yield_now().await;
+        if number % BATCHES_AHEAD == 0 {
+            hub.settle(hub.all_tiers()).await;
+        }
     }
     {
         let mut state = hub.state.lock();

@@ -205,10 +205,10 @@ impl EvictionPolicy for Learned {
     }
 
     fn store(&mut self, keys: &[Key], now: Duration) {
-        if self.history.continue_request(keys) {
+        let last = keys.last().and_then(|key| self.history.number_of(fingerprint_of(key)));
+        if last.is_none() && self.history.continue_request(keys) {
             return;
         }
-        let last = keys.last().and_then(|key| self.history.number_of(fingerprint_of(key)));
         let seen = last
             .and_then(|number| self.history.visit(number))
             .filter(|visit| visit.is_lookup)

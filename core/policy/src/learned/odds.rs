@@ -23,10 +23,9 @@ pub(super) struct Odds(pub(super) [f32; KNOTS]);
 impl Odds {
     /// The gradient of the surprise at `outcome`, for each knot.
     pub(super) fn errors(&self, Outcome { spans, reused }: Outcome) -> [f32; KNOTS] {
-        let mut errors = [0.0; KNOTS];
-        for span in 0..(spans + usize::from(reused)).min(SPANS) {
-            let (error, (knot, share)) =
-                (self.chance(span) - f32::from(span == spans), place(span));
+        let (mut errors, chances) = ([0.0; KNOTS], self.chances());
+        for (span, chance) in chances.into_iter().enumerate().take(spans + usize::from(reused)) {
+            let (error, (knot, share)) = (chance - f32::from(span == spans), place(span));
             errors[knot] += error * (1.0 - share);
             errors[knot + 1] += error * share;
         }
@@ -41,13 +40,13 @@ impl Odds {
     /// The most hits for each millisecond held that any horizon gives, at this `age`. Nothing has
     /// been seen of ages past the `oldest`.
     pub(super) fn worth(&self, age: u64, oldest: u64) -> f32 {
-        let (first, seen) = (span_of(age), span_of(oldest));
+        let (first, seen, chances) = (span_of(age), span_of(oldest), self.chances());
         let (mut unused, mut hits, mut held, mut best) = (1.0, 0.0, 0.0, 0.0_f32);
         for span in first..seen.max(first + 1) {
             let ages = ages_of(span);
             let left = (ages.end - age.clamp(ages.start, ages.end - 1)) as f32;
             let share = left / (ages.end - ages.start) as f32;
-            let chance = self.chance(span.min(seen.saturating_sub(1))) * share;
+            let chance = chances[span.min(seen.saturating_sub(1))] * share;
             held += unused * left * (1.0 - chance / 2.0);
             hits += unused * chance;
             unused *= 1.0 - chance;
@@ -56,10 +55,18 @@ impl Odds {
         best
     }
 
-    fn chance(&self, span: usize) -> f32 {
-        let (knot, share) = place(span);
-        let log = self.0[knot] * (1.0 - share) + self.0[knot + 1] * share;
-        1.0 / (1.0 + (-log.clamp(-20.0, 20.0)).exp())
+    /// The chance of a reuse in each span. Between two knots the odds are a product of their fourth
+    /// roots, which takes one exponential for each knot instead of one for each span.
+    fn chances(&self) -> [f32; SPANS] {
+        let roots = self.0.map(|log| (-log.clamp(-20.0, 20.0) / SPANS_A_KNOT as f32).exp());
+        let mut chances = [0.0; SPANS];
+        for (spans, pair) in chances.as_chunks_mut().0.iter_mut().zip(roots.windows(2)) {
+            let (a, b) = (pair[0], pair[1]);
+            let against: [f32; SPANS_A_KNOT] =
+                [a * a * a * a, a * a * a * b, a * a * b * b, a * b * b * b];
+            *spans = against.map(|against| 1.0 / (1.0 + against));
+        }
+        chances
     }
 }
 

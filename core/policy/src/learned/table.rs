@@ -64,6 +64,7 @@ pub(super) struct Table {
 
 impl Table {
     /// `latest` is the number of the latest visit, here and below.
+    #[inline]
     pub(super) fn get(&self, fingerprint: u32, latest: u32) -> Entry {
         let buckets = if self.is_in_old(fingerprint) { &self.old } else { &self.new };
         let bucket = &buckets.all[buckets.position_of(fingerprint)];
