@@ -51,6 +51,15 @@ impl<V> KeyMap<V> {
         self.tables[table_of(hash, self.tables.len())].find(hash, is_it).copied()
     }
 
+    /// The same, but it first tries the two ids beside `neighbour`. That spares reading the hash
+    /// tables for keys that came one after the other, or that took the ids of such keys.
+    #[inline]
+    pub fn id_near(&self, key: &Key, neighbour: u32) -> Option<u32> {
+        let beside = [neighbour.wrapping_add(1), neighbour.wrapping_sub(1)];
+        let is_it = |id: &u32| self.at(*id).is_some_and(|(own, _)| own == key);
+        beside.into_iter().find(is_it).or_else(|| self.id(key))
+    }
+
     /// The value for `key`.
     pub fn get(&self, key: &Key) -> Option<&V> {
         self.at(self.id(key)?).map(|(_, value)| value)
@@ -174,7 +183,10 @@ mod tests {
             } else {
                 assert_eq!(map.remove(&key), model.remove(&key).map(|(_, value)| value));
             }
-            assert_eq!(map.len(), model.len());
+            assert_eq!(
+                (map.len(), map.id_near(&key, random.u32(..9))),
+                (model.len(), map.id(&key))
+            );
         }
         let listed = map.iter_from(0).map(|(id, key, value)| (*key, (id, *value)));
         assert_eq!(listed.collect::<HashMap<_, _>>(), model);

@@ -87,14 +87,22 @@ impl Entries {
     /// The rank with this key, whether or not a tier holds it.
     #[inline]
     pub fn find(&self, key: &Key) -> Option<RankId> {
-        self.find_from(key).map(|(id, _)| id)
+        self.find_from(key, None).map(|(id, _)| id)
     }
 
-    /// The same, with its state and those of the ranks after it.
+    /// The same, with its state and those of the ranks after it. The chunk `before` it in its
+    /// chain helps to find it.
     #[inline(always)]
-    pub(crate) fn find_from(&self, key: &Key) -> Option<(RankId, &[RankState])> {
+    pub(crate) fn find_from(
+        &self,
+        key: &Key,
+        before: Option<ChunkId>,
+    ) -> Option<(RankId, &[RankState])> {
         let (stem, suffix) = split(key);
-        let chunk = ChunkId(self.map.id(&stem)?);
+        let chunk = ChunkId(match before {
+            Some(before) => self.map.id_near(&stem, before.0),
+            None => self.map.id(&stem),
+        }?);
         let entry = self.entry(chunk)?;
         let (rank, ranks) = (suffix ^ entry.suffix, self.ranks_of(chunk, entry));
         Some((RankId { chunk, rank }, ranks.get(rank.into()..).filter(|it| !it.is_empty())?))
@@ -102,10 +110,11 @@ impl Entries {
 
     /// The state of the rank with this key.
     pub fn get(&self, key: &Key) -> RankState {
-        self.find_from(key).map(|(_, ranks)| ranks[0]).unwrap_or_default()
+        self.find_from(key, None).map(|(_, ranks)| ranks[0]).unwrap_or_default()
     }
 
     /// The state of a rank.
+    #[inline]
     pub fn rank(&self, id: RankId) -> RankState {
         self.ranks(id.chunk).get(usize::from(id.rank)).copied().unwrap_or_default()
     }

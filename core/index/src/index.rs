@@ -148,8 +148,10 @@ impl Index {
     /// Finds the longest prefix of `chain` that the `usable` tiers can serve. It gives the length,
     /// and the chunks that it needs.
     pub fn peek(&self, chain: &Chain, usable: TierSet) -> (usize, Vec<ChunkId>) {
+        let mut before = None;
         longest_prefix(chain, |key, count| {
-            let (RankId { chunk, .. }, ranks) = self.entries.find_from(key)?;
+            let (RankId { chunk, .. }, ranks) = self.entries.find_from(key, before)?;
+            before = Some(chunk);
             let usable = usable - self.overdue_in(chunk);
             ranks
                 .get(..count.into())?

@@ -8,7 +8,7 @@ use kvrack_primitives::{Bitmap, fold, unfold};
 /// many ranks can be served, from the one with this key on.
 pub(crate) fn longest_prefix(
     chain: &Chain,
-    find: impl Fn(&Key, u16) -> Option<ChunkId>,
+    mut find: impl FnMut(&Key, u16) -> Option<ChunkId>,
 ) -> (usize, Vec<ChunkId>) {
     let (groups, mut chunks) = (chain.groups(), chain.len());
     if let [Group { window: None, ranks }] = *groups {

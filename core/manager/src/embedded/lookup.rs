@@ -4,7 +4,7 @@ use std::{mem, ops::Range, sync::Arc};
 
 use kvrack_backend::Key;
 use kvrack_chunk::{Chain, offset};
-use kvrack_index::{LeaseId, TierSet};
+use kvrack_index::{LeaseId, RankId, TierSet};
 
 use super::load::{ChainLoad, Request};
 use crate::{
@@ -108,7 +108,16 @@ impl Leased for ChainLease {
             let holders = (0..groups).map(|at| state.holders(&offset(*key, at as u8, 0)));
             holders.filter_map(|tiers| (tiers & state.readable()).fastest()).max()
         };
-        let mut tiers: Vec<_> = chain.keys()[..self.chunks].iter().map(tier_of).collect();
+        let tier_of_id = |&chunk| {
+            let rank = state.index.entries().rank(RankId { chunk, rank: chain.shard().rank });
+            (rank.holders() & state.readable()).fastest()
+        };
+        let mut tiers: Vec<_> = match self.id.map(|id| state.index.leased(id)) {
+            Some(ids) if groups == 1 && ids.len() == self.chunks => {
+                ids.iter().map(tier_of_id).collect()
+            }
+            _ => chain.keys()[..self.chunks].iter().map(tier_of).collect(),
+        };
         drop(state);
         // A sliding window needs no early chunk, so those count with the next that it does need.
         for at in (1..tiers.len()).rev() {
