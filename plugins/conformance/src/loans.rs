@@ -105,10 +105,7 @@ impl Book {
 
 /// Whether a payload was read from a buffer that was already back.
 pub(crate) fn was_returned(payload: &[u8]) -> bool {
-    // A few bytes can have that value by chance.
-    payload.len() >= 8
-        && payload.last() == Some(&RETURNED)
-        && is_all(&payload[payload.len() / 2..], RETURNED)
+    payload.last() == Some(&RETURNED) && is_all(&payload[payload.len() / 2..], RETURNED)
 }
 
 /// One `memcmp`, which is fast in a debug build too.

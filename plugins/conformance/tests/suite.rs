@@ -119,7 +119,8 @@ async fn a_backend_that_does_not_open_fails_with_its_own_message() {
 #[tokio::test]
 async fn each_fault_of_the_mock_fails_the_check_that_meets_it() {
     for (op, fault, check, problem) in [
-        (Op::Put, Fault::Damage, "sizes", "came back different"),
+        // One damaged byte can look like that of a buffer that was back, which has another message.
+        (Op::Put, Fault::Damage, "sizes", "a payload of 1 bytes"),
         (Op::Contains, Fault::Error, "mixed_batch", "contains: the mock failed"),
         (Op::Remove, Fault::Error, "remove", "remove: the mock failed"),
         (Op::Scan, Fault::Error, "scan", "scan: the mock failed"),

@@ -5,6 +5,8 @@
 
 use super::age::{SPANS, ages_of, span_of};
 
+/// No chance is smaller than one in this many, so that scores still differ by age.
+const LONGEST_ODDS: f32 = 5e8;
 const SPANS_A_KNOT: usize = 4;
 pub(super) const KNOTS: usize = SPANS / SPANS_A_KNOT + 1;
 /// The logarithm before any training.
@@ -58,13 +60,13 @@ impl Odds {
     /// The chance of a reuse in each span. Between two knots the odds are a product of their fourth
     /// roots, which takes one exponential for each knot instead of one for each span.
     fn chances(&self) -> [f32; SPANS] {
-        let roots = self.0.map(|log| (-log.clamp(-20.0, 20.0) / SPANS_A_KNOT as f32).exp());
+        let roots = self.0.map(|log| (-log.clamp(-80.0, 80.0) / SPANS_A_KNOT as f32).exp());
         let mut chances = [0.0; SPANS];
         for (spans, pair) in chances.as_chunks_mut().0.iter_mut().zip(roots.windows(2)) {
             let (a, b) = (pair[0], pair[1]);
             let against: [f32; SPANS_A_KNOT] =
                 [a * a * a * a, a * a * a * b, a * a * b * b, a * b * b * b];
-            *spans = against.map(|against| 1.0 / (1.0 + against));
+            *spans = against.map(|against| 1.0 / (1.0 + against.min(LONGEST_ODDS)));
         }
         chances
     }
