@@ -48,7 +48,7 @@ impl Config {
     ///
     /// ```
     /// # fn main() -> kvrack_backend::Result<()> {
-    /// # use kvrack_manager::Config;
+    /// # use kvrack_config::Config;
     /// let tiers = serde_json::json!([{"type": "cpu", "capacity": "4GiB"}]);
     /// let server = serde_json::json!({"socket": "/run/kv.sock"});
     /// let config = Config::from_value(serde_json::json!({"tiers": tiers, "server": server}))?;
