@@ -147,7 +147,16 @@ impl Pool {
         if let Some(growth) = growth {
             self.0.runtime.spawn_blocking(growth);
         }
-        let is_waiting = |state: &State| state.coming > 0 && state.segments_made == before;
+        self.wait_while(|state| state.coming > 0 && state.segments_made == before).await;
+    }
+
+    /// Waits until a preallocated pool has the segments that are on their way. A resize or a sweep
+    /// maps only what no [`reserve`](Self::reserve) has begun to map.
+    pub async fn preallocated(&self) {
+        self.wait_while(|state| self.0.preallocates && state.coming > 0).await;
+    }
+
+    async fn wait_while(&self, is_waiting: impl Fn(&State) -> bool) {
         loop {
             let changed = self.changed();
             if !is_waiting(&self.0.state.lock()) {

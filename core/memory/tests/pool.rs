@@ -1,11 +1,11 @@
 //! The pool keeps to its capacity, and its buffers to their own bytes.
 #![cfg(test)]
 
-use std::{fs::File, os::unix::fs::MetadataExt};
+use std::{fs::File, os::unix::fs::MetadataExt, sync::mpsc};
 
 use kvrack_backend::{Buffer, BufferMut, ErrorKind};
 use kvrack_memory::{Numa, Pool, PoolOptions, Shortage, View};
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Handle};
 
 const MIB: usize = 1 << 20;
 
@@ -115,6 +115,28 @@ async fn a_retired_segment_gives_up_its_pages_though_another_process_holds_it() 
     assert!(reserve(&pool, 4 * MIB).await.is_some());
     assert!(retirements.has_changed().unwrap() && !pool.has_segment(segment));
     assert_eq!(file.metadata().unwrap().blocks(), 0);
+}
+
+#[test]
+fn a_preallocated_pool_waits_for_the_segment_that_a_reservation_has_asked_for() {
+    let runtime = Builder::new_current_thread().max_blocking_threads(1).build().unwrap();
+    runtime.block_on(async {
+        let pool = pool(4 * MIB, true);
+        // It takes the only thread on which the pool can grow.
+        let (gate, closed) = mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || closed.recv());
+        pool.resize(3 * MIB as u64).unwrap();
+        assert_eq!(pool.reserve(MIB).err(), Some(Shortage::Growing));
+        assert!(pool.sweep());
+        assert_eq!(pool.usage().mapped, MIB as u64);
+        tokio::join!(
+            async {
+                pool.preallocated().await;
+                assert_eq!(pool.usage().mapped, 3 * MIB as u64);
+            },
+            async { drop(gate) }
+        );
+    });
 }
 
 #[tokio::test]

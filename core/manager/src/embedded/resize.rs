@@ -120,7 +120,9 @@ impl Resizer {
         let staging = hub.staging.saturating_add(self.replacement.load(Relaxed));
         let capacity =
             hub.tiers_where(Tier::is_ram).iter().map(size).fold(staging, u64::saturating_add);
-        blocking(move || pool.resize(capacity)).await?
+        blocking(move || pool.resize(capacity)).await??;
+        hub.pool.preallocated().await;
+        Ok(())
     }
 }
 
@@ -352,6 +354,7 @@ async fn vacate(hub: &Arc<Hub>, searched: &mut Searched) -> Result<bool> {
         move_out(hub, searched).await?;
         sweep().await?
     };
+    hub.pool.preallocated().await;
     Ok(is_empty && hub.pool.usage().retiring == 0)
 }
 
