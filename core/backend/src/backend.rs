@@ -3,8 +3,8 @@
 use async_trait::async_trait;
 
 use crate::{
-    Buffer, Cursor, Error, ErrorKind, Found, Hint, Info, Key, KeyFilter, Page, Purged, Read,
-    Record, Result, Segment,
+    Buffer, Cursor, Error, ErrorKind, Found, Hint, Info, Key, KeyFilter, Listing, Page, Purged,
+    Read, Record, Result, Segment,
 };
 
 /// A place that stores records.
@@ -36,6 +36,14 @@ pub trait Backend: Send + Sync + 'static {
     /// The length of each key's payload, or `None` for an absent key.
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>>;
 
+    /// As [`contains`](Self::contains), with each record's header. Only for [`Info::gives_headers`].
+    ///
+    /// A lookup in a shared store needs the header of a record that is compressed or encrypted, or
+    /// that a clear may have taken. Without this call, the manager reads the whole record for it.
+    async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
+        vec![Err(Error::new(ErrorKind::Unsupported, "the backend gives no headers")); keys.len()]
+    }
+
     /// Removes records. An absent key is no error.
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>>;
 
@@ -45,6 +53,15 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Makes every finished `put` and `remove` survive power loss.
     async fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Erases, durably, what removed and replaced records have left in the backend's files. The
+    /// manager calls it after a clear, while other calls go on.
+    ///
+    /// A record that is still [borrowed](Self::borrow) is erased when its last handle drops. A
+    /// backend whose `remove` leaves nothing readable has nothing to do.
+    async fn wipe(&self) -> Result<()> {
         Ok(())
     }
 

@@ -101,6 +101,8 @@ pub struct Info {
     pub resizable: bool,
     /// Whether its records can be [borrowed](crate::Backend::borrow).
     pub lends_records: bool,
+    /// Whether it can give [`headers`](crate::Backend::headers) without payloads.
+    pub gives_headers: bool,
 }
 
 impl Info {
@@ -121,6 +123,7 @@ impl Info {
             drops_records: false,
             resizable: false,
             lends_records: false,
+            gives_headers: false,
         }
     }
 }
