@@ -12,7 +12,7 @@ use super::{
     Audited,
     line::{Item, Operation},
 };
-use kvrack_chunk::{Meta, stored_checksum};
+use kvrack_chunk::{Meta, is_encoded, stored_checksum};
 use tokio::task::{spawn_blocking, yield_now};
 
 /// The memory for one tier's reads. A longer record takes its own length, and is read alone.
@@ -80,6 +80,11 @@ fn compare(given: &Record, found: &Found, is_shared: bool) -> Result<(u64, bool)
     let bytes = found.buffer.bytes()?.get(..found.len).unwrap_or_default();
     let sum = checksum(&[bytes]);
     let fits_header = stored_checksum(&found.header) == Some(sum);
+    // Another host may have stored its own copy since, and each encodes to other bytes.
+    if is_shared && found.header != given.header && is_encoded(&given.header) && is_encoded(&found.header) {
+        let why = "another host's record has taken its place";
+        return Err(Error::new(ErrorKind::Incompatible, why));
+    }
     let is_right = match (found.header == given.header, given.payload.location()) {
         (true, Location::Host) => given.payload.bytes()? == bytes,
         (true, _) => fits_header,
@@ -89,11 +94,11 @@ fn compare(given: &Record, found: &Found, is_shared: bool) -> Result<(u64, bool)
     Ok((sum, is_right && found.len == given.payload.len()))
 }
 
-/// Whether `header` is sound, and differs from the given one only in its stamp and its checksums.
+/// Whether `header` is sound, and differs from the given one only in its origin and its checksums.
 /// One of a newer kvrack cannot be judged.
 fn is_same_chunk(given: &Record, header: &Header) -> Result<bool> {
     let fields = |header| match Meta::decode(given.key, header, given.payload.len()) {
-        Ok((meta, _)) => Ok(Some(Meta { stamp: 0, ..meta })),
+        Ok((meta, _)) => Ok(Some(Meta { origin: Default::default(), ..meta })),
         Err(error) if error.kind() == ErrorKind::Damaged => Ok(None),
         Err(error) => Err(error),
     };

@@ -219,9 +219,47 @@ impl BufferMut {
         Ok(unsafe { slice::from_raw_parts_mut(start, self.len()) })
     }
 
+    /// Cuts the payload to `len` bytes, and zeroes the padding after them.
+    #[doc(hidden)]
+    pub fn truncate(mut self, len: usize) -> Result<Self> {
+        if len >= self.len() {
+            return Ok(self);
+        }
+        let end = len.next_multiple_of(ALIGNMENT).min(self.len());
+        self.bytes_mut()?[len..end].fill(0);
+        Ok(Self::new(Truncated { whole: self.0, len }))
+    }
+
     /// Ends writing, so that the bytes can be shared.
     pub fn seal(self) -> Buffer {
         self.0
+    }
+}
+
+/// The start of a buffer in host memory.
+struct Truncated {
+    whole: Buffer,
+    len: usize,
+}
+
+// SAFETY: it holds the only handle to `whole`, which was writable, and its span lies within that.
+unsafe impl Memory for Truncated {
+    fn span(&self) -> NonNull<[u8]> {
+        let whole = self.whole.span();
+        let len = self.len.next_multiple_of(ALIGNMENT).min(whole.len());
+        NonNull::slice_from_raw_parts(whole.cast(), len)
+    }
+
+    fn payload_len(&self) -> usize {
+        self.len
+    }
+
+    fn placement(&self) -> Option<Placement> {
+        self.whole.placement()
+    }
+
+    fn segment(&self) -> Option<Segment> {
+        self.whole.segment()
     }
 }
 

@@ -1,6 +1,7 @@
 //! The hashes behind keys and owners.
 
 use kvrack_backend::Key;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// The first byte that is hashed, so that no input of one kind can pass for one of another.
@@ -42,7 +43,8 @@ impl Owner {
 }
 
 /// What a clear takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Target {
     /// Everything.
     All,

@@ -1,21 +1,23 @@
 //! The header under which a chunk is stored.
 //!
-//! A header of version 1, all numbers little-endian:
+//! A header that is not [sealed](crate::seal), with all numbers little-endian:
 //!
 //! | Offset | Bytes | Field |
 //! |---|---|---|
 //! | 0 | 2 | Version |
-//! | 2 | 2 | Flags: bit 0 says that there is a parent |
-//! | 4 | 4 | The payload's length |
+//! | 2 | 2 | Flags: bit 0 says that there is a parent. In version 2, bit 1 says that it is sealed |
+//! | 4 | 4 | The payload's length before compression |
 //! | 8 | 8 | Stamp |
-//! | 16 | 8 | The payload's checksum |
+//! | 16 | 8 | The payload's checksum before compression |
 //! | 24 | 8, 8 | Model, tenant |
 //! | 40 | 32, 32 | Namespace, parent |
 //! | 104 | 2, 2 | Rank, and how many ranks the chunk has |
-//! | 108 | any | Room for later fields, which a reader passes over |
+//! | 108 | 4 | Generation. Version 1 leaves out a 0 |
+//! | 112 | 4 | Only in version 2: the stored length, which is less if the payload is compressed |
+//! | then | any | Room for later fields, which a reader passes over |
 //! | last 8 | 8 | A checksum of the key and all of the above. It stands last in every version |
 
-use kvrack_backend::{Error, ErrorKind, Header, Key, Result};
+use kvrack_backend::{Error, ErrorKind, Header, Key, MAX_PAYLOAD, Result};
 use kvrack_kernels::checksum;
 
 use crate::{
@@ -24,11 +26,24 @@ use crate::{
     namespace::Namespace,
 };
 
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 2;
 const HAS_PARENT: u16 = 1;
+pub(crate) const SEALED: u16 = 2;
 
 /// When a chunk's store began: nanoseconds on the wall clock, made never to repeat or go back.
 pub type Stamp = u64;
+
+/// Counts the clears of the hosts that share a store. It orders them with no clock.
+pub type Generation = u32;
+
+/// When a chunk was stored, which decides whether a clear has taken it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    /// It orders the chunk among this host's clears.
+    pub stamp: Stamp,
+    /// The latest that its host knew of. Every copy keeps it.
+    pub generation: Generation,
+}
 
 /// All that is known of a chunk without its payload.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,22 +54,22 @@ pub struct Meta {
     pub namespace: Key,
     pub owner: Owner,
     pub shard: Shard,
-    pub stamp: Stamp,
+    pub origin: Origin,
     pub len: usize,
 }
 
 impl Meta {
     /// That of the chunk at `index` of `part`.
-    pub fn of(part: &Chain, index: usize, stamp: Stamp, len: usize) -> Self {
+    pub fn of(part: &Chain, index: usize, origin: Origin, len: usize) -> Self {
         let Namespace { root: namespace, owner, .. } = part.namespace;
         let (key, parent) = (part.keys()[index], part.parent(index));
-        Self { key, parent, namespace, owner, shard: part.shard(), stamp, len }
+        Self { key, parent, namespace, owner, shard: part.shard(), origin, len }
     }
 
-    /// That of one rank of the chunk at `index`, with no stamp and no length. The group and the rank
+    /// That of one rank of the chunk at `index`, with no origin and no length. The group and the rank
     /// count as in [`Chain::groups`].
     pub fn of_rank(chain: &Chain, index: usize, group: u8, rank: u16) -> Self {
-        let first = Self::of(chain, index, 0, 0);
+        let first = Self::of(chain, index, Origin::default(), 0);
         let Some(of) =
             chain.namespace.groups.get(usize::from(group)).filter(|_| chain.part.is_none())
         else {
@@ -70,61 +85,104 @@ impl Meta {
         }
     }
 
+    /// In version 1.
     pub(crate) fn encode(&self, payload_sum: u64) -> Result<Header> {
+        let mut bytes = self.common_fields(1, payload_sum);
+        if self.origin.generation > 0 {
+            bytes.extend(self.origin.generation.to_le_bytes());
+        }
+        with_checksum(&self.key, bytes)
+    }
+
+    pub(crate) fn encode_version_2(&self, payload_sum: u64, stored: usize) -> Result<Header> {
+        let mut bytes = self.common_fields(VERSION, payload_sum);
+        bytes.extend([self.origin.generation, stored as u32].map(u32::to_le_bytes).as_flattened());
+        with_checksum(&self.key, bytes)
+    }
+
+    fn common_fields(&self, version: u16, payload_sum: u64) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(Header::MAX_LEN);
-        bytes.extend(VERSION.to_le_bytes());
+        bytes.extend(version.to_le_bytes());
         bytes.extend(self.parent.map_or(0, |_| HAS_PARENT).to_le_bytes());
         bytes.extend((self.len as u32).to_le_bytes());
-        for word in [self.stamp, payload_sum, self.owner.model, self.owner.tenant] {
+        for word in [self.origin.stamp, payload_sum, self.owner.model, self.owner.tenant] {
             bytes.extend(word.to_le_bytes());
         }
         bytes.extend(self.namespace.as_bytes());
         bytes.extend(self.parent.as_ref().map_or(&[0; 32], Key::as_bytes));
         bytes.extend([self.shard.rank, self.shard.ranks].map(u16::to_le_bytes).as_flattened());
-        bytes.extend(checksum(&[self.key.as_bytes(), &bytes]).to_le_bytes());
-        Header::new(&bytes)
+        bytes
     }
 
-    /// Reads the header of a record of `len` bytes, and gives the payload's checksum too.
+    /// Reads the header of a record of `len` bytes, and gives the payload's checksum too. One that
+    /// is sealed or of a newer version is [`Incompatible`](ErrorKind::Incompatible).
     pub fn decode(key: Key, header: &Header, len: usize) -> Result<(Self, u64)> {
-        let body = (header.as_bytes().split_last_chunk())
-            .filter(|(body, sum)| checksum(&[key.as_bytes(), body]).to_le_bytes() == **sum);
-        let Some((&version, fields)) = body.and_then(|(body, _)| body.split_first_chunk()) else {
-            return Err(damaged(key, "its header fails the checksum"));
-        };
-        let version = u16::from_le_bytes(version);
+        let body = checked(key, header)?;
+        let version = version_of(header);
         if version > VERSION {
             let message = format!(
                 "it holds records of version {version}, and this kvrack reads up to {VERSION}; \
                  upgrade kvrack, or give this tier another place"
             );
             return Err(Error::new(ErrorKind::Incompatible, message));
+        } else if is_sealed(header) {
+            return Err(Error::new(ErrorKind::Incompatible, format!("record {key} is encrypted")));
         }
-        Self::read_fields(key, fields)
-            .filter(|(meta, _)| meta.len == len && len > 0)
-            .ok_or_else(|| damaged(key, "it is not as long as it was stored"))
+        let fits = |meta: &Self| (1..=meta.len).contains(&len) && meta.len <= MAX_PAYLOAD;
+        match Self::read_fields(key, body) {
+            Some((meta, sum, stored)) if stored == len && fits(&meta) => Ok((meta, sum)),
+            _ => Err(damaged(key, "it is not as long as it was stored")),
+        }
     }
 
-    fn read_fields(key: Key, mut rest: &[u8]) -> Option<(Self, u64)> {
-        let flags = u16::from_le_bytes(take(&mut rest)?);
+    /// With the payload's checksum and its stored length.
+    fn read_fields(key: Key, mut rest: &[u8]) -> Option<(Self, u64, usize)> {
+        let [version, flags] = [take(&mut rest)?, take(&mut rest)?].map(u16::from_le_bytes);
         let len = u32::from_le_bytes(take(&mut rest)?) as usize;
         let mut word = || take(&mut rest).map(u64::from_le_bytes);
         let (stamp, sum, owner) = (word()?, word()?, Owner { model: word()?, tenant: word()? });
         let namespace = Key::new(take(&mut rest)?);
         let parent = Some(Key::new(take(&mut rest)?)).filter(|_| flags & HAS_PARENT != 0);
         let [rank, ranks] = [take(&mut rest)?, take(&mut rest)?].map(u16::from_le_bytes);
-        Some((
-            Self { key, parent, namespace, owner, shard: Shard { rank, ranks }, stamp, len },
-            sum,
-        ))
+        let origin = Origin { stamp, generation: take(&mut rest).map_or(0, u32::from_le_bytes) };
+        let stored =
+            if version == VERSION { u32::from_le_bytes(take(&mut rest)?) as usize } else { len };
+        let shard = Shard { rank, ranks };
+        Some((Self { key, parent, namespace, owner, shard, origin, len }, sum, stored))
     }
 }
 
-/// The payload's checksum as a header gives it, without checking the header.
+/// The payload's checksum as a header gives it, without checking the header. A sealed one has none.
 pub fn stored_checksum(header: &Header) -> Option<u64> {
-    let (version, fields) = header.as_bytes().split_first_chunk()?;
-    let fields = (u16::from_le_bytes(*version) == VERSION).then_some(fields)?;
-    Meta::read_fields(Key::new([0; 32]), fields).map(|(_, sum)| sum)
+    let is_known = (1..=VERSION).contains(&version_of(header)) && !is_sealed(header);
+    let fields = is_known.then(|| Meta::read_fields(Key::new([0; 32]), header.as_bytes()))?;
+    fields.map(|(_, sum, _)| sum)
+}
+
+/// Whether a header says that its payload may be compressed or encrypted.
+pub fn is_encoded(header: &Header) -> bool {
+    version_of(header) == VERSION
+}
+
+pub(crate) fn is_sealed(header: &Header) -> bool {
+    is_encoded(header) && header.as_bytes().get(2).is_some_and(|flags| flags & SEALED as u8 != 0)
+}
+
+fn version_of(header: &Header) -> u16 {
+    take(&mut header.as_bytes()).map_or(0, u16::from_le_bytes)
+}
+
+pub(crate) fn with_checksum(key: &Key, mut body: Vec<u8>) -> Result<Header> {
+    body.extend(checksum(&[key.as_bytes(), &body]).to_le_bytes());
+    Header::new(&body)
+}
+
+/// A header without its checksum, if that is right.
+pub(crate) fn checked(key: Key, header: &Header) -> Result<&[u8]> {
+    match header.as_bytes().split_last_chunk() {
+        Some((body, sum)) if checksum(&[key.as_bytes(), body]).to_le_bytes() == *sum => Ok(body),
+        _ => Err(damaged(key, "its header fails the checksum")),
+    }
 }
 
 pub(crate) fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
@@ -151,7 +209,7 @@ mod tests {
             namespace,
             owner: Owner { model: 4, tenant: 5 },
             shard: Shard { rank: 1, ranks: 2 },
-            stamp: 6,
+            origin: Origin { stamp: 6, generation: 0 },
             len: 7,
         }
     }
@@ -174,12 +232,24 @@ mod tests {
     #[test]
     fn version_1_is_written_as_documented_and_read_past_later_fields() {
         assert_eq!(meta().encode(8).unwrap(), header(1, &[]));
-        assert_eq!(Meta::decode(KEY, &header(1, &[9; 20]), 7).unwrap(), (meta(), 8));
+        assert_eq!(Meta::decode(KEY, &header(1, &[]), 7).unwrap(), (meta(), 8));
+        let later = Meta { origin: Origin { stamp: 6, generation: 9 }, ..meta() };
+        assert_eq!(later.encode(8).unwrap(), header(1, &[9, 0, 0, 0]));
+        assert_eq!(Meta::decode(KEY, &header(1, &[9, 0, 0, 0, 1, 2]), 7).unwrap(), (later, 8));
+    }
+
+    #[test]
+    fn version_2_is_written_as_documented_and_never_states_a_payload_that_has_grown() {
+        let stored = |len| header(2, &[0, 0, 0, 0, len, 0, 0, 0]);
+        assert_eq!(meta().encode_version_2(8, 5).unwrap(), stored(5));
+        assert_eq!(Meta::decode(KEY, &stored(5), 5).unwrap(), (meta(), 8));
+        assert!(Meta::decode(KEY, &stored(5), 7).is_err());
+        assert!(Meta::decode(KEY, &stored(8), 8).is_err());
     }
 
     #[test]
     fn a_newer_version_is_not_taken_for_damage() {
-        let error = Meta::decode(KEY, &header(2, &[]), 7).unwrap_err();
+        let error = Meta::decode(KEY, &header(3, &[]), 7).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Incompatible);
     }
 

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod audit;
+mod encryption;
 mod file;
 mod http;
 mod limits;
@@ -23,6 +24,7 @@ use std::{
     time::Duration,
 };
 
+pub use encryption::Encryption;
 #[doc(hidden)]
 pub use file::read_text;
 #[doc(hidden)]
@@ -64,6 +66,9 @@ pub struct Config {
     /// The host memory that chunks pass through.
     #[doc(hidden)]
     pub pool: PoolConfig,
+    /// The keys that seal every tier but RAM.
+    #[doc(hidden)]
+    pub encryption: Encryption,
     /// The tiers, fastest first.
     #[doc(hidden)]
     pub tiers: Vec<TierConfig>,
@@ -124,6 +129,8 @@ pub struct TierConfig {
     pub lookup_timeout: Option<Duration>,
     /// For a shared tier: whether nothing is ever written to it.
     pub read_only: bool,
+    /// Whether its records are compressed.
+    pub compression: Compression,
     /// The log of its operations, if one is wanted.
     pub audit: Option<AuditConfig>,
     /// The backend's options, as written. They may hold secrets, so `Debug` leaves them out.
@@ -149,6 +156,17 @@ impl WriteMode {
     pub fn name(self) -> &'static str {
         self.into()
     }
+}
+
+/// How a tier compresses its records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Compression {
+    /// It does not.
+    None,
+    /// Every byte comes back as it was.
+    Lossless,
 }
 
 /// One entry of `listeners`.

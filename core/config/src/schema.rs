@@ -7,7 +7,7 @@ use kvrack_memory::Numa;
 use serde_json::Value;
 
 use super::{
-    Config, ListenerConfig, PoolConfig, ServerConfig, http_address,
+    Config, Encryption, ListenerConfig, PoolConfig, ServerConfig, http_address,
     limits::{self, MAX_TIERS},
     machine, tier,
 };
@@ -22,6 +22,7 @@ pub(super) fn read(value: &Value, base_dir: &Path) -> Result<Config> {
     let state_dir = keys.path("state_dir")?;
     let server = keys.raw("server")?.unwrap_or(&Value::Null);
     let pool = keys.raw("pool")?.unwrap_or(&Value::Null);
+    let encryption = keys.raw("encryption")?;
     let tiers = keys.raw("tiers")?;
     let listeners = keys.raw("listeners")?;
     keys.finish()?;
@@ -57,6 +58,7 @@ pub(super) fn read(value: &Value, base_dir: &Path) -> Result<Config> {
         state_dir,
         server: read_server(server, base_dir)?,
         pool: read_pool(pool, base_dir)?,
+        encryption: Encryption::read(encryption, base_dir)?,
         tiers,
         listeners,
     })

@@ -8,7 +8,7 @@ use std::{
 use kvrack_backend::{Error, Options, Result, Settings};
 use serde_json::Value;
 
-use super::{Quotas, Source, TierConfig, WriteMode, audit, limits::MAX_TIERS};
+use super::{Compression, Quotas, Source, TierConfig, WriteMode, audit, limits::MAX_TIERS};
 
 /// What [`read`] asks for.
 pub(super) const KEYS: &[&str] = &[
@@ -23,6 +23,7 @@ pub(super) const KEYS: &[&str] = &[
     "timeout",
     "lookup_timeout",
     "read_only",
+    "compression",
     "audit",
     "options",
 ];
@@ -67,6 +68,8 @@ fn read(section: &str, value: &Value, base_dir: &Path, name: String) -> Result<T
     let write = keys.choice("write", &modes.map(|mode| (mode.name(), mode)))?;
     let ttl = optional_duration(keys, "ttl")?;
     let read_only = keys.bool("read_only", false)?;
+    let methods = [("none", Compression::None), ("lossless", Compression::Lossless)];
+    let compression = keys.choice("compression", &methods)?;
     let audit = keys.raw("audit")?.unwrap_or(&Value::Null);
     let quotas = keys.raw("quotas")?.unwrap_or(&Value::Null);
     let options = keys.raw("options")?.cloned().unwrap_or(Value::Null);
@@ -102,6 +105,7 @@ fn read(section: &str, value: &Value, base_dir: &Path, name: String) -> Result<T
         timeout,
         lookup_timeout,
         read_only,
+        compression,
         audit: audit::read(&format!("{section}.audit"), audit, base_dir)?,
         quotas: Quotas::read(&format!("{section}.quotas"), quotas)?,
         options,

@@ -16,6 +16,7 @@ const SECTIONS: &[&str] = &[
     "state_dir",
     "server",
     "pool",
+    "encryption",
     "tiers",
     "listeners",
 ];
@@ -107,10 +108,10 @@ impl Override {
     pub(super) fn apply(&self, config: &mut Value) -> Result<()> {
         match (self.key.as_str(), self.key.split_once('_')) {
             ("state_dir", _) => *entry(config, "state_dir")? = self.text.as_str().into(),
-            (section @ ("server" | "pool" | "tiers" | "listeners"), _) => {
+            (section @ ("server" | "pool" | "encryption" | "tiers" | "listeners"), _) => {
                 *entry(config, section)? = yaml::parse(&self.text)?;
             }
-            (_, Some((section @ ("server" | "pool"), key))) => {
+            (_, Some((section @ ("server" | "pool" | "encryption"), key))) => {
                 *entry(entry(config, section)?, key)? = self.value();
             }
             (_, Some(("tiers", rest))) => self.apply_to_tier(entry(config, "tiers")?, rest)?,

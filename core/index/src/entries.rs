@@ -7,7 +7,7 @@
 use std::{iter, mem, slice};
 
 use kvrack_backend::{ChunkId, Key};
-use kvrack_chunk::{Meta, Owner, Shard, Stamp, offset};
+use kvrack_chunk::{Meta, Origin, Owner, Shard, offset};
 use kvrack_collections::{Interned, Interner, KeyMap, SparseArray};
 
 use crate::tier_set::TierSet;
@@ -152,12 +152,17 @@ impl Entries {
         Some(offset(Key::new(*stem), 0, entry.suffix ^ id.rank))
     }
 
-    /// All that a record's header says of a rank, with this stamp.
-    pub fn meta(&self, id: RankId, stamp: Stamp) -> Option<Meta> {
+    /// All that a record's header says of a rank, with this origin.
+    pub fn meta(&self, id: RankId, origin: Origin) -> Option<Meta> {
         let Kind { namespace, owner, ranks } = self.kinds[self.entry(id.chunk)?.kind];
         let parent = self.parent(id.chunk).and_then(|chunk| self.key(RankId { chunk, ..id }));
         let (shard, len) = (Shard { rank: id.rank, ranks }, self.rank(id).bytes());
-        Some(Meta { key: self.key(id)?, parent, namespace, owner, shard, stamp, len })
+        Some(Meta { key: self.key(id)?, parent, namespace, owner, shard, origin, len })
+    }
+
+    /// The same with no origin, which the table does not keep.
+    pub fn describe(&self, id: RankId) -> Option<Meta> {
+        self.meta(id, Origin::default())
     }
 
     /// A number above every id.
@@ -289,7 +294,8 @@ mod tests {
     fn each_rank_gives_its_header_back_and_nothing_is_left_once_all_have_gone() {
         let namespace = Namespace::builder("m").chunk_tokens(1).group(None, 3).build().unwrap();
         let whole = namespace.chain(&[1; 4]).unwrap();
-        let meta = |at: usize| Meta::of(&whole.part(0, at % 3).unwrap(), at / 3, 9, 100 + at % 3);
+        let origin = Origin { stamp: 9, generation: 2 };
+        let meta = |at: usize| Meta::of(&whole.part(0, at % 3).unwrap(), at / 3, origin, 100 + at % 3);
         let mut entries = Entries::default();
         // Children come before their parents, and leave after them.
         let ids: Vec<_> = (0..12).rev().map(|at| entries.hold(1, &meta(at)).unwrap()).collect();
@@ -297,7 +303,7 @@ mod tests {
         assert_eq!(entries.hold(0, &Meta { len: 1, ..meta(5) }), None);
         for (at, id) in ids.into_iter().rev().enumerate() {
             assert_eq!(
-                (entries.find(&meta(at).key), entries.meta(id, 9)),
+                (entries.find(&meta(at).key), entries.meta(id, origin)),
                 (Some(id), Some(meta(at)))
             );
             entries.let_go(1, id);

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, iter, ops::Range, time::Duration};
 
 use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason};
-use kvrack_chunk::{Chain, Meta, Owner};
+use kvrack_chunk::{Chain, Meta, Owner, Stored};
 
 use crate::{
     entries::{Entries, RankId, RankState},
@@ -106,12 +106,27 @@ impl Index {
         Some(id)
     }
 
+    /// Says how a tier holds a rank. One that is inserted counts at its full length until then.
+    pub fn set_stored(&mut self, tier: usize, id: RankId, stored: Stored) {
+        if self.spaces[tier].stored(id) != stored
+            && self.entries.rank(id).holders.contains(tier)
+            && let Some(meta) = self.entries.describe(id)
+        {
+            self.spaces[tier].set_stored(id, &meta, stored);
+        }
+    }
+
+    /// Keeps this much of a tier for other things than chunks, which may overfill it.
+    pub fn reserve(&mut self, tier: usize, bytes: u64) {
+        self.spaces[tier].reserve(bytes);
+    }
+
     /// Takes a rank out of a tier, and describes it if it was there.
     pub fn remove(&mut self, tier: usize, id: RankId, reason: Reason) -> Option<Meta> {
         let meta =
-            self.entries.meta(id, 0).filter(|_| self.entries.rank(id).holders.contains(tier))?;
-        let last = self.is_only_rank(tier, id).then_some(id.chunk);
-        self.spaces[tier].remove(&meta, last, reason, self.now.policy);
+            self.entries.describe(id).filter(|_| self.entries.rank(id).holders.contains(tier))?;
+        let is_last = self.is_only_rank(tier, id);
+        self.spaces[tier].remove(id, &meta, is_last, reason, self.now.policy);
         self.entries.let_go(tier, id);
         Some(meta)
     }

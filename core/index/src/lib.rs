@@ -9,6 +9,7 @@ mod index;
 mod prefix;
 mod shares;
 mod space;
+mod stored;
 mod tier_set;
 
 pub use entries::{Entries, RankId, RankState};

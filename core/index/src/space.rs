@@ -3,12 +3,13 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Footprint, Reason};
-use kvrack_chunk::Meta;
+use kvrack_chunk::{Meta, Stored};
 
 use crate::{
     deadlines::Deadlines,
-    entries::Entries,
+    entries::{Entries, RankId},
     shares::{Quotas, Shares},
+    stored::StoredRanks,
 };
 
 /// What the index needs to know of a tier.
@@ -30,9 +31,12 @@ pub struct Space {
     /// The low halves of the model's and the tenant's ids, and the id, of each chunk.
     pub(crate) by_owner: Option<BTreeSet<(u32, u32, u32)>>,
     footprint: Footprint,
+    stored: StoredRanks,
     shares: Option<Shares>,
     limit: u64,
     used: u64,
+    /// The part of `used` that holds no chunk.
+    reserved: u64,
     records: u64,
 }
 
@@ -45,6 +49,8 @@ impl Space {
             by_owner: is_listed.then(BTreeSet::new),
             footprint,
             shares: quotas.map(|quotas| Shares::new(quotas, capacity)),
+            stored: StoredRanks::default(),
+            reserved: 0,
             limit: capacity,
             used: footprint.fixed,
             records: 0,
@@ -64,6 +70,35 @@ impl Space {
     /// How many records it holds. Each rank of a chunk is one.
     pub fn records(&self) -> u64 {
         self.records
+    }
+
+    /// How it holds a rank.
+    #[inline]
+    pub fn stored(&self, id: RankId) -> Stored {
+        self.stored.get(id)
+    }
+
+    /// The bytes that it keeps for other things than chunks.
+    pub fn reserved(&self) -> u64 {
+        self.reserved
+    }
+
+    pub(crate) fn reserve(&mut self, bytes: u64) {
+        self.used = self.used - self.reserved + bytes;
+        self.reserved = bytes;
+    }
+
+    /// Counts a rank that it holds at another length.
+    pub(crate) fn set_stored(&mut self, id: RankId, meta: &Meta, stored: Stored) {
+        let old = self.stored.replace(id, stored);
+        if old.saved != stored.saved {
+            let [old, new] = [old, stored].map(|it| bytes_of(&self.footprint, meta.len, it));
+            self.used = self.used - old + new;
+            if let Some(shares) = &mut self.shares {
+                shares.add(meta.owner.tenant as u32, new, meta.shard.ranks.into());
+                shares.remove(meta.owner.tenant as u32, old);
+            }
+        }
     }
 
     /// The limit stops at what it holds, so that no store has to do the evicting for a shrink.
@@ -101,19 +136,21 @@ impl Space {
         }
     }
 
-    /// Counts a rank that has left. The `last` rank of a chunk takes it from the policy.
+    /// Counts a rank that has left. The last rank of a chunk takes it from the policy.
     pub(crate) fn remove(
         &mut self,
+        id: RankId,
         meta: &Meta,
-        last: Option<ChunkId>,
+        is_last: bool,
         why: Reason,
         now: Duration,
     ) {
-        let (bytes, tenant) = (self.footprint.of(meta.len), meta.owner.tenant as u32);
+        let stored = self.stored.replace(id, Stored::default());
+        let (bytes, tenant) = (bytes_of(&self.footprint, meta.len, stored), meta.owner.tenant as u32);
         self.used -= bytes;
         self.records -= 1;
         self.shares.iter_mut().for_each(|shares| shares.remove(tenant, bytes));
-        let Some(id) = last else { return };
+        let Some(id) = is_last.then_some(id.chunk) else { return };
         if let Some(by_owner) = &mut self.by_owner {
             by_owner.remove(&(meta.owner.model as u32, tenant, id.0));
         }
@@ -130,7 +167,7 @@ impl Space {
         evictable: impl Fn(ChunkId) -> bool,
         now: Duration,
     ) -> Option<ChunkId> {
-        let Self { policy, shares, footprint, .. } = self;
+        let Self { policy, shares, footprint, stored, .. } = self;
         let mut among = |may_go: &dyn Fn(ChunkId) -> bool| {
             let is_choice = |id| evictable(id) && may_go(id);
             policy.victim(&is_choice, now).filter(|id| is_choice(*id))
@@ -138,7 +175,7 @@ impl Space {
         let Some(shares) = shares else { return among(&|_| true) };
         let newcomer = newcomer.map(|id| tenant(entries, id));
         let can_spare =
-            |id| shares.can_spare(tenant(entries, id), bytes(entries, footprint, id), newcomer);
+            |id| shares.can_spare(tenant(entries, id), bytes(entries, footprint, stored, id), newcomer);
         let spare = shares.can_anyone_spare(newcomer).then(|| among(&can_spare));
         spare.flatten().or_else(|| among(&|id| shares.must_give_way(tenant(entries, id), newcomer)))
     }
@@ -161,7 +198,7 @@ impl Space {
 
     /// Whether its tenant's quota keeps a chunk here.
     pub(crate) fn is_within_quota(&self, entries: &Entries, id: ChunkId) -> bool {
-        let (tenant, bytes) = (tenant(entries, id), bytes(entries, &self.footprint, id));
+        let (tenant, bytes) = (tenant(entries, id), bytes(entries, &self.footprint, &self.stored, id));
         let may_go =
             |it: &Shares| it.can_spare(tenant, bytes, None) || it.must_give_way(tenant, None);
         !self.shares.as_ref().is_none_or(may_go)
@@ -173,7 +210,11 @@ fn tenant(entries: &Entries, id: ChunkId) -> u32 {
 }
 
 /// What a chunk takes with all its ranks, since they go together.
-fn bytes(entries: &Entries, footprint: &Footprint, id: ChunkId) -> u64 {
-    let held = entries.ranks(id).iter().filter(|rank| !rank.holders().is_empty());
-    held.map(|rank| footprint.of(rank.bytes())).sum()
+fn bytes(entries: &Entries, footprint: &Footprint, stored: &StoredRanks, id: ChunkId) -> u64 {
+    let held = entries.rank_ids(id).filter(|id| !entries.rank(*id).holders().is_empty());
+    held.map(|id| bytes_of(footprint, entries.rank(id).bytes(), stored.get(id))).sum()
+}
+
+fn bytes_of(footprint: &Footprint, len: usize, stored: Stored) -> u64 {
+    footprint.of(len.saturating_sub(stored.saved as usize))
 }
