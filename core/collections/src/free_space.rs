@@ -27,6 +27,18 @@ impl FreeSpace {
         self.by_len.iter().map(|&(len, start)| start..start + len)
     }
 
+    /// The free ranges that have at least `len`, the shortest first.
+    pub fn at_least(&self, len: u64) -> impl Iterator<Item = Range<u64>> {
+        self.by_len.range((len, 0)..).map(|&(len, start)| start..start + len)
+    }
+
+    /// The whole free ranges that have a part in `range`, the lowest first.
+    pub fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let around = self.last_from(range.start).filter(|free| range.start < free.end);
+        let from = around.map_or(range.start, |free| free.start);
+        self.end_by_start.range(from..range.end).map(|(&start, &end)| start..end)
+    }
+
     /// Takes `len` from the start of the shortest range that has as much, and gives that start.
     pub fn allocate(&mut self, len: u64) -> Option<u64> {
         let &(_, start) = self.by_len.range((len, 0)..).next()?;

@@ -21,7 +21,7 @@ pub(crate) fn address(segment: u64, offset: u64) -> u64 {
 /// The pool, as its blocks know it.
 pub(crate) trait Owner: Send + Sync {
     /// Takes back the addresses of a block that has dropped.
-    fn release(&self, range: Range<u64>);
+    fn release(self: Arc<Self>, range: Range<u64>);
 }
 
 pub(crate) struct Segment {
@@ -37,6 +37,19 @@ impl Segment {
     pub(crate) fn discard(&self) {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let _ = fallocate(&self.file, flags, 0, self.len());
+    }
+
+    /// Writes zeros to these addresses, which must be its own.
+    ///
+    /// # Safety
+    ///
+    /// No buffer lies there until this has returned.
+    pub(crate) unsafe fn zero(&self, range: &Range<u64>) {
+        let own = self.addresses();
+        assert!(own.start <= range.start && range.start <= range.end && range.end <= own.end);
+        let (offset, len) = (range.start - own.start, range.end - range.start);
+        // SAFETY: the range lies in the mapping, and the caller vouches that nothing else uses it.
+        unsafe { self.mapping.start().add(offset as usize).write_bytes(0, len as usize) };
     }
 
     pub(crate) fn handle(self: &Arc<Self>) -> kvrack_backend::Segment {

@@ -10,9 +10,11 @@ mod mapping;
 mod placement;
 mod pool;
 mod ram;
+mod residue;
 mod resize;
 mod space;
 mod view;
+mod wipe;
 
 pub use fence::Fence;
 pub use placement::Numa;

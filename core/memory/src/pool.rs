@@ -45,7 +45,8 @@ pub struct PoolOptions {
 /// Why a pool has no buffer to give.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
-    /// A segment is on its way, and [`Pool::changed`] tells when it is there.
+    /// Memory is on its way: a new segment, or a part that is being [wiped](Pool::wipe).
+    /// [`Pool::changed`] tells when it is there.
     Growing,
     /// Other buffers must go first.
     Full,
@@ -75,10 +76,12 @@ pub(crate) struct Shared {
     epoch: u64,
     preallocates: bool,
     pub(crate) paging: Paging,
-    runtime: Handle,
+    pub(crate) runtime: Handle,
     pub(crate) state: Mutex<State>,
     pub(crate) changed: Notify,
     pub(crate) retirements: watch::Sender<()>,
+    /// Wipes take turns.
+    pub(crate) wiping: Arc<tokio::sync::Mutex<()>>,
 }
 
 pub(crate) struct State {
@@ -108,6 +111,7 @@ impl Pool {
             state: Mutex::new(state),
             changed: Notify::new(),
             retirements: watch::Sender::new(()),
+            wiping: Arc::default(),
         });
         shared.preallocate().map_err(|error| {
             let size = show_size(options.capacity);
@@ -123,11 +127,14 @@ impl Pool {
         }
         let mut state = self.0.state.lock();
         let block = state.space.allocate(len);
+        let awaits_wipe = block.is_none() && state.space.awaits_wipe(padded(len));
+        let is_needed = block.is_none() && !awaits_wipe;
         // Growing ahead of need hides the time that faulting a segment in takes.
         let is_low = state.space.available() < self.0.segment_len(&state, padded(len)) / 2;
-        let growth = (block.is_none() || is_low)
-            .then(|| self.0.plan_growth(&mut state, padded(len), block.is_none()));
-        let shortage = if state.coming > 0 { Shortage::Growing } else { Shortage::Full };
+        let growth =
+            (is_needed || is_low).then(|| self.0.plan_growth(&mut state, padded(len), is_needed));
+        let shortage =
+            if state.coming > 0 || awaits_wipe { Shortage::Growing } else { Shortage::Full };
         drop(state);
         if let Some(growth) = growth.flatten() {
             self.0.runtime.spawn_blocking(growth);
@@ -156,7 +163,7 @@ impl Pool {
         self.wait_while(|state| self.0.preallocates && state.coming > 0).await;
     }
 
-    async fn wait_while(&self, is_waiting: impl Fn(&State) -> bool) {
+    pub(crate) async fn wait_while(&self, is_waiting: impl Fn(&State) -> bool) {
         loop {
             let changed = self.changed();
             if !is_waiting(&self.0.state.lock()) {
@@ -205,7 +212,7 @@ impl Pool {
         Usage {
             capacity: space.capacity(),
             mapped: space.mapped(),
-            used: space.used,
+            used: space.used - space.quarantine.bytes(),
             spare: space.spare(),
             retiring: space.leaving_bytes() + held.map(|(_, len)| len).sum::<u64>(),
         }
@@ -224,9 +231,12 @@ impl State {
 }
 
 impl Owner for Shared {
-    fn release(&self, range: Range<u64>) {
-        self.state.lock().space.release(range);
+    fn release(self: Arc<Self>, range: Range<u64>) {
+        let needs_thread = self.state.lock().space.release(range);
         self.changed.notify_waiters();
+        if needs_thread {
+            self.runtime.clone().spawn_blocking(move || self.zero_quarantine());
+        }
     }
 }
 

@@ -1,6 +1,11 @@
 //! The pool's books: which segments there are, and which of their bytes are free.
 
-use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    ops::Range,
+    sync::{Arc, Weak},
+};
 
 use kvrack_backend::{ALIGNMENT, MAX_PAYLOAD};
 use kvrack_collections::FreeSpace;
@@ -8,6 +13,7 @@ use kvrack_collections::FreeSpace;
 use crate::{
     block::{Block, Segment},
     elastic::{PageBudget, Pages},
+    residue::{Batch, DirtyMap, Quarantine},
 };
 
 /// Segments are about this share of the capacity: few enough for a file descriptor each, and small
@@ -32,17 +38,48 @@ pub(crate) struct Space {
     withheld: Vec<Range<u64>>,
     /// The empty parts of the segments that are leaving.
     vacated: FreeSpace,
+    /// With the buffers in quarantine.
     pub(crate) used: u64,
+    dirty: DirtyMap,
+    /// The granules whose free parts are being zeroed. They stay in the lists above, since a range
+    /// that is cut in two would put later buffers at odd offsets, where fewer of them fit.
+    zeroing: Vec<Range<u64>>,
+    pub(crate) is_being_wiped: bool,
+    /// The starts of the buffers that go into quarantine when they are released.
+    marked: BTreeSet<u64>,
+    pub(crate) quarantine: Quarantine,
+    /// Segments that have been taken out, and may still have their pages.
+    taken_out: Vec<Weak<Segment>>,
 }
+
+/// A segment, one of its granules, and the free parts of that.
+type Zeroing = (Arc<Segment>, Range<u64>, Vec<Range<u64>>);
 
 impl Space {
     pub(crate) fn new(budget: PageBudget) -> Self {
         let (segments, pages, free, fenced, withheld, vacated, used) = Default::default();
-        Self { budget, segments, pages, free, fenced, withheld, vacated, used }
+        let (dirty, zeroing, is_being_wiped, marked, quarantine, taken_out) = Default::default();
+        Self {
+            budget,
+            segments,
+            pages,
+            free,
+            fenced,
+            withheld,
+            vacated,
+            used,
+            dirty,
+            zeroing,
+            is_being_wiped,
+            marked,
+            quarantine,
+            taken_out,
+        }
     }
 
     pub(crate) fn add(&mut self, segment: Segment, pages: Pages) {
         self.free.free(segment.addresses());
+        self.dirty.add(segment.id, segment.len());
         self.pages.insert(segment.id, pages);
         self.segments.insert(segment.id, Arc::new(segment));
         // The capacity may have shrunk while it was on its way.
@@ -57,7 +94,8 @@ impl Space {
     pub(crate) fn retire(&mut self, bytes: u64) -> Option<Vec<Arc<Segment>>> {
         let (mut retired, mut total) = (Vec::new(), 0);
         for segment in self.segments.values() {
-            if total < bytes && self.free.take(segment.addresses()) {
+            let is_wanted = total < bytes && !overlaps(&self.zeroing, &segment.addresses());
+            if is_wanted && self.free.take(segment.addresses()) {
                 total += segment.len();
                 retired.push(segment.clone());
             }
@@ -70,17 +108,108 @@ impl Space {
             self.segments.remove(&segment.id);
             self.pages.remove(&segment.id);
         }
+        self.note_taken_out(&retired);
         Some(retired)
     }
 
+    fn note_taken_out(&mut self, segments: &[Arc<Segment>]) {
+        self.taken_out.retain(|segment| segment.strong_count() > 0);
+        for segment in segments {
+            self.dirty.remove(segment.id);
+            self.taken_out.push(Arc::downgrade(segment));
+        }
+    }
+
+    /// The segments that have been taken out, and not yet discarded.
+    pub(crate) fn just_retired(&self) -> Vec<Arc<Segment>> {
+        self.taken_out.iter().filter_map(Weak::upgrade).collect()
+    }
+
     pub(crate) fn allocate(&mut self, len: usize) -> Option<Block> {
-        let start = self.free.allocate(padded(len))?;
+        let start = match self.is_being_wiped {
+            false => self.free.allocate(padded(len))?,
+            true => self.allocate_during_wipe(padded(len))?,
+        };
         let segment = self.segments.get(&(start >> 32))?.clone();
         self.used += padded(len);
         Some(Block { segment, offset: start as u32, len: len as u32 })
     }
 
-    pub(crate) fn release(&mut self, range: Range<u64>) {
+    /// Best fit, but it skips whole buffers' lengths to get past a granule that is being zeroed.
+    fn allocate_during_wipe(&mut self, len: u64) -> Option<u64> {
+        let place_in = |free: Range<u64>| {
+            let starts = (free.start..=free.end - len).step_by(len as usize);
+            starts.map(|start| start..start + len).find(|it| !overlaps(&self.zeroing, it))
+        };
+        let range = self.free.at_least(len).find_map(place_in)?;
+        self.free.take(range.clone());
+        if self.dirty.touches(&range) {
+            self.marked.insert(range.start);
+        }
+        Some(range.start)
+    }
+
+    /// Whether a buffer of `len` that has no place may get one when some zeroing has ended.
+    pub(crate) fn awaits_wipe(&self, len: u64) -> bool {
+        // An empty segment could make way for a longer one.
+        let is_in_empty_segment = |granule: &Range<u64>| {
+            let whole = self.segments.get(&(granule.start >> 32)).map(|it| it.addresses());
+            self.free.overlapping(granule.clone()).next() == whole
+        };
+        self.quarantine.bytes() > 0
+            || self.free.at_least(len).next().is_some()
+            || self.zeroing.iter().any(is_in_empty_segment)
+    }
+
+    /// Says whether the caller must start a thread that zeroes the quarantine.
+    pub(crate) fn release(&mut self, range: Range<u64>) -> bool {
+        if self.marked.remove(&range.start) {
+            return self.quarantine.push(range);
+        }
+        self.dirty.mark(&range);
+        self.make_free(range);
+        false
+    }
+
+    pub(crate) fn wipe_on_release(&mut self, start: u64) {
+        self.marked.insert(start);
+    }
+
+    /// Buffers to zero, and the segment of each.
+    pub(crate) fn take_quarantined(&mut self) -> Option<(Batch, Vec<Option<Arc<Segment>>>)> {
+        let batch = self.quarantine.take_batch()?;
+        let segments = batch.ranges.iter().map(|range| self.segment(range.start >> 32)).collect();
+        Some((batch, segments))
+    }
+
+    pub(crate) fn free_quarantined(&mut self, batch: Batch) {
+        self.quarantine.finish(&batch);
+        batch.ranges.into_iter().for_each(|range| self.make_free(range));
+    }
+
+    pub(crate) fn dirty_segments(&self) -> Vec<u64> {
+        self.dirty.segments()
+    }
+
+    /// Takes the next dirty granule of a segment out of use, from the address `from` on, until
+    /// [`end_zeroing`](Self::end_zeroing).
+    pub(crate) fn begin_zeroing(&mut self, from: u64) -> Option<Zeroing> {
+        let (segment, granule) = (self.segment(from >> 32)?, self.dirty.take_next(from)?);
+        let free = (self.free.overlapping(granule.clone()))
+            .chain(self.vacated.overlapping(granule.clone()))
+            .chain(self.withheld.iter().cloned())
+            .map(|range| range.start.max(granule.start)..range.end.min(granule.end))
+            .filter(|part| !part.is_empty())
+            .collect();
+        self.zeroing.push(granule.clone());
+        Some((segment, granule, free))
+    }
+
+    pub(crate) fn end_zeroing(&mut self, granule: &Range<u64>) {
+        self.zeroing.retain(|other| other != granule);
+    }
+
+    fn make_free(&mut self, range: Range<u64>) {
         self.used -= range.end - range.start;
         if self.is_leaving(range.start >> 32) {
             self.vacated.free(range);
@@ -200,8 +329,12 @@ impl Space {
 
     /// Takes out the leaving segments that are empty.
     pub(crate) fn take_vacated(&mut self) -> Vec<Arc<Segment>> {
-        let is_vacated = |_: &u64, it: &mut Arc<Segment>| self.vacated.take(it.addresses());
-        self.segments.extract_if(.., is_vacated).map(|(_, segment)| segment).collect()
+        let is_vacated = |_: &u64, it: &mut Arc<Segment>| {
+            !overlaps(&self.zeroing, &it.addresses()) && self.vacated.take(it.addresses())
+        };
+        let vacated: Vec<_> = self.segments.extract_if(.., is_vacated).map(|(_, it)| it).collect();
+        self.note_taken_out(&vacated);
+        vacated
     }
 
     fn is_overdrawn(&self) -> bool {
@@ -232,4 +365,31 @@ fn transfer(from: &mut FreeSpace, to: &mut FreeSpace, chosen: impl Fn(u64) -> bo
 
 pub(crate) fn overlaps(ranges: &[Range<u64>], other: &Range<u64>) -> bool {
     ranges.iter().any(|range| range.start < other.end && other.start < range.end)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::runtime::Handle;
+
+    use crate::{Pool, PoolOptions, Shortage};
+
+    const MIB: usize = 1 << 20;
+
+    #[tokio::test]
+    async fn a_granule_that_is_being_zeroed_delays_only_what_has_no_other_place() {
+        let options = PoolOptions { capacity: 6 << 20, preallocate: true, ..Default::default() };
+        let pool = Pool::new(&options, Handle::current()).unwrap();
+        drop(pool.reserve(MIB));
+        let granule = {
+            let space = &mut pool.0.state.lock().space;
+            space.is_being_wiped = true;
+            space.begin_zeroing(0).unwrap().1
+        };
+        let second_half = pool.reserve(3 * MIB).unwrap();
+        assert_eq!(second_half.placement().unwrap().offset, 3 * MIB as u64);
+        assert_eq!(pool.reserve(3 * MIB).err(), Some(Shortage::Growing));
+        assert_eq!(pool.reserve(3 * MIB + 1).err(), Some(Shortage::Full));
+        pool.0.state.lock().space.end_zeroing(&granule);
+        assert!(pool.reserve(3 * MIB).is_ok());
+    }
 }

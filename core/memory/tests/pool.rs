@@ -1,7 +1,11 @@
 //! The pool keeps to its capacity, and its buffers to their own bytes.
 #![cfg(test)]
 
-use std::{fs::File, os::unix::fs::MetadataExt, sync::mpsc};
+use std::{
+    fs::File,
+    os::unix::fs::{FileExt, MetadataExt},
+    sync::mpsc,
+};
 
 use kvrack_backend::{Buffer, BufferMut, ErrorKind};
 use kvrack_memory::{Numa, Pool, PoolOptions, Shortage, View};
@@ -153,4 +157,155 @@ async fn small_resizes_do_not_cut_the_pool_into_ever_more_segments() {
         assert!(pool.sweep());
     }
     assert_eq!((0..100).filter(|segment| pool.has_segment(*segment)).count(), 1);
+}
+
+const SECRET: u8 = 0xa5;
+
+async fn filled(pool: &Pool, len: usize, byte: u8) -> Buffer {
+    let mut buffer = reserve(pool, len).await.unwrap();
+    buffer.bytes_mut().unwrap().fill(byte);
+    buffer.seal()
+}
+
+async fn secrets(pool: &Pool, count: usize, len: usize) -> Vec<Buffer> {
+    let mut buffers = Vec::new();
+    while buffers.len() < count {
+        buffers.push(filled(pool, len, SECRET).await);
+    }
+    buffers
+}
+
+/// How many bytes of all its segments are `SECRET`, as another process would find them.
+fn secret_bytes(pool: &Pool) -> usize {
+    let count = |file: File| {
+        let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
+        file.read_exact_at(&mut bytes, 0).unwrap();
+        bytes.iter().filter(|byte| **byte == SECRET).count()
+    };
+    (0..100).filter_map(|segment| pool.export(segment).ok()).map(File::from).map(count).sum()
+}
+
+#[tokio::test]
+async fn a_wipe_zeroes_what_is_free_and_spares_what_is_held() {
+    let pool = pool(16 * MIB, false);
+    for len in [5000, MIB + 1] {
+        let held: Vec<_> = secrets(&pool, 6, len).await.into_iter().step_by(2).collect();
+        assert_eq!(secret_bytes(&pool), 6 * len);
+        pool.wipe().await;
+        assert_eq!(secret_bytes(&pool), 3 * len);
+        assert!(held.iter().all(|buffer| buffer.bytes().unwrap() == vec![SECRET; len]));
+        drop(held);
+        pool.wipe().await;
+        assert_eq!((secret_bytes(&pool), pool.usage().used), (0, 0));
+    }
+}
+
+#[tokio::test]
+async fn a_wipe_skips_memory_that_was_never_used_or_is_wiped_already() {
+    let pool = pool(8 * MIB, true);
+    drop(filled(&pool, MIB, 1).await);
+    pool.wipe().await;
+    // No buffer has written these, so only a needless write would change them.
+    let file = File::from(pool.export(0).unwrap());
+    for offset in [0, 5 * MIB] {
+        file.write_all_at(&[SECRET], offset as u64).unwrap();
+    }
+    pool.wipe().await;
+    assert_eq!(secret_bytes(&pool), 2);
+}
+
+#[tokio::test]
+async fn a_wipe_reaches_behind_a_fence_and_into_leaving_segments() {
+    for is_fenced in [true, false] {
+        let pool = pool(4 * MIB, true);
+        let held: Vec<_> = secrets(&pool, 4, MIB).await.into_iter().step_by(2).collect();
+        let _fence = is_fenced.then(|| pool.fence(3 * MIB, &held).unwrap());
+        if !is_fenced {
+            pool.resize(MIB as u64).unwrap();
+            assert!(pool.is_leaving(&held[0]));
+        }
+        pool.wipe().await;
+        assert_eq!(secret_bytes(&pool), 2 * MIB);
+    }
+}
+
+#[test]
+fn a_marked_buffer_is_zeroed_on_another_thread_before_it_is_given_out_again() {
+    let runtime = Builder::new_current_thread().max_blocking_threads(1).build().unwrap();
+    runtime.block_on(async {
+        let pool = pool(2 * MIB, true);
+        let buffer = filled(&pool, 2 * MIB, SECRET).await;
+        pool.wipe_on_release(&buffer);
+        pool.wipe_on_release(&vec![SECRET].into());
+        pool.wipe().await;
+        assert_eq!(secret_bytes(&pool), 2 * MIB);
+
+        // It takes the only thread on which the pool can zero.
+        let (gate, closed) = mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || closed.recv());
+        drop(buffer);
+        assert_eq!((secret_bytes(&pool), pool.usage().used), (2 * MIB, 0));
+        assert_eq!(pool.reserve(1).err(), Some(Shortage::Growing));
+        drop(gate);
+        let _next = reserve(&pool, 2 * MIB).await.unwrap();
+        assert_eq!(secret_bytes(&pool), 0);
+    });
+}
+
+#[tokio::test]
+async fn a_wipe_waits_for_marked_buffers_that_have_dropped() {
+    let pool = pool(16 * MIB, true);
+    for buffer in secrets(&pool, 4096, 4096).await {
+        pool.wipe_on_release(&buffer);
+    }
+    pool.wipe().await;
+    assert_eq!(secret_bytes(&pool), 0);
+    assert!(pool.reserve(16 * MIB).is_ok());
+}
+
+#[test]
+fn a_buffer_that_is_reserved_ahead_of_a_wipe_and_never_filled_leaves_no_secret() {
+    let runtime = Builder::new_current_thread().max_blocking_threads(1).build().unwrap();
+    runtime.block_on(async {
+        let pool = pool(2 * MIB, true);
+        drop(filled(&pool, 2 * MIB, SECRET).await);
+        let (gate, closed) = mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || closed.recv());
+        let ((), unfilled) = tokio::join!(biased; pool.wipe(), async {
+            let unfilled = pool.reserve(MIB).unwrap();
+            drop(gate);
+            unfilled
+        });
+        drop(unfilled);
+        let _next = reserve(&pool, 2 * MIB).await.unwrap();
+        assert_eq!(secret_bytes(&pool), 0);
+    });
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn buffers_stay_whole_while_wipes_go_on() {
+    let pool = pool(32 * MIB, true);
+    let churn = |seed: u8| {
+        let pool = pool.clone();
+        tokio::spawn(async move {
+            let mut random = fastrand::Rng::with_seed(seed.into());
+            for _ in 0..500 {
+                let buffer = filled(&pool, random.usize(1..2 * MIB), seed).await;
+                if random.bool() {
+                    pool.wipe_on_release(&buffer);
+                }
+                tokio::task::yield_now().await;
+                assert!(buffer.bytes().unwrap() == vec![seed; buffer.len()]);
+            }
+        })
+    };
+    let tasks = [1, 2, SECRET].map(churn);
+    while !tasks.iter().all(|task| task.is_finished()) {
+        tokio::join!(pool.wipe(), pool.wipe());
+    }
+    for task in tasks {
+        task.await.unwrap();
+    }
+    pool.wipe().await;
+    assert_eq!((secret_bytes(&pool), pool.usage().used), (0, 0));
 }
