@@ -28,7 +28,7 @@ impl Factory for DiskFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Resize]
+        &[Capability::Resize, Capability::Wipe]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

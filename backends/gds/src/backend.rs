@@ -19,7 +19,7 @@ impl Factory for GdsFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Segments, Capability::Devices, Capability::Resize]
+        &[Capability::Segments, Capability::Devices, Capability::Resize, Capability::Wipe]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

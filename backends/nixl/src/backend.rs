@@ -22,7 +22,7 @@ impl Factory for NixlFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Segments, Capability::Resize]
+        &[Capability::Segments, Capability::Resize, Capability::Wipe]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

@@ -17,6 +17,7 @@ use crate::{
     space::footprint,
     store::ExtentStore,
     task::{blocking, to_the_end},
+    wipe::Wiper,
 };
 
 /// Opens the store in the config's folders, or creates it. The backend's notices start with
@@ -36,7 +37,12 @@ pub async fn open(
     let (store, mut info) =
         blocking(move || recover(&config, room, &mut info).map(|store| (store, info))).await?;
     info.store_id = Some(format!("{:016x}", store.id));
-    let parts = Parts { engine, store: Arc::new(store), resizer: Resizer::default() };
+    let parts = Parts {
+        engine,
+        store: Arc::new(store),
+        resizer: Resizer::default(),
+        wiper: Wiper::default(),
+    };
     if let Err(error) = parts.attach().await {
         let _ = blocking(move || parts.close()).await;
         return Err(error);
@@ -55,6 +61,7 @@ struct Parts {
     engine: Box<dyn IoEngine>,
     store: Arc<ExtentStore>,
     resizer: Resizer,
+    wiper: Wiper,
 }
 
 impl Parts {
@@ -65,9 +72,16 @@ impl Parts {
         Ok(())
     }
 
+    async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
+        let results = payloads::put(&self.store, &*self.engine, records).await;
+        self.wiper.io_ended();
+        results
+    }
+
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
         let answers = payloads::get(&self.store, &*self.engine, reads).await;
         self.resizer.read_ended();
+        self.wiper.io_ended();
         answers
     }
 
@@ -100,10 +114,7 @@ impl Backend for StoreBackend {
 
     async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
         match self.enter().await {
-            Ok(it) => {
-                to_the_end(async move { payloads::put(&it.store, &*it.engine, records).await })
-                    .await
-            }
+            Ok(it) => to_the_end(async move { it.put(records).await }).await,
             Err(error) => fail_all(records.len(), &error),
         }
     }
@@ -138,6 +149,11 @@ impl Backend for StoreBackend {
 
     async fn flush(&self) -> Result<()> {
         self.blocking(ExtentStore::flush).await?
+    }
+
+    async fn wipe(&self) -> Result<()> {
+        let it = self.enter().await?;
+        to_the_end(async move { it.wiper.wipe(&it.store).await }).await
     }
 
     async fn resize(&self, capacity: u64) -> Result<()> {

@@ -10,6 +10,18 @@ use rustix::{
 
 use crate::format::BLOCK;
 
+/// The most zeros in one write.
+const ZEROS: u64 = 1 << 20;
+
+/// What has become of blocks that now read as zeros.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Erased {
+    /// The file system still backs them.
+    Zeroed,
+    /// They are a hole.
+    Punched,
+}
+
 pub(crate) struct DataFile(pub(crate) Arc<File>);
 
 impl DataFile {
@@ -71,6 +83,30 @@ impl DataFile {
             return self.0.set_len(self.len()?.min(blocks.start * BLOCK));
         }
         Ok(self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, blocks)?)
+    }
+
+    /// Makes `blocks` read as zeros, in the cheapest way that the file system has. Zeroing a range
+    /// comes before a punch, since it keeps the space for the next record and discards nothing.
+    pub(crate) fn erase(&self, blocks: &Range<u64>) -> io::Result<Erased> {
+        if self.fallocate(FallocateFlags::ZERO_RANGE | FallocateFlags::KEEP_SIZE, blocks).is_ok() {
+            return Ok(Erased::Zeroed);
+        }
+        match self.punch(blocks) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::OPNOTSUPP) => {
+                self.write_zeros(blocks).map(|()| Erased::Zeroed)
+            }
+            punched => punched.map(|()| Erased::Punched),
+        }
+    }
+
+    fn write_zeros(&self, blocks: &Range<u64>) -> io::Result<()> {
+        let (start, end) = (blocks.start * BLOCK, blocks.end * BLOCK);
+        // It is aligned, as direct I/O needs.
+        let buffer = BufferMut::zeroed(ZEROS.min(end - start) as usize);
+        let zeros = buffer.bytes().map_err(io::Error::other)?;
+        (start..end)
+            .step_by(ZEROS as usize)
+            .try_for_each(|at| self.0.write_all_at(&zeros[..ZEROS.min(end - at) as usize], at))
     }
 
     /// Whether blocks in the middle of the file can be given back. It tries past the end.

@@ -10,6 +10,7 @@
 
 mod backend;
 mod batch;
+mod block_set;
 mod config;
 mod data;
 mod engine;
@@ -26,6 +27,7 @@ mod space;
 mod store;
 mod table;
 mod task;
+mod wipe;
 
 pub use backend::open;
 pub use batch::{Batch, Direction, Payload, Transfer};

@@ -4,9 +4,12 @@
 //! A block of a data file is *taken* by a record, *idle* (free, but still backed by the file
 //! system) or a *hole*. A full cache only moves blocks between taken and idle. Idle blocks become
 //! holes when their bytes are needed elsewhere, so fragments never stop a record that fits.
+//!
+//! A block is also *dirty* from the end of its record until it is overwritten, erased or a hole.
 
 use std::{
     collections::HashMap,
+    mem,
     num::NonZeroU32,
     ops::Range,
     time::{Duration, Instant},
@@ -16,6 +19,8 @@ use kvrack_backend::Footprint;
 use kvrack_collections::FreeSpace;
 
 use crate::{
+    block_set::BlockSet,
+    data::Erased,
     extent::{Extent, blocks_for},
     format::{BLOCK, SLOT_LEN},
 };
@@ -67,6 +72,15 @@ pub(crate) enum Shrink {
     Compact(usize),
 }
 
+/// Dirty blocks to erase, and then to report to [`Space::end_erasure`].
+pub(crate) struct Erasure {
+    pub(crate) folder: usize,
+    pub(crate) blocks: Range<u64>,
+    /// The idle range around them. All of it is set aside, so that no record lands at an odd place
+    /// in it and leaves fragments.
+    idle: Range<u64>,
+}
+
 /// One folder's share of the space.
 #[derive(Default)]
 struct Area {
@@ -79,9 +93,18 @@ struct Area {
     slots: u64,
     can_punch: bool,
     avoided_until: Option<Instant>,
+    /// The blocks that have become dirty since the last wipe began.
+    dirty: BlockSet,
+    /// Those that were dirty when it began, and still are.
+    to_wipe: BlockSet,
 }
 
 impl Area {
+    fn mark_clean(&mut self, blocks: &Range<u64>) {
+        self.dirty.remove(blocks);
+        self.to_wipe.remove(blocks);
+    }
+
     fn is_sound(&self) -> bool {
         self.avoided_until.is_none_or(|until| until <= Instant::now())
     }
@@ -133,10 +156,11 @@ impl Space {
         Self { room, limit: room, ..Self::default() }
     }
 
-    /// Adds a folder whose data file has this many blocks, all of which count as idle.
+    /// Adds a folder whose data file has this many blocks, all of which count as idle and dirty.
     pub(crate) fn add_folder(&mut self, blocks: u64, can_punch: bool) {
         let mut area = Area { backed: blocks, can_punch, ..Area::default() };
         area.idle.free(0..blocks);
+        area.dirty.insert(0..blocks);
         area.holes.free(blocks..END);
         self.areas.push(area);
     }
@@ -146,6 +170,7 @@ impl Space {
         let area = &mut self.areas[extent.folder()];
         let taken = area.idle.take(extent.blocks());
         if taken {
+            area.mark_clean(&extent.blocks());
             area.records += 1;
             self.admitted += charge_for(extent.len);
         }
@@ -319,6 +344,7 @@ impl Space {
     pub(crate) fn punched(&mut self, folder: usize, blocks: Range<u64>, is_hole: bool) {
         let area = &mut self.areas[folder];
         if is_hole {
+            area.mark_clean(&blocks);
             area.backed -= blocks.end - blocks.start;
             area.holes.free(blocks);
         } else {
@@ -332,6 +358,7 @@ impl Space {
 
     /// Ends a record. Its extent is reused once nothing reads it.
     pub(crate) fn free(&mut self, extent: Extent) {
+        self.areas[extent.folder()].dirty.insert(extent.blocks());
         if let Some(pin) = self.pins.get_mut(&extent) {
             pin.freed = true;
             return;
@@ -353,6 +380,55 @@ impl Space {
         if pin.readers == 0 && self.pins.remove(&extent).is_some_and(|pin| pin.freed) {
             self.free(extent);
         }
+    }
+
+    /// A new payload has replaced all that was in its extent.
+    pub(crate) fn overwritten(&mut self, extent: Extent) {
+        self.areas[extent.folder()].mark_clean(&extent.blocks());
+    }
+
+    /// Fixes the blocks that a wipe must see clean, so that it ends while removals go on.
+    pub(crate) fn begin_wipe(&mut self) {
+        for area in &mut self.areas {
+            let left_by_a_failure = mem::replace(&mut area.to_wipe, mem::take(&mut area.dirty));
+            left_by_a_failure.ranges().for_each(|blocks| area.to_wipe.insert(blocks));
+        }
+    }
+
+    pub(crate) fn is_wiped(&self) -> bool {
+        self.areas.iter().all(|area| area.to_wipe.is_empty())
+    }
+
+    /// Sets aside up to `most` of the wipe's blocks. Those that are not idle have I/O in flight.
+    pub(crate) fn next_erasure(&mut self, most: u64) -> Option<Erasure> {
+        self.areas.iter_mut().enumerate().find_map(|(folder, area)| {
+            let idle_in = |dirty: Range<u64>| area.idle.overlapping(dirty).next();
+            let (idle, dirty) =
+                area.to_wipe.ranges().find_map(|dirty| Some((idle_in(dirty.clone())?, dirty)))?;
+            let start = dirty.start.max(idle.start);
+            area.idle.take(idle.clone());
+            Some(Erasure { folder, blocks: start..dirty.end.min(idle.end).min(start + most), idle })
+        })
+    }
+
+    /// `erased` is `None` after a failure.
+    pub(crate) fn end_erasure(&mut self, erasure: Erasure, erased: Option<Erased>) {
+        let Erasure { folder, blocks, idle } = erasure;
+        let area = &mut self.areas[folder];
+        area.idle.free(idle);
+        match erased {
+            Some(Erased::Zeroed) => area.mark_clean(&blocks),
+            Some(Erased::Punched) => {
+                area.idle.take(blocks.clone());
+                self.punched(folder, blocks, true);
+            }
+            None => {}
+        }
+    }
+
+    /// Whether every folder's file system punches holes.
+    pub(crate) fn can_punch(&self) -> bool {
+        self.areas.iter().all(|area| area.can_punch)
     }
 
     /// The bytes by which the files may still grow.

@@ -66,6 +66,7 @@ impl ExtentStore {
         let mut slots = vec![Vec::new(); self.folders.len()];
         let mut placed = Vec::with_capacity(records.len());
         for Stored { key, header, extent } in records {
+            self.space.lock().overwritten(extent);
             tables.last_sequence = tables.last_sequence.saturating_add(1);
             let (sequence, start) = (tables.last_sequence, extent.blocks().start);
             let slot = Slot { sequence, start, len: extent.len, key, header };

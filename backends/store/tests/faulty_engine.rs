@@ -136,6 +136,29 @@ impl Rig {
         results.map(|it| Ok(it.map_err(|it| it.kind())?.map(|found| byte(found.buffer)))).collect()
     }
 
+    /// Whether the data file has `byte` anywhere.
+    fn has_byte(&self, byte: u8) -> bool {
+        let paths = std::fs::read_dir(self.folder.path().join("a")).unwrap();
+        let mut paths = paths.map(|entry| entry.unwrap().path());
+        let data = paths.find(|path| path.extension().is_some_and(|it| it == "data")).unwrap();
+        std::fs::read(data).unwrap().contains(&byte)
+    }
+
+    /// Starts a wipe, and lets the held I/O go on once the wipe has erased `other`.
+    async fn wipe_past(&self, other: u8, release: oneshot::Sender<()>) {
+        let wipe = tokio::spawn({
+            let backend = self.backend.clone();
+            async move { backend.wipe().await }
+        });
+        while self.has_byte(other) {
+            tokio::task::yield_now().await;
+        }
+        self.backend.flush().await.unwrap();
+        assert!(!wipe.is_finished());
+        release.send(()).unwrap();
+        wipe.await.unwrap().unwrap();
+    }
+
     async fn remove(&self, key: u8) {
         assert_eq!(self.backend.remove(vec![Key::new([key; 32])]).await, [Ok(())]);
     }
@@ -251,4 +274,41 @@ async fn a_shrink_counts_and_spares_a_record_that_is_being_written() {
     release.send(()).unwrap();
     assert_eq!(put.await.unwrap(), [Ok(())]);
     assert_eq!(rig.reopen().await.get(&[1, 2]).await, [Ok(None), Ok(Some(20))]);
+}
+
+#[tokio::test]
+async fn a_wipe_waits_for_the_read_of_a_removed_record_and_spares_it() {
+    let rig = Rig::new().await;
+    rig.put(&[(1, 10), (2, 20)]).await;
+    let (read, release) = rig.hold(|rig| async move { rig.get(&[1]).await }).await;
+    rig.remove(1).await;
+    rig.remove(2).await;
+    rig.wipe_past(20, release).await;
+    assert!(!rig.has_byte(10));
+    assert_eq!(read.await.unwrap(), [Ok(Some(10))]);
+}
+
+#[tokio::test]
+async fn a_wipe_waits_for_the_write_that_has_taken_a_removed_records_extent() {
+    let rig = Rig::new().await;
+    rig.put(&[(1, 10), (2, 20)]).await;
+    rig.remove(1).await;
+    let (put, release) = rig.hold(|rig| async move { rig.put(&[(3, 30)]).await }).await;
+    rig.remove(2).await;
+    rig.wipe_past(20, release).await;
+    assert!(!rig.has_byte(10));
+    assert_eq!((put.await.unwrap(), rig.get(&[3]).await), (vec![Ok(())], vec![Ok(Some(30))]));
+}
+
+#[tokio::test]
+async fn a_wipe_erases_both_halves_of_an_extent_whose_write_has_failed() {
+    let rig = Rig::new().await;
+    rig.put(&[(1, 10), (2, 20)]).await;
+    rig.remove(1).await;
+    rig.script([Fault::Short]);
+    assert_eq!(rig.put(&[(3, 30)]).await, [Err(ErrorKind::Io)]);
+    assert!(rig.has_byte(10) && rig.has_byte(30));
+    rig.backend.wipe().await.unwrap();
+    assert!(!rig.has_byte(10) && !rig.has_byte(30));
+    assert_eq!(rig.get(&[2]).await, [Ok(Some(20))]);
 }

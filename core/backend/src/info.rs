@@ -41,6 +41,10 @@ pub enum Capability {
     Resize,
     /// See [`Info::lends_records`].
     Lending,
+    /// See [`Info::gives_headers`].
+    Headers,
+    /// See [`Backend::wipe`](crate::Backend::wipe).
+    Wipe,
 }
 
 /// The space that records really take.

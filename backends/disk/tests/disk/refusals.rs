@@ -10,6 +10,7 @@ use serde_json::json;
 use crate::{
     rig::{Disk, KIB, MIB, assert_says, folder, samples, slot_at, usage},
     seccomp::refusing,
+    wipe::{self, found_in},
 };
 
 /// With `auto` it works and says so. With `key` set to `demand` it does not start.
@@ -105,4 +106,28 @@ fn a_flush_that_the_disk_refuses_is_not_acknowledged() {
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         assert_eq!(runtime.block_on(disk.backend.flush()).unwrap_err().kind(), ErrorKind::Io);
     });
+}
+
+#[test]
+fn a_wipe_punches_where_it_cannot_zero_a_range_and_writes_zeros_where_it_can_do_neither() {
+    let zero_range = (libc::FALLOC_FL_ZERO_RANGE | libc::FALLOC_FL_KEEP_SIZE) as usize;
+    for when in [Some((1, SeccompCmpOp::Eq, zero_range)), None] {
+        let test = wipe::removed_and_replaced_records_are_erased_and_their_neighbours_stay;
+        refusing(libc::SYS_fallocate, when, libc::EOPNOTSUPP, test);
+    }
+}
+
+#[test]
+fn a_wipe_that_the_disk_refuses_fails_and_the_next_one_makes_up_for_it() {
+    let (folder, records) = (folder(), samples(1..3, 5000));
+    let disk = Disk::open(&folder, MIB);
+    disk.put(&records);
+    disk.remove(&records[..1]);
+    refusing(libc::SYS_fallocate, None, libc::EIO, || {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        assert_says(&runtime.block_on(disk.backend.wipe()).unwrap_err(), &["erasing"]);
+    });
+    assert_eq!(found_in(&folder, &records), records);
+    disk.wipe();
+    assert_eq!(found_in(&folder, &records), records[1..]);
 }

@@ -171,6 +171,10 @@ impl Disk {
         self.runtime.block_on(self.backend.flush()).unwrap();
     }
 
+    pub(crate) fn wipe(&self) {
+        self.runtime.block_on(self.backend.wipe()).unwrap();
+    }
+
     pub(crate) fn resize(&self, capacity: usize) -> Result<()> {
         self.runtime.block_on(self.backend.resize(capacity as u64))
     }

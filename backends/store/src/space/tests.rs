@@ -63,3 +63,32 @@ fn without_holes_a_record_at_the_end_stops_a_resize() {
     space.restore_room(1 << 20);
     assert!(!space.is_slow_to_shrink() && space.slack() > 0);
 }
+
+/// The blocks that a wipe erases, where none has I/O in flight.
+fn wipe(space: &mut Space) -> Vec<u64> {
+    space.begin_wipe();
+    let mut erased = Vec::new();
+    while let Some(erasure) = space.next_erasure(2) {
+        erased.extend(erasure.blocks.clone());
+        space.end_erasure(erasure, Some(Erased::Zeroed));
+    }
+    assert!(space.is_wiped());
+    erased
+}
+
+#[test]
+fn a_wipe_skips_blocks_that_are_known_to_be_clean() {
+    let mut space = Space::new(1 << 20);
+    space.add_folder(6, true);
+    assert!(space.restore(Extent::new(0, 3, LEN)));
+    assert_eq!(wipe(&mut space), [0, 1, 2, 4, 5]);
+    assert!(wipe(&mut space).is_empty());
+    space.free(Extent::new(0, 3, LEN));
+    assert_eq!(wipe(&mut space), [3]);
+
+    let extent = take(&mut space);
+    space.free(extent);
+    assert_eq!(take(&mut space), extent);
+    space.overwritten(extent);
+    assert!(wipe(&mut space).is_empty());
+}
