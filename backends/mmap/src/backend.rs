@@ -15,6 +15,7 @@ use crate::{
     recovery::recover,
     space::{FOOTPRINT, Space},
     store::BlobStore,
+    watcher,
 };
 
 /// A loan may read its whole page from the disk, and a batch of them has one deadline.
@@ -31,7 +32,7 @@ impl Factory for MmapFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Resize, Capability::Lending]
+        &[Capability::Resize, Capability::Lending, Capability::Wipe]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
@@ -102,7 +103,7 @@ impl Backend for MmapBackend {
 
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
         let get =
-            |store: &BlobStore, it: Read| store.page(&it.key).map(|page| page.read(it)).transpose();
+            |store: &BlobStore, it: Read| store.with_page(it.key, |page| page.read(it)).transpose();
         self.each(reads, get, |_| ()).await
     }
 
@@ -123,14 +124,21 @@ impl Backend for MmapBackend {
         self.run(BlobStore::flush).await
     }
 
+    async fn wipe(&self) -> Result<()> {
+        let handle = Arc::downgrade(&self.store);
+        self.run(move |store| store.wipe(|| watcher::start(handle))).await
+    }
+
     async fn resize(&self, capacity: u64) -> Result<()> {
         self.run(move |store| store.resize(room_in(capacity)?)).await
     }
 
     async fn borrow(&self, keys: Vec<Key>) -> Vec<Result<Option<Record>>> {
         let borrow = |store: &BlobStore, key| {
-            let Some(page) = store.page(&key) else { return Ok(None) };
-            Ok(Some(Record { key, header: page.header.clone(), payload: page.lend(&key)? }))
+            let lent = store.with_page(key, |page| {
+                Ok(Record { key, header: page.header.clone(), payload: page.lend(&key)? })
+            });
+            lent.transpose()
         };
         self.each(keys, borrow, |_| ()).await
     }
@@ -138,7 +146,7 @@ impl Backend for MmapBackend {
     async fn hint(&self, keys: Vec<Key>, hint: Hint) -> Result<()> {
         self.run(move |store| {
             // The kernel may refuse advice, as it does for locked memory.
-            keys.iter().filter_map(|key| store.page(key)).for_each(|page| drop(page.hint(hint)));
+            keys.into_iter().for_each(|key| drop(store.with_page(key, |page| page.hint(hint))));
             Ok(())
         })
         .await

@@ -16,5 +16,6 @@ mod page;
 mod recovery;
 mod space;
 mod store;
+mod watcher;
 
 pub use backend::MmapFactory;

@@ -122,7 +122,8 @@ fn assemble(scans: Vec<Scan>, lent: &[Lent], mut space: Space) -> Result<BlobSto
                 space.retired.push(Arc::new(page));
             }
         }
-        gaps.push(end..blob.len);
+        // A file that was cut short may end with a part of a block.
+        gaps.push(end..blob.len + BLOCK);
         // Were a dropped head to come back after a power loss, it could hide the pages after it.
         let freed = gaps.iter().try_for_each(|gap| blob.punch(gap));
         freed.and_then(|()| blob.file.sync_data()).map_err(|it| space.failed("opening", it))?;

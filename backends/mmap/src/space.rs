@@ -108,17 +108,30 @@ impl Space {
     }
 
     /// Gives back the retired pages that are no longer in use, and the blobs that this empties.
+    /// One that cannot be punched out waits for the next sweep.
     pub(crate) fn sweep(&mut self) {
+        let _ = self.try_sweep();
+    }
+
+    /// As [`sweep`](Self::sweep), and fails if a page that no one uses has had to stay.
+    pub(crate) fn try_sweep(&mut self) -> io::Result<()> {
+        let mut result = Ok(());
         for page in mem::take(&mut self.retired) {
-            if page.is_in_use() || page.blob.punch(&page.bytes()).is_err() {
+            let punched = (!page.is_in_use()).then(|| page.blob.punch(&page.bytes()));
+            if !matches!(punched, Some(Ok(()))) {
+                result = result.and(punched.unwrap_or(Ok(())));
                 self.retired.push(page);
                 continue;
             }
             self.free.free(addresses(&page.blob, &page.bytes()));
             self.used -= FOOTPRINT.of(page.len);
-            self.blobs.entry(page.blob.id.number).and_modify(|tally| tally.pages -= 1);
+            self.blobs.entry(page.blob.id.number).and_modify(|tally| {
+                // The punch is durable only after the next flush.
+                (tally.pages, tally.is_dirty) = (tally.pages - 1, true);
+            });
             self.delete_if_empty(&page.blob);
         }
+        result
     }
 
     pub(crate) fn delete_if_empty(&mut self, blob: &Blob) {

@@ -1,6 +1,9 @@
 //! Records as pages. All but the look-ups block.
 
-use std::{io, sync::Arc};
+use std::{
+    io,
+    sync::{Arc, Weak},
+};
 
 use kvrack_backend::{Cursor, Error, Key, Listing, MAX_PAYLOAD, Record, Result};
 use kvrack_collections::KeyMap;
@@ -14,6 +17,8 @@ const LISTINGS: usize = 4096;
 pub(crate) struct BlobStore {
     /// A flush must not return while an earlier one is still syncing what it found dirty.
     flushing: Mutex<()>,
+    /// Shared by whoever has a page for the time of a call, so that a wipe can wait for them.
+    reading: RwLock<()>,
     writer: Mutex<Writer>,
     /// Never held across a system call.
     pages: RwLock<KeyMap<Arc<Page>>>,
@@ -25,6 +30,8 @@ struct Writer {
     last_sequence: u64,
     /// Why no flush can vouch for the files any more. Linux reports a failed write-back only once.
     broken: Option<Error>,
+    /// The retired pages that were still lent at a wipe. A watcher runs while there is one.
+    unwiped: Vec<Weak<Page>>,
 }
 
 impl Writer {
@@ -44,12 +51,20 @@ impl Writer {
 
 impl BlobStore {
     pub(crate) fn new(space: Space, pages: KeyMap<Arc<Page>>, last_sequence: u64) -> Self {
-        let writer = Writer { space, last_sequence, broken: None };
-        Self { flushing: Mutex::default(), writer: writer.into(), pages: RwLock::new(pages) }
+        let writer = Writer { space, last_sequence, broken: None, unwiped: Vec::new() };
+        Self {
+            flushing: Mutex::default(),
+            reading: RwLock::default(),
+            writer: writer.into(),
+            pages: RwLock::new(pages),
+        }
     }
 
-    pub(crate) fn page(&self, key: &Key) -> Option<Arc<Page>> {
-        self.pages.read().get(key.as_bytes()).cloned()
+    /// What `work` makes of a key's page. Only a loan may keep the page after that.
+    pub(crate) fn with_page<T>(&self, key: Key, work: impl FnOnce(Arc<Page>) -> T) -> Option<T> {
+        let _reading = self.reading.read();
+        let page = self.pages.read().get(key.as_bytes()).cloned();
+        page.map(work)
     }
 
     pub(crate) fn len_of(&self, key: &Key) -> Option<usize> {
@@ -100,6 +115,39 @@ impl BlobStore {
 
     pub(crate) fn resize(&self, room: u64) -> Result<()> {
         self.writer.lock().space.resize(room)
+    }
+
+    /// Punches out, durably, each removed page that is not lent. For the rest, `watch` must start
+    /// something that calls [`erase_returned`](Self::erase_returned).
+    pub(crate) fn wipe(&self, watch: impl FnOnce() -> io::Result<()>) -> Result<()> {
+        drop(self.reading.write());
+        let mut writer = self.writer.lock();
+        let Writer { space, unwiped, .. } = &mut *writer;
+        space.try_sweep().map_err(|error| space.failed("punching out a removed page", error))?;
+        if !space.retired.is_empty() {
+            if unwiped.is_empty() {
+                watch().map_err(|error| space.failed("starting a thread for a wipe", error))?;
+            }
+            *unwiped = space.retired.iter().map(Arc::downgrade).collect();
+        }
+        drop(writer);
+        self.flush()
+    }
+
+    /// Goes on with a wipe whose pages were lent, and says whether some still are.
+    pub(crate) fn erase_returned(&self) -> bool {
+        let mut writer = self.writer.lock();
+        writer.space.sweep();
+        let before = writer.unwiped.len();
+        writer.unwiped.retain(|page| page.strong_count() > 0);
+        let left = writer.unwiped.len();
+        drop(writer);
+        if left < before
+            && let Err(error) = self.flush()
+        {
+            tracing::warn!("{}", error.context("erasing pages that were lent during a clear"));
+        }
+        left > 0
     }
 
     pub(crate) fn flush(&self) -> Result<()> {

@@ -23,3 +23,6 @@ mod rig;
 mod seccomp;
 mod sectors;
 mod subject;
+#[path = "../../../disk/tests/disk/wipe.rs"]
+mod wipe;
+mod wipe_loans;
