@@ -133,6 +133,17 @@ impl Backend for Audited {
         results
     }
 
+    /// To whoever reads the log, this is the same question as a `contains`.
+    async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
+        let mut call = self.begin_with(Operation::Contains, &keys);
+        let results = self.inner.headers(keys).await;
+        call.end(&results, |item, listing| {
+            item.found(listing.as_ref().map(|listing| listing.len));
+            item.checksum = listing.as_ref().and_then(|listing| stored_checksum(&listing.header));
+        });
+        results
+    }
+
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
         let mut call = self.begin_with(Operation::Remove, &keys);
         let results = self.inner.remove(keys).await;
@@ -161,6 +172,10 @@ impl Backend for Audited {
 
     async fn flush(&self) -> Result<()> {
         self.keyless(Operation::Flush, self.inner.flush(), nothing_more).await
+    }
+
+    async fn wipe(&self) -> Result<()> {
+        self.keyless(Operation::Wipe, self.inner.wipe(), nothing_more).await
     }
 
     async fn close(&self) -> Result<()> {

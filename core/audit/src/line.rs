@@ -33,6 +33,7 @@ pub enum Operation {
     Unregister,
     Resize,
     Flush,
+    Wipe,
     Close,
     /// No call, but the log's own account of lines that are missing.
     Lost,

@@ -94,6 +94,16 @@ impl Backend for Odd {
         vec![Err(Error::input("touch"))]
     }
 
+    async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
+        keys.into_iter()
+            .map(|key| Ok(Some(Listing { key, header: Header::default(), len: 6 })))
+            .collect()
+    }
+
+    async fn wipe(&self) -> Result<()> {
+        Err(Error::input("wipe"))
+    }
+
     async fn purge(&self, filter: KeyFilter, _: Cursor) -> Result<Purged> {
         Ok(Purged { count: filter.bits, next: None })
     }
@@ -132,15 +142,18 @@ async fn every_capability_is_passed_through_and_logged() {
     assert_eq!(backend.register(segment).await, Err(Error::input("register")));
     assert_eq!(backend.unregister(3).await, Err(Error::input("3")));
     assert_eq!(backend.resize(4).await, Err(Error::input("4")));
+    assert_eq!(backend.wipe().await, Err(Error::input("wipe")));
+    assert_eq!(backend.headers(vec![KEY]).await, Odd.headers(vec![KEY]).await);
     assert_eq!(backend.dropped(2), [KEY; 2]);
     let filter = KeyFilter { mask: 0, bits: 5 };
     assert_eq!(backend.purge(filter, Cursor::default()).await.unwrap().count, 5);
     backend.close().await.unwrap();
-    for operation in ["touch", "register", "unregister", "resize"] {
+    for operation in ["touch", "register", "unregister", "resize", "wipe"] {
         assert_eq!(outcomes(&rig, operation), ["error"]);
     }
     assert_eq!(outcomes(&rig, "dropped"), ["ok", "ok"]);
     assert_eq!(lines(&rig, "purge")[0]["count"], 5);
+    assert_eq!(lines(&rig, "contains")[0]["size"], 6);
 }
 
 #[tokio::test]
