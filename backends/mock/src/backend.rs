@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use kvrack_backend::{
-    Backend, BufferMut, Cursor, Error, ErrorKind, Found, Header, Info, Key, Page, Read, Record,
-    Result, Storage, async_trait,
+    Backend, BufferMut, Cursor, Error, ErrorKind, Found, Header, Info, Key, Listing, Page, Read,
+    Record, Result, Storage, async_trait,
 };
 use kvrack_lock::Mutex;
 
@@ -183,6 +183,20 @@ impl Backend for MockBackend {
         keys.iter().zip(admitted).map(|(key, item)| item.map(|_| len(key))).collect()
     }
 
+    async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
+        if !self.info.gives_headers {
+            let error = Error::new(ErrorKind::Unsupported, "this mock gives no headers");
+            return vec![Err(error); keys.len()];
+        }
+        let admitted = self.admit_keys(Op::Contains, &keys).await;
+        let records = self.device.records.lock();
+        let list = |key| {
+            let Stored { header, payload } = records.get(&key)?;
+            Some(Listing { key, header: header.clone(), len: payload.len() })
+        };
+        keys.into_iter().zip(admitted).map(|(key, item)| item.map(|_| list(key))).collect()
+    }
+
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
         let admitted = self.admit_keys(Op::Remove, &keys).await;
         let mut records = self.device.records.lock();
@@ -202,6 +216,10 @@ impl Backend for MockBackend {
         self.admit_keyless(Op::Flush).await?;
         self.device.records.lock().flush();
         Ok(())
+    }
+
+    async fn wipe(&self) -> Result<()> {
+        self.admit_keyless(Op::Wipe).await
     }
 
     async fn resize(&self, new: u64) -> Result<()> {

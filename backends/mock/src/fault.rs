@@ -8,7 +8,7 @@ pub enum Op {
     Put,
     /// One item for each read.
     Get,
-    /// One item for each key.
+    /// One item for each key. It stands for `headers` too.
     Contains,
     /// One item for each key.
     Remove,
@@ -20,6 +20,8 @@ pub enum Op {
     Flush,
     /// One item for each call.
     Resize,
+    /// One item for each call.
+    Wipe,
 }
 
 /// A way for an item to go wrong. Several can strike the same item.

@@ -46,6 +46,7 @@ pub struct Mock {
     name: Arc<str>,
     storage: Storage,
     expiry: Option<Duration>,
+    gives_headers: bool,
     id: u64,
     device: Arc<Device>,
 }
@@ -59,6 +60,7 @@ impl Mock {
             name: name.into(),
             storage: Storage::Memory,
             expiry: None,
+            gives_headers: false,
             id,
             device: Arc::new(device),
         }
@@ -80,6 +82,12 @@ impl Mock {
     #[must_use]
     pub fn expiring(self, expiry: Duration) -> Self {
         Self { expiry: Some(expiry), ..self }
+    }
+
+    /// The same mock, reporting that it [gives headers](Info::gives_headers).
+    #[must_use]
+    pub fn giving_headers(self) -> Self {
+        Self { gives_headers: true, ..self }
     }
 
     /// Strikes every item of `op` with `fault`, until [`heal`](Self::heal).
@@ -142,12 +150,14 @@ impl Factory for Mock {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        match (self.expiry, self.storage) {
-            (None, Storage::Shared) => &[Capability::Lending],
-            (None, _) => &[Capability::Resize, Capability::Lending],
-            (Some(_), Storage::Shared) => &[Capability::Expiry, Capability::Lending],
-            (Some(_), _) => &[Capability::Expiry, Capability::Resize, Capability::Lending],
-        }
+        use Capability::{Expiry, Headers, Lending, Resize};
+        let with_headers: &[Capability] = match (self.expiry, self.storage) {
+            (None, Storage::Shared) => &[Lending, Headers],
+            (None, _) => &[Resize, Lending, Headers],
+            (Some(_), Storage::Shared) => &[Expiry, Lending, Headers],
+            (Some(_), _) => &[Expiry, Resize, Lending, Headers],
+        };
+        &with_headers[..with_headers.len() - usize::from(!self.gives_headers)]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
@@ -158,6 +168,7 @@ impl Factory for Mock {
         let config = Config::read(settings, self.storage)?;
         let mut info = Info::new(self.storage);
         info.expiry = self.expiry;
+        info.gives_headers = self.gives_headers;
         info.store_id = Some(format!("mock-{:016x}", self.id));
         Ok(Arc::new(MockBackend::new(self.device.clone(), info, config)))
     }

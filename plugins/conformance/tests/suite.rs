@@ -12,8 +12,8 @@ use std::{
 };
 
 use kvrack_backend::{
-    Backend, Cursor, Description, Factory, Found, Header, Info, Key, Page, Read, Record, Result,
-    Settings, async_trait,
+    Backend, Cursor, Description, Factory, Found, Header, Info, Key, Listing, Page, Read, Record,
+    Result, Settings, async_trait,
 };
 use kvrack_conformance::{Report, run};
 use kvrack_mock::{Fault, Mock, MockFactory, Op};
@@ -45,12 +45,20 @@ async fn the_mock_passes_all_that_applies_to_memory() {
             "segments",
             "device_buffers",
             "touch",
+            "headers",
             "purge",
             "drops",
             "borrow",
             "metrics"
         ]
     );
+}
+
+#[tokio::test]
+async fn a_mock_that_gives_headers_passes_their_check() {
+    let report = run(&Mock::new("m").shared().giving_headers(), &settings(json!({}))).await;
+    report.assert_passed();
+    assert!(["headers", "wipe"].iter().all(|check| report.passed.contains(check)), "{report}");
 }
 
 /// Stores a record of `len` bytes that is not the suite's.
@@ -124,6 +132,7 @@ async fn each_fault_of_the_mock_fails_the_check_that_meets_it() {
         (Op::Contains, Fault::Error, "mixed_batch", "contains: the mock failed"),
         (Op::Remove, Fault::Error, "remove", "remove: the mock failed"),
         (Op::Scan, Fault::Error, "scan", "scan: the mock failed"),
+        (Op::Wipe, Fault::Error, "wipe", "wipe: the mock failed"),
         (Op::Flush, Fault::Error, "close", "flush: the mock failed"),
     ] {
         let mock = Mock::new("m");
@@ -153,9 +162,11 @@ async fn each_bug_fails_the_check_that_is_meant_for_it() {
         (Bug::ScansOnePage, "scan", "are not listed"),
         (Bug::ScansInCircles, "survey", "a cursor is empty, or was given before"),
         (Bug::HangsOnceClosed, "close_in_flight", "no answer within"),
+        (Bug::GivesNoHeaderBytes, "headers", "another header"),
+        (Bug::WipesRecords, "wipe", "get found nothing"),
         (Bug::Panics, "survey", "the backend panicked: no scan"),
     ] {
-        let factory = BuggyFactory(Mock::new("m").persistent(), bug);
+        let factory = BuggyFactory(Mock::new("m").persistent().giving_headers(), bug);
         assert_fails(&run(&factory, &settings(json!({}))).await, check, problem);
     }
 }
@@ -187,6 +198,8 @@ enum Bug {
     ScansOnePage,
     ScansInCircles,
     HangsOnceClosed,
+    GivesNoHeaderBytes,
+    WipesRecords,
     Panics,
 }
 
@@ -268,6 +281,22 @@ impl Backend for Buggy {
         }
         let page = self.sound.scan(cursor).await?;
         Ok(Page { next: page.next.filter(|_| self.bug != Bug::ScansOnePage), ..page })
+    }
+
+    async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
+        let mut listings = self.sound.headers(keys).await;
+        if self.bug == Bug::GivesNoHeaderBytes {
+            listings.iter_mut().flatten().flatten().for_each(|it| it.header = Header::default());
+        }
+        listings
+    }
+
+    async fn wipe(&self) -> Result<()> {
+        if self.bug == Bug::WipesRecords {
+            let listings = self.sound.scan(Cursor::default()).await?.listings;
+            self.sound.remove(listings.iter().map(|it| it.key).collect()).await;
+        }
+        Ok(())
     }
 
     async fn close(&self) -> Result<()> {

@@ -6,8 +6,8 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::join;
-use kvrack_backend::{Capability, Cursor, ErrorKind, Key, KeyFilter};
+use futures_util::future::{join, join3};
+use kvrack_backend::{Capability, Cursor, ErrorKind, Header, Key, KeyFilter};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -61,6 +61,56 @@ pub(super) async fn touch(subject: &Subject<'_>) -> Outcome {
         renewed = now;
     }
     Ok(())
+}
+
+pub(super) async fn headers(subject: &Subject<'_>) -> Outcome {
+    offered(subject.info.gives_headers)?;
+    let mut samples = subject.samples(6, 5000)?;
+    subject.put(&samples[..5]).await?;
+    subject.remove(vec![samples[1].key]).await?;
+    // These replace records, with the shortest header and the longest. The last is never stored.
+    for (index, header_len) in [(2, 0), (4, Header::MAX_LEN)] {
+        let len = samples[index].len().div_ceil(2);
+        samples[index] = subject.sample_at(samples[index].key, len)?.with_header(header_len)?;
+        subject.put(&samples[index..=index]).await?;
+    }
+    let listings =
+        subject.all("headers", keys_of(&samples), |backend, keys| backend.headers(keys)).await?;
+    for (index, (sample, listing)) in samples.iter().zip(listings).enumerate() {
+        if [1, 5].contains(&index) {
+            require!(listing.is_none(), "headers found a record that was removed or never stored");
+            continue;
+        }
+        let len = sample.len();
+        let listing = listing.ok_or_else(|| {
+            Stop::Fail(format!("headers found nothing where a record of {len} bytes was stored"))
+        })?;
+        require!(listing.key == sample.key, "headers gave another key than the one asked for");
+        require!(listing.len == len, "headers gave {} bytes for a record of {len}", listing.len);
+        require!(listing.header == sample.header, "headers gave another header than was stored");
+    }
+    Ok(())
+}
+
+pub(super) async fn wipe(subject: &Subject<'_>) -> Outcome {
+    if subject.is_in_use() {
+        return Err(Stop::Skip("the store holds other records, which a bug would cost".to_owned()));
+    }
+    let (mut samples, backend) = (subject.samples(16, 20_000)?, subject.backend());
+    subject.put(&samples[..12]).await?;
+    // The removed ones lie between records that stay, and one of those is replaced.
+    subject.remove(keys_of(&samples[..12]).into_iter().skip(1).step_by(2).collect()).await?;
+    samples[0] = subject.sample_at(samples[0].key, samples[0].len().div_ceil(2))?;
+    subject.put(&samples[..1]).await?;
+    let (early, late) = samples.split_at(12);
+    let (wiped, stored, read) =
+        join3(backend.wipe(), subject.put(late), subject.expect(early, |index| index % 2 == 0))
+            .await;
+    wiped.map_err(|error| error.context("wipe"))?;
+    stored.and(read)?;
+    // One more, for which no call is in flight.
+    backend.wipe().await.map_err(|error| error.context("wipe"))?;
+    subject.expect(&samples, |index| index % 2 == 0 || index >= 12).await
 }
 
 pub(super) async fn purge(subject: &Subject<'_>) -> Outcome {
@@ -170,6 +220,7 @@ pub(super) async fn declared_capabilities(subject: &Subject<'_>) -> Outcome {
         (Capability::Drops, info.drops_records),
         (Capability::Resize, info.resizable),
         (Capability::Lending, info.lends_records),
+        (Capability::Headers, info.gives_headers),
     ];
     let in_info = in_info.into_iter().filter_map(|(capability, has)| has.then_some(capability));
     let declared = subject.factory.capabilities();

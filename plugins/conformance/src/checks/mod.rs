@@ -68,6 +68,10 @@ pub(crate) const CHECKS: &[Check] = checks! {
         overwrites another chunk.",
     writes capabilities::touch: "A touch starts a record's expiry again, and neither fails on an \
         absent key nor makes one. Otherwise the chunks that are used most still expire.",
+    writes capabilities::headers: "`headers` gives each key's stored header and length, in order, \
+        and an absent key is no error. Otherwise lookups miss stored chunks, or find cleared ones.",
+    writes capabilities::wipe: "A wipe keeps every record, also those that are stored meanwhile, and \
+        brings none back. Otherwise clearing one tenant damages the chunks of the others.",
     writes capabilities::purge: "A purge removes and counts the records whose keys start as asked, \
         and no others. Otherwise clearing one tenant leaves its chunks, or takes another's.",
     writes capabilities::drops: "Only keys whose records are gone are told as dropped, each once. \
