@@ -192,6 +192,11 @@ static kvrack_status_t hint(kvrack_instance_t *, const uint8_t (*)[32], size_t, 
   return STATUS(OK);
 }
 
+static uint32_t gives_headers(kvrack_instance_t *) { return 1; }
+
+/* A record that is forgotten leaves nothing behind. */
+static kvrack_status_t wipe(kvrack_instance_t *) { return STATUS(OK); }
+
 static const kvrack_extension_t *extension(kvrack_instance_t *instance, kvrack_bytes_t name) {
   static const kvrack_segments_t segments = {register_segment, unregister_segment};
   static const kvrack_expiry_t expiry = {lifetime_ms};
@@ -200,6 +205,8 @@ static const kvrack_extension_t *extension(kvrack_instance_t *instance, kvrack_b
   static const kvrack_drops_t drops = {take_drops};
   static const kvrack_resize_t resizes = {resize};
   static const kvrack_lending_t lending = {borrow, give_back, hint};
+  static const kvrack_headers_t headers = {gives_headers};
+  static const kvrack_wipe_t wipes = {wipe};
 #define OFFER(id, table)                                                     \
   if (name.len == strlen(id) && memcmp(name.data, id, name.len) == 0) \
   return (const kvrack_extension_t *)&table
@@ -209,6 +216,8 @@ static const kvrack_extension_t *extension(kvrack_instance_t *instance, kvrack_b
   OFFER(KVRACK_EXTENSION_METRICS, metrics);
   OFFER(KVRACK_EXTENSION_RESIZE, resizes);
   OFFER(KVRACK_EXTENSION_LENDING, lending);
+  OFFER(KVRACK_EXTENSION_HEADERS, headers);
+  OFFER(KVRACK_EXTENSION_WIPE, wipes);
   /* The host asks without an instance before there are options, so this bug has a variable. */
   if (!instance && getenv("KVRACK_TEST_HIDE_DROPS")) return NULL;
   OFFER(KVRACK_EXTENSION_DROPS, drops);

@@ -54,6 +54,23 @@ async fn disk_conforms() {
 }
 
 #[tokio::test]
+async fn a_wipe_crosses_and_erases_a_removed_record_from_the_files() {
+    let dir = tempdir().unwrap();
+    let backend = load("disk").open(&disk_in(&dir)).await.unwrap();
+    let files_have = |fill: u8| {
+        let mut paths = std::fs::read_dir(&dir).unwrap().map(|entry| entry.unwrap().path());
+        paths.any(|path| std::fs::read(path).unwrap().chunks(512).any(|it| it == [fill; 512]))
+    };
+    for key in [1, 2] {
+        assert_eq!(backend.put(record(key, key)).await, [Ok(())]);
+    }
+    assert_eq!(backend.remove(vec![Key::new([1; 32])]).await, [Ok(())]);
+    assert_eq!([1, 2].map(files_have), [true, true]);
+    backend.wipe().await.unwrap();
+    assert_eq!([1, 2].map(files_have), [false, true]);
+}
+
+#[tokio::test]
 async fn mmap_conforms_and_lends() {
     let dir = tempdir().unwrap();
     for options in [json!({}), json!({"path": dir.path()})] {

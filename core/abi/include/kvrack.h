@@ -80,6 +80,12 @@ typedef struct kvrack_extension_t kvrack_extension_t;
 // The name of kvrack_steps_t.
 #define KVRACK_EXTENSION_STEPS "kvrack.steps.1"
 
+// The name of kvrack_headers_t.
+#define KVRACK_EXTENSION_HEADERS "kvrack.headers.1"
+
+// The name of kvrack_wipe_t.
+#define KVRACK_EXTENSION_WIPE "kvrack.wipe.1"
+
 // The name of kvrack_listener_t. The host asks for it with a null instance.
 #define KVRACK_EXTENSION_LISTENER "kvrack.listener.1"
 
@@ -159,6 +165,9 @@ typedef struct kvrack_extension_t kvrack_extension_t;
 // Start the lifetime of each key's record again. Only for kvrack_expiry_t.
 #define KVRACK_OP_TOUCH 8
 
+// As a contains, and give each record's header too. Only for kvrack_headers_t.
+#define KVRACK_OP_HEADERS 9
+
 // Memory that the CPU can address.
 #define KVRACK_LOCATION_HOST 0
 
@@ -175,7 +184,7 @@ typedef struct kvrack_extension_t kvrack_extension_t;
 #define KVRACK_VERSION_MAJOR 1
 
 // Goes up when a table or a code is published.
-#define KVRACK_VERSION_MINOR 0
+#define KVRACK_VERSION_MINOR 1
 
 // Something failed.
 #define KVRACK_LOG_ERROR 1
@@ -336,9 +345,9 @@ typedef struct {
   kvrack_status_t status;
   // For a scan: the record's name.
   uint8_t key[32];
-  // For a get or a scan: the header, as it was stored.
+  // For a get, a scan or KVRACK_OP_HEADERS: the header, as it was stored.
   kvrack_bytes_t header;
-  // For a get, a contains or a scan: the payload's length.
+  // For a get, a contains, a scan or KVRACK_OP_HEADERS: the payload's length.
   size_t len;
 } kvrack_outcome_t;
 
@@ -533,6 +542,20 @@ typedef struct {
                           size_t count,
                           uint32_t hint);
 } kvrack_lending_t;
+
+// For a backend that can give a record's header without its payload. Since version 1.1.
+typedef struct {
+  // Not 0 if the instance takes requests for KVRACK_OP_HEADERS. It must not block.
+  uint32_t (*gives)(kvrack_instance_t *instance);
+} kvrack_headers_t;
+
+// For a backend in which a removed record can leave bytes behind. Since version 1.1.
+typedef struct {
+  // Erases, durably, what removed and replaced records have left, and keeps every other record.
+  // One that is on loan is erased once it is given back. It may block, and requests go on
+  // meanwhile.
+  kvrack_status_t (*wipe)(kvrack_instance_t *instance);
+} kvrack_wipe_t;
 
 // The host's side of kvrack_steps_t.
 typedef struct {

@@ -21,6 +21,8 @@ pub const OP_FLUSH: u32 = 6;
 pub const OP_CLOSE: u32 = 7;
 /// Start the lifetime of each key's record again. Only for [`Expiry`](crate::Expiry).
 pub const OP_TOUCH: u32 = 8;
+/// As a contains, and give each record's header too. Only for [`Headers`](crate::Headers).
+pub const OP_HEADERS: u32 = 9;
 
 /// Memory that the CPU can address.
 pub const LOCATION_HOST: u32 = 0;
@@ -102,9 +104,9 @@ pub struct Outcome {
     pub status: Status,
     /// For a scan: the record's name.
     pub key: [u8; 32],
-    /// For a get or a scan: the header, as it was stored.
+    /// For a get, a scan or [`OP_HEADERS`]: the header, as it was stored.
     pub header: Bytes,
-    /// For a get, a contains or a scan: the payload's length.
+    /// For a get, a contains, a scan or [`OP_HEADERS`]: the payload's length.
     pub len: usize,
 }
 

@@ -25,6 +25,10 @@ pub const EXTENSION_RESIZE: &str = "kvrack.resize.1";
 pub const EXTENSION_LENDING: &str = "kvrack.lending.1";
 /// The name of [`Steps`].
 pub const EXTENSION_STEPS: &str = "kvrack.steps.1";
+/// The name of [`Headers`].
+pub const EXTENSION_HEADERS: &str = "kvrack.headers.1";
+/// The name of [`Wipe`].
+pub const EXTENSION_WIPE: &str = "kvrack.wipe.1";
 
 /// The records will be read soon, so bring them into RAM.
 pub const HINT_PREFETCH: u32 = 1;
@@ -172,6 +176,24 @@ pub struct Loan {
     pub payload: Bytes,
     /// Any number, which `give_back` gets.
     pub handle: u64,
+}
+
+/// For a backend that can give a record's header without its payload. Since version 1.1.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Headers {
+    /// Not 0 if the instance takes requests for [`OP_HEADERS`](crate::OP_HEADERS). It must not block.
+    pub gives: Option<unsafe extern "C" fn(instance: *mut Instance) -> u32>,
+}
+
+/// For a backend in which a removed record can leave bytes behind. Since version 1.1.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Wipe {
+    /// Erases, durably, what removed and replaced records have left, and keeps every other record.
+    /// One that is on loan is erased once it is given back. It may block, and requests go on
+    /// meanwhile.
+    pub wipe: Option<unsafe extern "C" fn(instance: *mut Instance) -> Status>,
 }
 
 /// For a backend whose calls are coroutines, which can then run on the host's threads. The Rust SDK

@@ -29,6 +29,8 @@ const TABLES: &[(&str, &TypeLayout)] = &[
     (EXTENSION_LENDING, Lending::LAYOUT),
     (EXTENSION_STEPS, Steps::LAYOUT),
     (EXTENSION_LISTENER, Listener::LAYOUT),
+    (EXTENSION_HEADERS, Headers::LAYOUT),
+    (EXTENSION_WIPE, Wipe::LAYOUT),
 ];
 
 /// A description of the table of this name and of every type that it reaches, as they are in this

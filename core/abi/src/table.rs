@@ -13,7 +13,7 @@ pub type Entry = unsafe extern "C" fn() -> *const Plugin;
 /// A host and a plugin work together if they agree on this.
 pub const VERSION_MAJOR: u32 = 1;
 /// Goes up when a table or a code is published.
-pub const VERSION_MINOR: u32 = 0;
+pub const VERSION_MINOR: u32 = 1;
 
 /// Something failed.
 pub const LOG_ERROR: u32 = 1;

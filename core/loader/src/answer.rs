@@ -57,21 +57,21 @@ pub(crate) unsafe fn cursor(raw: Bytes, more: bool) -> Result<Option<Cursor>> {
 }
 
 unsafe fn outcome(raw: &abi::Outcome, op: u32) -> Result<Option<Listing>> {
-    let may_be_absent =
-        matches!(op, abi::OP_GET | abi::OP_CONTAINS | abi::OP_REMOVE | abi::OP_TOUCH);
+    let looks_up = matches!(op, abi::OP_GET | abi::OP_CONTAINS | abi::OP_HEADERS);
+    let may_be_absent = looks_up || matches!(op, abi::OP_REMOVE | abi::OP_TOUCH);
     if may_be_absent && raw.status.code == abi::STATUS_ABSENT {
         return Ok(None);
     }
     // SAFETY: the module's condition.
     unsafe { status(raw.status) }?;
     let mut listing = Listing { key: Key::new(raw.key), header: Header::default(), len: 0 };
-    if matches!(op, abi::OP_GET | abi::OP_CONTAINS | abi::OP_SCAN) {
+    if looks_up || op == abi::OP_SCAN {
         if raw.len > MAX_PAYLOAD {
             return Err(wrong(format_args!("reported a payload of {} bytes", raw.len)));
         }
         listing.len = raw.len;
     }
-    if matches!(op, abi::OP_GET | abi::OP_SCAN) {
+    if matches!(op, abi::OP_GET | abi::OP_HEADERS | abi::OP_SCAN) {
         // SAFETY: the module's condition.
         listing.header = Header::new(unsafe { bytes(raw.header, Header::MAX_LEN, "header") }?)?;
     }

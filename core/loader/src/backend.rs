@@ -12,6 +12,7 @@ use kvrack_backend::{
 use crate::{
     answer::{Answer, wrong},
     calls::{self, Lent, Request},
+    extension::not_offered,
     instance::Instance,
     span, threads,
 };
@@ -91,6 +92,18 @@ impl Backend for PluginBackend {
         each(answer, keys.len(), |listing| listing.map(|it| it.len))
     }
 
+    async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
+        if !self.info.gives_headers {
+            return vec![Err(not_offered(abi::EXTENSION_HEADERS)); keys.len()];
+        }
+        let answer = self.ask(abi::OP_HEADERS, &keys, Cursor::default()).await;
+        // A plugin gives a key only in a scan.
+        let with_key = |(outcome, key): (Result<Option<Listing>>, Key)| {
+            Ok(outcome?.map(|listing| Listing { key, ..listing }))
+        };
+        each(answer, keys.len(), |listing| listing).into_iter().zip(keys).map(with_key).collect()
+    }
+
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
         self.tell(abi::OP_REMOVE, &keys).await
     }
@@ -103,6 +116,11 @@ impl Backend for PluginBackend {
 
     async fn flush(&self) -> Result<()> {
         self.ask(abi::OP_FLUSH, &[], Cursor::default()).await.map(drop)
+    }
+
+    async fn wipe(&self) -> Result<()> {
+        let instance = self.instance.clone();
+        threads::elsewhere(move || instance.wipe()).await
     }
 
     async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {

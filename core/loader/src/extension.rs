@@ -36,6 +36,8 @@ pub(crate) fn capabilities(ask: Option<Find>) -> Vec<Capability> {
         (Capability::Drops, abi::EXTENSION_DROPS),
         (Capability::Resize, abi::EXTENSION_RESIZE),
         (Capability::Lending, abi::EXTENSION_LENDING),
+        (Capability::Headers, abi::EXTENSION_HEADERS),
+        (Capability::Wipe, abi::EXTENSION_WIPE),
     ];
     all.into_iter().filter(|(_, name)| offers(name)).map(|(capability, _)| capability).collect()
 }
@@ -49,8 +51,10 @@ pub(crate) struct Extensions {
     pub(crate) drops: Option<abi::Drops>,
     pub(crate) resize: Option<abi::Resize>,
     pub(crate) lending: Option<abi::Lending>,
+    pub(crate) wipe: Option<abi::Wipe>,
     pub(crate) resume: Option<unsafe extern "C" fn(*mut abi::Instance, u64)>,
     pub(crate) takes_cuda: bool,
+    pub(crate) gives_headers: bool,
     pub(crate) expiry: Option<Duration>,
 }
 
@@ -64,6 +68,8 @@ impl Extensions {
                 find::<abi::Devices>(ask, raw, abi::EXTENSION_DEVICES).and_then(|it| it.takes);
             let expiry = find::<abi::Expiry>(ask, raw, abi::EXTENSION_EXPIRY);
             let lifetime = expiry.and_then(|table| Some(table.lifetime_ms?(raw)));
+            let gives =
+                find::<abi::Headers>(ask, raw, abi::EXTENSION_HEADERS).and_then(|it| it.gives);
             let steps = find::<abi::Steps>(ask, raw, abi::EXTENSION_STEPS);
             let steps = steps.and_then(|table| table.begin.zip(table.resume));
             steps.inspect(|(begin, _)| begin(raw, waker));
@@ -76,8 +82,10 @@ impl Extensions {
                 resize: find(ask, raw, abi::EXTENSION_RESIZE),
                 lending: find::<abi::Lending>(ask, raw, abi::EXTENSION_LENDING)
                     .filter(|it| it.borrow.is_some() && it.give_back.is_some()),
+                wipe: find(ask, raw, abi::EXTENSION_WIPE),
                 resume: steps.map(|(_, resume)| resume),
                 takes_cuda: takes.is_some_and(|takes| takes(raw, abi::LOCATION_CUDA) != 0),
+                gives_headers: gives.is_some_and(|gives| gives(raw) != 0),
                 expiry: lifetime.filter(|ms| *ms > 0).map(Duration::from_millis),
             }
         }
@@ -85,6 +93,9 @@ impl Extensions {
 }
 
 pub(crate) fn offered<F>(function: Option<F>, table: &str) -> Result<F> {
-    let message = || format!("the plugin does not offer {table}");
-    function.ok_or_else(|| Error::new(ErrorKind::Unsupported, message()))
+    function.ok_or_else(|| not_offered(table))
+}
+
+pub(crate) fn not_offered(table: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("the plugin does not offer {table}"))
 }

@@ -44,7 +44,7 @@ unsafe extern "C" fn log(level: u32, source: Bytes, message: Bytes) {
     at_level!(level, event, "{}: {}", text(source), text(message));
 }
 
-/// In interface 1.0 only plugins have extensions.
+/// So far only plugins have extensions.
 extern "C" fn extension(_name: Bytes) -> *const abi::Extension {
     ptr::null()
 }

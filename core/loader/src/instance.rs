@@ -82,6 +82,7 @@ impl Instance {
         info.drops_records = self.extensions.drops.is_some_and(|table| table.take.is_some());
         info.resizable = self.extensions.resize.is_some_and(|table| table.resize.is_some());
         info.lends_records = self.extensions.lending.is_some();
+        info.gives_headers = self.extensions.gives_headers;
         Ok(info)
     }
 
@@ -155,6 +156,13 @@ impl Instance {
             offered(self.extensions.resize.and_then(|it| it.resize), abi::EXTENSION_RESIZE)?;
         // SAFETY: the instance is open.
         unsafe { answer::status(resize(self.raw, capacity)) }
+    }
+
+    /// Blocks. A plugin without the table has nothing to do, as a backend has by default.
+    pub(crate) fn wipe(&self) -> Result<()> {
+        let Some(wipe) = self.extensions.wipe.and_then(|it| it.wipe) else { return Ok(()) };
+        // SAFETY: the instance is open.
+        unsafe { answer::status(wipe(self.raw)) }
     }
 
     /// Blocks.

@@ -25,6 +25,8 @@ static PURGE: abi::Purge = abi::Purge { purge: Some(purge) };
 static METRICS: abi::Metrics = abi::Metrics { read: Some(read_metrics) };
 static DROPS: abi::Drops = abi::Drops { take: Some(take_dropped) };
 static RESIZE: abi::Resize = abi::Resize { resize: Some(resize) };
+static HEADERS: abi::Headers = abi::Headers { gives: Some(gives_headers) };
+static WIPE: abi::Wipe = abi::Wipe { wipe: Some(wipe) };
 static STEPS: abi::Steps = abi::Steps { begin: Some(begin), resume: Some(resume) };
 
 pub(crate) unsafe extern "C" fn find(
@@ -54,9 +56,13 @@ pub(crate) unsafe extern "C" fn find(
             abi::EXTENSION_LENDING => {
                 (table(&LENDING), has(Capability::Lending, |it| it.lends_records))
             }
+            abi::EXTENSION_HEADERS => {
+                (table(&HEADERS), has(Capability::Headers, |it| it.gives_headers))
+            }
             // Only a call shows whether a backend has these.
             abi::EXTENSION_PURGE => (table(&PURGE), has(Capability::Purge, |_| true)),
             abi::EXTENSION_METRICS => (table(&METRICS), has(Capability::Metrics, |_| true)),
+            abi::EXTENSION_WIPE => (table(&WIPE), has(Capability::Wipe, |_| true)),
             abi::EXTENSION_STEPS => (table(&STEPS), export.threads == Threads::Host),
             _ => return None,
         };
@@ -94,6 +100,17 @@ unsafe extern "C" fn resize(instance: *mut abi::Instance, capacity: u64) -> Stat
     // SAFETY: the instance is open.
     let instance = unsafe { &*instance.cast::<Instance>() };
     report(|| instance.wait_for(|backend| backend.resize(capacity)))
+}
+
+unsafe extern "C" fn wipe(instance: *mut abi::Instance) -> Status {
+    // SAFETY: the instance is open.
+    let instance = unsafe { &*instance.cast::<Instance>() };
+    report(|| instance.wait_for(|backend| backend.wipe()))
+}
+
+/// An instance that gives none does not offer the table.
+extern "C" fn gives_headers(_instance: *mut abi::Instance) -> u32 {
+    1
 }
 
 extern "C" fn takes(_instance: *mut abi::Instance, location: u32) -> u32 {

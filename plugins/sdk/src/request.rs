@@ -18,6 +18,7 @@ pub(crate) enum Request {
     Put(Vec<Record>),
     Get(Vec<Read>),
     Contains(Vec<Key>),
+    Headers(Vec<Key>),
     Remove(Vec<Key>),
     Touch(Vec<Key>),
     Scan(Cursor),
@@ -46,6 +47,7 @@ impl Request {
             abi::OP_PUT => Self::Put(items.map(record).collect::<Result<_>>()?),
             abi::OP_GET => Self::Get(items.map(read).collect::<Result<_>>()?),
             abi::OP_CONTAINS => Self::Contains(items.map(key).collect()),
+            abi::OP_HEADERS => Self::Headers(items.map(key).collect()),
             abi::OP_REMOVE => Self::Remove(items.map(key).collect()),
             // SAFETY: the caller's promise.
             abi::OP_SCAN => Self::Scan(Cursor(unsafe { bytes(&raw.cursor) }?.to_vec())),
@@ -80,6 +82,7 @@ impl Request {
             Self::Contains(keys) => Answer::each(backend.contains(keys).await, |len| {
                 len.map_or(Ok(None), |len| answer::found(Header::default(), len))
             }),
+            Self::Headers(keys) => Answer::each(backend.headers(keys).await, Ok),
             Self::Touch(keys) => Answer::each(backend.touch(keys).await, done),
             Self::Remove(keys) => Answer::each(backend.remove(keys).await, done),
             Self::Scan(cursor) => {

@@ -3,6 +3,8 @@
 use std::fs;
 
 use kvrack::{Chain, Manager, Namespace, Scope, Wait};
+use kvrack_backend::{ErrorKind, Factory, Key, Settings};
+use kvrack_loader::Plugin;
 use kvrack_tests::{c, prompts};
 use serde_json::json;
 use tempfile::tempdir;
@@ -24,6 +26,18 @@ async fn a_plugin_with_no_extension_or_with_unknown_or_empty_ones_serves_hits() 
         let tier = rig.tier().await;
         assert_eq!((tier.hit_chunks, tier.metrics.len(), tier.last_error), (8, 0, None), "{quirk}");
         rig.manager.close().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_plugin_of_the_first_interface_gives_no_headers_and_has_nothing_to_wipe() {
+    for quirk in ["NO_EXTENSION", "EMPTY_TABLES"] {
+        let folder = tempdir().unwrap();
+        let plugin = Plugin::load(&c::backend(folder.path(), quirk)).unwrap();
+        let backend = plugin.open(&Settings::new("tier", Some(1 << 20), json!({}))).await.unwrap();
+        assert_eq!((backend.info().gives_headers, backend.wipe().await), (false, Ok(())));
+        let error = backend.headers(vec![Key::new([1; 32])]).await.remove(0).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvrack::{Config, Manager, Namespace, Wait};
-use kvrack_backend::{Capability, Cursor, KeyFilter, Location, Segment};
+use kvrack_backend::{Capability, Cursor, KeyFilter, Listing, Location, Segment};
 use tempfile::TempDir;
 
 use super::*;
@@ -38,7 +38,10 @@ fn chain(token: u32) -> kvrack::Chain {
 #[test]
 fn a_plugin_has_the_capabilities_of_its_factory() {
     use Capability::*;
-    assert_eq!(plugin().capabilities(), [Segments, Devices, Expiry, Purge, Metrics, Drops]);
+    assert_eq!(
+        plugin().capabilities(),
+        [Segments, Devices, Expiry, Purge, Metrics, Drops, Headers, Wipe]
+    );
     let cpu = Plugin::load(&kvrack_tests::plugin("kvrack-plugin-cpu")).unwrap();
     assert_eq!(cpu.capabilities(), [Resize]);
 }
@@ -102,6 +105,30 @@ async fn touches_reach_a_backend_whose_records_expire() {
     let (backend, keys) = (able().await, [key("a"), key("b")]);
     assert_eq!(backend.touch(keys.into()).await, [Ok(()), Ok(())]);
     assert_eq!(backend.info().notices, keys.map(|key| format!("touch {key}")));
+}
+
+#[tokio::test]
+async fn headers_come_only_from_a_backend_that_gives_them() {
+    let (backend, header) = (able().await, Header::new(b"header").unwrap());
+    let record = Record { key: key("a"), header: header.clone(), payload: vec![1; 3].into() };
+    assert_eq!(
+        (backend.info().gives_headers, backend.put(vec![record]).await),
+        (true, vec![Ok(())])
+    );
+    let listing = Listing { key: key("a"), header, len: 3 };
+    assert_eq!(backend.headers(vec![key("b"), key("a")]).await, [Ok(None), Ok(Some(listing))]);
+
+    let other = open().await;
+    assert!(!other.info().gives_headers);
+    let error = other.headers(vec![key("a")]).await.remove(0).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+}
+
+#[tokio::test]
+async fn a_wipe_reaches_the_backend() {
+    let backend = able().await;
+    backend.wipe().await.unwrap();
+    assert_eq!(backend.info().notices, ["wipe"]);
 }
 
 #[tokio::test]

@@ -4,8 +4,8 @@ use std::{collections::VecDeque, time::Duration};
 
 use kvrack_lock::Mutex;
 use kvrack_sdk::{
-    Backend, Cursor, Error, Found, Info, Key, KeyFilter, Page, Purged, Read, Record, Result,
-    Segment, Storage, async_trait,
+    Backend, Cursor, Error, Found, Info, Key, KeyFilter, Listing, Page, Purged, Read, Record,
+    Result, Segment, Storage, async_trait,
 };
 
 /// A further record pushes the oldest out.
@@ -46,6 +46,7 @@ impl Backend for Able {
         let mut info = Info::new(Storage::Memory);
         (info.registers_segments, info.takes_device_buffers) = (true, true);
         (info.expiry, info.drops_records) = (Some(Duration::from_secs(900)), true);
+        info.gives_headers = true;
         info.notices = self.0.lock().asked.clone();
         info
     }
@@ -65,6 +66,17 @@ impl Backend for Able {
 
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         keys.iter().map(|key| Ok(self.0.lock().find(key).map(|it| it.payload.len()))).collect()
+    }
+
+    async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
+        let list =
+            |it: &Record| Listing { key: it.key, header: it.header.clone(), len: it.payload.len() };
+        keys.iter().map(|key| Ok(self.0.lock().find(key).map(list))).collect()
+    }
+
+    async fn wipe(&self) -> Result<()> {
+        self.0.lock().asked.push("wipe".to_owned());
+        Ok(())
     }
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {

@@ -41,7 +41,7 @@ impl Factory for UnrulyFactory {
 
     fn capabilities(&self) -> &[Capability] {
         use Capability::*;
-        &[Segments, Devices, Expiry, Purge, Metrics, Drops]
+        &[Segments, Devices, Expiry, Purge, Metrics, Drops, Headers, Wipe]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
