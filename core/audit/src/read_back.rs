@@ -81,7 +81,11 @@ fn compare(given: &Record, found: &Found, is_shared: bool) -> Result<(u64, bool)
     let sum = checksum(&[bytes]);
     let fits_header = stored_checksum(&found.header) == Some(sum);
     // Another host may have stored its own copy since, and each encodes to other bytes.
-    if is_shared && found.header != given.header && is_encoded(&given.header) && is_encoded(&found.header) {
+    if is_shared
+        && found.header != given.header
+        && is_encoded(&given.header)
+        && is_encoded(&found.header)
+    {
         let why = "another host's record has taken its place";
         return Err(Error::new(ErrorKind::Incompatible, why));
     }

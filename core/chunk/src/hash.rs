@@ -40,10 +40,15 @@ impl Owner {
     pub fn tenant_id(salt: &[u8]) -> u64 {
         short(hash(Domain::Tenant, &[salt]))
     }
+
+    /// The clears that take its chunks.
+    pub fn targets(self) -> [Target; 3] {
+        [Target::All, Target::Model(self.model), Target::Tenant(self.tenant)]
+    }
 }
 
 /// What a clear takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
     /// Everything.
@@ -52,13 +57,6 @@ pub enum Target {
     Model(u64),
     /// The chunks of the tenant with this id.
     Tenant(u64),
-}
-
-impl Target {
-    /// Whether it takes the chunks of `owner`.
-    pub fn takes(self, owner: Owner) -> bool {
-        [Self::All, Self::Model(owner.model), Self::Tenant(owner.tenant)].contains(&self)
-    }
 }
 
 /// The key of the chunk with these tokens that follows `parent`.

@@ -69,6 +69,8 @@ fn read_key(path: &Path) -> io::Result<Zeroizing<Vec<u8>>> {
     };
     match key.len() {
         MIN_KEY_BYTES.. => Ok(Zeroizing::new(key.to_vec())),
-        len => Err(io::Error::other(format!("it has {len} bytes, and a key needs {MIN_KEY_BYTES}"))),
+        len => {
+            Err(io::Error::other(format!("it has {len} bytes, and a key needs {MIN_KEY_BYTES}")))
+        }
     }
 }

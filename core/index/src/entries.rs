@@ -295,7 +295,8 @@ mod tests {
         let namespace = Namespace::builder("m").chunk_tokens(1).group(None, 3).build().unwrap();
         let whole = namespace.chain(&[1; 4]).unwrap();
         let origin = Origin { stamp: 9, generation: 2 };
-        let meta = |at: usize| Meta::of(&whole.part(0, at % 3).unwrap(), at / 3, origin, 100 + at % 3);
+        let meta =
+            |at: usize| Meta::of(&whole.part(0, at % 3).unwrap(), at / 3, origin, 100 + at % 3);
         let mut entries = Entries::default();
         // Children come before their parents, and leave after them.
         let ids: Vec<_> = (0..12).rev().map(|at| entries.hold(1, &meta(at)).unwrap()).collect();

@@ -146,7 +146,8 @@ impl Space {
         now: Duration,
     ) {
         let stored = self.stored.replace(id, Stored::default());
-        let (bytes, tenant) = (bytes_of(&self.footprint, meta.len, stored), meta.owner.tenant as u32);
+        let (bytes, tenant) =
+            (bytes_of(&self.footprint, meta.len, stored), meta.owner.tenant as u32);
         self.used -= bytes;
         self.records -= 1;
         self.shares.iter_mut().for_each(|shares| shares.remove(tenant, bytes));
@@ -174,8 +175,9 @@ impl Space {
         };
         let Some(shares) = shares else { return among(&|_| true) };
         let newcomer = newcomer.map(|id| tenant(entries, id));
-        let can_spare =
-            |id| shares.can_spare(tenant(entries, id), bytes(entries, footprint, stored, id), newcomer);
+        let can_spare = |id| {
+            shares.can_spare(tenant(entries, id), bytes(entries, footprint, stored, id), newcomer)
+        };
         let spare = shares.can_anyone_spare(newcomer).then(|| among(&can_spare));
         spare.flatten().or_else(|| among(&|id| shares.must_give_way(tenant(entries, id), newcomer)))
     }
@@ -198,7 +200,8 @@ impl Space {
 
     /// Whether its tenant's quota keeps a chunk here.
     pub(crate) fn is_within_quota(&self, entries: &Entries, id: ChunkId) -> bool {
-        let (tenant, bytes) = (tenant(entries, id), bytes(entries, &self.footprint, &self.stored, id));
+        let (tenant, bytes) =
+            (tenant(entries, id), bytes(entries, &self.footprint, &self.stored, id));
         let may_go =
             |it: &Shares| it.can_spare(tenant, bytes, None) || it.must_give_way(tenant, None);
         !self.shares.as_ref().is_none_or(may_go)

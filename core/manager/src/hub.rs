@@ -1,6 +1,7 @@
 //! What a manager, its leases, its stores and its tasks share.
 
 use std::{
+    collections::BTreeMap,
     iter,
     path::PathBuf,
     sync::{
@@ -10,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use kvrack_backend::{Buffer, ChunkId, Result};
+use kvrack_backend::{Buffer, ChunkId, Header, Result};
 use kvrack_chunk::Meta;
 use kvrack_index::{RankId, TierSet};
 use kvrack_memory::Pool;
@@ -21,6 +22,7 @@ use tokio::{
 
 use crate::{
     lock::StateLock,
+    marks::Marks,
     outage,
     state::{BATCH, State, closed},
     tier::Tier,
@@ -46,6 +48,10 @@ pub(crate) struct Hub {
     pub(crate) repairing: Arc<sync::Mutex<()>>,
     /// The files of the marks, held while they are written.
     pub(crate) mark_files: sync::Mutex<Vec<PathBuf>>,
+    /// By tier, the marks in its own store, held while they are read or written.
+    pub(crate) stored_marks: Vec<sync::Mutex<StoredMarks>>,
+    /// Told when the marks have changed.
+    pub(crate) marked: Notify,
     /// The bytes that one load may read ahead, and that one tier may be reading ahead for all.
     pub(crate) window: u64,
     /// What the pool has beyond the RAM tiers.
@@ -53,6 +59,9 @@ pub(crate) struct Hub {
     /// Counts the chunks that may have been cached in a segment that was leaving the pool already.
     pub(crate) late_arrivals: AtomicU64,
 }
+
+/// By each of the tier's names, the marks that were last read or written, with their header.
+pub(crate) type StoredMarks = BTreeMap<u8, (Header, Arc<Marks>)>;
 
 impl Hub {
     pub(crate) fn new(
@@ -67,6 +76,8 @@ impl Hub {
         Self {
             pool,
             runtime: Handle::current(),
+            stored_marks: tiers.iter().map(|_| Default::default()).collect(),
+            marked: Notify::new(),
             tiers,
             state,
             progress: Notify::new(),
@@ -94,6 +105,22 @@ impl Hub {
         self.tiers.iter().map(|tier| tier.timeout).max().unwrap_or_default()
     }
 
+    pub(crate) fn marks(&self) -> Arc<Marks> {
+        self.state.lock().marks.clone()
+    }
+
+    /// Replaces the marks, unless they are no longer the `old` ones.
+    pub(crate) fn swap_marks(&self, old: &Arc<Marks>, new: Marks) -> bool {
+        let (latest, mut state) = (new.latest_stamp(), self.state.lock());
+        let is_current = Arc::ptr_eq(&state.marks, old);
+        if is_current {
+            state.marks = new.into();
+            state.stamps.saw(latest);
+            self.marked.notify_waiters();
+        }
+        is_current
+    }
+
     /// Call it after a RAM tier was offered this buffer, so that a shrink of the pool looks for it.
     pub(crate) fn note_cached(&self, payload: &Buffer) {
         if self.pool.is_leaving(payload) {
@@ -119,11 +146,11 @@ impl Hub {
         })
     }
 
-    /// Describes each record of a tier, with no stamp, as [`walk`](Self::walk) finds them.
+    /// Describes each record of a tier, with no origin, as [`walk`](Self::walk) finds them.
     pub(crate) fn records_in(&self, tier: usize) -> impl Iterator<Item = Meta> {
         let describe = move |state: &mut State, id| {
             let entries = state.index.entries();
-            entries.rank(id).holders().contains(tier).then(|| entries.meta(id, 0))?
+            entries.rank(id).holders().contains(tier).then(|| entries.describe(id))?
         };
         self.walk(describe).flatten()
     }

@@ -4,6 +4,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | `marks` | What has been cleared, as plain data and as files |
 //! | `tier` | One tier: its backend, and its write queue, health and counters as plain data |
 //! | `placement` | The one function that says which tiers get a chunk |
 //! | `state` | Carries a placement out, on the index and the queues, under the one `lock` |
@@ -33,7 +34,7 @@ mod status;
 mod tier;
 
 pub use api::{Lease, Load, Manager, Store};
-pub use builder::{Builder, Checked, CheckedListener, CheckedTier};
+pub use builder::{Builder, Checked, CheckedListener, CheckedTier, Migrated};
 pub use clock::{Clock, ManualClock};
 pub use kvrack_audit::AuditStatus;
 pub use kvrack_chunk::{Chain, Namespace, NamespaceBuilder};

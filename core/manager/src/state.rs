@@ -8,10 +8,14 @@
 //! *owed* to it, and is admitted when the tier has time. Only leaving RAM cancels that debt. This is
 //! write-behind, with the chunk dirty for each tier apart.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use kvrack_backend::{Change, ChunkId, Error, ErrorKind, Key, Reason, Result};
-use kvrack_chunk::{Chunk, Meta, Owner, Stamp, shared_key};
+use kvrack_chunk::{Chunk, Generation, Meta, Origin, Owner, Stamp, Stored, Target};
 use kvrack_collections::SparseArray;
 use kvrack_config::WriteMode;
 use kvrack_index::{Index, RankId, RankState, TierSet};
@@ -40,9 +44,14 @@ pub(crate) struct State {
     shared: TierSet,
     readable: TierSet,
     writable: TierSet,
-    /// By id, the stamps of the chunks in RAM, for the headers that slower tiers need.
+    /// By id, the origins of the chunks in RAM, for the headers that slower tiers need. The
+    /// generations take no memory while all are 0.
     ram_stamps: SparseArray<Stamp>,
-    pub(crate) marks: Marks,
+    ram_generations: SparseArray<Generation>,
+    /// They may be large, so they are replaced and never changed under the lock.
+    pub(crate) marks: Arc<Marks>,
+    /// What is being cleared now. All of it is void, until its marks are set.
+    pub(crate) clearing: Vec<Arc<BTreeSet<Target>>>,
     pub(crate) stamps: Stamps,
     pub(crate) events: Events,
     pub(crate) totals: Status,
@@ -87,7 +96,10 @@ impl State {
             readable: TierSet::NONE,
             writable: TierSet::NONE,
             ram_stamps: SparseArray::default(),
-            stamps: Stamps::after(marks.latest()),
+            ram_generations: SparseArray::default(),
+            stamps: Stamps::after(marks.latest_stamp()),
+            marks: marks.into(),
+            clearing: Vec::new(),
             totals: Status::default(),
             errors: Errors::default(),
             lock_holds: Histogram::default(),
@@ -96,7 +108,6 @@ impl State {
             has_failed: false,
             tiers,
             index,
-            marks,
             events,
         }
     }
@@ -110,7 +121,12 @@ impl State {
         self.readable
     }
 
-    /// Those of them whose writes work too.
+    /// Those of them that a request should wait for.
+    pub(crate) fn responsive(&self) -> TierSet {
+        self.readable - self.shared.filter(|tier| self.traffic[tier].reads.is_stalled)
+    }
+
+    /// The readable tiers whose writes work too.
     pub(crate) fn writable(&self) -> TierSet {
         self.writable
     }
@@ -120,9 +136,23 @@ impl State {
         self.index.entries().get(key).holders()
     }
 
-    /// Whether a store or a load of `owner`'s that began at `stamp` has to stop.
-    pub(crate) fn is_void(&self, owner: Owner, stamp: Stamp) -> bool {
-        self.is_closed || self.marks.voids(owner, stamp)
+    /// That of a store or a load which begins now.
+    pub(crate) fn next_origin(&mut self) -> Origin {
+        Origin { stamp: self.stamps.next(), generation: self.marks.fleet.generation() }
+    }
+
+    /// Whether a clear has taken a chunk, or is taking it.
+    pub(crate) fn is_cleared(&self, owner: Owner, origin: Origin) -> bool {
+        self.marks.voids(owner, origin) || self.is_being_cleared(owner)
+    }
+
+    pub(crate) fn is_being_cleared(&self, owner: Owner) -> bool {
+        self.clearing.iter().any(|targets| owner.targets().iter().any(|it| targets.contains(it)))
+    }
+
+    /// Whether a store or a load of `owner`'s has to stop.
+    pub(crate) fn is_void(&self, owner: Owner, origin: Origin) -> bool {
+        self.is_closed || self.is_cleared(owner, origin)
     }
 
     /// The tiers that should get a rank of `len` bytes, and neither have it nor are owed it.
@@ -291,10 +321,21 @@ impl State {
     }
 
     /// Enters what a shared tier says that it has, or what a scan has found at this `age`.
-    pub(crate) fn enter(&mut self, tier: usize, meta: &Meta, age: Option<Duration>) -> bool {
+    pub(crate) fn enter(
+        &mut self,
+        tier: usize,
+        meta: &Meta,
+        stored: Stored,
+        age: Option<Duration>,
+    ) -> bool {
         let Some(id) = self.index.insert(tier, meta, age) else {
-            return self.confirm(tier, meta);
+            let was_stale = self.confirm(tier, meta);
+            if was_stale {
+                self.set_stored(tier, &meta.key, stored);
+            }
+            return was_stale;
         };
+        self.index.set_stored(tier, id, stored);
         if self.is_overfull(tier) {
             self.index.remove(tier, id, Reason::Evicted);
             self.traffic[tier].counters.removed(Reason::Evicted);
@@ -303,6 +344,12 @@ impl State {
         self.settle_debt(tier, id);
         self.announce(tier, meta);
         true
+    }
+
+    pub(crate) fn set_stored(&mut self, tier: usize, key: &Key, stored: Stored) {
+        if let Some(id) = self.index.entries().find(key) {
+            self.index.set_stored(tier, id, stored);
+        }
     }
 
     /// Gives up a write that a tier is in no state to take. The chunk's other ranks and its children
@@ -414,7 +461,10 @@ impl State {
             self.tiers[tier].keep(meta.key, chunk.payload.clone());
             self.traffic[tier].counters.written(meta.len);
             if self.tiers.len() > 1 {
-                self.ram_stamps[id.chunk.0] = meta.stamp;
+                self.ram_stamps[id.chunk.0] = meta.origin.stamp;
+                if self.ram_generations[id.chunk.0] != meta.origin.generation {
+                    self.ram_generations[id.chunk.0] = meta.origin.generation;
+                }
             }
         } else {
             self.retry_leftovers(tier, 2);
@@ -477,7 +527,7 @@ impl State {
 
     fn cancel_debt(&mut self, tier: usize, id: RankId) {
         if self.settle_debt(tier, id)
-            && let Some(meta) = self.index.entries().meta(id, 0)
+            && let Some(meta) = self.index.entries().describe(id)
         {
             self.drop_write(tier, &meta, true);
             self.traffic[tier].counters.cancelled_debts += 1;
@@ -542,6 +592,21 @@ impl State {
             freed += self.evict(tier, victim, open);
         }
         freed > 0
+    }
+
+    /// Keeps `bytes` of a tier for other things than chunks, as far as it can evict for that. It says
+    /// whether it has evicted any.
+    pub(crate) fn reserve(&mut self, tier: usize, bytes: u64) -> bool {
+        let (before, mut has_evicted) = (self.index.space(tier).reserved(), false);
+        self.index.reserve(tier, bytes);
+        while self.is_overfull(tier) {
+            let Some(victim) = self.index.surplus(tier) else {
+                self.index.reserve(tier, before.min(bytes));
+                break;
+            };
+            has_evicted |= self.evict(tier, victim, self.all()) > 0;
+        }
+        has_evicted
     }
 
     /// Offers a rank that a tier does not keep to those that take over from it.
@@ -651,11 +716,17 @@ impl State {
     /// A rank that a RAM tier holds, with its header, unless its time to live has run out there.
     pub(crate) fn cached_in(&self, tier: usize, id: RankId) -> Option<Arc<Chunk>> {
         let holders = self.index.entries().rank(id).holders() - self.index.overdue_in(id.chunk);
-        let meta = holders
-            .contains(tier)
-            .then(|| self.index.entries().meta(id, self.ram_stamps[id.chunk.0]))??;
+        let (stamp, generation) = (self.ram_stamps[id.chunk.0], self.ram_generations[id.chunk.0]);
+        let origin = holders.contains(tier).then_some(Origin { stamp, generation })?;
+        let meta = self.index.entries().meta(id, origin)?;
         let payload = self.tiers[tier].peek_unaudited(&meta.key)?;
-        Some(Chunk::pooled(meta, payload))
+        Some(Chunk::with(meta, payload, None))
+    }
+
+    /// The generation of a rank that RAM holds.
+    pub(crate) fn generation_in_ram(&self, key: &Key) -> Generation {
+        let id = (self.marks.fleet.generation() > 0).then(|| self.index.entries().find(key));
+        id.flatten().map_or(0, |id| self.ram_generations[id.chunk.0])
     }
 
     fn cached(&self, id: RankId) -> Option<Arc<Chunk>> {
@@ -672,11 +743,23 @@ impl State {
         self.holders(key).contains(tier) && self.traffic[tier].queue.unwritten(key).is_none()
     }
 
+    /// How a tier holds a rank.
+    pub(crate) fn stored(&self, tier: usize, key: &Key) -> Stored {
+        self.index
+            .entries()
+            .find(key)
+            .map(|id| self.index.space(tier).stored(id))
+            .unwrap_or_default()
+    }
+
     /// The key of a rank's record in a tier. The rank must be in the index.
     pub(crate) fn record_key(&self, tier: usize, key: Key) -> Key {
-        let entries = self.index.entries();
-        let owner = self.tiers[tier].is_shared().then(|| entries.owner(entries.find(&key)?.chunk));
-        owner.flatten().map_or(key, |owner| shared_key(key, owner))
+        let (entries, codec) = (self.index.entries(), &self.tiers[tier].codec);
+        let id = (self.shared.contains(tier) || codec.seals()).then(|| entries.find(&key));
+        let name = |id: RankId| {
+            Some(codec.name(self.index.space(tier).stored(id).name, key, entries.owner(id.chunk)?))
+        };
+        id.flatten().and_then(name).unwrap_or(key)
     }
 
     /// The tiers that no write is waiting for.

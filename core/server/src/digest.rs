@@ -7,11 +7,12 @@ use kvrack_manager::Config;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-/// Covers tiers, pool and listeners. Where the file lies counts only if there may be a path that
+/// Covers tiers, pool, listeners and the number of keys. Where the file lies counts only if there may be a path that
 /// starts there, so that containers can mount one config in different places.
 pub(crate) fn digest(config: &Config) -> String {
     // Their `Debug` has every key but the options.
-    let keys = format!("{:?}", (&config.tiers, &config.pool, &config.listeners));
+    let encryption = config.encryption.key_files.len();
+    let keys = format!("{:?}", (&config.tiers, &config.pool, &config.listeners, encryption));
     let of_tiers = || config.tiers.iter().map(|tier| &tier.options);
     let options = of_tiers().chain(config.listeners.iter().map(|listener| &listener.options));
     let base = of_tiers().any(may_be_relative).then(|| config.base_dir.to_string_lossy());

@@ -24,6 +24,8 @@ pub struct Report {
     pub status: Status,
     /// Its clients, but for the one that asks.
     pub clients: Vec<ClientStatus>,
+    /// The models that clients have named since it started, the latest first.
+    pub models: Vec<String>,
 }
 
 /// What stays the same for as long as a server runs.

@@ -3,7 +3,10 @@
 use std::{fmt, path::PathBuf};
 
 use kvrack_backend::{Result, show_size};
-use kvrack_manager::{Checked, Config, config::WriteMode};
+use kvrack_manager::{
+    Checked, Config,
+    config::{Compression, WriteMode},
+};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -76,6 +79,9 @@ impl fmt::Display for Report {
                 &format!("{} (from {})", listener.name, listener.library.display()),
             ]);
         }
+        for file in &self.checked.key_files {
+            about.row(["key file", &file.display().to_string()]);
+        }
         about.row(["pool", &show_size(self.checked.pool_bytes)]);
 
         let mut tiers = Table::new(&["tier", "type", "capacity", "eviction", "options"], &[]);
@@ -93,7 +99,10 @@ impl fmt::Display for Report {
             let write = Some(tier.write).filter(|mode| *mode != WriteMode::Always);
             let write = write.map(|mode| format!("(write: {})", mode.name()));
             let ttl = tier.ttl_seconds.map(|seconds| format!("(ttl: {seconds}s)"));
-            let mut lines = options.chain(write).chain(ttl).chain(library).chain(audit);
+            let compression = (tier.compression == Compression::Lossless)
+                .then(|| "(compression: lossless)".into());
+            let mut lines =
+                options.chain(write).chain(ttl).chain(compression).chain(library).chain(audit);
             let capacity = output::capacity(tier.capacity_bytes, tier.shared, tier.read_only);
             let eviction = tier.eviction.as_deref().unwrap_or("-");
             let first = lines.next().unwrap_or_default();

@@ -4,16 +4,19 @@ use std::{ffi::OsString, fmt, os::unix::ffi::OsStringExt};
 
 use clap::builder::NonEmptyStringValueParser;
 use kvrack_backend::Result;
-use kvrack_manager::Scope;
+use kvrack_manager::{Scope, service};
 use serde::Serialize;
 
-use super::{output, place::Place};
+use super::{
+    output::{self, count},
+    place::Place,
+};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     #[command(flatten)]
     which: Which,
-    /// Also remove them from shared tiers, for every host
+    /// Also remove them from shared tiers, and from every host that uses those
     #[arg(long)]
     shared: bool,
     #[command(flatten)]
@@ -41,6 +44,10 @@ struct Report {
     model: Option<String>,
     shared: bool,
     socket: String,
+    cleared_chunks: u64,
+    /// Only if nothing matched.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    known_models: Option<Vec<String>>,
 }
 
 pub(super) async fn run(Args { which, shared, place }: Args, json: bool) -> Result<()> {
@@ -51,29 +58,42 @@ pub(super) async fn run(Args { which, shared, place }: Args, json: bool) -> Resu
     };
     let socket = place.socket()?;
     let manager = crate::connect(&socket).await?;
-    if shared { manager.clear_shared(scope).await } else { manager.clear(scope).await }?;
-    for tier in manager.status().await?.tiers.iter().filter(|tier| tier.shared) {
+    let cleared_chunks = service::of(&manager).clear(scope, shared).await?;
+    let server = kvrack_server::inspect(&socket).await?;
+    for tier in server.status.tiers.iter().filter(|tier| tier.shared) {
         let why = match (tier.read_only, shared) {
             (true, _) => "it is read-only",
             (false, false) => "add --shared to remove them for every host",
             (false, true) => continue,
         };
         output::note(format_args!(
-            "tier {:?} keeps its records and goes on serving them; {why}",
+            "tier {:?} keeps any records that it has, for other hosts; {why}",
             tier.name
         ));
     }
-    let socket = socket.display().to_string();
-    output::report(&Report { cleared, model: which.model, shared, socket }, json)
+    let (socket, model) = (socket.display().to_string(), which.model);
+    let known_models = (cleared_chunks == 0).then_some(server.models);
+    output::report(&Report { cleared, model, shared, socket, cleared_chunks, known_models }, json)
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let what = match (&self.model, self.cleared) {
-            (Some(model), _) => format!("the chunks of model {model:?}"),
-            (_, "tenant") => "the tenant's chunks".into(),
-            _ => "all chunks".into(),
+        let whose = match (&self.model, self.cleared) {
+            (Some(model), _) => format!(" of model {model:?}"),
+            (_, "tenant") => " of the tenant".into(),
+            _ => String::new(),
         };
-        writeln!(f, "Cleared {what} at {}.", output::plain(&self.socket))
+        let socket = output::plain(&self.socket);
+        let Some(models) = &self.known_models else {
+            let (number, plural) =
+                (count(self.cleared_chunks), if self.cleared_chunks == 1 { "" } else { "s" });
+            return writeln!(f, "Cleared {number} chunk{plural}{whose} at {socket}.");
+        };
+        writeln!(f, "Nothing matched: there were no chunks{whose} at {socket}.")?;
+        if models.is_empty() {
+            return writeln!(f, "No client has named a model since the server started.");
+        }
+        let models: Vec<_> = models.iter().map(|model| format!("{model:?}")).collect();
+        writeln!(f, "The models that it knows: {}.", models.join(", "))
     }
 }

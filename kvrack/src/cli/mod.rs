@@ -9,6 +9,7 @@ mod events;
 mod import;
 mod interrupt;
 mod logs;
+mod migrate;
 mod outcome;
 mod output;
 mod place;
@@ -69,6 +70,8 @@ enum Command {
     ImportLmcache(import::Args),
     /// Read every stored chunk, and drop those that are damaged
     Verify(place::ConfigFile),
+    /// Encrypt the stored chunks with the first key, or erase those that no key opens
+    Migrate(migrate::Args),
     /// List the backends and plugins, or hold them to their contract
     #[command(subcommand)]
     Plugin(plugin::Command),
@@ -109,6 +112,7 @@ fn run(Cli { command, json }: Cli) -> Result<()> {
             Command::Check(args) => check::run(args, json).await,
             Command::ImportLmcache(args) => import::run(&args, json),
             Command::Verify(file) => verify::run(&file, json).await,
+            Command::Migrate(args) => migrate::run(args, json).await,
             Command::Plugin(command) => plugin::run(command, json).await,
             Command::Bench(args) => bench::run(args, json).await,
             Command::Completions(args) => completions::run(&args, Cli::command()),

@@ -28,6 +28,12 @@ impl Progress {
         Self { stage, bar, shown_at: Instant::now() }
     }
 
+    pub(super) fn count_chunks(&mut self, done: u64, total: u64) {
+        let share = done as f64 / total.max(1) as f64;
+        let detail = || format!("{} of {} chunks", output::count(done), output::count(total));
+        self.update(Some(share), detail);
+    }
+
     /// Says what share is done, if that is known. `detail` is called only when it will be shown.
     pub(super) fn update(&mut self, done: Option<f64>, detail: impl FnOnce() -> String) {
         let is_bar = !BARS.is_hidden();

@@ -26,10 +26,7 @@ pub(super) async fn run(file: &ConfigFile, json: bool) -> Result<()> {
     let manager = progress::open(crate::builder(file.load()?)).await?;
     let mut interrupt = Interrupt::listen()?;
     let mut progress = Progress::new("verifying");
-    let verify = manager.verify(move |done, total| {
-        let share = done as f64 / total.max(1) as f64;
-        progress.update(Some(share), || format!("{} of {} chunks", count(done), count(total)));
-    });
+    let verify = manager.verify(move |done, total| progress.count_chunks(done, total));
     let verified = interrupt.unless(verify).await;
     let closed = manager.close().await;
 

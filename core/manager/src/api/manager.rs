@@ -100,16 +100,19 @@ impl Manager {
         self.0.flush().await
     }
 
-    /// Drops chunks for good: they do not return with a store that is under way, a late write, a
-    /// tier that is bypassed now, or a restart. Shared tiers keep theirs, and go on serving them.
+    /// Drops chunks for good. This host serves them from no tier any more, and their bytes are gone
+    /// from its pool and its files, even those of a persistent tier that the config no longer names.
+    /// Shared tiers keep their records for other hosts.
+    ///
+    /// It fails if a local tier cannot erase them now. That tier still serves none of them.
     pub async fn clear(&self, scope: Scope) -> Result<()> {
-        self.0.clear(scope, false).await
+        self.0.clear(scope, false).await.map(drop)
     }
 
     /// As [`clear`](Self::clear), and removes the records from each shared tier that is not
-    /// read-only, for all hosts. Those hosts keep their own copies.
+    /// read-only. Every host that can reach such a tier drops its own copies within 10 seconds.
     pub async fn clear_shared(&self, scope: Scope) -> Result<()> {
-        self.0.clear(scope, true).await
+        self.0.clear(scope, true).await.map(drop)
     }
 
     /// Changes the capacity of the tier with this name, for as long as the cache runs.

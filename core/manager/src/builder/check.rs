@@ -7,7 +7,7 @@ use kvrack_loader::Plugin;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use kvrack_config::{self as config, AuditConfig, Source, TierConfig, WriteMode};
+use kvrack_config::{self as config, AuditConfig, Compression, Source, TierConfig, WriteMode};
 use kvrack_index::TierSet;
 use kvrack_policy::{self as policy, MakePolicy};
 
@@ -25,6 +25,8 @@ pub struct Checked {
     pub tiers: Vec<CheckedTier>,
     /// The listeners whose plugins are here.
     pub listeners: Vec<CheckedListener>,
+    /// The files of the keys that encrypt every tier but RAM.
+    pub key_files: Vec<PathBuf>,
     /// What this machine lacks. Each would stop a start here.
     pub warnings: Vec<String>,
 }
@@ -52,6 +54,8 @@ pub struct CheckedTier {
     pub shared: bool,
     /// Whether nothing is ever written to it.
     pub read_only: bool,
+    /// Whether its records are compressed.
+    pub compression: Compression,
     /// Its audit, if it has one.
     pub audit: Option<AuditConfig>,
     /// Every option in effect, with secrets hidden. Without its plugin, none can be shown.
@@ -96,7 +100,8 @@ impl Builder {
             match self.find_backend(&tier.source).map_err(blame)? {
                 Found::NotHere(error) => warnings.push(blame(error).to_string()),
                 Found::Factory(factory, library) => {
-                    let plan = self.describe(tier, factory, policy).map_err(blame)?;
+                    let plan =
+                        self.describe(tier, factory, library.clone(), policy).map_err(blame)?;
                     checked.backend = plan.factory.name().into();
                     checked.library = library;
                     checked.capacity_bytes = plan.settings.capacity;
@@ -125,7 +130,9 @@ impl Builder {
         warnings.extend(config::check_memory(staging, in_ram).err().map(|it| it.to_string()));
         let listeners =
             self.plan_listeners(&mut warnings)?.into_iter().map(|it| it.checked).collect();
-        Ok((Checked { pool_bytes, tiers, listeners, warnings }, plans))
+        warnings.extend(self.config.encryption.keyring().err().map(|it| it.to_string()));
+        let key_files = self.config.encryption.key_files.clone();
+        Ok((Checked { pool_bytes, tiers, listeners, key_files, warnings }, plans))
     }
 
     fn find_policy(&self, name: &str) -> Result<MakePolicy> {
@@ -193,6 +200,7 @@ impl Builder {
         &self,
         tier: &TierConfig,
         factory: Arc<dyn Factory>,
+        library: Option<PathBuf>,
         policy: MakePolicy,
     ) -> Result<Plan> {
         let mut settings = Settings::new(&tier.name, tier.capacity, tier.options.clone());
@@ -201,6 +209,10 @@ impl Builder {
         let description = factory.describe(&settings)?;
         let is_shared = description.storage == Storage::Shared;
         refuse_misplaced_keys(tier, is_shared)?;
+        if description.storage == Storage::Pool && tier.compression != Compression::None {
+            let problem = "engines read this tier's chunks in place, so it cannot compress them";
+            return Err(Error::config(format!("compression: {problem}; remove it")));
+        }
         let (capacity, policy) = match is_shared {
             true => (u64::MAX, policy::none()),
             false => {
@@ -214,6 +226,8 @@ impl Builder {
         let shares = tier.quotas.as_ref().map(|quotas| quotas.resolve(capacity)).transpose()?;
         Ok(Plan {
             factory,
+            library,
+            compression: tier.compression,
             settings,
             description,
             capacity,
@@ -293,6 +307,7 @@ impl CheckedTier {
             ttl_seconds: tier.ttl.map(|ttl| ttl.as_secs_f64()),
             shared: false,
             read_only: tier.read_only,
+            compression: tier.compression,
             audit: tier.audit.clone(),
             options: Map::new(),
         }

@@ -1,4 +1,4 @@
-//! Finds a folder that two tiers name, before either opens it.
+//! The folders of persistent tiers, and one that two of them name.
 
 use std::{
     collections::BTreeMap,
@@ -15,11 +15,9 @@ use super::plan::Plan;
 pub(super) fn refuse_shared(plans: &[Plan]) -> Result<()> {
     let mut owners = BTreeMap::new();
     for plan in plans.iter().filter(|plan| plan.description.storage == Storage::Persistent) {
-        let Some(paths) = plan.description.options.get("path") else { continue };
-        let paths = paths.as_array().map_or(slice::from_ref(paths), Vec::as_slice);
-        for path in paths.iter().filter_map(Value::as_str) {
+        for (path, folder) in of(plan) {
             let tier = &plan.settings.tier;
-            if let Some(owner) = owners.insert(real(&plan.settings.base_dir.join(path)), tier) {
+            if let Some(owner) = owners.insert(folder, tier) {
                 return Err(Error::config(format!(
                     "tier {tier:?}: options.path: {path} is already a folder of tier {owner:?}; \
                      give each its own"
@@ -28,6 +26,13 @@ pub(super) fn refuse_shared(plans: &[Plan]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// What a tier's `path` option names, as written and as it really lies.
+pub(super) fn of(plan: &Plan) -> impl Iterator<Item = (&str, PathBuf)> {
+    let option = plan.description.options.get("path").into_iter();
+    let paths = option.flat_map(|it| it.as_array().map_or(slice::from_ref(it), Vec::as_slice));
+    paths.filter_map(Value::as_str).map(|path| (path, real(&plan.settings.base_dir.join(path))))
 }
 
 /// `path` with the links followed in as much of it as exists.

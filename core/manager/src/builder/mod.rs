@@ -1,11 +1,14 @@
 //! From a config to an open manager.
 
+mod absent;
 mod backends;
 mod check;
 mod folders;
 mod listeners;
+mod migrate;
 mod open;
 mod plan;
+mod registry;
 
 use std::sync::Arc;
 
@@ -16,6 +19,7 @@ use kvrack_policy::{self as policy, MakePolicy};
 pub use self::{
     check::{Checked, CheckedTier},
     listeners::CheckedListener,
+    migrate::Migrated,
 };
 use crate::{api::Manager, clock::Clock};
 
@@ -31,6 +35,8 @@ pub struct Builder {
     listeners: kvrack_lock::Mutex<Vec<Box<dyn Listener>>>,
     clock: Option<Box<dyn Clock>>,
     times_lock_in_cpu: bool,
+    /// The name of the store that its only tier must be, if it opens one for another manager's clear.
+    absent_store: Option<String>,
 }
 
 impl Manager {
@@ -45,6 +51,7 @@ impl Manager {
             listeners,
             clock: None,
             times_lock_in_cpu: false,
+            absent_store: None,
         }
     }
 }

@@ -4,27 +4,36 @@ use std::{mem, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use kvrack_audit::Audit;
-use kvrack_backend::{ErrorKind, Result, Settings};
+use kvrack_backend::{Error, ErrorKind, Result, Settings, Storage};
+use kvrack_chunk::{Codec, Keyring};
+use kvrack_config::Compression;
 use kvrack_index::{Index, SpaceOptions, TierSet};
 use kvrack_memory::{Pool, PoolOptions};
 use tokio::runtime::Handle;
 
 use super::{
     Builder,
+    absent::Absent,
     plan::{OPENING_TIME, Plan},
+    registry::Registration,
 };
 use crate::{
     api::Manager,
     embedded::{Embedded, close_backends},
     events::Events,
     hub::Hub,
-    io::{follow_drops, follow_expiry, follow_retirements, recover, run_writer},
+    io::{
+        follow_drops, follow_expiry, follow_marks, follow_retirements, read_marks, recover,
+        run_writer, store_marks,
+    },
     lock::StateLock,
-    marks::Marks,
-    outage, service,
+    marks, outage, service,
     state::State,
     tier::{Access, Segments, Tier, blocking, within},
 };
+
+/// How long the scans wait for the marks of all stores, which mostly come at once.
+const MARKS_TIME: Duration = Duration::from_secs(1);
 
 impl Builder {
     /// Opens every tier, and returns once what they hold can be looked up.
@@ -35,9 +44,12 @@ impl Builder {
     }
 
     /// As [`open`](Self::open), but it waits only a moment for the scans. A tier whose scan takes
-    /// longer joins when it is done.
+    /// longer joins when it is done. With encryption it waits for them all, since only a scan shows
+    /// that a key is missing.
     pub async fn open_early(mut self) -> Result<Manager> {
-        self.start(Duration::from_millis(250)).await.map_err(|error| self.blame(error))
+        let is_plain = self.config.encryption.key_files.is_empty();
+        let scan_time = if is_plain { Duration::from_millis(250) } else { Duration::MAX };
+        self.start(scan_time).await.map_err(|error| self.blame(error))
     }
 
     /// Opens every backend and closes it again, evicting nothing, and gives their notices.
@@ -46,7 +58,7 @@ impl Builder {
         let probe = async {
             let plans = self.plan()?.0;
             drop(self.open_listeners().await?);
-            let tiers = open_tiers(&plans).await?;
+            let tiers = self.open_tiers(&plans).await?;
             let mut said: Vec<_> = tiers.iter().flat_map(notices).collect();
             for tier in tiers.iter().filter(|tier| tier.is_shared()) {
                 let outage =
@@ -58,7 +70,7 @@ impl Builder {
         probe.await.map_err(|error| self.blame(error))
     }
 
-    async fn start(&mut self, scan_time: Duration) -> Result<Manager> {
+    pub(super) async fn start(&mut self, scan_time: Duration) -> Result<Manager> {
         let (plans, capacity) = self.plan()?;
         let listeners = self.open_listeners().await?;
         self.listeners.get_mut().extend(listeners);
@@ -67,14 +79,15 @@ impl Builder {
         let (options, runtime) =
             (PoolOptions { capacity, preallocate, hugepages, numa }, Handle::current());
         let pool = blocking(move || Pool::new(&options, runtime)).await??;
-        let tiers: Arc<[Tier]> = open_tiers(&plans).await?.into();
+        let tiers: Arc<[Tier]> = self.open_tiers(&plans).await?.into();
         tiers.iter().flat_map(notices).for_each(|notice| tracing::warn!("{notice}"));
 
         let mark_files: Vec<_> = (tiers.iter().zip(&plans))
-            .filter(|(tier, _)| tier.is_persistent())
-            .map(|(tier, plan)| Marks::file(&self.config.state_dir, &store_name(tier, plan)))
+            .filter(|(tier, _)| tier.is_persistent() || tier.is_shared())
+            .map(|(tier, plan)| marks::file_of(&self.config.state_dir, &store_name(tier, plan)))
             .collect();
-        let marks = or_close(Marks::load(&mark_files), &tiers).await?;
+        let marks = or_close(marks::load(&mark_files), &tiers).await?;
+        let registrations = or_close(self.register(&tiers, &plans).await, &tiers).await?;
         let (events, names) =
             (Events::default(), || tiers.iter().map(|it| it.name.clone()).collect());
         let index = Index::new(tiers.iter().zip(&plans).map(|(tier, plan)| space(tier, plan)));
@@ -85,15 +98,54 @@ impl Builder {
         let state = StateLock::new(state, self.clock.take(), self.times_lock_in_cpu);
         let hub = Arc::new(Hub::new(pool, self.config.pool.staging, tiers, state, mark_files));
         tokio::spawn(follow_retirements(hub.clone()));
-        let manager = service::manager(Embedded::new(hub.clone(), listeners));
-        let scans =
-            join_all(hub.all_tiers().iter().map(|tier| tokio::spawn(bring_up(hub.clone(), tier))));
-        let scans = tokio::time::timeout(scan_time, scans).await.unwrap_or_default();
-        if let Some(refusal) = scans.into_iter().flatten().find_map(Result::err) {
+        let absent = Box::new(Absent::new(self, registrations));
+        let manager = service::manager(Embedded::new(hub.clone(), absent, listeners));
+        let recovered = async {
+            // A mark that came after a scan would take all of its target, even what is younger.
+            let stores = hub.tiers_where(Tier::is_persistent);
+            let read = async |hub: Arc<Hub>, tier| read_marks(&hub, tier).await;
+            for_each_tier(&hub, stores, MARKS_TIME.min(scan_time), read).await?;
+            for_each_tier(&hub, hub.all_tiers(), scan_time, bring_up).await
+        };
+        if let Err(refusal) = recovered.await {
             let _ = manager.close().await;
             return Err(refusal);
         }
         Ok(manager)
+    }
+
+    /// Notes each persistent store in `state_dir`, for a later clear.
+    async fn register(&self, tiers: &[Tier], plans: &[Plan]) -> Result<Vec<Registration>> {
+        let mut registrations = Vec::new();
+        for (tier, plan) in tiers.iter().zip(plans).filter(|(tier, _)| tier.is_persistent()) {
+            let name = store_name(tier, plan);
+            match &self.absent_store {
+                Some(expected) if *expected == name => {}
+                Some(_) => return Err(Error::config("another store has taken its place")),
+                None => {
+                    let registration = Registration::new(&self.config, plan, name);
+                    registrations.push(blocking(|| registration.write()).await?);
+                }
+            }
+        }
+        Ok(registrations)
+    }
+
+    pub(super) async fn open_tiers(&self, plans: &[Plan]) -> Result<Vec<Tier>> {
+        let (keys, mut tiers) = (self.config.encryption.keyring()?, Vec::new());
+        let file = self.config.file.iter().map(|file| file.to_string_lossy());
+        let option =
+            file.filter_map(|file| Some(format!(" --config {}", shlex::try_quote(&file).ok()?)));
+        let migrate_command = format!("kvrack migrate{}", String::from_iter(option));
+        for plan in plans {
+            let opened = open_tier(plan, &keys, migrate_command.clone()).await;
+            let opened = opened
+                .map_err(|error| error.context(format_args!("tier {:?}", plan.settings.tier)));
+            tiers.push(or_close(opened, &tiers).await?);
+        }
+        let check = |tier: &Tier| tier.check_capacity(tier.capacity()).map_err(|it| tier.blame(it));
+        or_close(tiers.iter().try_for_each(check), &tiers).await?;
+        Ok(tiers)
     }
 }
 
@@ -108,20 +160,25 @@ fn space(tier: &Tier, plan: &Plan) -> SpaceOptions {
     }
 }
 
-async fn open_tiers(plans: &[Plan]) -> Result<Vec<Tier>> {
-    let mut tiers = Vec::new();
-    for plan in plans {
-        let opened = open_tier(plan).await;
-        let opened =
-            opened.map_err(|error| error.context(format_args!("tier {:?}", plan.settings.tier)));
-        tiers.push(or_close(opened, &tiers).await?);
-    }
-    let check = |tier: &Tier| tier.check_capacity(tier.capacity()).map_err(|it| tier.blame(it));
-    or_close(tiers.iter().try_for_each(check), &tiers).await?;
-    Ok(tiers)
+/// Starts a task for each of `tiers`, and waits for them no longer than `limit`. It fails only for a
+/// store that this config must not use. Other errors leave a tier bypassed.
+async fn for_each_tier<F: Future<Output = Result<()>> + Send + 'static>(
+    hub: &Arc<Hub>,
+    tiers: TierSet,
+    limit: Duration,
+    task: impl Fn(Arc<Hub>, usize) -> F,
+) -> Result<()> {
+    let tasks = join_all(tiers.iter().map(|tier| tokio::spawn(task(hub.clone(), tier))));
+    let results = tokio::time::timeout(limit, tasks).await.unwrap_or_default();
+    tiers.iter().zip(results).try_for_each(|(tier, result)| match result {
+        Ok(Err(error)) if error.kind() == ErrorKind::Incompatible => {
+            Err(hub.tiers[tier].blame(error))
+        }
+        _ => Ok(()),
+    })
 }
 
-async fn open_tier(plan: &Plan) -> Result<Tier> {
+async fn open_tier(plan: &Plan, keys: &Keyring, migrate_command: String) -> Result<Tier> {
     let Settings { timeout, read_only, .. } = plan.settings;
     let (name, config) = (plan.settings.tier.clone(), plan.audit.clone());
     let audit = match config {
@@ -136,10 +193,25 @@ async fn open_tier(plan: &Plan) -> Result<Tier> {
     let backend = within(timeout.max(OPENING_TIME), open).await.result?;
     let audited = audit.map(|audit| audit.around(backend.clone()));
     let backend = audited.clone().map_or(backend, |audited| audited);
+    let mut info = backend.info();
+    let codec = match info.storage {
+        Storage::Pool => Codec::default(),
+        storage => Codec::new(
+            keys.clone(),
+            plan.compression != Compression::None,
+            storage == Storage::Shared,
+        ),
+    };
+    // What is encoded has to pass through the pool, and a hidden name does not tell its chunk.
+    info.takes_device_buffers &= codec.is_plain();
+    info.lends_records &= codec.is_plain();
+    info.drops_records &= !codec.seals();
     Ok(Tier {
         name: plan.settings.tier.as_str().into(),
         type_name: plan.factory.name().into(),
-        info: backend.info(),
+        info,
+        codec,
+        migrate_command,
         segments: Segments::of(&backend),
         backend,
         audited,
@@ -189,17 +261,21 @@ async fn bring_up(hub: Arc<Hub>, tier: usize) -> Result<()> {
     if is_untidy {
         hub.settle(TierSet::only(tier)).await;
     }
-    match scan {
-        Err(error) if error.kind() == ErrorKind::Incompatible => Err(hub.tiers[tier].blame(error)),
-        _ => Ok(()),
+    if hub.tiers[tier].is_local_store() && scan.is_ok() {
+        // If it fails, the task below tries again.
+        let _ = store_marks(&hub, tier).await;
     }
+    if !hub.tiers[tier].is_ram() {
+        tokio::spawn(follow_marks(hub.clone(), tier));
+    }
+    scan
 }
 
 fn notices(tier: &Tier) -> impl Iterator<Item = String> {
     tier.info.notices.iter().map(|notice| format!("tier {:?}: {notice}", tier.name))
 }
 
-/// What tells one persistent store from another, from one start to the next. An id stands alone,
+/// What tells one store from another, from one start to the next. An id stands alone,
 /// since several backends may open one store, as `disk` and `gds` do.
 fn store_name(tier: &Tier, plan: &Plan) -> String {
     tier.info.store_id.clone().unwrap_or_else(|| {

@@ -1,20 +1,38 @@
-//! Drops chunks for good: on this host, and on request in the stores that it shares.
+//! Drops chunks for good: on this host, and on request on every host that shares a store with it.
 
 use std::sync::Arc;
 
-use kvrack_backend::{Error, ErrorKind, Reason, Result};
-use kvrack_chunk::{Owner, Target, shared_filter};
+use futures_util::future::join_all;
+use kvrack_backend::{Error, ErrorKind, Result, async_trait};
+use kvrack_chunk::{Owner, Target};
+use kvrack_index::TierSet;
 
 use crate::{
     hub::Hub,
+    io,
+    marks::Marks,
     params::Scope,
-    tier::{self, blocking, within},
+    tier::{self, Tier},
 };
 
-/// How far the index may run ahead of the backends, since each queued removal takes memory.
-const BATCHES_AHEAD: u32 = 256;
+/// The persistent stores that this host has used, and that the config does not name now.
+#[async_trait]
+pub(crate) trait AbsentStores: Send + Sync {
+    /// Says how many chunks they had.
+    async fn clear(&self, scope: &Scope, marks: Marks) -> Result<u64>;
 
-pub(super) async fn clear(hub: &Arc<Hub>, scope: &Scope, shared: bool) -> Result<()> {
+    /// The manager has closed its own stores, so another's clear may open those.
+    fn release(&self);
+}
+
+/// Gives the most chunks that the scope had in any one place: here, or in a store elsewhere. It goes
+/// on after a failure, so that as little as possible is left, and reports all of them.
+pub(super) async fn clear(
+    hub: &Arc<Hub>,
+    absent: &dyn AbsentStores,
+    scope: &Scope,
+    shared: bool,
+) -> Result<u64> {
     let target = match scope {
         Scope::All => Target::All,
         Scope::Model(model) => Target::Model(Owner::model_id(model.as_bytes())),
@@ -25,85 +43,98 @@ pub(super) async fn clear(hub: &Arc<Hub>, scope: &Scope, shared: bool) -> Result
         Scope::Model(model) => tracing::info!(shared, model, "clearing a model's chunks"),
         Scope::Tenant(_) => tracing::info!(shared, "clearing a tenant's chunks"),
     }
-    let mut outcome = clear_here(hub, target).await;
-    if shared && !hub.state.lock().is_closed {
-        // Loads may fetch records while they are being removed, and copy them to faster tiers. So the
-        // slowest goes first, and a clear here follows each.
-        let writable = |tier: &usize| hub.tiers[*tier].is_shared() && !hub.tiers[*tier].read_only;
-        for tier in (0..hub.tiers.len()).rev().filter(writable) {
-            let purged =
-                purge(hub, tier, target).await.map_err(|error| hub.tiers[tier].blame(error));
-            outcome = outcome.and(purged).and(clear_here(hub, target).await);
+    let stores = hub.tiers_where(Tier::is_shared);
+    let purged = stores.filter(|tier| shared && !hub.tiers[tier].read_only);
+    let id = getrandom::u64().map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
+    let marked = io::mark(hub, |marks| {
+        let stamp = hub.state.lock().stamps.next();
+        marks.add(target, stamp);
+        if !stores.is_empty() {
+            marks.add_floor(target, stamp);
         }
-    }
-    outcome
-}
-
-async fn clear_here(hub: &Arc<Hub>, target: Target) -> Result<()> {
-    let clearing = Clearing::begin(hub, target)?;
-    let removals = hub.walk(|state, id| {
-        let entries = state.index.entries();
-        let holders = target.takes(entries.owner(id.chunk)?).then(|| entries.rank(id).holders())?;
-        holders.iter().for_each(|tier| state.remove(tier, id, Reason::Cleared));
-        Some(())
+        if !purged.is_empty() {
+            marks.fleet.clear(id, target);
+        }
     });
-    for (number, _) in (1..).zip(removals) {
-        tokio::task::yield_now().await;
-        if number % BATCHES_AHEAD == 0 {
-            hub.settle(hub.all_tiers()).await;
-        }
+    let mut results = vec![Ok(marked.await?.unwrap_or(0)), io::save_marks(hub).await.map(|()| 0)];
+
+    let in_stores = async {
+        // What fails here is left to the task that follows each store's marks.
+        let readable = stores & hub.state.lock().readable();
+        let read = join_all(readable.iter().map(|tier| io::read_marks(hub, tier))).await;
+        let were_read = readable.iter().zip(read).filter(|(_, read)| read.is_ok());
+        join_all(were_read.map(|(tier, _)| io::publish_marks(hub, tier))).await;
+        let purge =
+            async |tier| purge(hub, tier, target).await.map_err(|it| hub.tiers[tier].blame(it));
+        join_all(purged.iter().map(purge)).await
+    };
+    let here = join_all(hub.tiers_where(Tier::is_local_store).iter().map(|tier| erase(hub, tier)));
+    let (in_stores, here) = tokio::join!(biased; in_stores, here);
+    results.extend(in_stores.into_iter().chain(here));
+    // The floor has got its generation meanwhile, and the stores are to carry that too.
+    if !stores.is_empty() {
+        join_all(hub.tiers_where(Tier::is_persistent).iter().map(|it| io::store_marks(hub, it)))
+            .await;
     }
-    {
-        let mut state = hub.state.lock();
-        state.check_open()?;
-        let stamp = state.stamps.next();
-        state.marks.add(target, stamp);
-    }
-    drop(clearing);
-    let saved = within(hub.longest_timeout(), save_marks(hub.clone())).await.result;
-    hub.settle(hub.all_tiers()).await;
-    saved.map_err(|error| error.context("recording the clear in state_dir"))
+    hub.pool.wipe().await;
+
+    let mut mark = Marks::default();
+    mark.add(target, hub.state.lock().stamps.next());
+    results.push(absent.clear(scope, mark).await);
+    outcome(results)
 }
 
-/// While it lives, no chunk of its target enters a tier or is loaded. So the index can be walked in
-/// batches. The mark cannot come first, or a load could give a cleared chunk a new stamp.
-struct Clearing<'a>(&'a Hub, Target);
-
-impl<'a> Clearing<'a> {
-    fn begin(hub: &'a Hub, target: Target) -> Result<Self> {
-        let mut state = hub.state.lock();
-        state.check_open()?;
-        state.marks.under_way.push(target);
-        Ok(Self(hub, target))
-    }
+async fn erase(hub: &Hub, tier: usize) -> Result<u64> {
+    io::store_marks(hub, tier).await.map(|_| 0).map_err(|error| {
+        let message = format!(
+            "{error}; it serves none of the chunks, but may hold their bytes until it works \
+             again, so clear again then"
+        );
+        hub.tiers[tier].blame(Error::new(error.kind(), message))
+    })
 }
 
-impl Drop for Clearing<'_> {
-    fn drop(&mut self) {
-        let under_way = &mut self.0.state.lock().marks.under_way;
-        under_way.iter().position(|it| *it == self.1).map(|at| under_way.swap_remove(at));
-    }
-}
-
-async fn save_marks(hub: Arc<Hub>) -> Result<()> {
-    let files = hub.mark_files.lock().await;
-    let (marks, paths) = (hub.state.lock().marks.clone(), files.clone());
-    blocking(move || marks.save(&paths)).await?
-}
-
-async fn purge(hub: &Hub, tier: usize, target: Target) -> Result<()> {
+/// The mark goes first, so that other hosts stop serving and uploading while the records go.
+async fn purge(hub: &Arc<Hub>, tier: usize, target: Target) -> Result<u64> {
+    let exchange_marks = async || {
+        io::read_marks(hub, tier).await?;
+        io::publish_marks(hub, tier).await?;
+        Ok::<_, Error>(hub.state.lock().traffic[tier].shared.marks_written)
+    };
+    // A store that is full takes the mark only once records have gone.
+    let before = match exchange_marks().await {
+        Err(error) if error.kind() != ErrorKind::Full => return Err(error),
+        written => written.ok(),
+    };
+    hub.settle(TierSet::only(tier)).await;
     let is_writing = {
         let state = hub.state.lock();
         // Nothing has waited for the calls of a tier that is bypassed.
         let queue = &state.traffic[tier].queue;
         queue.has_stuck_keys() || (!state.writable().contains(tier) && queue.bytes() > 0)
     };
-    tier::purge(&hub.tiers[tier], shared_filter(target)).await?;
+    let mut count = 0;
+    for filter in hub.tiers[tier].codec.filters(target) {
+        count += tier::purge(&hub.tiers[tier], filter).await?;
+    }
+    io::forget_shared(hub, tier).await;
+    // A clear of everything removes the marks too, each time that they are written again.
+    let after = exchange_marks().await?;
+    let marks = if target == Target::All { after - before.unwrap_or(after) } else { 0 };
     match is_writing {
         true => Err(Error::new(
             ErrorKind::Timeout,
             "a late write may yet bring a record back; clear again",
         )),
-        false => Ok(()),
+        false => Ok(count.saturating_sub(marks)),
+    }
+}
+
+fn outcome(results: Vec<Result<u64>>) -> Result<u64> {
+    let errors: Vec<_> = results.iter().filter_map(|result| result.as_ref().err()).collect();
+    let messages: Vec<_> = errors.iter().map(ToString::to_string).collect();
+    match errors.first() {
+        Some(first) => Err(Error::new(first.kind(), messages.join(". Also, "))),
+        None => Ok(results.into_iter().flatten().max().unwrap_or(0)),
     }
 }

@@ -81,7 +81,8 @@ async fn demote_all(hub: &Hub, from: usize, to: usize) -> Option<()> {
     }
     let footprint = hub.tiers[to].info.footprint;
     let mut room = hub.tiers[to].capacity().saturating_sub(footprint.fixed);
-    let ordered = most_useful_first(&cached).into_iter().filter_map(|id| cached.at(id));
+    let ordered =
+        most_useful_first(&cached, |meta| meta).into_iter().filter_map(|id| cached.at(id));
     for (key, meta) in ordered.filter(|(_, meta)| hub.tiers[to].fits(meta.len)) {
         room = room.checked_sub(footprint.of(meta.len))?;
         loop {

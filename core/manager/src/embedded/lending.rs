@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use kvrack_backend::{Buffer, ErrorKind, Hint, Key, Reason, Record, Result};
-use kvrack_chunk::{Meta, Namespace};
+use kvrack_chunk::{Meta, Namespace, Stored};
 
 use crate::{
     hub::Hub,
@@ -70,7 +70,11 @@ impl Listing<'_> {
                     state.index.owned_by(self.namespace.owner, tier, first),
                 );
                 let ranks = chunks.by_ref().take(BATCH).flat_map(|chunk| entries.rank_ids(chunk));
-                let held = ranks.filter(|id| entries.rank(*id).holders().contains(tier));
+                let held = ranks.filter(|id| {
+                    // The first bytes of a compressed record are not its chunk's.
+                    entries.rank(*id).holders().contains(tier)
+                        && state.index.space(tier).stored(*id) == Stored::default()
+                });
                 for key in
                     held.filter_map(|id| entries.key(id)).filter(|key| !self.seen.contains(key))
                 {

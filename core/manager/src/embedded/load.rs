@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use kvrack_backend::{Buffer, BufferMut, Change, Key, Location, Reason, async_trait};
-use kvrack_chunk::{Chain, Chunk, Staging, Stamp};
+use kvrack_chunk::{Chain, Chunk, Generation, Origin, Staging, Stored};
 use kvrack_config::WriteMode;
 use kvrack_index::{RankState, TierSet};
 use tokio::time::timeout;
@@ -26,15 +26,16 @@ const MAX_AHEAD: usize = 512;
 pub(super) struct Request {
     pub(super) hub: Arc<Hub>,
     pub(super) chain: Chain,
-    /// A clear after this voids it. A chunk that it copies from memory to a tier has this stamp.
-    pub(super) stamp: Stamp,
+    /// A clear after this voids it. A chunk that it copies from memory to a tier has this stamp,
+    /// and keeps its own generation.
+    pub(super) origin: Origin,
     /// What each chunk that is loaded adds to the count of loaded tokens.
     pub(super) counted_tokens: u64,
 }
 
 /// Where a chunk in the window comes from.
 enum Source {
-    Memory { tier: usize, payload: Buffer },
+    Memory { tier: usize, payload: Buffer, generation: Generation },
     Read(Arc<PendingRead>),
 }
 
@@ -89,7 +90,7 @@ impl Loading for ChainLoad {
     async fn next_ahead(&mut self, _in_flight: usize) -> Option<Buffer> {
         self.fill_window(None);
         if let (Source::Read(read), _) = self.window.front()? {
-            read.chunk.wait().await;
+            io::wait_for(&self.request.hub, read).await;
         }
         self.try_next()
     }
@@ -122,7 +123,7 @@ impl ChainLoad {
                 continue;
             };
             if let Source::Read(read) = source
-                && read.chunk.wait().await.is_none()
+                && io::wait_for(&hub, read).await.is_none()
             {
                 self.failed.insert(read.tier);
                 self.empty_window();
@@ -176,18 +177,25 @@ impl ChainLoad {
     ) -> Result<Source, Obstacle> {
         let (hub, is_first, len) = (&self.request.hub, self.window.is_empty(), rank.bytes());
         let failed = if is_first { self.failed } else { TierSet::NONE };
-        let usable = (rank.holders() & state.readable()) - failed;
+        let usable = (rank.holders() & state.responsive()) - failed;
+        // A record that was compressed under an earlier config has to be decoded in the pool.
+        let is_as_stored = |state: &State, tier| state.stored(tier, &key) == Stored::default();
+        let lenders = (usable & self.lenders).filter(|tier| is_as_stored(state, tier));
         // A loan needs no copy, so it comes before even a faster tier.
-        for tier in (usable & self.lenders).iter().chain((usable - self.lenders).iter()) {
+        for tier in lenders.iter().chain((usable - lenders).iter()) {
             if hub.tiers[tier].is_ram() {
                 match hub.tiers[tier].backend.peek(&key) {
-                    Some(payload) => return Ok(Source::Memory { tier, payload }),
+                    Some(payload) => {
+                        let generation = state.generation_in_ram(&key);
+                        return Ok(Source::Memory { tier, payload, generation });
+                    }
                     None => state.discard(tier, &key, Reason::Missing),
                 }
                 continue;
             }
             if let Some(chunk) = state.unwritten(&key) {
-                let source = Source::Memory { tier, payload: chunk.payload.clone() };
+                let (payload, generation) = (chunk.payload.clone(), chunk.meta.origin.generation);
+                let source = Source::Memory { tier, payload, generation };
                 return if chunk.is_on_device() { Err(Obstacle::OnDevice) } else { Ok(source) };
             }
             let can_join = |read: &&Arc<PendingRead>| match (&read.staging, &self.staging) {
@@ -197,13 +205,14 @@ impl ChainLoad {
             if let Some(read) = state.traffic[tier].reads.pending.get(&key).filter(can_join) {
                 return Ok(Source::Read(read.clone()));
             }
-            if self.lenders.contains(tier) {
+            if lenders.contains(tier) {
                 return Ok(Source::Read(batch.add(state, tier, key, None, None)));
             }
             let may_read = is_first || state.traffic[tier].reads.bytes < hub.window;
             let staging = self.staging.as_ref().filter(|_| {
                 may_read
                     && hub.tiers[tier].info.takes_device_buffers
+                    && is_as_stored(state, tier)
                     && !state.promoted_to(tier, rank).meets(state.writable())
             });
             let (into, staging) = match staging.and_then(|staging| staging.reserve(len)) {
@@ -223,18 +232,20 @@ impl ChainLoad {
 
     /// Gives out the first chunk of the window if it is there and sound, and counts the hit.
     fn deliver(&mut self) -> Option<Buffer> {
-        let Request { hub, chain, stamp, counted_tokens } = &self.request;
-        let (from, payload, read) = match &self.window.front()?.0 {
-            Source::Memory { tier, payload } => (*tier, payload.clone(), None),
+        let Request { hub, chain, origin, counted_tokens } = &self.request;
+        let (from, payload, generation, read) = match &self.window.front()?.0 {
+            Source::Memory { tier, payload, generation } => {
+                (*tier, payload.clone(), *generation, None)
+            }
             Source::Read(read) => {
                 let chunk = read.chunk.get()?.clone()?;
-                (read.tier, chunk.payload.clone(), Some(chunk))
+                (read.tier, chunk.payload.clone(), chunk.meta.origin.generation, Some(chunk))
             }
         };
         let (key, len) = (chain.keys()[self.rest.start], payload.len());
         let is_on_device = payload.location() != Location::Host;
         let mut state = hub.state.lock();
-        if state.is_void(chain.namespace().owner, *stamp) {
+        if state.is_void(chain.namespace().owner, *origin) {
             return None;
         }
         state.totals.loaded_tokens = state.totals.loaded_tokens.saturating_add(*counted_tokens);
@@ -247,8 +258,9 @@ impl ChainLoad {
         if hub.tiers.len() > 1 && !self.lenders.contains(from) && !is_on_device {
             let wanted = state.wanted(Cause::Load { from }, state.index.entries().get(&key), len);
             if !wanted.is_empty() {
+                let origin = Origin { generation, ..*origin };
                 let in_memory =
-                    || Chunk::new(chain, self.rest.start, *stamp, payload.clone(), None);
+                    || Chunk::new(chain, self.rest.start, origin, payload.clone(), None);
                 promote(hub, &mut state, &read.unwrap_or_else(in_memory), wanted);
                 hub.note_cached(&payload);
             }

@@ -31,7 +31,7 @@ impl ChainLease {
         }
         let claim = Claim { is_use: true, is_uncounted: false };
         Self::take(hub, chain, claim, |state| {
-            let (chunks, id) = state.index.look_up(chain, state.readable());
+            let (chunks, id) = state.index.look_up(chain, state.responsive());
             let (totals, tokens) = (&mut state.totals, chain.namespace().chunk_tokens());
             totals.looked_up_chunks += chain.len() as u64;
             totals.hit_chunks += chunks as u64;
@@ -52,7 +52,7 @@ impl ChainLease {
         }
         Self::take(hub, part, claim, |state| {
             let keys = part.keys().get(range.clone()).unwrap_or_default();
-            let (count, id) = state.index.claim(keys, state.readable());
+            let (count, id) = state.index.claim(keys, state.responsive());
             if claim.is_use && count > 0 {
                 state.index.touch(part, range.start..range.start + count);
             }
@@ -78,7 +78,7 @@ impl ChainLease {
         let request = Request {
             hub: hub.clone(),
             chain: chain.clone(),
-            stamp: state.stamps.next(),
+            origin: state.next_origin(),
             counted_tokens: if is_counted { chain.namespace().chunk_tokens() as u64 } else { 0 },
         };
         Self { request, id, chunks, unread }

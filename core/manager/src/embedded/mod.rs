@@ -14,4 +14,4 @@ mod store;
 mod verify;
 
 pub use self::feed::{Feed, Notice, Placement};
-pub(crate) use self::{flush::close_backends, service::Embedded};
+pub(crate) use self::{clear::AbsentStores, flush::close_backends, service::Embedded};

@@ -9,7 +9,7 @@ use kvrack_memory::Pool;
 use tokio::sync::{OnceCell, oneshot};
 
 use super::{
-    clear,
+    clear::{self, AbsentStores},
     feed::Feed,
     flush,
     lending::{self, Listing},
@@ -30,16 +30,22 @@ use crate::{
 pub(crate) struct Embedded {
     hub: Arc<Hub>,
     resizer: Arc<Resizer>,
+    absent: Box<dyn AbsentStores>,
     /// Each resolves when a listener has ended.
     listeners: Mutex<Vec<oneshot::Receiver<()>>>,
     closed: OnceCell<Result<()>>,
 }
 
 impl Embedded {
-    pub(crate) fn new(hub: Arc<Hub>, listeners: Vec<oneshot::Receiver<()>>) -> Self {
+    pub(crate) fn new(
+        hub: Arc<Hub>,
+        absent: Box<dyn AbsentStores>,
+        listeners: Vec<oneshot::Receiver<()>>,
+    ) -> Self {
         Self {
             resizer: Resizer::new(hub.clone()),
             hub,
+            absent,
             listeners: listeners.into(),
             closed: OnceCell::new(),
         }
@@ -77,8 +83,8 @@ impl Service for Embedded {
         flushed.await
     }
 
-    async fn clear(&self, scope: Scope, shared: bool) -> Result<()> {
-        clear::clear(&self.hub, &scope, shared).await
+    async fn clear(&self, scope: Scope, shared: bool) -> Result<u64> {
+        clear::clear(&self.hub, &*self.absent, &scope, shared).await
     }
 
     async fn resize(&self, tier: &str, capacity: u64, timeout: Duration) -> Result<Resized> {
@@ -96,17 +102,15 @@ impl Service for Embedded {
     async fn close(&self) -> Result<()> {
         let close = || async {
             let listeners = mem::take(&mut *self.listeners.lock());
-            self.hub
-                .runtime
-                .spawn(flush::close(self.hub.clone(), listeners))
-                .await
-                .map_err(|_| closed())?
+            let outcome = self.hub.runtime.spawn(flush::close(self.hub.clone(), listeners)).await;
+            self.absent.release();
+            outcome.map_err(|_| closed())?
         };
         self.closed.get_or_init(close).await.clone()
     }
 
     async fn generation(&self, chain: &Chain) -> Option<Generation> {
-        let cleared = self.hub.state.lock().marks.of(chain.namespace().owner);
+        let cleared = self.hub.state.lock().marks.version_of(chain.namespace().owner);
         Some(Generation { epoch: self.hub.pool.epoch(), cleared })
     }
 

@@ -52,7 +52,7 @@ impl Snapshot {
 #[cfg(test)]
 mod tests {
     use kvrack_backend::{Key, Reason};
-    use kvrack_chunk::Meta;
+    use kvrack_chunk::{Meta, Origin, Stored};
     use kvrack_mock::Mock;
     use serde_json::json;
 
@@ -75,7 +75,12 @@ mod tests {
             let mut state = hub.state.lock();
             for _ in 0..chain.len() {
                 let (tier, at) = (random.usize(..2), random.usize(..chain.len()));
-                if !state.enter(tier, &Meta::of(&chain, at, 0, 1), None) {
+                if !state.enter(
+                    tier,
+                    &Meta::of(&chain, at, Origin::default(), 1),
+                    Stored::default(),
+                    None,
+                ) {
                     state.discard(tier, &chain.keys()[at], Reason::Missing);
                 }
             }

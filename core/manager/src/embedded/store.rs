@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use kvrack_backend::{BufferMut, Error, Result, async_trait, show_size};
-use kvrack_chunk::{Chain, Chunk, Meta, Staging, Stamp};
+use kvrack_chunk::{Chain, Chunk, Meta, Origin, Staging};
 use kvrack_index::TierSet;
 use tokio::time::{Instant, timeout_at};
 
@@ -41,7 +41,7 @@ pub(super) struct ChainStore {
     rest: Range<usize>,
     len: usize,
     wait: Wait,
-    stamp: Stamp,
+    origin: Origin,
     accepted: usize,
     /// For the slots that are out, in order.
     routes: VecDeque<Route>,
@@ -74,7 +74,7 @@ impl ChainStore {
             rest: range,
             len,
             wait,
-            stamp: state.stamps.next(),
+            origin: state.next_origin(),
             accepted: 0,
             routes: VecDeque::new(),
             staging: None,
@@ -85,9 +85,9 @@ impl ChainStore {
     fn advance(&mut self, may_wait: bool) -> Next {
         let hub = self.hub.clone();
         let mut state = hub.state.lock();
-        while !self.rest.is_empty() && !state.is_void(self.chain.namespace().owner, self.stamp) {
+        while !self.rest.is_empty() && !state.is_void(self.chain.namespace().owner, self.origin) {
             let (index, len) = (self.rest.start, self.len);
-            let meta = Meta::of(&self.chain, index, self.stamp, len);
+            let meta = Meta::of(&self.chain, index, self.origin, len);
             let known = state.index.entries().find(&meta.key);
             let rank = known.map(|id| state.index.entries().rank(id)).unwrap_or_default();
             known.into_iter().for_each(|id| state.index.stored_again(id));
@@ -123,7 +123,7 @@ impl ChainStore {
     fn drop_rest(&mut self, state: &mut State, wanted: TierSet) {
         let mut ends = self.rest.clone();
         for index in [ends.next(), ends.next_back()].into_iter().flatten() {
-            let meta = Meta::of(&self.chain, index, self.stamp, self.len);
+            let meta = Meta::of(&self.chain, index, self.origin, self.len);
             wanted.iter().for_each(|tier| state.drop_write(tier, &meta, false));
         }
         state.saw(&self.chain.keys()[self.rest.clone()], self.len);
@@ -143,7 +143,7 @@ impl ChainStore {
     fn slot(&mut self, route: Route, buffer: BufferMut) -> Slot {
         self.rest.start += 1;
         self.routes.push_back(route);
-        Slot { index: route.index, buffer, store: self.stamp }
+        Slot { index: route.index, buffer, store: self.origin.stamp }
     }
 }
 
@@ -188,17 +188,18 @@ impl Storing for ChainStore {
     }
 
     fn commit(&mut self, Slot { index, buffer, store }: Slot) {
-        let is_ours = store == self.stamp && buffer.len() == self.len;
+        let is_ours = store == self.origin.stamp && buffer.len() == self.len;
         let at = self.routes.iter().position(|route| is_ours && route.index == index);
         let route = at.and_then(|at| self.routes.remove(at));
         let mut state = self.hub.state.lock();
         let Some(Route { wanted, open, .. }) =
-            route.filter(|_| !state.is_void(self.chain.namespace().owner, self.stamp))
+            route.filter(|_| !state.is_void(self.chain.namespace().owner, self.origin))
         else {
             state.totals.dropped_chunks += 1;
             return;
         };
-        let chunk = Chunk::new(&self.chain, index, self.stamp, buffer.seal(), self.staging.clone());
+        let chunk =
+            Chunk::new(&self.chain, index, self.origin, buffer.seal(), self.staging.clone());
         state.put(&chunk, wanted, open);
         state.saw(&[chunk.meta.key], self.len);
         state.totals.stored_chunks += 1;

@@ -1,18 +1,25 @@
 //! The calls to backends, and the tasks that make them. None is made under the lock.
 
+mod erase;
+mod marks;
 mod moves;
 mod probe;
 mod reader;
 mod recovery;
 mod repair;
 mod room;
+mod sampling;
 mod shared_lookup;
 mod upkeep;
+mod upload;
 mod writer;
 
 pub(crate) use self::{
+    erase::mark,
+    marks::{follow_marks, publish_marks, read_marks, save_marks, store_marks},
     moves::{movable, relocate},
-    reader::{ReadBatch, is_lost, read_all},
+    probe::forget_shared,
+    reader::{ReadBatch, is_lost, read_all, wait_for},
     recovery::{most_useful_first, recover},
     repair::{copy_down, renew},
     room::{Need, reserve},

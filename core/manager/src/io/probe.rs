@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use kvrack_backend::{BufferMut, Error, ErrorKind, Header, Read, Reason, Record, Result};
 
-use super::{reader::count_until_ended, recovery::recover};
+use super::{marks::read_marks, reader::count_until_ended, recovery::recover};
 use crate::{
     expiry,
     hub::Hub,
@@ -30,24 +30,20 @@ pub(super) async fn probe(hub: &Arc<Hub>, tier: usize, pause: Duration) {
             }
             Access::Write => write(&hub.tiers[tier], false).await,
         };
+        // No request may reach a shared store before what was cleared meanwhile is known.
+        let result = match result {
+            Ok(()) if hub.tiers[tier].is_shared() && access != Access::Scan => {
+                read_marks(hub, tier).await
+            }
+            result => result,
+        };
         if let Err(error) = result {
             outage::note_error(&mut hub.state.lock(), tier, &error);
             break;
         }
         // A shared store may have come back empty.
         if hub.tiers[tier].is_shared() {
-            let forget = hub.walk(|state, id| {
-                let key =
-                    state.index.entries().key(id).filter(|key| state.is_written(tier, key))?;
-                match state.index.entries().is_leased(id.chunk) {
-                    true => expiry::mark_stale(state, tier, &key),
-                    false => state.remove(tier, id, Reason::Expired),
-                }
-                Some(())
-            });
-            for _ in forget {
-                tokio::task::yield_now().await;
-            }
+            forget_shared(hub, tier).await;
         }
         outage::heal(&mut hub.state.lock(), tier, access);
     }
@@ -63,6 +59,21 @@ pub(super) async fn probe(hub: &Arc<Hub>, tier: usize, pause: Duration) {
         (true, _) => tracing::info!("tier {:?} is back", hub.tiers[tier].name),
         (false, true) => tracing::info!("tier {:?} serves reads again", hub.tiers[tier].name),
         (false, false) => {}
+    }
+}
+
+/// Has a shared store asked again for all that it was known to have.
+pub(crate) async fn forget_shared(hub: &Hub, tier: usize) {
+    let forget = hub.walk(|state, id| {
+        let key = state.index.entries().key(id).filter(|key| state.is_written(tier, key))?;
+        match state.index.entries().is_leased(id.chunk) {
+            true => expiry::mark_stale(state, tier, &key),
+            false => state.remove(tier, id, Reason::Expired),
+        }
+        Some(())
+    });
+    for _ in forget {
+        tokio::task::yield_now().await;
     }
 }
 

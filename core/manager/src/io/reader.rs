@@ -4,8 +4,12 @@ use std::{mem, sync::Arc};
 
 use kvrack_audit::{Audited, Call};
 use kvrack_backend::{Backend, BufferMut, Error, ErrorKind, Hint, Key, Read, Reason, Result};
-use kvrack_chunk::{Chunk, Staging};
-use tokio::{sync::SetOnce, task::JoinHandle};
+use kvrack_chunk::{Chunk, Codec, Meta, Staging, is_encoded};
+use tokio::{
+    sync::SetOnce,
+    task::JoinHandle,
+    time::{Instant, timeout_at},
+};
 
 use crate::{
     hub::Hub,
@@ -52,7 +56,9 @@ impl<'a> ReadBatch<'a> {
         let record = state.record_key(tier, key);
         let stamp = self.hub.tiers[tier].is_shared().then(|| state.stamps.next());
         let (was_checked, chunk) = (is_loan && rank.checked.contains(tier), SetOnce::new());
-        let read = PendingRead { tier, key, record, staging, is_loan, was_checked, stamp, chunk };
+        let began = Instant::now();
+        let read =
+            PendingRead { tier, key, record, staging, is_loan, was_checked, stamp, began, chunk };
         let (read, reads) = (Arc::new(read), &mut state.traffic[tier].reads);
         reads.pending.insert(key, read.clone());
         reads.bytes += into.as_ref().map_or(0, |into| into.len() as u64);
@@ -94,6 +100,26 @@ pub(crate) async fn read_all(hub: &Arc<Hub>, tier: usize, reads: Vec<Read>) -> C
     results
 }
 
+/// Waits for a read. One from a shared store is given up on as soon as it is clearly slower than
+/// reads there have been, since the engine can compute the chunk instead. The read itself goes on.
+pub(crate) async fn wait_for(hub: &Hub, read: &PendingRead) -> Option<Arc<Chunk>> {
+    let tier = &hub.tiers[read.tier];
+    while tier.is_shared() && read.chunk.get().is_none() {
+        let deadline = {
+            let reads = &mut hub.state.lock().traffic[read.tier].reads;
+            let deadline = read.began + reads.pace.allowance(reads.bytes, tier.timeout);
+            // It is set under the lock, so the read that ends a stall has not ended yet.
+            if deadline <= Instant::now() && read.chunk.get().is_none() {
+                reads.is_stalled = true;
+                return None;
+            }
+            deadline
+        };
+        let _ = timeout_at(deadline, read.chunk.wait()).await;
+    }
+    read.chunk.wait().await.clone()
+}
+
 /// Makes one call, and wakes those who wait for it.
 async fn call(
     hub: Arc<Hub>,
@@ -103,25 +129,31 @@ async fn call(
 ) -> Checked {
     let bytes = reads.iter().map(|read| read.into.len() as u64).sum();
     let (asked, audited) = (pending.clone(), hub.tiers[tier].audited.clone());
-    let segments = hub.tiers[tier].segments.clone();
+    let (segments, codec) = (hub.tiers[tier].segments.clone(), hub.tiers[tier].codec.clone());
     let call = hub.tiers[tier].batch(pending.len(), |backend| async move {
         segments.register(reads.iter().map(|read| read.into.segment())).await;
         match reads.is_empty() {
-            true => borrow(backend, audited, asked).await,
-            false => get(backend, audited, asked, reads, bytes).await,
+            true => borrow(backend, audited, codec, asked).await,
+            false => get(backend, audited, codec, asked, reads, bytes).await,
         }
     });
     let Outcome { result: mut results, time, overdue } = call.await;
 
     let mut state = hub.state.lock();
-    state.traffic[tier].counters.reads.add(time);
+    let traffic = &mut state.traffic[tier];
+    traffic.counters.reads.add(time);
+    traffic.reads.is_stalled = false;
+    if results.iter().any(Result::is_ok) {
+        traffic.reads.pace.note(time, traffic.reads.bytes);
+    }
     outage::judge(&mut state, tier, Access::Read, &results, overdue.is_some());
     for (read, result) in pending.iter().zip(&mut results) {
+        let is_cleared = admit(&state, read, result);
         // Otherwise the chunk has left the tier, and what has come in its place did not fail.
         let listed = &mut state.traffic[tier].reads.pending;
         if listed.get(&read.key).is_some_and(|listed| Arc::ptr_eq(listed, read)) {
             listed.remove(&read.key);
-            end_read(&mut state, read, result);
+            end_read(&mut state, read, result, is_cleared);
         }
         let _ = read.chunk.set(result.clone().ok().flatten());
     }
@@ -149,6 +181,7 @@ pub(super) fn count_until_ended(
 async fn get(
     backend: Arc<dyn Backend>,
     audited: Option<Arc<Audited>>,
+    codec: Codec,
     asked: Vec<Arc<PendingRead>>,
     reads: Vec<Read>,
     bytes: u64,
@@ -158,9 +191,11 @@ async fn get(
         None => (backend.get(reads).await, None),
     };
     let on_device = asked.iter().any(|read| read.staging.is_some());
-    pass_over(bytes, on_device, move || {
-        let check =
-            |read: &PendingRead, it| Chunk::check(read.key, it, read.stamp, read.staging.clone());
+    let needs_codec = answers.iter().flatten().flatten().any(|found| is_encoded(&found.header));
+    pass_over(bytes, on_device || needs_codec, move || {
+        let check = |read: &PendingRead, found| {
+            codec.decode((read.record, read.key), found, read.stamp, read.staging.clone())
+        };
         check_all(&asked, answers, audit, check)
     })
     .await
@@ -169,6 +204,7 @@ async fn get(
 async fn borrow(
     backend: Arc<dyn Backend>,
     audited: Option<Arc<Audited>>,
+    codec: Codec,
     asked: Vec<Arc<PendingRead>>,
 ) -> Result<Checked> {
     let records: Vec<_> = asked.iter().map(|read| read.record).collect();
@@ -181,8 +217,9 @@ async fn borrow(
     // However short a pass over a payload is, a page fault in it may wait for the disk.
     let reads_payload = asked.iter().any(|read| !read.was_checked);
     pass_over(0, reads_payload, move || {
-        let check =
-            |read: &PendingRead, it| Chunk::lent(read.key, it, read.stamp, read.was_checked);
+        let check = |read: &PendingRead, it| {
+            codec.lent((read.record, read.key), it, read.stamp, read.was_checked)
+        };
         check_all(&asked, answers, audit, check)
     })
     .await
@@ -205,13 +242,34 @@ fn check_all<T>(
     checked
 }
 
-fn end_read(state: &mut State, read: &PendingRead, result: &mut Result<Option<Arc<Chunk>>>) {
+/// Withholds a chunk that a clear has taken, and says whether it did.
+fn admit(state: &State, read: &PendingRead, result: &mut Result<Option<Arc<Chunk>>>) -> bool {
+    let Ok(Some(chunk)) = result else { return false };
+    let (Meta { owner, mut origin, .. }, is_shared) = (chunk.meta.clone(), read.stamp.is_some());
+    if state.is_cleared(owner, origin)
+        || (is_shared && !state.marks.admits_shared(owner, origin.generation))
+    {
+        *result = Ok(None);
+        return true;
+    }
+    // A copy of a generation that this host has not heard of would outlast its next clears.
+    if is_shared && origin.generation > state.marks.fleet.generation() {
+        origin.generation = state.marks.fleet.generation();
+        let meta = Meta { origin, ..chunk.meta.clone() };
+        *chunk = Chunk::with(meta, chunk.payload.clone(), read.staging.clone());
+    }
+    false
+}
+
+fn end_read(
+    state: &mut State,
+    read: &PendingRead,
+    result: &Result<Option<Arc<Chunk>>>,
+    is_cleared: bool,
+) {
     let PendingRead { tier, key, .. } = *read;
     let reason = match result {
-        Ok(Some(chunk)) if state.marks.voids(chunk.meta.owner, chunk.meta.stamp) => {
-            *result = Ok(None);
-            Reason::Cleared
-        }
+        _ if is_cleared => Reason::Cleared,
         Ok(Some(_)) => {
             state.traffic[tier].reads.forget(&key);
             state.traffic[tier].shared.note_sound(&key);

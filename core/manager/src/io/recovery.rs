@@ -3,29 +3,39 @@
 use std::{
     cmp::Reverse,
     mem,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use kvrack_backend::Result;
-use kvrack_chunk::Meta;
+use kvrack_backend::{Reason, Result};
+use kvrack_chunk::{Meta, Stored};
 use kvrack_collections::KeyMap;
 
+use super::marks::read_marks;
 use crate::{
     hub::Hub,
     state::{BATCH, State},
-    tier::{PROBE_KEY, blocking, scan},
+    tier::{Scanned, blocking, scan},
 };
 
 /// Scans a tier, and queues the removal of what is damaged, cleared or over its capacity. If the
 /// scan fails, nothing has changed.
-pub(crate) async fn recover(hub: &Hub, tier: usize) -> Result<()> {
+pub(crate) async fn recover(hub: &Arc<Hub>, tier: usize) -> Result<()> {
     // It is asked for each key instead.
     if hub.tiers[tier].is_shared() {
-        return hub.tiers[tier].ping().await;
+        return read_marks(hub, tier).await;
     }
-    let (records, useless) = scan(&hub.tiers[tier]).await?;
+    let Scanned { records, mut useless, damaged, marks_len } = scan(&hub.tiers[tier]).await?;
+    if let Some(len) = marks_len {
+        read_marks(hub, tier).await?;
+        hub.state.lock().reserve(tier, hub.tiers[tier].info.footprint.of(len));
+    }
+    // The queue takes the keys of chunks, and these have only their hidden names.
+    if hub.tiers[tier].codec.seals() {
+        hub.tiers[tier].remove_names(&mem::take(&mut useless)).await?;
+    }
     let (records, order) = blocking(|| {
-        let order = most_useful_first(&records);
+        let order = most_useful_first(&records, |(meta, _)| meta);
         (records, order)
     })
     .await?;
@@ -34,11 +44,10 @@ pub(crate) async fn recover(hub: &Hub, tier: usize) -> Result<()> {
             let mut state = hub.state.lock();
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
             let metas = ids.iter().filter_map(|id| records.at(*id));
-            metas.for_each(|(_, meta)| restore(&mut state, tier, meta, now));
+            metas.for_each(|(_, (meta, stored))| restore(&mut state, tier, meta, *stored, now));
         }
         tokio::task::yield_now().await;
     }
-    let damaged = useless.iter().filter(|key| **key != PROBE_KEY).count() as u64;
     let lost = damaged + hub.tiers[tier].backend.info().lost_records;
     let mut state = hub.state.lock();
     let counters = &mut state.traffic[tier].counters;
@@ -50,9 +59,9 @@ pub(crate) async fn recover(hub: &Hub, tier: usize) -> Result<()> {
 }
 
 /// The latest stored first, but each after its parent, so that any cut leaves only prefixes.
-pub(crate) fn most_useful_first(records: &KeyMap<Meta>) -> Vec<u32> {
+pub(crate) fn most_useful_first<T>(records: &KeyMap<T>, meta: fn(&T) -> &Meta) -> Vec<u32> {
     let mut by_age: Vec<_> =
-        records.iter_from(0).map(|(id, _, meta)| (Reverse(meta.stamp), id)).collect();
+        records.iter_from(0).map(|(id, _, it)| (Reverse(meta(it).origin.stamp), id)).collect();
     by_age.sort_unstable();
     let ids = by_age.iter().map(|(_, id)| *id as usize + 1).max().unwrap_or(0);
     let (mut order, mut placed) = (Vec::with_capacity(by_age.len()), vec![false; ids]);
@@ -60,17 +69,20 @@ pub(crate) fn most_useful_first(records: &KeyMap<Meta>) -> Vec<u32> {
         let (start, mut next) = (order.len(), Some(id));
         while let Some(id) = next.filter(|id| !mem::replace(&mut placed[*id as usize], true)) {
             order.push(id);
-            next = records.at(id).and_then(|(_, meta)| records.id(meta.parent?.as_bytes()));
+            next = records.at(id).and_then(|(_, it)| records.id(meta(it).parent?.as_bytes()));
         }
         order[start..].reverse();
     }
     order
 }
 
-fn restore(state: &mut State, tier: usize, meta: &Meta, wall_clock: Duration) {
-    state.stamps.saw(meta.stamp);
-    let age = wall_clock.saturating_sub(Duration::from_nanos(meta.stamp));
-    if state.marks.voids(meta.owner, meta.stamp) || !state.enter(tier, meta, Some(age)) {
+fn restore(state: &mut State, tier: usize, meta: &Meta, stored: Stored, wall_clock: Duration) {
+    state.stamps.saw(meta.origin.stamp);
+    let age = wall_clock.saturating_sub(Duration::from_nanos(meta.origin.stamp));
+    if state.is_cleared(meta.owner, meta.origin) {
+        state.traffic[tier].counters.removed(Reason::Cleared);
+        state.sweep(tier, meta.key);
+    } else if !state.enter(tier, meta, stored, Some(age)) {
         state.sweep(tier, meta.key);
     }
 }

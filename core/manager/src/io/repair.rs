@@ -88,7 +88,7 @@ async fn copy(hub: &Arc<Hub>, keys: Vec<Key>) -> Option<()> {
                 let state = hub.state.lock();
                 let entries = state.index.entries();
                 let unknown = batch.iter().filter(|key| state.lacking(key).contains(tier));
-                unknown.filter_map(|key| entries.meta(entries.find(key)?, 0)).collect()
+                unknown.filter_map(|key| Some((entries.describe(entries.find(key)?)?, 0))).collect()
             };
             ask_tier(hub.clone(), tier, metas, None).await;
         }
@@ -110,7 +110,7 @@ async fn copy(hub: &Arc<Hub>, keys: Vec<Key>) -> Option<()> {
         let into = reserve(hub, len, Need::Load).await?;
         let chunk = read_all(hub, from, vec![Read { key, into }]).await.pop()?.ok()??;
         let mut state = hub.state.lock();
-        if !state.is_void(chunk.meta.owner, chunk.meta.stamp) {
+        if !state.is_void(chunk.meta.owner, chunk.meta.origin) {
             let wanted = state.lacking(&key);
             state.put(&chunk, wanted, hub.all_tiers());
         }

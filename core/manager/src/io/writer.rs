@@ -2,15 +2,18 @@
 
 use std::{slice, sync::Arc, time::Duration};
 
-use kvrack_backend::{Backend, Error, ErrorKind, Key, Record, Result, show_size};
-use kvrack_chunk::{Chunk, shared_key};
+use kvrack_backend::{Error, ErrorKind, Key, Result, show_size};
+use kvrack_chunk::Chunk;
 
-use super::probe::probe;
+use super::{
+    probe::probe,
+    upload::{Put, upload, write},
+};
 use crate::{
     hub::Hub,
     outage,
     state::{BATCH, State},
-    tier::{Access, Call, Outcome, Reply, pass_over},
+    tier::{Access, Call, Outcome, Reply},
 };
 
 /// How often a put that found the backend full is tried again, after more has been evicted.
@@ -22,14 +25,6 @@ enum Step {
     Wait,
     Probe(Duration),
     Stop,
-}
-
-/// How a record came to be in a tier.
-#[derive(Clone, Copy)]
-enum Put {
-    Written,
-    /// A shared store had it already.
-    Present,
 }
 
 pub(crate) async fn run_writer(hub: Arc<Hub>, tier: usize) {
@@ -80,19 +75,14 @@ async fn make(hub: Arc<Hub>, tier: usize, call: Call) {
     hub.progress.notify_waiters();
 }
 
-async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
+async fn put(hub: &Arc<Hub>, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
     let keys: Vec<_> = chunks.iter().map(|chunk| chunk.meta.key).collect();
     let bytes = chunks.iter().map(|chunk| chunk.meta.len as u64).sum();
-    let segments = hub.tiers[tier].segments.clone();
-    let damaged = hub.tiers[tier].is_shared().then(|| {
-        let state = hub.state.lock();
-        keys.iter().map(|key| state.traffic[tier].shared.was_damaged(key)).collect()
-    });
-    let write = hub.tiers[tier].batch(keys.len(), |backend| async move {
-        segments.register(chunks.iter().map(|chunk| chunk.payload.segment())).await;
-        match damaged {
-            Some(damaged) => upload(&*backend, chunks, damaged).await,
-            None => Ok(written(backend.put(records(chunks, false).await?).await).collect()),
+    let task = hub.clone();
+    let write = hub.tiers[tier].batch(keys.len(), |_| async move {
+        match task.tiers[tier].is_shared() {
+            true => upload(&task, tier, chunks).await,
+            false => write(&task, tier, chunks).await,
         }
     });
     let Outcome { result: results, time, overdue } = write.await;
@@ -114,56 +104,6 @@ async fn put(hub: &Hub, tier: usize, call: u64, chunks: Vec<Arc<Chunk>>) {
     keys.iter().for_each(|key| state.owe_again(tier, key));
 }
 
-/// Makes the checksums, and with them the headers.
-async fn records(chunks: Vec<Arc<Chunk>>, is_shared: bool) -> Result<Vec<Record>> {
-    let bytes = chunks.iter().map(|chunk| chunk.meta.len as u64).sum();
-    let on_device = chunks.iter().any(|chunk| chunk.is_on_device());
-    let record = move |chunk: Arc<Chunk>| {
-        let key = if is_shared { name_in_store(&chunk) } else { chunk.meta.key };
-        Ok(Record { key, ..chunk.record()? })
-    };
-    pass_over(bytes, on_device, move || chunks.into_iter().map(record).collect()).await?
-}
-
-fn name_in_store(chunk: &Chunk) -> Key {
-    shared_key(chunk.meta.key, chunk.meta.owner)
-}
-
-fn written(results: Vec<Result<()>>) -> impl Iterator<Item = Result<Put>> {
-    results.into_iter().map(|result| result.map(|()| Put::Written))
-}
-
-/// Sends a shared store only what it lacks, and what was found `damaged` there.
-async fn upload(
-    backend: &dyn Backend,
-    chunks: Vec<Arc<Chunk>>,
-    damaged: Vec<bool>,
-) -> Result<Vec<Result<Put>>> {
-    let found = backend.contains(chunks.iter().map(|chunk| name_in_store(chunk)).collect()).await;
-    let (mut results, mut lacking, mut present) = (Vec::new(), Vec::new(), Vec::new());
-    for ((chunk, is_damaged), found) in chunks.into_iter().zip(damaged).zip(found) {
-        results.push(match found {
-            Ok(len) if !is_damaged && len == Some(chunk.meta.len) => {
-                present.push(name_in_store(&chunk));
-                Some(Ok(Put::Present))
-            }
-            Err(error) if error.kind() != ErrorKind::Damaged => Some(Err(error)),
-            _ => {
-                lacking.push(chunk);
-                None
-            }
-        });
-    }
-    if !present.is_empty() {
-        backend.touch(present).await;
-    }
-    let lacking = records(lacking, true).await?;
-    let mut sent =
-        written(if lacking.is_empty() { Vec::new() } else { backend.put(lacking).await });
-    // Too few answers make too few results, which is an error for the whole call.
-    Ok(results.into_iter().filter_map(|result| result.or_else(|| sent.next())).collect())
-}
-
 fn end_put(hub: &Hub, state: &mut State, tier: usize, key: &Key, result: Result<Put>) {
     let traffic = &mut state.traffic[tier];
     let Some(len) = traffic.queue.awaited_len(key) else { return };
@@ -171,9 +111,13 @@ fn end_put(hub: &Hub, state: &mut State, tier: usize, key: &Key, result: Result<
         Ok(put) => {
             traffic.queue.confirm(key);
             traffic.shared.note_sound(key);
+            let (Put::Written(stored) | Put::Present(stored)) = put;
             match put {
-                Put::Written => traffic.counters.written(len),
-                Put::Present => traffic.counters.totals.skipped_writes += 1,
+                Put::Written(_) => traffic.counters.written(len),
+                Put::Present(_) => traffic.counters.totals.skipped_writes += 1,
+            }
+            if hub.tiers[tier].is_shared() || !hub.tiers[tier].codec.is_plain() {
+                state.set_stored(tier, key, stored);
             }
         }
         Err(error) => {
@@ -212,10 +156,7 @@ fn note_full(hub: &Hub, state: &mut State, tier: usize, error: &Error) {
 }
 
 async fn remove(hub: &Hub, tier: usize, keys: Vec<Key>) {
-    let sent = keys.clone();
-    let call =
-        hub.tiers[tier].batch(keys.len(), |backend| async move { Ok(backend.remove(sent).await) });
-    let Outcome { result: results, overdue, .. } = call.await;
+    let Outcome { result: results, overdue, .. } = hub.tiers[tier].remove(keys.clone()).await;
     {
         let mut state = hub.state.lock();
         // Removing needs no room and little else, so its success says nothing of a tier's health.

@@ -28,7 +28,8 @@ pub trait Service: Send + Sync + 'static {
         wait: Wait,
     ) -> Result<Box<dyn Storing>>;
     async fn flush(&self) -> Result<()>;
-    async fn clear(&self, scope: Scope, shared: bool) -> Result<()>;
+    /// Says how many chunks it has taken.
+    async fn clear(&self, scope: Scope, shared: bool) -> Result<u64>;
     async fn resize(&self, tier: &str, capacity: u64, timeout: Duration) -> Result<Resized>;
     async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>>;
     async fn status(&self) -> Result<Status>;
@@ -116,7 +117,7 @@ pub struct Source {
 pub struct Generation {
     /// The manager's pool's. One that has started since may know nothing of a clear.
     pub epoch: u64,
-    /// The stamp of the latest clear, or 0.
+    /// It changes with each clear.
     pub cleared: u64,
 }
 

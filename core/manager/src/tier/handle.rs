@@ -13,6 +13,7 @@ use kvrack_audit::Audited;
 use kvrack_backend::{
     Backend, Buffer, Error, ErrorKind, Header, Info, Key, Record, Result, Storage, show_size,
 };
+use kvrack_chunk::{Codec, Owner};
 use kvrack_config::{Quotas, WriteMode};
 use tokio::runtime::Handle;
 
@@ -24,6 +25,11 @@ use super::{
 /// The key of the record that a probe writes and removes. No chunk has it.
 pub(crate) const PROBE_KEY: Key = Key::new([0; 32]);
 
+/// Stands in where a name depends on no owner, and for the owner of the marks.
+pub(super) const NO_OWNER: Owner = Owner { model: u64::MAX, tenant: u64::MAX };
+
+const WIPING_TIME: Duration = Duration::from_secs(300);
+
 /// What is known of a tier without the lock.
 pub(crate) struct Tier {
     pub(crate) name: Arc<str>,
@@ -31,7 +37,11 @@ pub(crate) struct Tier {
     pub(crate) backend: Arc<dyn Backend>,
     /// The same backend, if the tier is audited.
     pub(crate) audited: Option<Arc<Audited>>,
+    /// That of the backend, less what the codec rules out.
     pub(crate) info: Info,
+    pub(crate) codec: Codec,
+    /// The command that converts the tier's records to its codec.
+    pub(crate) migrate_command: String,
     /// It changes only under the lock.
     pub(crate) capacity: AtomicU64,
     pub(crate) quotas: Option<Quotas>,
@@ -56,6 +66,11 @@ impl Tier {
 
     pub(crate) fn is_shared(&self) -> bool {
         self.info.storage == Storage::Shared
+    }
+
+    /// Whether it is this host's own, and lies outside the pool.
+    pub(crate) fn is_local_store(&self) -> bool {
+        !self.is_ram() && !self.is_shared()
     }
 
     /// Whether the index knows all its records, and their first bytes can be read in place.
@@ -98,6 +113,16 @@ impl Tier {
         error.context(format_args!("tier {:?}", self.name))
     }
 
+    /// For a store of its own that holds what the config has no key for.
+    pub(crate) fn lacks_key(&self) -> Error {
+        let message = format!(
+            "it holds records that are encrypted with a key that encryption.key_files does not \
+             list; add that key, or run `{} --clear` to erase them",
+            self.migrate_command
+        );
+        Error::new(ErrorKind::Incompatible, message)
+    }
+
     /// Has a RAM tier keep a buffer, in place of any that it has under this key.
     pub(crate) fn keep(&self, key: Key, payload: Buffer) {
         let (backend, record) =
@@ -131,6 +156,41 @@ impl Tier {
 
     pub(crate) async fn contains(&self, keys: Vec<Key>) -> Outcome<Vec<Result<Option<usize>>>> {
         self.batch(keys.len(), |backend| async move { Ok(backend.contains(keys).await) }).await
+    }
+
+    /// Removes records from a tier that is not shared, under every name that they may have.
+    pub(crate) async fn remove(&self, keys: Vec<Key>) -> Outcome<Vec<Result<()>>> {
+        let codec = self.codec.clone();
+        self.batch(keys.len(), |backend| async move {
+            let names = |which| {
+                let name =
+                    |&key| if key == PROBE_KEY { key } else { codec.name(which, key, NO_OWNER) };
+                keys.iter().map(name).collect()
+            };
+            let mut results = backend.remove(names(0)).await;
+            for which in 1..codec.names() {
+                let more = backend.remove(names(which)).await;
+                results = results.into_iter().zip(more).map(|(a, b)| a.and(b)).collect();
+            }
+            Ok(results)
+        })
+        .await
+    }
+
+    /// Removes records that the index does not know, by their names in the backend.
+    pub(crate) async fn remove_names(&self, names: &[Key]) -> Result<()> {
+        for batch in names.chunks(self.max_batch()).map(<[Key]>::to_vec) {
+            let call = self.batch(batch.len(), |it| async move { Ok(it.remove(batch).await) });
+            call.await.result.into_iter().collect::<Result<()>>()?;
+        }
+        Ok(())
+    }
+
+    /// Erases what removed records have left. That takes as long as there is to erase, so the
+    /// tier's deadline does not hold for it.
+    pub(crate) async fn wipe(&self) -> Result<()> {
+        let backend = self.backend.clone();
+        within(self.timeout.max(WIPING_TIME), async move { backend.wipe().await }).await.result
     }
 
     /// Makes a call under the tier's deadline.

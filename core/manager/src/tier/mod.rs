@@ -5,7 +5,10 @@ mod counters;
 mod deadline;
 mod debts;
 mod handle;
+mod heads;
 mod health;
+mod marks_record;
+mod pace;
 mod queue;
 mod reads;
 mod refusals;
@@ -19,11 +22,13 @@ pub(crate) use self::{
     deadline::{CALL_BYTES, Outcome, blocking, pass_over, within},
     debts::Debts,
     handle::{PROBE_KEY, Tier},
+    heads::{Head, Question},
     health::{Access, Health},
+    marks_record::{MarksRecord, only},
     queue::{Call, Reply, WriteQueue},
     reads::{PendingRead, Reads},
     refusals::{Refusal, Refusals},
-    scan::{purge, scan},
+    scan::{Scanned, list, purge, scan},
     seen::Seen,
     segments::Segments,
     shared::SharedView,

@@ -4,9 +4,9 @@ use std::{collections::HashMap, sync::Arc};
 
 use kvrack_backend::Key;
 use kvrack_chunk::{Chunk, Staging, Stamp};
-use tokio::sync::SetOnce;
+use tokio::{sync::SetOnce, time::Instant};
 
-use super::health::STRIKES;
+use super::{health::STRIKES, pace::Pace};
 
 /// One read of one record, for all who wait for it. It goes on when they leave.
 pub(crate) struct PendingRead {
@@ -22,6 +22,7 @@ pub(crate) struct PendingRead {
     pub(crate) was_checked: bool,
     /// Takes the place of another host's stamp, which says nothing about the clears of this one.
     pub(crate) stamp: Option<Stamp>,
+    pub(crate) began: Instant,
     pub(crate) chunk: SetOnce<Option<Arc<Chunk>>>,
 }
 
@@ -33,6 +34,9 @@ pub(crate) struct Reads {
     pub(crate) bytes: u64,
     /// How often each record has failed to read since the tier was last bypassed.
     pub(crate) failures: HashMap<Key, u8>,
+    pub(crate) pace: Pace,
+    /// Whether a load has given up on a read, and no read has ended since.
+    pub(crate) is_stalled: bool,
 }
 
 impl Reads {

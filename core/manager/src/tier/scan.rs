@@ -2,35 +2,76 @@
 
 use std::sync::Arc;
 
-use kvrack_backend::{Backend, Cursor, Error, ErrorKind, Key, KeyFilter, Purged, Result};
-use kvrack_chunk::Meta;
+use kvrack_backend::{Backend, Cursor, Error, ErrorKind, Key, KeyFilter, Listing, Purged, Result};
+use kvrack_chunk::{Described, MARKS_KEY, Meta, Stored, Unreadable};
 use kvrack_collections::KeyMap;
 
 use super::handle::{PROBE_KEY, Tier};
 
-/// The headers of a tier's records, and the keys of those that are of no use.
-pub(crate) async fn scan(tier: &Tier) -> Result<(KeyMap<Meta>, Vec<Key>)> {
-    let (mut records, mut useless) = (KeyMap::default(), Vec::new());
+#[derive(Default)]
+pub(crate) struct Scanned {
+    pub(crate) records: KeyMap<(Meta, Stored)>,
+    /// The names of the records that are of no use, and how many of those are damaged.
+    pub(crate) useless: Vec<Key>,
+    pub(crate) damaged: u64,
+    /// The length of the record of marks, if there is one.
+    pub(crate) marks_len: Option<usize>,
+}
+
+/// Reads the headers of a tier's records. It fails if the config cannot read what the tier holds.
+pub(crate) async fn scan(tier: &Tier) -> Result<Scanned> {
+    let (mut found, mut unsealed, mut is_sealed) = (Scanned::default(), 0, false);
+    list(tier, |Listing { key: name, header, len }| {
+        match tier.codec.describe(name, None, &header, len) {
+            _ if name == PROBE_KEY => found.useless.push(name),
+            Err(Unreadable::UnknownKey) => return Err(tier.lacks_key()),
+            // The marks are sealed last, so from then on a plain record is not the store's own.
+            marks if name == MARKS_KEY => (is_sealed, found.marks_len) = (marks.is_ok(), Some(len)),
+            Ok(Described { meta, stored, .. }) => match found.records.id(meta.key.as_bytes()) {
+                // A migration was stopped between the new record and the removal of the old one.
+                Some(_) => found.useless.push(name),
+                None => _ = found.records.insert(*meta.key.as_bytes(), (meta, stored)),
+            },
+            Err(Unreadable::Invalid(error))
+                if error.kind() != ErrorKind::Damaged && !tier.codec.seals() =>
+            {
+                return Err(error);
+            }
+            Err(why) => {
+                unsealed += u64::from(why == Unreadable::Unsealed);
+                found.damaged += 1;
+                found.useless.push(name);
+            }
+        }
+        Ok(())
+    })
+    .await?;
+    if unsealed > 0 && !is_sealed {
+        let command = &tier.migrate_command;
+        let message = format!(
+            "it holds {unsealed} chunks that are not encrypted; run `{command}` to encrypt them, or \
+             `{command} --clear` to erase them"
+        );
+        return Err(Error::new(ErrorKind::Incompatible, message));
+    }
+    Ok(found)
+}
+
+/// Shows `see` each of a tier's records.
+pub(crate) async fn list(tier: &Tier, mut see: impl FnMut(Listing) -> Result<()>) -> Result<()> {
     let (mut next, mut cycle) = (Some(Cursor::default()), CycleCheck::default());
     while let Some(cursor) = next {
         cycle.visit(&cursor)?;
         let page = tier.call(|backend| async move { backend.scan(cursor).await }).await.result?;
-        for listing in page.listings {
-            match Meta::decode(listing.key, &listing.header, listing.len) {
-                _ if listing.key == PROBE_KEY => useless.push(listing.key),
-                Ok((meta, _)) => drop(records.insert(*listing.key.as_bytes(), meta)),
-                Err(error) if error.kind() == ErrorKind::Damaged => useless.push(listing.key),
-                Err(error) => return Err(error),
-            }
-        }
+        page.listings.into_iter().try_for_each(&mut see)?;
         next = page.next;
     }
-    Ok((records, useless))
+    Ok(())
 }
 
-/// Removes every record that `filter` matches. Each step has the tier's deadline.
-pub(crate) async fn purge(tier: &Tier, filter: KeyFilter) -> Result<()> {
-    let (mut next, mut scans) = (Some(Cursor::default()), false);
+/// Removes every record that `filter` matches, and counts them. Each step has the tier's deadline.
+pub(crate) async fn purge(tier: &Tier, filter: KeyFilter) -> Result<u64> {
+    let (mut next, mut scans, mut count) = (Some(Cursor::default()), false, 0);
     let (mut cycle, max_batch) = (CycleCheck::default(), tier.max_batch());
     while let Some(cursor) = next.clone() {
         cycle.visit(&cursor)?;
@@ -40,7 +81,7 @@ pub(crate) async fn purge(tier: &Tier, filter: KeyFilter) -> Result<()> {
                 false => backend.purge(filter, cursor).await,
             }
         });
-        match step.await.result {
+        match step.await.result.inspect(|step| count += step.count) {
             Err(error) if error.kind() == ErrorKind::Unsupported && !scans => {
                 (scans, cycle) = (true, CycleCheck::default())
             }
@@ -52,7 +93,7 @@ pub(crate) async fn purge(tier: &Tier, filter: KeyFilter) -> Result<()> {
             Ok(step) => next = step.next,
         }
     }
-    Ok(())
+    Ok(count)
 }
 
 async fn scan_and_remove(

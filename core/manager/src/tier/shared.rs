@@ -9,6 +9,7 @@ use std::{
 };
 
 use kvrack_backend::Key;
+use kvrack_chunk::{Meta, Stamp};
 
 /// How long an answer is believed, at most.
 const LIFETIME: Duration = Duration::from_secs(60);
@@ -27,6 +28,14 @@ pub(crate) struct SharedView {
     damaged_order: VecDeque<(Duration, Key)>,
     /// How many calls are still running that a lookup has given up on.
     pub(crate) late_lookups: usize,
+    /// Whether it has been found to hold records under other names than this host writes.
+    pub(crate) has_other_names: bool,
+    /// When the latest successful read of its marks began.
+    pub(crate) marks_read_at: Stamp,
+    /// How often this host has written its marks.
+    pub(crate) marks_written: u64,
+    /// What was uploaded since its marks were read. A clear on another host may have missed those.
+    pub(crate) uploads: Vec<Meta>,
 }
 
 impl SharedView {

@@ -3,7 +3,8 @@
 use std::{fmt, sync::Arc};
 
 use fastrand::Rng;
-use kvrack_chunk::{Chunk, shared_key};
+use kvrack_backend::BufferMut;
+use kvrack_chunk::{Chunk, Codec, Origin, shared_key};
 use kvrack_lock::Mutex;
 use kvrack_manager::Manager;
 use tokio::{
@@ -210,8 +211,9 @@ impl World {
             self.log(format_args!("another host uploads {records:?}"));
             for (index, record) in records.iter().enumerate() {
                 let bytes = payload(*record, 0);
-                let chunk = Chunk::new(&part.chain, index, stamp, bytes.clone().into(), None);
-                let header = chunk.record().unwrap().header;
+                let origin = Origin { stamp, generation: 0 };
+                let chunk = Chunk::new(&part.chain, index, origin, bytes.clone().into(), None);
+                let header = Codec::default().encode(&chunk, BufferMut::zeroed).unwrap().header;
                 let stored = Stored { header, payload: bytes.into(), is_damaged: false };
                 self.shared.tamper(shared_key(chunk.meta.key, chunk.meta.owner), Some(stored));
                 self.tally.note(Count::ForeignPut);

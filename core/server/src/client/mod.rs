@@ -138,8 +138,11 @@ impl Service for Client {
         self.0.unflushed.settle(epoch, flush).await
     }
 
-    async fn clear(&self, scope: Scope, shared: bool) -> Result<()> {
-        self.order(Request::Clear { scope, shared }, LONG).await
+    async fn clear(&self, scope: Scope, shared: bool) -> Result<u64> {
+        match self.open(&Request::Clear { scope, shared }).await?.answer(LONG).await? {
+            Answer::Reply(Reply::Done { chunks }) => Ok(chunks.unwrap_or(0)),
+            _ => Err(unexpected()),
+        }
     }
 
     async fn resize(&self, tier: &str, capacity: u64, max_wait: Duration) -> Result<Resized> {

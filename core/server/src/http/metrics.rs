@@ -44,7 +44,7 @@ impl Collector for Scrape {
 }
 
 #[rustfmt::skip] // One metric a line.
-fn of_server(out: &mut Writer, Report { server, status, clients }: &Report) -> fmt::Result {
+fn of_server(out: &mut Writer, Report { server, status, clients, .. }: &Report) -> fmt::Result {
     let (pool, granted) = (&status.pool, clients.iter().map(|client| client.granted_bytes).sum());
     let connected = clients.iter().filter(|client| client.connected).count() as u64;
     out.family("build_info", "The server's version.", [(vec![("version", &*server.version)], gauge(1))])?;

@@ -129,7 +129,11 @@ pub(crate) enum Request {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Reply {
     Welcome(Welcome),
-    Done {},
+    Done {
+        /// How many a clear has taken.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        chunks: Option<u64>,
+    },
     Leased {
         chunks: usize,
         /// Only for a lookup.
@@ -171,6 +175,10 @@ pub(crate) enum Reply {
     Pool {
         bytes: u64,
     },
+}
+
+impl Reply {
+    pub(crate) const DONE: Self = Self::Done { chunks: None };
 }
 
 #[derive(Serialize, Deserialize)]

@@ -67,9 +67,9 @@ impl Exchanges {
     fn try_handle(&mut self, id: u64, request: Request, tail: &[u8]) -> Result<()> {
         let client = self.client.clone();
         let (manager, max_wait) = (client.host.manager.clone(), client.host.max_wait);
-        let done = |()| Reply::Done {};
+        let done = |()| Reply::DONE;
         match request {
-            Request::Ping {} => client.outbox.send(id, &Reply::Done {}),
+            Request::Ping {} => client.outbox.send(id, &Reply::DONE),
             Request::Lookup {} => {
                 let chain = decode(tail)?;
                 client.host.recorder.iter().for_each(|recorder| recorder.note(&chain));
@@ -99,7 +99,7 @@ impl Exchanges {
             Request::Segments { chunk_bytes } => self.answer(id, async move {
                 client.host.pool.grow_ahead(chunk_bytes).await;
                 client.account.send_segments(&client.host.pool, &client.outbox);
-                Ok(Reply::Done {})
+                Ok(Reply::DONE)
             }),
             Request::Commit { grant } => self.commit(id, grant),
             Request::Release { grant } => drop(client.account.take_back(grant)),
@@ -114,8 +114,10 @@ impl Exchanges {
             }
             Request::Clear { scope, shared } => {
                 // It must reach the disk, whether or not the client stays to hear of it.
-                let clear =
-                    async move { service::of(&manager).clear(scope, shared).await.map(done) };
+                let clear = async move {
+                    let chunks = service::of(&manager).clear(scope, shared).await?;
+                    Ok(Reply::Done { chunks: Some(chunks) })
+                };
                 start(reply(client, id, clear));
             }
             Request::Resize { tier, capacity, patience_ms } => self.answer(id, async move {
@@ -142,11 +144,11 @@ impl Exchanges {
                 self.answer(id, async move {
                     let generation = service::of(&manager).generation(&chain).await;
                     Ok(generation
-                        .map_or(Reply::Done {}, |it| Reply::Generation { cleared: it.cleared }))
+                        .map_or(Reply::DONE, |it| Reply::Generation { cleared: it.cleared }))
                 });
             }
             Request::GiveWay {} if client.host.about.started_by_engine => {
-                client.outbox.send(id, &Reply::Done {});
+                client.outbox.send(id, &Reply::DONE);
                 client.host.displaced.notify_one();
             }
             Request::GiveWay {} => {
@@ -154,7 +156,10 @@ impl Exchanges {
             }
             Request::Loaded { tokens } => service::of(&manager).count_loaded(tokens),
             Request::End {} => self.end(id),
-            Request::Describe { fields } => client.account.describe(&fields),
+            Request::Describe { fields } => {
+                client.account.describe(&fields);
+                client.host.note_model(&fields);
+            }
             Request::Unmapped { segment } => client.account.forget_segment(segment),
             Request::Hello { .. } | Request::Goodbye {} => {
                 return Err(Error::input("a greeting came in the middle of a session"));

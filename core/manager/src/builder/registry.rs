@@ -1,0 +1,133 @@
+//! Where each persistent store lies that this host has used: one file for each in `state_dir`.
+//!
+//! A manager locks the files of its stores while it runs, so that another's clear passes them by.
+//! All of this blocks.
+
+use std::{
+    cmp::Reverse,
+    fs::{self, File, OpenOptions, TryLockError},
+    io::{
+        self,
+        ErrorKind::{NotADirectory, NotFound},
+        Write,
+    },
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use kvrack_backend::Result;
+use kvrack_config::Config;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{folders, plan::Plan};
+use crate::marks;
+
+const PREFIX: &str = "store-";
+/// What a backend's description shows in place of a secret.
+const HIDDEN: &str = "<hidden>";
+
+/// All that is needed to open a store again.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Location {
+    pub(super) store: String,
+    /// An entry of `tiers`, with no secret.
+    pub(super) tier: Value,
+    pub(super) base_dir: PathBuf,
+    pub(super) key_files: Vec<PathBuf>,
+    /// What its `path` option names.
+    pub(super) folders: Vec<PathBuf>,
+}
+
+/// A store of a running manager.
+pub(super) struct Registration {
+    file: PathBuf,
+    pub(super) location: Location,
+    lock: Option<File>,
+}
+
+impl Registration {
+    pub(super) fn new(config: &Config, plan: &Plan, store: String) -> Self {
+        let mut options = plan.settings.options.as_object().cloned().unwrap_or_default();
+        let shown = &plan.description.options;
+        options.retain(|key, _| shown.get(key).is_some_and(|it| !it.to_string().contains(HIDDEN)));
+        let capacity = format!("{} B", plan.capacity);
+        let mut tier =
+            json!({"name": plan.settings.tier, "capacity": capacity, "options": options});
+        match &plan.library {
+            Some(library) => tier["library"] = library.to_string_lossy().into(),
+            None => tier["type"] = plan.factory.name().into(),
+        }
+        let file = config.state_dir.join(format!("{PREFIX}{}.json", marks::hash_of(&store)));
+        let location = Location {
+            store,
+            tier,
+            base_dir: config.base_dir.clone(),
+            key_files: config.encryption.key_files.clone(),
+            folders: folders::of(plan).map(|(_, folder)| folder).collect(),
+        };
+        Self { file, location, lock: None }
+    }
+
+    /// A failure only costs what a `state_dir` that gets lost would, so it does not stop a start.
+    pub(super) fn write(mut self) -> Self {
+        if let Err(error) = self.try_write() {
+            tracing::warn!(
+                "{}: {error}; set state_dir to a writable folder, or a clear will fail",
+                self.file.display()
+            );
+        }
+        self
+    }
+
+    fn try_write(&mut self) -> io::Result<()> {
+        let folder = self.file.parent().unwrap_or(Path::new("."));
+        marks::create_folder(folder)?;
+        let text = serde_json::to_vec(&self.location)?;
+        let mut options = OpenOptions::new();
+        let file = options.write(true).create(true).truncate(false).mode(0o600).open(&self.file)?;
+        // Only a clear that is looking at the file holds it, and only for that moment.
+        file.lock_shared()?;
+        let mut file = &*self.lock.insert(file);
+        file.write_all(&text)?;
+        file.set_len(text.len() as u64)?;
+        file.sync_all()?;
+        File::open(folder)?.sync_all()
+    }
+}
+
+impl Drop for Registration {
+    /// A child that was forked meanwhile would keep the lock.
+    fn drop(&mut self) {
+        self.lock.iter().for_each(|file| drop(file.unlock()));
+    }
+}
+
+/// A store that some manager has registered.
+pub(super) struct Entry {
+    pub(super) file: PathBuf,
+    pub(super) location: Result<Location>,
+    pub(super) is_in_use: bool,
+}
+
+/// All of them, the most recently opened first.
+pub(super) fn entries(state_dir: &Path) -> io::Result<Vec<Entry>> {
+    let listing = match fs::read_dir(state_dir) {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(Vec::new()),
+        listing => listing?.collect::<io::Result<Vec<_>>>()?,
+    };
+    let is_entry = |it: &&fs::DirEntry| it.file_name().to_string_lossy().starts_with(PREFIX);
+    let mut files: Vec<_> = listing.iter().filter(is_entry).collect();
+    files.sort_by_cached_key(|it| Reverse(it.metadata().and_then(|it| it.modified()).ok()));
+    Ok(files.into_iter().map(|it| read(it.path())).collect())
+}
+
+fn read(path: PathBuf) -> Entry {
+    let mut is_in_use = false;
+    let location = File::open(&path).and_then(|file| {
+        is_in_use = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+        file.unlock()?;
+        Ok(serde_json::from_reader(io::BufReader::new(file))?)
+    });
+    Entry { file: path, location: location.map_err(Into::into), is_in_use }
+}
