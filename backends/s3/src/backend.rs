@@ -7,7 +7,7 @@ use std::{
 
 use kvrack_backend::{
     Backend, Capability, Cursor, Description, Error, ErrorKind, Factory, Found, Info, Key,
-    KeyFilter, Page, Purged, Read, Record, Result, Settings, Storage, async_trait,
+    KeyFilter, Listing, Page, Purged, Read, Record, Result, Settings, Storage, async_trait,
 };
 use tokio::time::Instant;
 
@@ -88,6 +88,8 @@ impl Backend for S3 {
     fn info(&self) -> Info {
         let mut info = Info::new(Storage::Shared);
         info.max_batch = MAX_BATCH;
+        info.store_id = Some(self.bucket.store_id.clone());
+        info.gives_headers = true;
         info.notices.extend(self.notice.clone());
         if self.bucket.deletes_singly.load(Relaxed) {
             info.notices.push("the store refuses DeleteObjects, so objects go one by one".into());
@@ -119,10 +121,16 @@ impl Backend for S3 {
     }
 
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
+        let listings = self.headers(keys).await.into_iter();
+        listings.map(|listing| Ok(listing?.map(|listing| listing.len))).collect()
+    }
+
+    async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
         let deadline = self.deadline();
-        self.each(keys, |bucket, key| async move {
-            Ok(bucket.head(&bucket.lookups, key, deadline).await?.map(|listing| listing.len))
-        })
+        self.each(
+            keys,
+            |bucket, key| async move { bucket.head(&bucket.lookups, key, deadline).await },
+        )
         .await
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use aws_sdk_s3::types::{Delete, ObjectIdentifier};
 use futures_util::future::join_all;
-use kvrack_backend::{Cursor, Error, Header, Key, Listing, Result};
+use kvrack_backend::{Cursor, Error, Header, Key, Listing, Result, Secret};
 use tokio::time::Instant;
 
 use crate::{
@@ -25,6 +25,7 @@ pub(crate) const MAX_NAMES: usize = 1000;
 pub(crate) struct Bucket {
     pub(crate) name: String,
     pub(crate) names: Names,
+    pub(crate) store_id: String,
     pub(crate) lookups: LimitedClient,
     pub(crate) reads: LimitedClient,
     pub(crate) writes: LimitedClient,
@@ -38,7 +39,13 @@ impl Bucket {
     pub(crate) async fn new(config: &Config, timeout: Duration) -> Result<Self> {
         let clients = Clients::new(config, timeout).await?;
         let client = || LimitedClient::new(clients.make(), config.concurrency);
+        let place = format!("s3://{}/{}", config.bucket, config.prefix);
+        let store_id = match &clients.endpoint {
+            Some(endpoint) => format!("{place} at {}", Secret::hide_in_url(endpoint)),
+            None => place,
+        };
         Ok(Self {
+            store_id,
             name: config.bucket.clone(),
             names: Names::under(&config.prefix),
             lookups: client(),

@@ -1,6 +1,6 @@
 //! Sets up the SDK: TLS, credentials, region and timeouts.
 
-use std::{fs::File, io::Read, path::Path, time::Duration};
+use std::{env, fs::File, io::Read, path::Path, time::Duration};
 
 use aws_config::{
     BehaviorVersion, environment::EnvironmentVariableRegionProvider,
@@ -26,6 +26,8 @@ const MAX_CA_FILE: u64 = 4 << 20;
 pub(crate) struct Clients {
     builder: Builder,
     tls: TlsContext,
+    /// From the options, the environment or the profile. `None` is Amazon S3.
+    pub(crate) endpoint: Option<String>,
 }
 
 impl Clients {
@@ -65,7 +67,10 @@ impl Clients {
         if let Some(endpoint) = &config.endpoint {
             builder = builder.endpoint_url(endpoint);
         }
-        Ok(Self { builder, tls })
+        let endpoint = (config.endpoint.clone())
+            .or_else(|| env::var("AWS_ENDPOINT_URL_S3").ok())
+            .or_else(|| shared.endpoint_url().map(str::to_owned));
+        Ok(Self { builder, tls, endpoint })
     }
 
     pub(crate) fn make(&self) -> Client {

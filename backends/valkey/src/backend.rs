@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use kvrack_backend::{
-    Backend, Capability, Cursor, Description, Factory, Found, Info, Key, KeyFilter, Page, Purged,
-    Read, Record, Result, Settings, Storage, async_trait,
+    Backend, Capability, Cursor, Description, Factory, Found, Info, Key, KeyFilter, Listing, Page,
+    Purged, Read, Record, Result, Settings, Storage, async_trait,
 };
 use redis::{Cmd, Value, cmd};
 use tokio::time::Instant;
@@ -66,6 +66,8 @@ impl Valkey {
         let config = Config::read(settings)?;
         let router = Router::new(&config)?;
         let mut info = Info::new(Storage::Shared);
+        info.store_id = Some(config.store_id());
+        info.gives_headers = true;
         info.expiry = config.expiry;
         info.notices.extend(probe::run(&router, &config, settings.read_only).await?);
         Ok(Self {
@@ -179,6 +181,12 @@ impl Backend for Valkey {
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         let heads = self.whole(&keys, self.deadline()).await;
         heads.into_iter().map(|head| Ok(head?.map(|head| head.len))).collect()
+    }
+
+    async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
+        let heads = self.whole(&keys, self.deadline()).await;
+        let list = |key, Head { header, len, .. }| Listing { key, header, len };
+        keys.into_iter().zip(heads).map(|(key, head)| Ok(head?.map(|it| list(key, it)))).collect()
     }
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {

@@ -103,6 +103,13 @@ impl Config {
         })
     }
 
+    /// Names the servers, the database and the prefix, and no user or password.
+    pub(crate) fn store_id(&self) -> String {
+        let mut addresses: Vec<_> = self.addresses.iter().map(ToString::to_string).collect();
+        addresses.sort();
+        format!("valkey://{}/{}/{}", addresses.join(","), self.login.db(), self.names.other(""))
+    }
+
     /// A client for each URL. This reads the files that the options name, and connects to nothing.
     pub(crate) fn clients(&self) -> Result<Vec<Client>> {
         if is_tls(&self.addresses) {

@@ -1,6 +1,6 @@
 //! What is stored, under which names, and what is left alone.
 
-use kvrack_backend::{ErrorKind, KeyFilter};
+use kvrack_backend::{ErrorKind, KeyFilter, Listing};
 use kvrack_s3::Baseline;
 use kvrack_test_servers::Fault;
 
@@ -25,6 +25,27 @@ async fn names_are_as_documented_under_any_prefix() {
         assert_eq!(s3.remove(vec![key, super::key(2)]).await, [Ok(()), Ok(())]);
     }
     assert_eq!(minio.names(), [""; 0]);
+}
+
+#[tokio::test]
+async fn headers_cost_one_head_each() {
+    let ((_minio, proxy, s3), large) = (proxied().await, record(1, LARGE));
+    put(&*s3, &large).await.unwrap();
+    let listing = Listing { key: large.key, header: large.header, len: LARGE };
+    assert!(s3.info().gives_headers);
+    assert_eq!(s3.headers(vec![key(1), key(2)]).await, [Ok(Some(listing)), Ok(None)]);
+    assert_eq!(proxy.count("HEAD"), 2);
+}
+
+#[tokio::test]
+async fn the_store_id_names_the_place_and_nothing_else() {
+    let minio = Minio::start();
+    let id = async |options, prefix| open(with(options, "prefix", prefix)).await.info().store_id;
+    let expected = Some(format!("s3://kvrack/prod/ at http://127.0.0.1:{}", minio.port()));
+    assert_eq!(id(minio.options(), "prod").await, expected);
+    let tuned = with(minio.options_allowing(&["s3:*"]), "concurrency", 2);
+    assert_eq!(id(tuned, "prod/").await, expected);
+    assert_ne!(id(minio.options(), "test").await, expected);
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! What lies on the server, and what happens when others change it.
 
-use kvrack_backend::{Cursor, ErrorKind, KeyFilter};
+use kvrack_backend::{Cursor, ErrorKind, KeyFilter, Listing};
 use kvrack_test_servers::Valkey;
 use serde_json::json;
 use tokio::task::JoinSet;
@@ -28,6 +28,19 @@ async fn a_record_with_a_piece_missing_is_a_miss_and_can_be_stored_again() {
         assert_eq!(get(backend, 1).await, Ok(Some(SPLIT)));
         assert_eq!(lifetimes(&server), [-1; 4]);
     }
+}
+
+#[tokio::test]
+async fn only_a_whole_record_has_a_header_and_no_payload_is_read_for_it() {
+    let server = Valkey::start();
+    let backend = &*open(&server, json!({})).await;
+    backend.put(vec![record(1, 7, SPLIT), record(2, 8, SPLIT)]).await;
+    server.delete(server.names().last().unwrap());
+    server.on_each::<()>("ACL SETUSER default -get");
+    let listing = Listing { key: key(1), header: record(1, 7, 1).header, len: SPLIT };
+    assert!(backend.info().gives_headers);
+    let listings = backend.headers(vec![key(1), key(2), key(3)]).await;
+    assert_eq!(listings, [Ok(Some(listing)), Ok(None), Ok(None)]);
 }
 
 #[tokio::test]

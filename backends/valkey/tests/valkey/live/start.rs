@@ -42,6 +42,17 @@ async fn a_password_comes_from_an_option_a_file_or_the_url() {
 }
 
 #[tokio::test]
+async fn the_store_id_names_the_place_and_nothing_else() {
+    let server = Valkey::start();
+    let address = format!("127.0.0.1:{}", server.port());
+    let id = async |more| open(&server, more).await.info().store_id.unwrap();
+    assert_eq!(id(json!({})).await, format!("valkey://{address}/0/kvrack:"));
+    server.on_each::<()>("CONFIG SET requirepass t0p");
+    let other = json!({"url": format!("redis://:t0p@{address}/2"), "prefix": "a", "expiry": "1h"});
+    assert_eq!(id(other).await, format!("valkey://{address}/2/a"));
+}
+
+#[tokio::test]
 async fn the_documented_permissions_suffice_and_each_is_missed_at_start() {
     let server = Valkey::cluster();
     let login = json!({"username": "kv", "password": "t0p"});
