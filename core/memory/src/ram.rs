@@ -10,7 +10,7 @@ pub fn memory_limit() -> Option<u64> {
     limit_under(Path::new("/"))
 }
 
-/// What this process could still fill without being killed for it.
+/// What this process could still fill without being killed or throttled for it.
 pub(crate) fn available() -> Option<u64> {
     available_under(Path::new("/"))
 }
@@ -31,21 +31,23 @@ fn available_under(root: &Path) -> Option<u64> {
 /// What a version of cgroups calls things.
 struct Names {
     mount: &'static str,
-    limit: &'static str,
+    /// The least of them binds.
+    limits: &'static [&'static str],
     usage: &'static str,
     cache: [&'static str; 2],
 }
 
 const V1: Names = Names {
     mount: "sys/fs/cgroup/memory",
-    limit: "memory.limit_in_bytes",
+    limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
     cache: ["total_active_file", "total_inactive_file"],
 };
 
 const V2: Names = Names {
     mount: "sys/fs/cgroup",
-    limit: "memory.max",
+    // Past `memory.high` the kernel does not kill, but it stalls every allocation.
+    limits: &["memory.max", "memory.high"],
     usage: "memory.current",
     cache: ["active_file", "inactive_file"],
 };
@@ -78,7 +80,8 @@ fn groups(root: &Path) -> Vec<Group> {
         // Every ancestor's limit binds. A container sees its own group at the top of the mount.
         groups.extend(Path::new(own.trim_start_matches('/')).ancestors().filter_map(|group| {
             let dir = root.join(names.mount).join(group);
-            Some(Group { limit: number(dir.join(names.limit))?, dir, names })
+            let limit = names.limits.iter().filter_map(|name| number(dir.join(name))).min()?;
+            Some(Group { limit, dir, names })
         }));
     }
     groups
@@ -143,6 +146,20 @@ mod tests {
         };
         assert_eq!(v1("2147483648\n"), Some(2 * GIB));
         assert_eq!(v1("9223372036854771712\n"), Some(8 * GIB));
+    }
+
+    #[test]
+    fn memory_high_binds_as_memory_max_does() {
+        for (max, high, limit) in [("max", "700", 700), ("900", "700", 700), ("900", "max", 900)] {
+            let files = [
+                ("proc/self/cgroup", "0::/app\n"),
+                ("sys/fs/cgroup/app/memory.max", max),
+                ("sys/fs/cgroup/app/memory.high", high),
+                ("sys/fs/cgroup/app/memory.current", "100"),
+            ];
+            assert_eq!(limit_with(&files), Some(limit));
+            assert_eq!(with(&files, available_under), Some(limit - 100));
+        }
     }
 
     #[test]
