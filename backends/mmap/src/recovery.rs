@@ -24,7 +24,7 @@ use crate::{
     head::{Head, page_len},
     index::{self, Index, Listed, VERSION},
     page::Page,
-    space::{LARGEST_BLOB, Space},
+    space::{FOOTPRINT, LARGEST_BLOB, Space},
     store::BlobStore,
 };
 
@@ -36,6 +36,7 @@ pub(crate) fn recover(
     info: &mut Info,
 ) -> Result<BlobStore> {
     let (folder, contents) = Folder::lock(path, &config.tier)?;
+    folder.locked.check_fits_memory(room + FOOTPRINT.fixed)?;
     folder.check_holes()?;
     info.store_id = Some(format!("{:016x}", folder.store));
     let mut report = |text: String, lost: u32| {

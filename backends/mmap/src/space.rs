@@ -139,6 +139,9 @@ impl Space {
     }
 
     pub(crate) fn resize(&mut self, room: u64) -> Result<()> {
+        if let Some(folder) = self.folder.as_ref().filter(|_| room > self.room) {
+            folder.locked.check_fits_memory(room + FOOTPRINT.fixed)?;
+        }
         self.check_room(0, room)?;
         self.room = room;
         self.update_index();

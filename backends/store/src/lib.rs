@@ -26,6 +26,7 @@ mod space;
 mod store;
 mod table;
 mod task;
+mod tmpfs;
 
 pub use backend::open;
 pub use batch::{Batch, Direction, Payload, Transfer};

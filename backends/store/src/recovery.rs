@@ -26,6 +26,7 @@ pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<Ext
     let locked =
         config.folders.iter().map(|path| LockedFolder::lock(path, LockedFolder::signature));
     let locked = locked.collect::<Result<Vec<_>>>()?;
+    locked.iter().try_for_each(|it| it.check_fits_memory(config.capacity.unwrap_or(room)))?;
     let found = locked.iter().map(LockedFolder::store_id).collect::<Result<Vec<_>>>()?;
     let (id, space) = (agree_on_id(&locked, &found)?, Space::new(room));
     let mut recovery = Recovery { id, space, ..Recovery::default() };

@@ -62,6 +62,7 @@ impl ExtentStore {
     fn check_disks(&self, room: u64) -> Result<()> {
         let mut by_device = BTreeMap::new();
         for (folder, files) in self.folders.iter().enumerate() {
+            files.folder.check_fits_memory(room)?;
             let ask = || io::Result::Ok((files.data.0.metadata()?.dev(), files.data.available()?));
             let (device, bytes) =
                 ask().map_err(|error| self.failed(folder, "asking for the free space", error))?;

@@ -15,3 +15,4 @@ mod resize;
 mod rig;
 mod seccomp;
 mod subject;
+mod tmpfs;

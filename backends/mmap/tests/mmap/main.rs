@@ -23,3 +23,5 @@ mod rig;
 mod seccomp;
 mod sectors;
 mod subject;
+#[path = "../../../disk/tests/disk/tmpfs.rs"]
+mod tmpfs;
