@@ -14,6 +14,8 @@ use tokio::time::Instant;
 use crate::{
     bucket::{Bucket, MAX_NAMES},
     config::Config,
+    failure::Failure,
+    presence::Presence,
     probe,
     upload::Upload,
 };
@@ -42,12 +44,14 @@ impl Factory for S3Factory {
     async fn open(&self, settings: &Settings) -> Result<Arc<dyn Backend>> {
         let bucket = Bucket::new(&Config::read(settings)?, settings.timeout).await?;
         let notice = probe::run(&bucket, settings.read_only).await?;
-        Ok(Arc::new(S3 { bucket: Arc::new(bucket), timeout: settings.timeout, notice }))
+        let (bucket, presence) = (Arc::new(bucket), Presence::new());
+        Ok(Arc::new(S3 { bucket, presence, timeout: settings.timeout, notice }))
     }
 }
 
 struct S3 {
     bucket: Arc<Bucket>,
+    presence: Arc<Presence>,
     timeout: Duration,
     notice: Option<String>,
 }
@@ -99,14 +103,19 @@ impl Backend for S3 {
 
     async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
         let deadline = self.deadline();
-        self.each(records, |bucket, Record { key, header, payload }| async move {
-            payload.bytes()?;
-            let (name, payload) = (&bucket.names.of(&key), Arc::new(payload));
-            let checksums = bucket.checksums;
-            let upload = Upload { bucket: &bucket, name, header, payload, checksums, deadline };
-            upload.send().await.map_err(|failure| bucket.error(name, failure))
-        })
-        .await
+        let results = self
+            .each(records, |bucket, Record { key, header, payload }| async move {
+                payload.bytes()?;
+                let (name, payload) = (&bucket.names.of(&key), Arc::new(payload));
+                let checksums = bucket.checksums;
+                let upload = Upload { bucket: &bucket, name, header, payload, checksums, deadline };
+                upload.send().await.map_err(|failure| bucket.error(name, failure))
+            })
+            .await;
+        if results.iter().any(Result::is_ok) {
+            self.presence.confirm();
+        }
+        results
     }
 
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
@@ -127,11 +136,16 @@ impl Backend for S3 {
 
     async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
         let deadline = self.deadline();
-        self.each(
-            keys,
-            |bucket, key| async move { bucket.head(&bucket.lookups, key, deadline).await },
-        )
-        .await
+        let head = |bucket: Arc<Bucket>, key| async move {
+            bucket.head(&bucket.lookups, key, deadline).await
+        };
+        let listings = self.each(keys, head).await;
+        if listings.iter().any(|listing| matches!(listing, Ok(Some(_)))) {
+            self.presence.confirm();
+        } else if listings.contains(&Ok(None)) && self.presence.is_missing(&self.bucket, deadline) {
+            return vec![Err(self.bucket.error("", Failure::NoBucket)); listings.len()];
+        }
+        listings
     }
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {

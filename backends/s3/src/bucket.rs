@@ -38,7 +38,7 @@ pub(crate) struct Bucket {
 impl Bucket {
     pub(crate) async fn new(config: &Config, timeout: Duration) -> Result<Self> {
         let clients = Clients::new(config, timeout).await?;
-        let client = || LimitedClient::new(clients.make(), config.concurrency);
+        let client = || LimitedClient::new(&clients, config.concurrency);
         let place = format!("s3://{}/{}", config.bucket, config.prefix);
         let store_id = match &clients.endpoint {
             Some(endpoint) => format!("{place} at {}", Secret::hide_in_url(endpoint)),

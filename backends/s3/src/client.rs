@@ -1,24 +1,30 @@
-//! Sets up the SDK: TLS, credentials, region and timeouts.
+//! Sets up the SDK: TLS, proxies, credentials, region and timeouts.
 
-use std::{env, fs::File, io::Read, path::Path, time::Duration};
+use std::{env, fs::File, io::Read, path::Path, sync::Arc, time::Duration};
 
 use aws_config::{
-    BehaviorVersion, environment::EnvironmentVariableRegionProvider,
-    meta::region::RegionProviderChain, profile::ProfileFileRegionProvider,
+    environment::EnvironmentVariableRegionProvider, meta::region::RegionProviderChain,
+    profile::ProfileFileRegionProvider,
 };
 use aws_sdk_s3::{
     Client,
     config::{
-        Builder, Credentials, Region, RequestChecksumCalculation, ResponseChecksumValidation,
-        SharedHttpClient, StalledStreamProtectionConfig, retry::RetryConfig,
-        timeout::TimeoutConfig,
+        Builder, Region, RequestChecksumCalculation, ResponseChecksumValidation, SharedHttpClient,
+        StalledStreamProtectionConfig, retry::RetryConfig, timeout::TimeoutConfig,
     },
 };
-use aws_smithy_http_client::tls::{Provider, TlsContext, TrustStore, rustls_provider::CryptoMode};
+use aws_smithy_http_client::{
+    Connector,
+    proxy::ProxyConfig,
+    tls::{Provider, TlsContext, TrustStore, rustls_provider::CryptoMode},
+};
 use kvrack_backend::{Error, Result};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
-use crate::config::{Config, Keys};
+use crate::{
+    config::Config,
+    credentials::{self, CredentialSource},
+};
 
 const MAX_CA_FILE: u64 = 4 << 20;
 
@@ -28,16 +34,14 @@ pub(crate) struct Clients {
     tls: TlsContext,
     /// From the options, the environment or the profile. `None` is Amazon S3.
     pub(crate) endpoint: Option<String>,
+    pub(crate) credentials: Arc<CredentialSource>,
 }
 
 impl Clients {
     pub(crate) async fn new(config: &Config, timeout: Duration) -> Result<Self> {
         let tls = tls(config.ca_file.as_deref())?;
-        let mut loader =
-            aws_config::defaults(BehaviorVersion::v2026_12_14()).http_client(http(&tls));
-        if let Some(keys) = &config.keys {
-            loader = loader.credentials_provider(credentials(keys)?);
-        }
+        let keys = config.keys.as_ref().map(credentials::read).transpose()?;
+        let mut loader = credentials::loader(http(&tls), keys.clone());
         if let Some(region) = &config.region {
             loader = loader.region(Region::new(region.clone()));
         } else if config.endpoint.is_some() {
@@ -70,7 +74,8 @@ impl Clients {
         let endpoint = (config.endpoint.clone())
             .or_else(|| env::var("AWS_ENDPOINT_URL_S3").ok())
             .or_else(|| shared.endpoint_url().map(str::to_owned));
-        Ok(Self { builder, tls, endpoint })
+        let credentials = Arc::new(CredentialSource::new(config.keys.clone(), keys, shared));
+        Ok(Self { builder, tls, endpoint, credentials })
     }
 
     pub(crate) fn make(&self) -> Client {
@@ -78,22 +83,24 @@ impl Clients {
     }
 }
 
-fn credentials(keys: &Keys) -> Result<Credentials> {
-    let token = keys.token.as_ref().map(|token| token.reveal()).transpose()?;
-    let (id, secret) = (keys.id.reveal()?, keys.secret.reveal()?);
-    // Both go into HTTP headers.
-    if id.chars().chain(token.iter().flat_map(|it| it.chars())).any(|c| !c.is_ascii_graphic()) {
-        return Err(Error::config(
-            "options.access_key_id or session_token: has a space, a line break or a character \
-             outside ASCII; give the value alone",
-        ));
+/// What `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` say.
+fn proxies() -> ProxyConfig {
+    // The SDK's `*` matches every name, and no IP address.
+    match env::var("NO_PROXY").or_else(|_| env::var("no_proxy")) {
+        Ok(hosts) if hosts.trim() == "*" => ProxyConfig::disabled(),
+        _ => ProxyConfig::from_env(),
     }
-    Ok(Credentials::new(id, secret, token, None, "options"))
 }
 
 fn http(tls: &TlsContext) -> SharedHttpClient {
-    let builder = aws_smithy_http_client::Builder::new();
-    builder.tls_provider(Provider::Rustls(CryptoMode::Ring)).tls_context(tls.clone()).build_https()
+    let tls = tls.clone();
+    // `build_https` takes no proxy. This is how the SDK makes its own default client.
+    aws_smithy_http_client::Builder::new().build_with_connector_fn(move |settings, components| {
+        let mut builder = Connector::builder().proxy_config(proxies());
+        builder.set_connector_settings(settings.cloned());
+        builder.set_sleep_impl(components.and_then(|it| it.sleep_impl()));
+        builder.tls_provider(Provider::Rustls(CryptoMode::Ring)).tls_context(tls.clone()).build()
+    })
 }
 
 fn tls(ca_file: Option<&Path>) -> Result<TlsContext> {

@@ -26,6 +26,7 @@ pub(crate) struct Config {
     pub(crate) description: Description,
 }
 
+#[derive(Clone)]
 pub(crate) struct Keys {
     pub(crate) id: Secret,
     pub(crate) secret: Secret,

@@ -1,6 +1,6 @@
 //! Reads an object into a buffer, whole or in parallel ranges.
 
-use aws_sdk_s3::{operation::get_object::GetObjectOutput, primitives::ByteStream};
+use aws_sdk_s3::{Client, operation::get_object::GetObjectOutput, primitives::ByteStream};
 use futures_util::future::try_join_all;
 use kvrack_backend::Header;
 use tokio::time::Instant;
@@ -68,7 +68,7 @@ impl Download<'_> {
     async fn range(&self, start: usize, into: &mut [u8]) -> Result<Answer, Failure> {
         let mut attempts = self.bucket.reads.enter(self.deadline).await?;
         loop {
-            match attempts.make(Box::pin(self.attempt(start, into))).await {
+            match attempts.make(Box::pin(self.attempt(attempts.client(), start, into))).await {
                 None => {}
                 Some(Err(failure)) if failure.is_absent() => return Ok(Answer::Absent),
                 Some(Err(failure)) if failure.status() == Some(416) => return Ok(Answer::Beyond),
@@ -77,11 +77,11 @@ impl Download<'_> {
         }
     }
 
-    async fn attempt(&self, start: usize, into: &mut [u8]) -> Result<Version, Failure> {
+    async fn attempt(&self, s3: Client, start: usize, into: &mut [u8]) -> Result<Version, Failure> {
         let Self { bucket, name, room, .. } = *self;
         let range =
             (into.len() < room).then(|| format!("bytes={start}-{}", start + into.len() - 1));
-        let get = bucket.reads.client.get_object().bucket(&bucket.name).key(name);
+        let get = s3.get_object().bucket(&bucket.name).key(name);
         let object = get.set_range(range).send().await?;
         let (first, sent, len) = extent(&object)?;
         let header = header_of(object.metadata(), len)?;

@@ -1,6 +1,6 @@
 //! Why a request failed, and whether another attempt can help.
 
-use std::{error::Error as StdError, fmt, io, iter};
+use std::{env, error::Error as StdError, fmt, io, iter};
 
 use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_s3::{
@@ -19,6 +19,19 @@ const REFUSED_IDENTITY: [&str; 6] = [
     "ValidationError",
 ];
 
+/// The store's codes for credentials that it does not accept.
+pub(crate) const WRONG_CREDENTIALS: [&str; 6] = [
+    "ExpiredToken",
+    "InvalidAccessKeyId",
+    "InvalidToken",
+    "InvalidTokenId",
+    "SignatureDoesNotMatch",
+    "TokenRefreshRequired",
+];
+
+const PROXY_VARIABLES: [&str; 6] =
+    ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
+
 #[derive(Debug)]
 pub(crate) enum Failure {
     /// The store answered with an error. The status can be 200, and the code of a HEAD is empty.
@@ -31,6 +44,8 @@ pub(crate) enum Failure {
     NoCredentials(String),
     /// A provider of credentials is down or out of reach.
     ProviderDown(String),
+    /// The bucket was deleted.
+    NoBucket,
     /// The object is no record, or not the one expected.
     Damaged(String),
     /// The deadline passed.
@@ -44,6 +59,21 @@ impl Failure {
 
     pub(crate) fn is_absent(&self) -> bool {
         matches!(self, Self::Refused { status: 404, code, .. } if code != "NoSuchBucket")
+    }
+
+    pub(crate) fn is_missing_bucket(&self) -> bool {
+        matches!(self, Self::Refused { code, .. } if code == "NoSuchBucket")
+    }
+
+    /// Whether other credentials might succeed. An expired token is a 400, with no code for a HEAD.
+    pub(crate) fn may_be_stale_credentials(&self) -> bool {
+        match self {
+            Self::Refused { status: 400, code, .. } => {
+                code.is_empty() || WRONG_CREDENTIALS.contains(&code.as_str())
+            }
+            Self::Refused { status, .. } => matches!(status, 401 | 403),
+            _ => matches!(self, Self::NoCredentials(_) | Self::ProviderDown(_)),
+        }
     }
 
     /// How many attempts are worth making. The manager bypasses a store that is down, and the
@@ -104,10 +134,18 @@ impl fmt::Display for Failure {
                 let mut details = [code, message].into_iter().filter(|text| !text.is_empty());
                 details.try_for_each(|text| write!(f, ": {:.200}", text.trim_end_matches('.')))
             }
-            Self::Unreachable(cause) => write!(f, "cannot reach the store: {cause}"),
+            Self::Unreachable(cause) => {
+                write!(f, "cannot reach the store: {cause}")?;
+                // Only the name is shown, since the value can hold a password.
+                let is_set = |name: &&str| env::var_os(name).is_some_and(|it| !it.is_empty());
+                PROXY_VARIABLES.into_iter().find(is_set).map_or(Ok(()), |name| {
+                    write!(f, "; check the proxy in {name}, or list the store in NO_PROXY")
+                })
+            }
             Self::Broken(cause) => write!(f, "the store's answer is broken: {cause}"),
             Self::NoCredentials(cause) => write!(f, "there are no credentials: {cause}"),
             Self::ProviderDown(cause) => write!(f, "cannot get credentials: {cause}"),
+            Self::NoBucket => f.write_str("the bucket does not exist any more; create it again"),
             Self::Damaged(problem) => f.write_str(problem),
             Self::Late => f.write_str("the store did not answer in time"),
         }

@@ -11,10 +11,12 @@ mod body;
 mod bucket;
 mod client;
 mod config;
+mod credentials;
 mod download;
 mod failure;
 mod format;
 mod limited;
+mod presence;
 mod probe;
 mod upload;
 

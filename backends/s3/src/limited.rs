@@ -1,15 +1,23 @@
 //! Sends one kind of request: so many at once, with retries, and never past a deadline.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use aws_sdk_s3::Client;
+use kvrack_lock::Mutex;
 use tokio::{
     sync::{Semaphore, SemaphorePermit},
     time::{Instant, sleep_until, timeout_at},
 };
 use tracing::{Dispatch, instrument::WithSubscriber, subscriber::NoSubscriber};
 
-use crate::failure::Failure;
+use crate::{
+    client::Clients,
+    credentials::{CredentialSource, SigningClient},
+    failure::Failure,
+};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
@@ -25,7 +33,8 @@ pub(crate) fn unheard<F: Future>(request: F) -> impl Future<Output = F::Output> 
 
 /// It has connections of its own, so that no lookup waits behind a payload, even in HTTP/2.
 pub(crate) struct LimitedClient {
-    pub(crate) client: Client,
+    signing: Mutex<SigningClient>,
+    credentials: Arc<CredentialSource>,
     places: Semaphore,
 }
 
@@ -33,19 +42,29 @@ pub(crate) struct LimitedClient {
 /// asks for fewer requests.
 pub(crate) struct Attempts<'a> {
     _place: SemaphorePermit<'a>,
+    owner: &'a LimitedClient,
+    signing: SigningClient,
     deadline: Instant,
     made: u32,
 }
 
 impl LimitedClient {
-    pub(crate) fn new(client: Client, concurrency: usize) -> Self {
-        Self { client, places: Semaphore::new(concurrency) }
+    pub(crate) fn new(clients: &Clients, concurrency: usize) -> Self {
+        let credentials = clients.credentials.clone();
+        let signing = Mutex::new(credentials.adopt(clients.make()));
+        Self { signing, credentials, places: Semaphore::new(concurrency) }
+    }
+
+    fn latest(&self) -> SigningClient {
+        let mut signing = self.signing.lock();
+        self.credentials.update(&mut signing);
+        signing.clone()
     }
 
     pub(crate) async fn enter(&self, deadline: Instant) -> Result<Attempts<'_>, Failure> {
         match timeout_at(deadline, self.places.acquire()).await {
             Ok(Ok(_place)) if Instant::now() < deadline => {
-                Ok(Attempts { _place, deadline, made: 0 })
+                Ok(Attempts { _place, owner: self, signing: self.latest(), deadline, made: 0 })
             }
             _ => Err(Failure::Late),
         }
@@ -59,7 +78,7 @@ impl LimitedClient {
         let mut attempts = self.enter(deadline).await?;
         loop {
             // The SDK's futures are large, and most of a batch only waits for a place.
-            if let Some(result) = attempts.make(Box::pin(request(&self.client))).await {
+            if let Some(result) = attempts.make(Box::pin(request(&attempts.client()))).await {
                 return result;
             }
         }
@@ -67,6 +86,11 @@ impl LimitedClient {
 }
 
 impl Attempts<'_> {
+    /// The client for the next attempt.
+    pub(crate) fn client(&self) -> Client {
+        self.signing.client.clone()
+    }
+
     /// The request's result, or `None` once it is time for another attempt.
     pub(crate) async fn make<T, E: Into<Failure>>(
         &mut self,
@@ -77,6 +101,11 @@ impl Attempts<'_> {
             Ok(Err(error)) => error.into(),
             Err(_) => Failure::Late,
         };
+        if self.made == 0 && failure.may_be_stale_credentials() && self.reload_credentials().await {
+            tracing::debug!("trying again with the credentials read anew, since {failure}");
+            self.made += 1;
+            return None;
+        }
         let backoff = (FIRST_BACKOFF * (1 << self.made)).min(LONGEST_BACKOFF);
         let next = Instant::now() + backoff.mul_f64(0.5 + fastrand::f64());
         self.made += 1;
@@ -86,5 +115,13 @@ impl Attempts<'_> {
         tracing::debug!("trying again, since {failure}");
         sleep_until(next).await;
         None
+    }
+
+    /// Whether the next attempt has newer credentials.
+    async fn reload_credentials(&mut self) -> bool {
+        let reload = unheard(self.owner.credentials.reload(&self.signing));
+        let has_newer = timeout_at(self.deadline, reload).await.unwrap_or(false);
+        self.signing = self.owner.latest();
+        has_newer
     }
 }

@@ -5,19 +5,14 @@ use std::{sync::Arc, time::Duration};
 use kvrack_backend::{Buffer, Cursor, Error, Header, Result};
 use tokio::time::Instant;
 
-use crate::{bucket::Bucket, failure::Failure, upload::Upload};
+use crate::{
+    bucket::Bucket,
+    failure::{Failure, WRONG_CREDENTIALS},
+    upload::Upload,
+};
 
 /// For all of it. The standard credential chain alone can take 3 s.
 const TIME: Duration = Duration::from_secs(5);
-
-const WRONG_CREDENTIALS: [&str; 6] = [
-    "ExpiredToken",
-    "InvalidAccessKeyId",
-    "InvalidToken",
-    "InvalidTokenId",
-    "SignatureDoesNotMatch",
-    "TokenRefreshRequired",
-];
 
 const PUT: &str = "s3:PutObject";
 const PUT_WITH_CHECKSUM: &str = "s3:PutObject with a checksum";

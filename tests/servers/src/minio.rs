@@ -86,6 +86,16 @@ impl Minio {
         self.process = Some(retry(|| self.launch()));
     }
 
+    /// Deletes the bucket, which must be empty.
+    pub fn delete_bucket(&self) {
+        block_on(async { self.client().delete_bucket().bucket(BUCKET).send().await.unwrap() });
+    }
+
+    /// Makes the bucket again.
+    pub fn create_bucket(&self) {
+        block_on(async { self.client().create_bucket().bucket(BUCKET).send().await.unwrap() });
+    }
+
     /// The name of every object, in order.
     pub fn names(&self) -> Vec<String> {
         block_on(async {
@@ -147,7 +157,7 @@ impl Minio {
             minio.port = free_port();
             minio.launch()
         }));
-        block_on(async { minio.client().create_bucket().bucket(BUCKET).send().await.unwrap() });
+        minio.create_bucket();
         minio
     }
 

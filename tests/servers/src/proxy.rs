@@ -1,9 +1,12 @@
 //! An HTTP proxy in front of MinIO, for the faults that MinIO never shows.
+//!
+//! It also serves as an `HTTP_PROXY` or `HTTPS_PROXY`. Whatever host a request names, it goes to the
+//! proxy's one server.
 
 use std::{
     collections::HashMap,
     io::{self, BufRead, BufReader, Read, Write},
-    net::{Ipv4Addr, TcpListener, TcpStream},
+    net::{Ipv4Addr, Shutdown, TcpListener, TcpStream},
     sync::Arc,
     thread,
     time::Duration,
@@ -154,6 +157,10 @@ fn serve(state: &Mutex<State>, client: TcpStream, server: u16) -> io::Result<()>
             let mut state = state.lock();
             (state.admit(&head), state.delay, state.heals)
         };
+        if head.starts_with("CONNECT ") {
+            state.lock().in_flight -= 1;
+            return tunnel(client, server);
+        }
         let wait_for_heal = || {
             while state.lock().heals == heals {
                 thread::sleep(Duration::from_millis(10));
@@ -176,6 +183,15 @@ fn serve(state: &Mutex<State>, client: TcpStream, server: u16) -> io::Result<()>
         }
         client.write_all(second)?;
     }
+}
+
+fn tunnel(mut client: BufReader<TcpStream>, server: u16) -> io::Result<()> {
+    let mut to_server = TcpStream::connect((Ipv4Addr::LOCALHOST, server))?;
+    let (mut from_server, mut to_client) = (to_server.try_clone()?, client.get_ref().try_clone()?);
+    to_client.write_all(b"HTTP/1.1 200 Proxy\r\n\r\n")?;
+    thread::spawn(move || io::copy(&mut from_server, &mut to_client));
+    let copied = io::copy(&mut client, &mut to_server);
+    copied.and(to_server.shutdown(Shutdown::Both))
 }
 
 /// The answer's head, without its blank line, and its body.

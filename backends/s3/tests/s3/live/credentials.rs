@@ -1,6 +1,6 @@
 //! Where credentials come from, and that no log has them.
 
-use std::{env, fs, process::Command};
+use std::fs;
 
 use kvrack_s3::Baseline;
 use kvrack_test_servers::Fault;
@@ -8,7 +8,6 @@ use kvrack_test_servers::Fault;
 use super::*;
 
 const OPTIONS: &str = "KVRACK_TEST_S3_OPTIONS";
-const KEYS: [&str; 3] = ["access_key_id", "secret_access_key", "session_token"];
 
 /// The environment and the log belong to the process, so each case is this test in a new one.
 #[tokio::test]

@@ -187,3 +187,31 @@ async fn a_stopped_store_opens_fails_its_calls_and_comes_back() {
         assert_eq!(finds(&**s3, &small).await, Ok(true));
     }
 }
+
+#[tokio::test]
+async fn a_deleted_bucket_fails_lookups_until_it_is_back() {
+    let minio = Minio::start();
+    let s3 = open(minio.options()).await;
+    minio.delete_bucket();
+    let error = look_up_until(&*s3, Result::is_err).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Io);
+    assert!(error.to_string().contains("the bucket does not exist"), "{error}");
+    assert!(s3.contains(vec![key(1), key(2)]).await.iter().all(Result::is_err));
+    minio.create_bucket();
+    assert_eq!(look_up_until(&*s3, Result::is_ok).await, Ok(None));
+}
+
+#[tokio::test]
+async fn misses_ask_for_the_bucket_at_most_once_a_second_and_believe_only_its_own_error() {
+    let start = std::time::Instant::now();
+    let (_minio, proxy, s3) = proxied().await;
+    proxy.fail_some(Fault::Refuse(404, "NotFound"), "HEAD ", usize::MAX);
+    let mut lookups = 0;
+    // Each check ends with a listing here.
+    while proxy.count("GET") < 2 {
+        assert_eq!(s3.headers(vec![key(1)]).await, [Ok(None)]);
+        assert!(start.elapsed() < PATIENT, "the bucket was not checked");
+        lookups += 1;
+    }
+    assert!(proxy.count("HEAD") - lookups <= start.elapsed().as_secs() as usize);
+}

@@ -4,11 +4,13 @@ mod credentials;
 mod faults;
 mod objects;
 mod opening;
+mod proxies;
+mod rotation;
 
-use std::{sync::Arc, time::Duration};
+use std::{env, ffi::OsStr, process::Command, sync::Arc, thread, time::Duration};
 
 use kvrack_backend::{
-    Backend, BufferMut, Cursor, Factory, Header, Key, Read, Record, Result, Settings,
+    Backend, BufferMut, Cursor, Factory, Header, Key, Listing, Read, Record, Result, Settings,
 };
 use kvrack_s3::S3Factory;
 use kvrack_test_servers::{Minio, Proxy};
@@ -17,6 +19,7 @@ use serde_json::{Value, json};
 const PART: usize = 5 << 20;
 /// Three parts, the last of one byte.
 const LARGE: usize = 2 * PART + 1;
+const KEYS: [&str; 3] = ["access_key_id", "secret_access_key", "session_token"];
 const PATIENT: Duration = Duration::from_secs(120);
 
 fn with(mut options: Value, key: &str, value: impl Into<Value>) -> Value {
@@ -100,4 +103,50 @@ async fn until(done: impl Fn() -> bool) {
         }
     };
     tokio::time::timeout(PATIENT / 2, polling).await.unwrap();
+}
+
+type Answer = Result<Option<Listing>>;
+
+/// Repeats a lookup of an absent key until its answer is as wanted, and gives that.
+async fn look_up_until(s3: &dyn Backend, wanted: fn(&Answer) -> bool) -> Answer {
+    let polling = async {
+        loop {
+            let answer = s3.headers(vec![key(200)]).await.remove(0);
+            if wanted(&answer) {
+                return answer;
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    tokio::time::timeout(PATIENT / 2, polling).await.unwrap()
+}
+
+const CHILD_INPUT: &str = "KVRACK_TEST_S3_CHILD";
+
+/// What [`in_child`] has passed to this process, if it started it.
+fn child_input() -> Option<Value> {
+    Some(serde_json::from_str(&env::var(CHILD_INPUT).ok()?).unwrap())
+}
+
+/// Runs the current test in a process that has only these variables. A failure gives its output.
+fn in_child(input: &Value, variables: &[(&str, impl AsRef<OsStr>)]) -> Result<(), String> {
+    let home = tempfile::tempdir().unwrap();
+    let output = Command::new(env::current_exe().unwrap())
+        .args(["--exact", thread::current().name().unwrap()])
+        .env_clear()
+        .envs([("AWS_EC2_METADATA_DISABLED", "true"), (CHILD_INPUT, &input.to_string())])
+        .env("HOME", home.path())
+        .envs(variables.iter().map(|(name, value)| (name, value)))
+        .output()
+        .unwrap();
+    let log = String::from_utf8_lossy(&output.stdout).into_owned();
+    if log.contains(" 1 passed") { Ok(()) } else { Err(log) }
+}
+
+/// `options` with no keys, which leaves the credentials to the standard chain.
+fn without_keys(mut options: Value) -> Value {
+    for key in KEYS {
+        options[key] = Value::Null;
+    }
+    options
 }

@@ -1,6 +1,6 @@
 //! What is stored, under which names, and what is left alone.
 
-use kvrack_backend::{ErrorKind, KeyFilter, Listing};
+use kvrack_backend::{ErrorKind, KeyFilter};
 use kvrack_s3::Baseline;
 use kvrack_test_servers::Fault;
 
