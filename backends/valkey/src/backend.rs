@@ -106,14 +106,19 @@ impl Valkey {
         keys.iter().zip(replies).map(decode).collect()
     }
 
+    pub(crate) async fn remove_by(&self, keys: &[Key], deadline: Instant) -> Vec<Result<()>> {
+        let unlink = |name: &str| cmd("UNLINK").arg(name).clone();
+        self.change(keys, unlink, |pieces| Request::on("UNLINK", pieces), deadline).await
+    }
+
     /// Runs `command` on each head, and then a request on the pieces that the head named just then.
     async fn change(
         &self,
         keys: &[Key],
         command: impl Fn(&str) -> Cmd,
         request: impl Fn(&[String]) -> Request,
+        deadline: Instant,
     ) -> Vec<Result<()>> {
-        let deadline = self.deadline();
         let both = |name: &str| Request::transaction(name, [start_of(name), command(name)]);
         let replies = keys.iter().zip(self.on_heads(keys, both, deadline).await);
         let heads: Vec<_> = replies.map(|(key, reply)| Ok(found_head(key, reply?))).collect();
@@ -190,8 +195,7 @@ impl Backend for Valkey {
     }
 
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
-        let unlink = |name: &str| cmd("UNLINK").arg(name).clone();
-        self.change(&keys, unlink, |pieces| Request::on("UNLINK", pieces)).await
+        self.remove_by(&keys, self.deadline()).await
     }
 
     async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {
@@ -202,7 +206,7 @@ impl Backend for Valkey {
         let renew = |pieces: &[String]| {
             Request::transaction(&pieces[0], pieces.iter().map(|piece| self.keep(piece)))
         };
-        self.change(&keys, |name| self.keep(name), renew).await
+        self.change(&keys, |name| self.keep(name), renew, self.deadline()).await
     }
 
     async fn scan(&self, cursor: Cursor) -> Result<Page> {

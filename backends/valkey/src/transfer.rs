@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use kvrack_backend::{Error, Found, Key, MAX_PAYLOAD, Read, Record, Result};
+use kvrack_backend::{Error, ErrorKind, Found, Key, MAX_PAYLOAD, Read, Record, Result};
 use redis::{Cmd, Value, cmd};
 use tokio::{sync::SemaphorePermit, time::Instant};
 
@@ -16,6 +16,14 @@ use crate::{
 
 /// How long after its deadline the pieces of a writer that died are kept.
 const STAGING: Duration = Duration::from_secs(60);
+
+/// What the transaction that ends a write has found.
+struct Commit {
+    /// The head that it replaced, whose pieces no other writer will hear of.
+    replaced: Option<Head>,
+    /// Whether every new piece was still there.
+    is_whole: bool,
+}
 
 impl Valkey {
     pub(crate) async fn write(&self, record: Record, deadline: Instant) -> Result<()> {
@@ -34,7 +42,9 @@ impl Valkey {
         };
         let orphans = match &committed {
             // A commit that was sent twice has replaced itself.
-            Ok(Some(old)) if old.stamp != head.stamp => self.names.pieces(&key, old),
+            Ok(Commit { replaced: Some(old), .. }) if old.stamp != head.stamp => {
+                self.names.pieces(&key, old)
+            }
             Ok(_) => Vec::new(),
             Err(_) => pieces,
         };
@@ -44,7 +54,16 @@ impl Valkey {
                 tracing::debug!("record {key}: unused pieces stay behind: {error}");
             }
         }
-        committed.map(drop)
+        if committed?.is_whole {
+            return Ok(());
+        }
+        // What is left can never hit, and under a volatile policy it would never be evicted.
+        self.remove_by(&[key], deadline + GRACE).await;
+        Err(Error::new(
+            ErrorKind::Full,
+            "the server evicted part of a chunk while it was being written; set its \
+             maxmemory-policy to allkeys-lru, or raise its maxmemory",
+        ))
     }
 
     pub(crate) async fn read(&self, mut read: Read, deadline: Instant) -> Result<Option<Found>> {
@@ -74,8 +93,7 @@ impl Valkey {
         self.router.one(Traffic::Bulk, Request::one(name, command), deadline).await.map(drop)
     }
 
-    /// In one transaction, sets the head and gives the pieces its lifetime. Gives the head that it
-    /// replaced, whose pieces no other writer will hear of.
+    /// In one transaction, sets the head, gives the pieces its lifetime, and counts them.
     async fn commit(
         &self,
         key: &Key,
@@ -83,14 +101,19 @@ impl Valkey {
         first: &[u8],
         pieces: &[String],
         deadline: Instant,
-    ) -> Result<Option<Head>> {
+    ) -> Result<Commit> {
         let _permit = self.writes.admit(first.len(), deadline).await?;
         let name = self.names.head(key);
         let swap = [start_of(&name), set(&name, &[&head.encode(), first], self.lifetime)?];
-        let commands = swap.into_iter().chain(pieces.iter().map(|piece| self.keep(piece)));
+        // PERSIST's own answer would not do: it is 0 too if the commit is sent twice.
+        let count = (!pieces.is_empty()).then(|| cmd("TOUCH").arg(pieces).clone());
+        let commands =
+            swap.into_iter().chain(pieces.iter().map(|piece| self.keep(piece))).chain(count);
         let replies =
             self.router.one(Traffic::Bulk, Request::transaction(&name, commands), deadline).await?;
-        Ok(found_head(key, replies))
+        let counted = replies.as_sequence().and_then(<[_]>::last);
+        let is_whole = pieces.is_empty() || counted == Some(&Value::Int(pieces.len() as i64));
+        Ok(Commit { replaced: found_head(key, replies), is_whole })
     }
 
     /// The command that gives a name the tier's lifetime.

@@ -155,6 +155,28 @@ async fn a_full_server_is_full_and_still_reads_and_removes() {
 }
 
 #[tokio::test]
+async fn a_write_that_is_evicted_midway_fails_and_leaves_nothing() {
+    let server = Valkey::start();
+    // Only pieces that wait for their head have an expiry, so only they can be evicted.
+    server.on_each::<()>("CONFIG SET maxmemory 12mb maxmemory-policy volatile-lru");
+    let backend = &*open(&server, json!({})).await;
+    let (mut stored, mut evicted) = (0, 0);
+    for number in 0..20 {
+        let written = put(backend, number, 2 << 20).await;
+        assert_eq!(contains(backend, number).await.unwrap().is_some(), written.is_ok());
+        match written {
+            Ok(()) => stored += 1,
+            Err(error) => {
+                assert_eq!(error.kind(), ErrorKind::Full);
+                assert!(!server.names().iter().any(|name| name.starts_with(&head(number))));
+                evicted += usize::from(error.to_string().contains("evicted part of a chunk"));
+            }
+        }
+    }
+    assert!(stored > 0 && evicted > 0, "{stored} stored, {evicted} evicted");
+}
+
+#[tokio::test]
 async fn a_purge_takes_only_its_own_names_from_every_node() {
     let server = Valkey::cluster();
     let (prefix, odd) = ("[k]*\\", KeyFilter { mask: 1, bits: 1 });
