@@ -1,31 +1,22 @@
 //! A tier's options.
 
-use std::{
-    fs::File,
-    io::Read,
-    mem::discriminant,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{mem::discriminant, sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, Options, Result, Secret, Settings};
-use redis::{
-    Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, ProtocolVersion,
-    RedisConnectionInfo, TlsCertificates, io::tcp::TcpSettings,
-};
+use kvrack_backend::{Options, Result, Secret, Settings};
+use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo};
 use serde_json::{Map, Value};
 
-use crate::format::{MAX_PIECE, MIN_PIECE, Names};
+use crate::{
+    format::{MAX_PIECE, MIN_PIECE, Names},
+    login::Login,
+};
 
 /// A connection keeps buffers of up to four times its largest value, so this bounds idle memory.
 const MAX_CONNECTIONS_TIMES_PIECE: u64 = 16 << 20;
-const MAX_CA_FILE: u64 = 4 << 20;
 
 pub(crate) struct Config {
-    addresses: Vec<ConnectionAddr>,
-    login: RedisConnectionInfo,
-    password: Option<Secret>,
-    ca_file: Option<PathBuf>,
+    pub(crate) addresses: Vec<ConnectionAddr>,
+    pub(crate) login: Arc<Login>,
     /// `None` believes the server.
     pub(crate) cluster: Option<bool>,
     pub(crate) names: Names,
@@ -43,6 +34,7 @@ impl Config {
         let cluster = options.choice("cluster", &modes)?;
         let (username, password) = (options.text("username")?, options.secret("password")?);
         let ca_file = options.path("ca_file")?;
+        let (cert_file, key_file) = (options.path("cert_file")?, options.path("key_file")?);
         let prefix = options.text("prefix")?.unwrap_or("kvrack:".into());
         let expiry = Some(options.duration("expiry", Duration::ZERO)?).filter(|t| !t.is_zero());
         let piece_size = options.size("piece_size")?.unwrap_or(1 << 20);
@@ -67,10 +59,19 @@ impl Config {
             "password",
             "a user needs one; set password or password_file",
         )?;
+        for (key, file) in
+            [("ca_file", &ca_file), ("cert_file", &cert_file), ("key_file", &key_file)]
+        {
+            refuse(
+                file.is_some() && !is_tls(&addresses),
+                key,
+                "it is only for TLS; remove it, or start the url with rediss://",
+            )?;
+        }
         refuse(
-            ca_file.is_some() && !is_tls(&addresses),
-            "ca_file",
-            "it is only for TLS; remove it, or start the url with rediss://",
+            cert_file.is_some() != key_file.is_some(),
+            if cert_file.is_some() { "key_file" } else { "cert_file" },
+            "it is missing; a client certificate needs both cert_file and key_file",
         )?;
         refuse(
             expiry.is_some_and(|expiry| expiry < Duration::from_secs(1)),
@@ -89,63 +90,26 @@ impl Config {
         )?;
         let names = Names::under(&prefix).map_err(|error| options.error("prefix", error))?;
         let (piece_size, connections) = (piece_size as usize, connections as usize);
-        Ok(Self {
-            addresses,
-            login,
-            password,
-            ca_file,
-            cluster,
-            names,
-            expiry,
-            piece_size,
-            connections,
-            shown,
-        })
+        let certificate = cert_file.zip(key_file);
+        let login = Arc::new(Login { settings: login, password, ca_file, certificate });
+        Ok(Self { addresses, login, cluster, names, expiry, piece_size, connections, shown })
     }
 
     /// Names the servers, the database and the prefix, and no user or password.
     pub(crate) fn store_id(&self) -> String {
         let mut addresses: Vec<_> = self.addresses.iter().map(ToString::to_string).collect();
         addresses.sort();
-        format!("valkey://{}/{}/{}", addresses.join(","), self.login.db(), self.names.other(""))
-    }
-
-    /// A client for each URL. This reads the files that the options name, and connects to nothing.
-    pub(crate) fn clients(&self) -> Result<Vec<Client>> {
-        if is_tls(&self.addresses) {
-            // rustls panics for want of a default if a program links two providers.
-            #[allow(deprecated, reason = "only for its lack of post-quantum key exchange")]
-            let _ = rustls::crypto::ring::default_provider().install_default();
-        }
-        let mut login =
-            self.login.clone().set_protocol(ProtocolVersion::RESP2).set_skip_set_lib_name();
-        if let Some(password) = &self.password {
-            login = login.set_password(password.reveal()?);
-        }
-        let client = |address: &ConnectionAddr| {
-            let info = address.clone().into_connection_info().map_err(|_| bad_address())?;
-            let info = info.set_redis_settings(login.clone());
-            let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
-            match &self.ca_file {
-                None => Client::open(info).map_err(|_| bad_address()),
-                Some(path) => trusting(info, path).map_err(|error| {
-                    let path = path.display();
-                    Error::config(format!(
-                        "options.ca_file: {path}: {error}; name a file of PEM certificates"
-                    ))
-                }),
-            }
-        };
-        self.addresses.iter().map(client).collect()
+        format!(
+            "valkey://{}/{}/{}",
+            addresses.join(","),
+            self.login.settings.db(),
+            self.names.other("")
+        )
     }
 }
 
 fn is_tls(addresses: &[ConnectionAddr]) -> bool {
     matches!(addresses, [ConnectionAddr::TcpTls { .. }, ..])
-}
-
-fn bad_address() -> Error {
-    Error::config("options.url: the client refuses the address")
 }
 
 /// The servers, and the user, password and database that they have in common.
@@ -178,14 +142,4 @@ fn read_urls(
 fn manner(server: &ConnectionInfo) -> impl PartialEq {
     let login = server.redis_settings();
     (discriminant(server.addr()), login.username(), login.password(), login.db())
-}
-
-fn trusting(info: ConnectionInfo, ca_file: &Path) -> Result<Client, Box<dyn std::error::Error>> {
-    let mut pem = String::new();
-    File::open(ca_file)?.take(MAX_CA_FILE).read_to_string(&mut pem)?;
-    if !pem.contains("-----BEGIN CERTIFICATE-----") {
-        return Err("it holds no certificate".into());
-    }
-    let certificates = TlsCertificates { client_tls: None, root_cert: Some(pem.into()) };
-    Ok(Client::build_with_tls(info, certificates)?)
 }

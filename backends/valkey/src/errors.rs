@@ -3,6 +3,15 @@
 use kvrack_backend::{Error, ErrorKind};
 use redis::RedisError;
 
+/// How a server's TLS refuses a client certificate, or the lack of one.
+const CLIENT_CERTIFICATE_ALERTS: [&str; 5] = [
+    "alert: BadCertificate",
+    "alert: Certificate",
+    "alert: DecryptError",
+    "alert: UnknownCA",
+    "alert: UnsupportedCertificate",
+];
+
 /// Only a mistake that waiting will not heal is [`Config`](ErrorKind::Config).
 pub(crate) fn explain(error: &RedisError) -> Error {
     let (code, detail) = (error.code().unwrap_or_default(), error.detail().unwrap_or_default());
@@ -58,11 +67,24 @@ fn from_text(text: &str) -> Error {
             "{text}; set options.ca_file to the authority that signed it, and use a host in \
              options.url that it names"
         ))
+    } else if CLIENT_CERTIFICATE_ALERTS.iter().any(|alert| text.contains(alert)) {
+        Error::config(format!(
+            "{text}; the server wants a valid client certificate from an authority that it \
+             trusts; set options.cert_file and options.key_file"
+        ))
     } else if text.contains("refused to switch database") && !text.contains("loading") {
         Error::config(format!("{text}; check the database and the password in options.url"))
     } else {
         Error::new(ErrorKind::Io, text)
     }
+}
+
+pub(crate) fn sentinel() -> Error {
+    Error::config(
+        "the server is a Sentinel, which holds no data, and kvrack does not ask one for its \
+         primary; set options.url to the primary (SENTINEL GET-MASTER-ADDR-BY-NAME gives it), or \
+         to a name or proxy that follows it",
+    )
 }
 
 pub(crate) fn timed_out() -> Error {

@@ -12,6 +12,7 @@ mod cursor;
 mod errors;
 mod format;
 mod listing;
+mod login;
 mod node;
 mod probe;
 mod renewable;

@@ -1,14 +1,15 @@
 //! The connections to one server.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, Pipeline, Value, aio::MultiplexedConnection,
-};
+use redis::{Cmd, ConnectionAddr, Pipeline, Value, aio::MultiplexedConnection};
 use tokio::time::{Instant, timeout_at};
 
-use crate::{errors, renewable::Renewable};
+use crate::{errors, login::Login, renewable::Renewable};
 
 /// Which of a node's connections a request takes.
 #[derive(Clone, Copy)]
@@ -22,7 +23,8 @@ pub(crate) enum Traffic {
 type Link = Renewable<MultiplexedConnection>;
 
 pub(crate) struct Node {
-    client: Client,
+    address: ConnectionAddr,
+    login: Arc<Login>,
     quick: Link,
     bulk: Vec<Link>,
     turn: AtomicUsize,
@@ -30,13 +32,13 @@ pub(crate) struct Node {
 
 impl Node {
     /// Each connection is made on first use.
-    pub(crate) fn new(client: Client, connections: usize) -> Self {
+    pub(crate) fn new(address: ConnectionAddr, login: Arc<Login>, connections: usize) -> Self {
         let bulk = (0..connections.max(1)).map(|_| Link::default()).collect();
-        Self { client, quick: Link::default(), bulk, turn: AtomicUsize::new(0) }
+        Self { address, login, quick: Link::default(), bulk, turn: AtomicUsize::new(0) }
     }
 
     pub(crate) fn address(&self) -> &ConnectionAddr {
-        self.client.get_connection_info().addr()
+        &self.address
     }
 
     /// Another server of the same cluster, reached in the same way. An empty host is this one's.
@@ -53,8 +55,7 @@ impl Node {
             host.trim_matches(['[', ']']).clone_into(own_host);
         }
         *own_port = port;
-        let client = Client::open(self.client.get_connection_info().clone().set_addr(address));
-        Ok(Self::new(client.map_err(|error| errors::explain(&error))?, connections))
+        Ok(Self::new(address, self.login.clone(), connections))
     }
 
     /// One reply for each command. A refusal by the server is such a reply.
@@ -92,10 +93,7 @@ impl Node {
     }
 
     pub(crate) async fn connect(&self) -> Result<MultiplexedConnection> {
-        let config =
-            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let connection = self.client.get_multiplexed_async_connection_with_config(&config).await;
-        connection.map_err(|error| errors::explain(&error))
+        self.login.clone().connect(self.address.clone()).await
     }
 
     /// Each connection closes once the requests on it have ended.

@@ -1,19 +1,22 @@
 //! Tries at start what the backend will need, so that a mistake stops start-up and an outage does not.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use kvrack_backend::{ErrorKind, Result};
+use kvrack_backend::{Error, ErrorKind, Result};
 use redis::{InfoDict, cmd};
 use tokio::time::Instant;
 
 use crate::{
     config::Config,
+    errors,
     node::{Node, Traffic},
     request::{Request, parse, set, start_of, with_number},
     router::Router,
+    topology,
 };
 
 const PATIENCE: Duration = Duration::from_secs(3);
+const SENTINEL_PATIENCE: Duration = Duration::from_secs(1);
 
 /// What the operator should know, if anything.
 pub(crate) async fn run(
@@ -24,8 +27,16 @@ pub(crate) async fn run(
     match probe(router, config, read_only, Instant::now() + PATIENCE).await {
         // The manager finds an outage by itself, warns of it, and sees it end.
         Err(error) if error.kind() != ErrorKind::Config => Ok(None),
-        result => result,
+        Err(error) => Err(find_sentinel(config).await.unwrap_or(error)),
+        notice => notice,
     }
+}
+
+/// A Sentinel refuses its primary's password and database before it says what it is.
+async fn find_sentinel(config: &Config) -> Option<Error> {
+    let node = Node::new(config.addresses.first()?.clone(), Arc::new(config.login.anonymous()), 1);
+    let mode = topology::mode(&node, Instant::now() + SENTINEL_PATIENCE).await.ok()?;
+    (mode == "sentinel").then(|| node.blame(errors::sentinel()))
 }
 
 async fn probe(
@@ -52,29 +63,39 @@ async fn probe(
             .map(drop)
             .or_else(|error| if error.kind() == ErrorKind::Full { Ok(()) } else { Err(error) })?;
     }
-    if read_only || config.expiry.is_some() {
+    if read_only {
         return Ok(None);
     }
     for node in &topology.primaries {
-        if let Some(notice) = unbounded(node, deadline).await {
+        if let Some(notice) = size_notice(node, config.expiry.is_some(), deadline).await {
             return Ok(Some(notice));
         }
     }
     Ok(None)
 }
 
-/// A notice if the server would never evict a key that has no expiry. Without `INFO`, nobody knows.
-async fn unbounded(node: &Node, deadline: Instant) -> Option<String> {
+/// A notice if the server would grow for ever, or refuse chunks. Without `INFO`, nobody knows.
+async fn size_notice(node: &Node, expires: bool, deadline: Instant) -> Option<String> {
     let memory: InfoDict = parse(node.ask(cmd("INFO").arg("memory"), deadline).await.ok()?).ok()?;
     let (limit, policy): (u64, String) =
         (memory.get("maxmemory")?, memory.get("maxmemory_policy")?);
-    let problem = match limit {
-        0 => "has no maxmemory, so it will grow without bound".into(),
-        _ if policy.starts_with("allkeys") => return None,
-        _ => format!("has the maxmemory-policy {policy}, so once full it will refuse new chunks"),
-    };
     let address = node.address();
+    if limit == 0 {
+        return (!expires).then(|| {
+            format!(
+                "{address} has no maxmemory, so it will grow without bound; set its maxmemory \
+                 with the policy allkeys-lru, or set options.expiry"
+            )
+        });
+    }
+    // A volatile policy evicts only keys that have an expiry.
+    let is_volatile = policy.starts_with("volatile");
+    if policy.starts_with("allkeys") || is_volatile && expires {
+        return None;
+    }
+    let other_fix = if is_volatile { ", or set options.expiry" } else { "" };
     Some(format!(
-        "{address} {problem}; set its maxmemory with the policy allkeys-lru, or set options.expiry"
+        "{address} has the maxmemory-policy {policy}, so once full it will refuse new chunks; set \
+         the policy to allkeys-lru{other_fix}"
     ))
 }

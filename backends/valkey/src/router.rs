@@ -47,9 +47,13 @@ pub(crate) struct Router {
 impl Router {
     pub(crate) fn new(config: &Config) -> Result<Self> {
         let Config { cluster, connections, .. } = *config;
-        let seeds =
-            config.clients()?.into_iter().map(|client| Arc::new(Node::new(client, connections)));
-        Ok(Self { seeds: seeds.collect(), cluster, connections, ..Self::default() })
+        let mut seeds = Vec::new();
+        for address in &config.addresses {
+            // A file that is wrong stops start-up, also while the server is down.
+            config.login.client(address.clone())?;
+            seeds.push(Arc::new(Node::new(address.clone(), config.login.clone(), connections)));
+        }
+        Ok(Self { seeds, cluster, connections, ..Self::default() })
     }
 
     pub(crate) async fn one(

@@ -10,7 +10,7 @@ use kvrack_backend::{Error, ErrorKind, Result};
 use redis::{ConnectionAddr, Value, cluster_routing::Slot, cmd};
 use tokio::time::Instant;
 
-use crate::{node::Node, request::parse};
+use crate::{errors, node::Node, request::parse};
 
 /// A host and a port, as the cluster gives them in a redirect.
 type Endpoint = (String, u16);
@@ -83,10 +83,18 @@ impl Topology {
     }
 }
 
-/// `HELLO` needs no permission, and tells a missing password too.
 pub(crate) async fn is_cluster(node: &Node, deadline: Instant) -> Result<bool> {
+    match mode(node, deadline).await?.as_str() {
+        "sentinel" => Err(node.blame(errors::sentinel())),
+        mode => Ok(mode == "cluster"),
+    }
+}
+
+/// `standalone`, `cluster` or `sentinel`. `HELLO` needs no permission, and tells a missing password
+/// too.
+pub(crate) async fn mode(node: &Node, deadline: Instant) -> Result<String> {
     let mut facts: HashMap<String, Value> = parse(node.ask(cmd("HELLO").arg(2), deadline).await?)?;
-    Ok(facts.remove("mode").map(parse::<String>).transpose()?.is_some_and(|mode| mode == "cluster"))
+    Ok(facts.remove("mode").map(parse).transpose()?.unwrap_or_default())
 }
 
 struct Range {

@@ -11,7 +11,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 pub struct Certificates {
     /// The authority's certificate, which a client must trust.
     pub ca: PathBuf,
-    /// The server's certificate.
+    /// The server's certificate. It serves as a client's too.
     pub certificate: PathBuf,
     /// The server's private key.
     pub key: PathBuf,

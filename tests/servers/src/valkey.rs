@@ -61,6 +61,26 @@ impl Valkey {
         valkey
     }
 
+    /// A Sentinel that watches no server.
+    pub fn sentinel() -> Self {
+        let folder = TempDir::new().unwrap();
+        let start = || {
+            let (port, path) = (free_port(), |name| folder.path().join(name));
+            fs::write(path("sentinel.conf"), format!("bind 127.0.0.1\nport {port}\n")).unwrap();
+            let mut command = Process::command("valkey-server");
+            command.arg(path("sentinel.conf")).arg("--sentinel").arg("--dir").arg(folder.path());
+            let ready = || fs::read_to_string(path("log")).unwrap().contains("Sentinel ID is");
+            let process = Some(Process::start(&mut command, &path("log"), ready)?);
+            Ok(Node { folder: folder.path().into(), port, bus: None, process })
+        };
+        Self { nodes: vec![retry(start)], certificates: None, _folder: folder }
+    }
+
+    /// The files of a server that speaks TLS.
+    pub fn certificates(&self) -> &Certificates {
+        self.certificates.as_ref().unwrap()
+    }
+
     /// The `options` of a tier that uses it.
     pub fn options(&self) -> Value {
         let port = self.port();

@@ -1,9 +1,12 @@
 //! Servers that stop, freeze and come back.
 
-use std::time::{Duration, Instant};
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
 
 use kvrack_backend::{Backend, Cursor, ErrorKind, Factory};
-use kvrack_test_servers::Valkey;
+use kvrack_test_servers::{Certificates, Valkey};
 use kvrack_valkey::ValkeyFactory;
 use serde_json::json;
 
@@ -46,6 +49,47 @@ async fn a_stopped_server_opens_fails_and_returns() {
         heals(early).await;
         heals(late).await;
     }
+}
+
+#[tokio::test]
+async fn a_rotated_password_file_is_read_again() {
+    for server in [Valkey::start(), Valkey::cluster()] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        server.on_each::<()>("CONFIG SET requirepass old");
+        fs::write(&file, "old").unwrap();
+        let backend = &*open(&server, json!({"password_file": file.path()})).await;
+        heals(backend).await;
+        server.on_each::<()>("CONFIG SET requirepass new");
+        server.on_each::<()>("CLIENT KILL USER default");
+        every_call_fails(backend, ErrorKind::Config).await;
+        fs::write(&file, "new").unwrap();
+        heals(backend).await;
+    }
+}
+
+#[tokio::test]
+async fn rotated_certificates_are_read_again() {
+    let (server, folder) = (Valkey::with_tls(), tempfile::tempdir().unwrap());
+    let [held, new] = ["held", "new"].map(|name| Certificates::create(&folder.path().join(name)));
+    let replace = |to: &Certificates, from: &Certificates| {
+        fs::copy(&from.ca, &to.ca).unwrap();
+        fs::copy(&from.certificate, &to.certificate).unwrap();
+        fs::copy(&from.key, &to.key).unwrap();
+    };
+    replace(&held, server.certificates());
+    server.on_each::<()>("CONFIG SET tls-auth-clients yes");
+    let files = json!({"ca_file": held.ca, "cert_file": held.certificate, "key_file": held.key});
+    let backend = &*open(&server, files).await;
+    heals(backend).await;
+
+    let [ca, certificate, key] = [&new.ca, &new.certificate, &new.key].map(|it| it.display());
+    server.on_each::<()>(&format!(
+        "CONFIG SET tls-ca-cert-file {ca} tls-cert-file {certificate} tls-key-file {key}"
+    ));
+    server.on_each::<()>("CLIENT KILL USER default");
+    every_call_fails(backend, ErrorKind::Config).await;
+    replace(&held, &new);
+    heals(backend).await;
 }
 
 #[tokio::test]

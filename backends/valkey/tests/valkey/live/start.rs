@@ -97,6 +97,38 @@ async fn the_wrong_kind_of_server_is_told() {
 }
 
 #[tokio::test]
+async fn a_sentinel_is_named_also_if_it_refuses_the_primarys_login() {
+    let sentinel = Valkey::sentinel();
+    let database = format!("redis://127.0.0.1:{}/1", sentinel.port());
+    for more in [json!({}), json!({"password": "t0p"}), json!({"url": database})] {
+        refused(&small_pieces(&sentinel, more), "is a Sentinel").await;
+    }
+}
+
+#[tokio::test]
+async fn a_client_certificate_reaches_every_node_and_each_mistake_in_it_is_told() {
+    let (server, folder) = (Valkey::cluster_with_tls(), tempfile::tempdir().unwrap());
+    let (own, other) = (server.certificates(), Certificates::create(folder.path()));
+    server.on_each::<()>("CONFIG SET tls-auth-clients yes");
+    let files = |certificate, key| json!({"cert_file": certificate, "key_file": key});
+    for (more, expected) in [
+        (json!({}), "wants a valid client certificate"),
+        (json!({"password": "t0p"}), "wants a valid client certificate"),
+        (files(&other.certificate, &other.key), "wants a valid client certificate"),
+        (files(&own.certificate, &other.key), "does not fit options.cert_file"),
+        (files(&own.certificate, &own.certificate), "holds no key"),
+        (files(&own.key, &own.key), "holds no certificate"),
+    ] {
+        refused(&small_pieces(&server, more), expected).await;
+    }
+    let backend = &*open(&server, files(&own.certificate, &own.key)).await;
+    for number in 0..20 {
+        put(backend, number, 10).await.unwrap();
+    }
+    assert!(!server.on_each::<u32>("DBSIZE").contains(&0));
+}
+
+#[tokio::test]
 async fn a_certificate_from_another_authority_is_refused() {
     let (server, folder) = (Valkey::with_tls(), tempfile::tempdir().unwrap());
     let other = Certificates::create(folder.path());
@@ -116,7 +148,10 @@ async fn a_server_that_nothing_bounds_earns_a_notice() {
     let notices = async |more| open(&server, more).await.info().notices;
     assert!(notices(json!({})).await[0].contains("has no maxmemory"));
     assert_eq!(notices(json!({"expiry": "1h"})).await, [""; 0]);
-    server.on_each::<()>("CONFIG SET maxmemory 1gb maxmemory-policy volatile-lru");
+    server.on_each::<()>("CONFIG SET maxmemory 1gb");
+    assert!(notices(json!({"expiry": "1h"})).await[0].contains("noeviction"));
+    server.on_each::<()>("CONFIG SET maxmemory-policy volatile-lru");
+    assert_eq!(notices(json!({"expiry": "1h"})).await, [""; 0]);
     assert!(notices(json!({})).await[0].contains("volatile-lru"));
     server.on_each::<()>("CONFIG SET maxmemory-policy allkeys-lru");
     assert_eq!(notices(json!({})).await, [""; 0]);
