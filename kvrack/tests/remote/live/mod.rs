@@ -21,6 +21,7 @@ macro_rules! on_every_store {
 
 mod bench;
 mod clearing;
+mod eviction;
 mod outages;
 mod sharing;
 mod starting;
