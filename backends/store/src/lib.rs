@@ -10,6 +10,7 @@
 
 mod backend;
 mod batch;
+mod block_set;
 mod config;
 mod data;
 mod engine;
@@ -27,6 +28,7 @@ mod store;
 mod table;
 mod task;
 mod tmpfs;
+mod wipe;
 
 pub use backend::open;
 pub use batch::{Batch, Direction, Payload, Transfer};

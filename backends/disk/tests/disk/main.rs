@@ -16,3 +16,4 @@ mod rig;
 mod seccomp;
 mod subject;
 mod tmpfs;
+mod wipe;

@@ -25,3 +25,6 @@ mod sectors;
 mod subject;
 #[path = "../../../disk/tests/disk/tmpfs.rs"]
 mod tmpfs;
+#[path = "../../../disk/tests/disk/wipe.rs"]
+mod wipe;
+mod wipe_loans;
