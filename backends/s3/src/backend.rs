@@ -34,7 +34,7 @@ impl Factory for S3Factory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Purge]
+        &[Capability::Purge, Capability::Headers]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

@@ -35,7 +35,7 @@ impl Factory for ValkeyFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Expiry, Capability::Purge]
+        &[Capability::Expiry, Capability::Purge, Capability::Headers]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

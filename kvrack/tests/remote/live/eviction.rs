@@ -33,10 +33,20 @@ fn statistic(server: &Valkey, name: &str) -> usize {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn under_allkeys_lru_a_prefix_that_hits_in_ram_outlasts_newer_chunks() {
+    a_hot_prefix_stays("0s").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_long_expiry_does_not_make_renewals_too_rare_for_allkeys_lru() {
+    a_hot_prefix_stays("12h").await;
+}
+
+async fn a_hot_prefix_stays(expiry: &str) {
     let server = Valkey::start();
     // With this many samples, the server's LRU is close to exact.
     server.on_each::<()>("CONFIG SET maxmemory-policy allkeys-lru maxmemory-samples 64");
-    let tier = json!({"type": "valkey", "options": server.options()});
+    let mut tier = json!({"type": "valkey", "options": server.options()});
+    tier["options"]["expiry"] = expiry.into();
     let hosts = [host(tier.clone()), host(tier)];
     let (manager, hot) = (open(&hosts[0]).await, prompt("hot", 4));
     put(&manager, &hot, LEN).await;

@@ -1,5 +1,6 @@
 //! What is stored, under which names, and what is left alone.
 
+use futures_util::future::join_all;
 use kvrack_backend::{ErrorKind, KeyFilter};
 use kvrack_s3::Baseline;
 use kvrack_test_servers::Fault;
@@ -25,6 +26,25 @@ async fn names_are_as_documented_under_any_prefix() {
         assert_eq!(s3.remove(vec![key, super::key(2)]).await, [Ok(()), Ok(())]);
     }
     assert_eq!(minio.names(), [""; 0]);
+}
+
+/// Counts round trips and not the time, which in a debug build is mostly the SDK's and MinIO's.
+#[tokio::test(flavor = "multi_thread")]
+async fn the_round_trips_of_600_lookups_take_a_quarter_of_the_default_deadline() {
+    const ROUND_TRIP: Duration = Duration::from_millis(25);
+    let (_minio, proxy, s3) = proxied().await;
+    let keys: Vec<_> = put_small(&*s3, 20).await.into_iter().cycle().take(600).collect();
+    proxy.delay(ROUND_TRIP);
+    proxy.fail(Fault::Hold);
+    let calls = keys.chunks(s3.info().max_batch).map(|batch| s3.headers(batch.to_vec()));
+    let release = async {
+        let round_trips = || keys.len().div_ceil(proxy.in_flight().max(1)) as u32;
+        until(|| ROUND_TRIP * round_trips() <= Duration::from_millis(250)).await;
+        proxy.heal();
+    };
+    let (answers, ()) = tokio::join!(join_all(calls), release);
+    assert!(answers.iter().flatten().all(|answer| matches!(answer, Ok(Some(_)))));
+    assert_eq!((proxy.count("HEAD"), proxy.count("GET")), (600, 0));
 }
 
 #[tokio::test]
