@@ -27,6 +27,7 @@ mod space;
 mod store;
 mod table;
 mod task;
+mod tmpfs;
 mod wipe;
 
 pub use backend::open;

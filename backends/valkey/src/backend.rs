@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use kvrack_backend::{
-    Backend, Capability, Cursor, Description, Factory, Found, Info, Key, KeyFilter, Page, Purged,
-    Read, Record, Result, Settings, Storage, async_trait,
+    Backend, Capability, Cursor, Description, Factory, Found, Info, Key, KeyFilter, Listing, Page,
+    Purged, Read, Record, Result, Settings, Storage, async_trait,
 };
 use redis::{Cmd, Value, cmd};
 use tokio::time::Instant;
@@ -35,7 +35,7 @@ impl Factory for ValkeyFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Expiry, Capability::Purge]
+        &[Capability::Expiry, Capability::Purge, Capability::Headers]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
@@ -66,6 +66,8 @@ impl Valkey {
         let config = Config::read(settings)?;
         let router = Router::new(&config)?;
         let mut info = Info::new(Storage::Shared);
+        info.store_id = Some(config.store_id());
+        info.gives_headers = true;
         info.expiry = config.expiry;
         info.notices.extend(probe::run(&router, &config, settings.read_only).await?);
         Ok(Self {
@@ -104,14 +106,19 @@ impl Valkey {
         keys.iter().zip(replies).map(decode).collect()
     }
 
+    pub(crate) async fn remove_by(&self, keys: &[Key], deadline: Instant) -> Vec<Result<()>> {
+        let unlink = |name: &str| cmd("UNLINK").arg(name).clone();
+        self.change(keys, unlink, |pieces| Request::on("UNLINK", pieces), deadline).await
+    }
+
     /// Runs `command` on each head, and then a request on the pieces that the head named just then.
     async fn change(
         &self,
         keys: &[Key],
         command: impl Fn(&str) -> Cmd,
         request: impl Fn(&[String]) -> Request,
+        deadline: Instant,
     ) -> Vec<Result<()>> {
-        let deadline = self.deadline();
         let both = |name: &str| Request::transaction(name, [start_of(name), command(name)]);
         let replies = keys.iter().zip(self.on_heads(keys, both, deadline).await);
         let heads: Vec<_> = replies.map(|(key, reply)| Ok(found_head(key, reply?))).collect();
@@ -181,9 +188,14 @@ impl Backend for Valkey {
         heads.into_iter().map(|head| Ok(head?.map(|head| head.len))).collect()
     }
 
+    async fn headers(&self, keys: Vec<Key>) -> Vec<Result<Option<Listing>>> {
+        let heads = self.whole(&keys, self.deadline()).await;
+        let list = |key, Head { header, len, .. }| Listing { key, header, len };
+        keys.into_iter().zip(heads).map(|(key, head)| Ok(head?.map(|it| list(key, it)))).collect()
+    }
+
     async fn remove(&self, keys: Vec<Key>) -> Vec<Result<()>> {
-        let unlink = |name: &str| cmd("UNLINK").arg(name).clone();
-        self.change(&keys, unlink, |pieces| Request::on("UNLINK", pieces)).await
+        self.remove_by(&keys, self.deadline()).await
     }
 
     async fn touch(&self, keys: Vec<Key>) -> Vec<Result<()>> {
@@ -194,7 +206,7 @@ impl Backend for Valkey {
         let renew = |pieces: &[String]| {
             Request::transaction(&pieces[0], pieces.iter().map(|piece| self.keep(piece)))
         };
-        self.change(&keys, |name| self.keep(name), renew).await
+        self.change(&keys, |name| self.keep(name), renew, self.deadline()).await
     }
 
     async fn scan(&self, cursor: Cursor) -> Result<Page> {

@@ -15,4 +15,5 @@ mod resize;
 mod rig;
 mod seccomp;
 mod subject;
+mod tmpfs;
 mod wipe;

@@ -23,6 +23,8 @@ mod rig;
 mod seccomp;
 mod sectors;
 mod subject;
+#[path = "../../../disk/tests/disk/tmpfs.rs"]
+mod tmpfs;
 #[path = "../../../disk/tests/disk/wipe.rs"]
 mod wipe;
 mod wipe_loans;
