@@ -1,8 +1,8 @@
 //! The objects of a bucket and the keys of a Valkey, put back into real servers.
 
-use std::fs;
+use std::{collections::BTreeMap, fs};
 
-use kvrack::{Config, Manager};
+use kvrack::Manager;
 use kvrack_test_servers::{Minio, Valkey};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -36,7 +36,7 @@ impl Store {
     }
 
     /// A host that has only this tier. With `piece_size` a short chunk is split too.
-    async fn host(&self, piece_size: &str) -> (Manager, TempDir) {
+    async fn host(&self, release: &Release, piece_size: &str) -> (Manager, TempDir) {
         let (mut options, key, value) = match self {
             Self::S3(minio) => (minio.options(), "prefix", "prod/"),
             Self::Valkey(valkey) => (valkey.options(), "piece_size", piece_size),
@@ -44,35 +44,56 @@ impl Store {
         options[key] = value.into();
         let state = tempfile::tempdir().unwrap();
         let tier = json!({"type": self.kind(), "lookup_timeout": "1500ms", "options": options});
-        let config =
-            json!({"state_dir": state.path(), "pool": {"staging": "8MiB"}, "tiers": [tier]});
-        (kvrack::builder(Config::from_value(config).unwrap()).open().await.unwrap(), state)
+        let config = release.config(tier, state.path(), &state.path().join("key"));
+        (kvrack::builder(config).open().await.unwrap(), state)
     }
 
-    /// Leaves the store empty.
+    /// Every value, with its metadata, by its name.
+    fn read_all(&self) -> BTreeMap<String, (Vec<u8>, Value)> {
+        let read = |name: &String| match self {
+            Self::Valkey(valkey) => (valkey.read(name), Value::Null),
+            Self::S3(minio) => {
+                let (bytes, metadata) = minio.read(name);
+                (bytes, json!(metadata))
+            }
+        };
+        self.names().into_iter().map(|name| (name.clone(), read(&name))).collect()
+    }
+
+    /// Says how many names it had.
+    fn empty(&self) -> usize {
+        let delete = |name: &&String| match self {
+            Self::S3(minio) => minio.delete(name),
+            Self::Valkey(valkey) => valkey.delete(name),
+        };
+        self.names().iter().inspect(delete).count()
+    }
+
+    /// Leaves the store empty. The fixture keeps the records of one clear beside its mark, as a
+    /// late write would leave them.
     async fn write(&self, release: &Release) {
-        let (folder, (host, _state)) = (release.create(self.kind()), self.host("64KiB").await);
-        for prompt in list(&release.contents("remote")["prompts"]) {
+        let (contents, (host, _state)) =
+            (release.contents("remote"), self.host(release, "64KiB").await);
+        put(&host, &contents["cleared"]).await;
+        host.flush().await.unwrap();
+        let mut values = self.read_all();
+        host.clear_shared(scope(&json!({"salt": contents["cleared"]["namespace"]["salt"]})))
+            .await
+            .unwrap();
+        for prompt in list(&contents["prompts"]) {
             put(&host, prompt).await;
         }
-        host.flush().await.unwrap();
-        let save = |(number, name): (usize, &String)| {
-            let mut entry = json!({"name": name, "file": format!("{number}.bin")});
-            let bytes = match self {
-                Self::Valkey(valkey) => valkey.on_node(0, &format!("GET {name}")),
-                Self::S3(minio) => {
-                    let (bytes, metadata) = minio.read(name);
-                    entry["metadata"] = json!(metadata);
-                    bytes
-                }
-            };
-            fs::write(folder.join(text(&entry["file"])), bytes).unwrap();
-            entry
-        };
-        let index: Value = self.names().iter().enumerate().map(save).collect();
-        fs::write(folder.join("index.json"), format!("{index:#}\n")).unwrap();
-        host.clear_shared(kvrack::Scope::All).await.unwrap();
         host.close().await.unwrap();
+        values.extend(self.read_all());
+        let folder = release.create(self.kind());
+        let save = |(number, (name, (bytes, metadata)))| {
+            let file = format!("{number}.bin");
+            fs::write(folder.join(&file), bytes).unwrap();
+            json!({"name": name, "file": file, "metadata": metadata})
+        };
+        let index: Value = values.into_iter().enumerate().map(save).collect();
+        fs::write(folder.join("index.json"), format!("{index:#}\n")).unwrap();
+        self.empty();
     }
 
     /// Loads every record, and then removes them by their model and their tenant.
@@ -88,13 +109,17 @@ impl Store {
                 }
             }
         }
-        let (contents, (host, _state)) = (release.contents("remote"), self.host("1MiB").await);
+        let (contents, (host, _state)) =
+            (release.contents("remote"), self.host(release, "1MiB").await);
+        if let Some(prompt) = contents.get("cleared") {
+            assert_held(&host, prompt, false).await;
+        }
         for (prompt, target) in list(&contents["prompts"]).iter().zip(list(&contents["clears"])) {
             assert_held(&host, prompt, true).await;
             host.clear_shared(scope(target)).await.unwrap();
         }
-        assert_eq!(self.names(), [""; 0]);
         host.close().await.unwrap();
+        assert_eq!(self.empty(), 1, "only the marks are left");
     }
 }
 

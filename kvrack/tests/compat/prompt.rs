@@ -55,7 +55,8 @@ pub(crate) fn scope(described: &Value) -> Scope {
 
 pub(crate) fn payload(prompt: &Value, index: usize) -> Vec<u8> {
     let first = number(&prompt["seed"]) + 100 * index;
-    (first..first + number(&prompt["bytes"])).map(|at| (at % 251) as u8).collect()
+    let period = prompt.get("period").map_or(251, number);
+    (first..first + number(&prompt["bytes"])).map(|at| (at % period) as u8).collect()
 }
 
 pub(crate) async fn put(manager: &Manager, prompt: &Value) {

@@ -5,7 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde_json::Value;
+use kvrack::Config;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures");
@@ -51,6 +52,18 @@ impl Release {
 
     pub(crate) fn json(&self, name: &str) -> Value {
         serde_json::from_slice(&fs::read(self.path(name)).unwrap()).unwrap()
+    }
+
+    /// A config with this one tier, which is compressed and encrypted as its fixture is.
+    pub(crate) fn config(&self, mut tier: Value, state: &Path, key_file: &Path) -> Config {
+        let encoding = self.contents("encodings")[text(&tier["type"])].take();
+        tier["compression"] = encoding["compression"].clone();
+        let mut config = json!({"state_dir": state, "pool": {"staging": "8MiB"}, "tiers": [tier]});
+        if let Some(key) = encoding["key"].as_str() {
+            fs::write(key_file, key).unwrap();
+            config["encryption"] = json!({"key_files": [key_file]});
+        }
+        Config::from_value(config).unwrap()
     }
 
     /// What was stored in one kind of fixture, as its author wrote it down.

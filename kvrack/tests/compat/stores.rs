@@ -1,8 +1,8 @@
 //! A `disk` store and an `mmap` store, as a crash leaves them between a clear's mark and its removals.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
-use kvrack::{Config, Manager};
+use kvrack::Manager;
 use serde_json::{Value, json};
 
 use crate::{
@@ -13,13 +13,13 @@ use crate::{
 
 const BACKENDS: [&str; 2] = ["disk", "mmap"];
 
-async fn open(backend: &str, store: &Path, state: &Path) -> Manager {
+async fn open(release: &Release, backend: &str, store: &Path, state: &Path) -> Manager {
     let mut tier = json!({"type": backend, "capacity": "256KiB", "options": {"path": store}});
     if backend == "mmap" {
         tier["options"]["blob_size"] = "64KiB".into();
     }
-    let config = json!({"state_dir": state, "pool": {"staging": "8MiB"}, "tiers": [tier]});
-    kvrack::builder(Config::from_value(config).unwrap()).open().await.unwrap()
+    let key_file = tempfile::NamedTempFile::new().unwrap();
+    kvrack::builder(release.config(tier, state, key_file.path())).open().await.unwrap()
 }
 
 /// A clear runs on a copy of the store, so that the original keeps the records that it voids.
@@ -30,11 +30,11 @@ async fn write(release: &Release, backend: &str) {
         let scratch = tempfile::tempdir().unwrap();
         let manager = if let Some(target) = step.get("clear") {
             copy(&store, &scratch.path().join("store"));
-            let manager = open(backend, &scratch.path().join("store"), &state).await;
+            let manager = open(release, backend, &scratch.path().join("store"), &state).await;
             manager.clear(scope(target)).await.unwrap();
             manager
         } else {
-            let manager = open(backend, &store, scratch.path()).await;
+            let manager = open(release, backend, &store, scratch.path()).await;
             match step.get("pages") {
                 Some(pages) => pages::publish(&manager, pages).await,
                 None => put(&manager, &step["put"]).await,
@@ -42,6 +42,12 @@ async fn write(release: &Release, backend: &str) {
             manager
         };
         manager.close().await.unwrap();
+    }
+    // The other files say where the copies lay.
+    for file in fs::read_dir(state).unwrap().map(Result::unwrap) {
+        if !file.file_name().to_str().unwrap().starts_with("cleared-") {
+            fs::remove_file(file.path()).unwrap();
+        }
     }
 }
 
@@ -57,12 +63,12 @@ async fn check(release: &Release, backend: &str) {
         }
         // The second life reads what the first has made of the store.
         for _life in 0..2 {
-            let manager = open(backend, &store, &state).await;
+            let manager = open(release, backend, &store, &state).await;
             assert_holds(&manager, backend, list(&steps), has_marks).await;
             manager.close().await.unwrap();
         }
         if !has_marks {
-            assert_clears(open(backend, &store, &state).await, list(&steps)).await;
+            assert_clears(open(release, backend, &store, &state).await, list(&steps)).await;
         }
     }
 }

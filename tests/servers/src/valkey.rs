@@ -152,9 +152,14 @@ impl Valkey {
         assert_eq!(self.on_owner::<u32>(cmd("DEL").arg(name)), 1, "no key {name}");
     }
 
+    /// The value of a key, which must be there.
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        self.on_owner(cmd("GET").arg(name))
+    }
+
     /// Flips a bit of a value's last byte, which is payload in every value of kvrack's.
     pub fn damage(&self, name: &str) {
-        let value: Vec<u8> = self.on_owner(cmd("GET").arg(name));
+        let value = self.read(name);
         let last = value.len() - 1;
         self.on_owner(cmd("SETRANGE").arg(name).arg(last).arg(&[value[last] ^ 1]))
     }

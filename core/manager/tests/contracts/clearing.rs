@@ -1,12 +1,43 @@
 //! Nothing that was cleared returns.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use kvrack_backend::{Backend, Description, Factory, Result, Settings, async_trait};
-use kvrack_manager::{Namespace, Scope, Wait};
+use kvrack_manager::{Chain, Manager, Namespace, Scope, Wait, service};
 use kvrack_mock::{Fault, Mock, Op};
+use serde_json::json;
 
 use crate::rig::*;
+
+/// The one file in `state_dir` whose name starts so.
+fn state_file(rig: &Rig, start: &str) -> PathBuf {
+    let files = std::fs::read_dir(rig.state.path()).unwrap().map(Result::unwrap);
+    let files = files.filter(|file| file.file_name().to_str().unwrap().starts_with(start));
+    let [file] = &files.collect::<Vec<_>>()[..] else { panic!("not one file {start}*") };
+    file.path()
+}
+
+pub(crate) fn chain_of_tenant(salt: &str, chunks: usize) -> Chain {
+    chain_in(&Namespace::builder("model").salt(salt).chunk_tokens(1).build().unwrap(), 1, chunks)
+}
+
+pub(crate) fn tenant(salt: &str) -> Scope {
+    Scope::Tenant(salt.into())
+}
+
+/// How many chunks a clear reports.
+pub(crate) async fn cleared(manager: &Manager, scope: Scope, shared: bool) -> u64 {
+    service::of(manager).clear(scope, shared).await.unwrap()
+}
+
+/// A rig whose mock holds 3 chunks of tenant `a` and 5 of tenant `b`.
+async fn two_tenants() -> (Rig, [Chain; 2]) {
+    let (rig, chains) = (Rig::new(), [chain_of_tenant("a", 3), chain_of_tenant("b", 5)]);
+    let manager = rig.cold(&[slow(MIB)], &chains[0], PAGE).await;
+    put(&manager, &chains[1], PAGE).await;
+    manager.close().await.unwrap();
+    (rig, chains)
+}
 
 #[tokio::test(start_paused = true)]
 async fn a_clear_takes_its_scope_and_no_more_also_from_a_tier_that_removes_nothing() {
@@ -27,7 +58,11 @@ async fn a_clear_takes_its_scope_and_no_more_also_from_a_tier_that_removes_nothi
         }
         manager.flush().await.unwrap();
         rig.slow.fail(Op::Remove, Fault::Error);
-        manager.clear(scope).await.unwrap();
+        let error = manager.clear(scope).await.unwrap_err().to_string();
+        assert!(
+            error.starts_with("tier \"slow\": ") && error.ends_with("clear again then"),
+            "{error}"
+        );
         assert_eq!(rig.slow.keys().len(), 8);
         for _ in 0..2 {
             for (chain, left) in chains.iter().zip(left) {
@@ -48,7 +83,7 @@ async fn a_write_that_lands_after_a_clear_does_not_return_after_a_restart() {
     let gate = rig.slow.gate(Op::Put);
     put(&manager, &prompt, PAGE).await;
     gate.arrived(3).await;
-    manager.clear(Scope::All).await.unwrap();
+    manager.clear(Scope::All).await.unwrap_err();
     gate.open();
     tokio::task::yield_now().await;
     let _ = manager.close().await;
@@ -82,7 +117,7 @@ async fn a_clear_holds_when_another_backend_opens_the_store() {
     let (rig, prompt) = (Rig::new(), chain(1, 3));
     let manager = rig.cold(&[slow(MIB)], &prompt, PAGE).await;
     rig.slow.fail(Op::Remove, Fault::Error);
-    manager.clear(Scope::All).await.unwrap();
+    manager.clear(Scope::All).await.unwrap_err();
     let _ = manager.close().await;
     rig.slow.heal();
     assert_eq!(rig.slow.keys().len(), 3);
@@ -131,8 +166,8 @@ async fn what_is_stored_after_a_clear_has_the_new_bytes_and_survives() {
 async fn a_list_of_clears_that_is_damaged_or_newer_stops_the_start() {
     let rig = Rig::new();
     rig.open(&[slow(MIB)]).await.clear(Scope::All).await.unwrap();
-    let file = std::fs::read_dir(rig.state.path()).unwrap().next().unwrap().unwrap().path();
-    for (text, fix) in [("{\"all\": ", "clear again"), ("{\"version\": 2}", "newer kvrack")] {
+    let file = state_file(&rig, "cleared-");
+    for (text, fix) in [("{\"all\": ", "clear again"), ("{\"version\": 3}", "newer kvrack")] {
         std::fs::write(&file, text).unwrap();
         let error = rig.builder(&[slow(MIB)]).open().await.unwrap_err().to_string();
         assert!(error.starts_with(file.to_str().unwrap()) && error.ends_with(fix), "{error}");
@@ -177,4 +212,73 @@ async fn a_large_clear_lets_lookups_in_and_takes_what_is_stored_meanwhile_too() 
     tokio::join!(biased; manager.clear(Scope::Model("model".into())), meanwhile).0.unwrap();
     assert_eq!((get(&manager, &kept, 1).await, tier(&manager, "cpu").chunks), (3, 3));
     assert_at_rest(&rig, &manager).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clear_counts_each_chunk_once_and_has_the_store_wiped() {
+    let (rig, chains) = two_tenants().await;
+    let manager = rig.open(&[cpu(MIB), slow(MIB)]).await;
+    assert_eq!((get(&manager, &chains[0], PAGE).await, rig.slow.count(Op::Wipe)), (3, 0));
+    assert_eq!((cleared(&manager, tenant("a"), false).await, rig.slow.count(Op::Wipe)), (3, 1));
+    assert_eq!(cleared(&manager, tenant("mistyped"), false).await, 0);
+
+    rig.slow.fail(Op::Wipe, Fault::Error);
+    manager.clear(tenant("b")).await.unwrap_err();
+    rig.slow.heal();
+    let wipes = rig.slow.count(Op::Wipe);
+    pass(100).await;
+    assert_eq!(rig.slow.count(Op::Wipe), wipes + 1, "it is tried again by itself, once");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clear_erases_a_tier_that_the_config_no_longer_names() {
+    let (rig, [a, b]) = two_tenants().await;
+    let without = rig.open(&[cpu(MIB)]).await;
+    assert_eq!(cleared(&without, tenant("a"), false).await, 3);
+    assert_eq!((records(&rig.slow).len(), rig.slow.count(Op::Wipe) > 0), (5, true));
+
+    let manager = rig.with_new_state().open(&[slow(MIB)]).await;
+    assert_eq!((get(&manager, &a, PAGE).await, get(&manager, &b, PAGE).await), (0, 5));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clear_names_an_absent_tier_that_it_cannot_reach_and_the_way_to_forget_it() {
+    let (rig, [a, b]) = two_tenants().await;
+    let (without, entry) = (rig.open(&[cpu(MIB)]).await, state_file(&rig, "store-"));
+    rig.slow.fail(Op::Scan, Fault::Error);
+    let error = without.clear(tenant("a")).await.unwrap_err().to_string();
+    let advice = format!("delete {} if it is gone for good", entry.display());
+    assert!(error.starts_with("tier \"slow\"") && error.ends_with(&advice), "{error}");
+    std::fs::remove_file(entry).unwrap();
+    without.clear(tenant("a")).await.unwrap();
+
+    // It has no marks of its own, and adopts those that were left for it.
+    rig.slow.heal();
+    let manager = rig.open(&[slow(MIB)]).await;
+    assert_eq!((get(&manager, &a, PAGE).await, get(&manager, &b, PAGE).await), (0, 5));
+    assert_eq!((records(&rig.slow).len(), rig.slow.keys().len()), (5, 6));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clear_leaves_alone_the_store_of_another_running_manager() {
+    let (rig, [a, _]) = two_tenants().await;
+    let other = rig.open(&[slow(MIB)]).await;
+    rig.open(&[cpu(MIB)]).await.clear(Scope::All).await.unwrap();
+    assert_eq!(get(&other, &a, PAGE).await, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_marks_in_one_store_clear_another_that_returns_to_a_new_container() {
+    let ((rig, [a, b]), near) = (two_tenants().await, Mock::new("near").persistent());
+    let near_tier = json!({"type": "near", "capacity": "1MiB"});
+    let first = rig.with_new_state();
+    let manager = first.builder(std::slice::from_ref(&near_tier)).backend(near.clone());
+    let manager = manager.open().await.unwrap();
+    manager.clear(tenant("a")).await.unwrap();
+    manager.close().await.unwrap();
+
+    let second = rig.with_new_state();
+    let manager = second.builder(&[near_tier, slow(MIB)]).backend(near).open().await.unwrap();
+    assert_eq!((get(&manager, &a, PAGE).await, get(&manager, &b, PAGE).await), (0, 5));
+    assert_eq!(records(&rig.slow).len(), 5);
 }

@@ -67,7 +67,7 @@ async fn replaying_the_events_rebuilds_the_index_and_the_counters_match_the_test
     let held_in = |name: &'static str| {
         held.iter().filter(move |(tier, _)| **tier == *name).map(|(_, key)| *key)
     };
-    assert_eq!(held_in("slow").collect::<Vec<_>>(), rig.slow.keys());
+    assert_eq!(held_in("slow").collect::<Vec<_>>(), records(&rig.slow));
     assert_eq!(held_in("cpu").count() as u64, tier(&manager, "cpu").chunks);
     for reason in [Reason::Evicted, Reason::Cleared, Reason::Damaged, Reason::WriteFailed] {
         assert!(reasons.contains(&reason), "{reason:?}");

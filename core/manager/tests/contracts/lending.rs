@@ -142,7 +142,7 @@ async fn a_clear_during_a_loan_ends_it() {
     let gate = rig.slow.gate(Op::Get);
     let clear = async {
         gate.arrived(4).await;
-        manager.clear(Scope::All).await.unwrap();
+        manager.clear(Scope::All).await.unwrap_err();
         gate.open();
     };
     assert!(tokio::join!(borrow(&manager, &prompt, PAGE), clear).0.is_empty());

@@ -3,8 +3,11 @@
 
 mod audit;
 mod clearing;
+mod compression;
 mod devices;
+mod encryption;
 mod eviction;
+mod fleet_clears;
 mod hearsay;
 mod hooks;
 mod identity;

@@ -186,7 +186,7 @@ async fn compaction_demotes_all_that_it_evicts() {
     let (rig, manager) = scattered(&tiers, ["a"; 4]).await;
     assert_eq!(put(&manager, &chain(9, 1), 5 * PAGE).await, 1);
     manager.flush().await.unwrap();
-    assert_eq!((tier(&manager, "cpu").evicted_chunks, rig.slow.keys().len()), (2, 2));
+    assert_eq!((tier(&manager, "cpu").evicted_chunks, records(&rig.slow).len()), (2, 2));
 }
 
 #[tokio::test(start_paused = true)]

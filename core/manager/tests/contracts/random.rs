@@ -22,7 +22,7 @@ async fn traffic(manager: &Manager, seed: u64) -> usize {
             },
             92..95 => drop(manager.flush().await),
             95..99 => pass(random.u64(..20)).await,
-            99.. => manager.clear(Scope::All).await.unwrap(),
+            99.. => drop(manager.clear(Scope::All).await),
         }
     }
     loaded

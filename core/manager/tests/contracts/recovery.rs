@@ -56,7 +56,7 @@ async fn a_record_with_a_bad_header_is_dropped_and_counted() {
 
 #[tokio::test(start_paused = true)]
 async fn records_of_a_newer_version_stop_the_start_and_nothing_is_removed() {
-    let (rig, key, version) = (Rig::new(), Key::new([7; 32]), [2, 0]);
+    let (rig, key, version) = (Rig::new(), Key::new([7; 32]), [3, 0]);
     rig.cold(&[slow(MIB)], &chain(1, 5), PAGE).await.close().await.unwrap();
     let sum = kvrack_kernels::checksum(&[key.as_bytes(), &version]).to_le_bytes();
     plant(&rig, key, &[&version[..], &sum].concat()).await;
@@ -75,7 +75,7 @@ async fn a_tier_that_cannot_be_scanned_joins_later_without_what_was_cleared_mean
         let manager = rig.open(&[cpu(MIB), slow(MIB)]).await;
         assert_eq!(tier(&manager, "slow").state, TierState::Bypassed);
         if clear {
-            manager.clear(kvrack_manager::Scope::All).await.unwrap();
+            manager.clear(kvrack_manager::Scope::All).await.unwrap_err();
         }
         rig.slow.heal();
         pass(31).await;

@@ -305,7 +305,8 @@ async fn a_disk_that_is_added_later_gets_what_only_another_disk_has() {
 #[tokio::test(start_paused = true)]
 async fn a_rank_is_not_turned_away_for_another_once_the_tier_has_room() {
     let (rig, whole) = (Rig::new(), chain_of(&[(None, 2)], 1, 1));
-    let manager = rig.open(&[slow(2 * PAGE)]).await;
+    // The rest is for the marks of the clear.
+    let manager = rig.open(&[slow(2 * PAGE + 1000)]).await;
     put(&manager, &chain(2, 2), PAGE).await;
     let lease = manager.lookup(&chain(2, 2)).await;
     assert_eq!(put(&manager, &whole.part(0, 0).unwrap(), PAGE).await, 0);

@@ -1,5 +1,7 @@
 //! A manager over `cpu` and mocks, and the one oracle: a payload is a function of its key.
 
+use std::path::PathBuf;
+
 use futures_util::FutureExt;
 use kvrack_backend::Key;
 use kvrack_cpu::CpuFactory;
@@ -16,19 +18,36 @@ pub(crate) struct Rig {
     pub(crate) slow: Mock,
     pub(crate) state: TempDir,
     pub(crate) staging: usize,
+    /// Each letter stands for one of `encryption.key_files`.
+    pub(crate) keys: &'static str,
 }
 
 impl Rig {
     pub(crate) fn new() -> Self {
         let state = tempfile::tempdir().unwrap();
-        Self { slow: Mock::new("slow").persistent(), state, staging: 4 * MIB }
+        Self { slow: Mock::new("slow").persistent(), state, staging: 4 * MIB, keys: "" }
     }
 
     pub(crate) fn builder(&self, tiers: &[Value]) -> Builder {
         let pool = json!({"staging": bytes(self.staging)});
-        let config = json!({"state_dir": self.state.path(), "pool": pool, "tiers": tiers});
+        let mut config = json!({"state_dir": self.state.path(), "pool": pool, "tiers": tiers});
+        if !self.keys.is_empty() {
+            let files: Vec<_> = self.keys.chars().map(|letter| self.key_file(letter)).collect();
+            config["encryption"] = json!({"key_files": files});
+        }
         let builder = Manager::builder(Config::from_value(config).unwrap());
         builder.backend(CpuFactory).backend(self.slow.clone())
+    }
+
+    fn key_file(&self, letter: char) -> PathBuf {
+        let file = self.state.path().join(format!("{letter}.key"));
+        std::fs::write(&file, letter.to_string().repeat(64)).unwrap();
+        file
+    }
+
+    /// Another host with the same mock, or this one in a new container.
+    pub(crate) fn with_new_state(&self) -> Self {
+        Self { slow: self.slow.clone(), keys: self.keys, ..Self::new() }
     }
 
     pub(crate) async fn open(&self, tiers: &[Value]) -> Manager {
@@ -37,11 +56,17 @@ impl Rig {
 
     /// A manager with `chain` in the mock alone.
     pub(crate) async fn cold(&self, tiers: &[Value], chain: &Chain, len: usize) -> Manager {
-        let manager = self.open(&[slow(chain.len() * len)]).await;
+        let for_marks = if self.keys.is_empty() { 0 } else { 1000 };
+        let manager = self.open(&[slow(chain.len() * len + for_marks)]).await;
         assert_eq!(put(&manager, chain, len).await, chain.len());
         manager.close().await.unwrap();
         self.open(tiers).await
     }
+}
+
+/// The keys of a mock's records, without that of its clear marks.
+pub(crate) fn records(mock: &Mock) -> Vec<Key> {
+    mock.keys().into_iter().filter(|key| !key.as_bytes().ends_with(&[0xff; 16])).collect()
 }
 
 pub(crate) fn bytes(count: usize) -> String {
@@ -134,5 +159,5 @@ pub(crate) async fn assert_at_rest(rig: &Rig, manager: &Manager) {
         "{status:?}"
     );
     assert_eq!(status.pool.used_bytes, of_type("cpu").map(|tier| tier.used_bytes).sum::<u64>());
-    assert_eq!(rig.slow.keys().len() as u64, of_type("slow").map(|tier| tier.chunks).sum::<u64>());
+    assert_eq!(records(&rig.slow).len() as u64, of_type("slow").map(|it| it.chunks).sum::<u64>());
 }

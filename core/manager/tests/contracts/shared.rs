@@ -21,7 +21,7 @@ pub(crate) fn store() -> Value {
 }
 
 /// A fleet whose store has the first `chunks` chunks of prompt 1.
-async fn fleet_with(chunks: usize) -> Rig {
+pub(crate) async fn fleet_with(chunks: usize) -> Rig {
     let rig = fleet();
     let writer = rig.open(&[store()]).await;
     assert_eq!(put(&writer, &chain(1, chunks), PAGE).await, chunks);
@@ -29,7 +29,7 @@ async fn fleet_with(chunks: usize) -> Rig {
     rig
 }
 
-async fn put_all(manager: &Manager, chain: &kvrack_manager::Chain) {
+pub(crate) async fn put_all(manager: &Manager, chain: &kvrack_manager::Chain) {
     assert_eq!(put(manager, chain, PAGE).await, chain.len());
     manager.flush().await.unwrap();
 }
@@ -58,7 +58,8 @@ async fn a_long_prefix_takes_two_round_trips_and_a_new_prompt_four_keys() {
     assert_eq!(hits(&manager, &chain(1, 128)).await, 128);
     assert_eq!(start.elapsed(), Duration::from_millis(40));
     assert_eq!(hits(&manager, &chain(1, 128)).await + hits(&manager, &chain(2, 128)).await, 128);
-    assert_eq!(rig.slow.count(Op::Contains) - asked, 128 + 4);
+    // Each round trip also asks for its first key under the name of a compressed record.
+    assert_eq!(rig.slow.count(Op::Contains) - asked, 128 + 4 + 3);
 }
 
 #[tokio::test(start_paused = true)]
@@ -139,12 +140,11 @@ async fn a_load_during_a_shared_clear_leaves_no_copy_in_a_faster_store() {
     let (manager, gate) = (builder.open().await.unwrap(), rig.slow.gate(Op::Scan));
     let (cleared, ()) = tokio::join!(manager.clear_shared(Scope::All), async {
         gate.arrived(1).await;
-        assert_eq!(get(&manager, &chain(1, 3), PAGE).await, 3);
+        assert_eq!(get(&manager, &chain(1, 3), PAGE).await, 0);
         pass(1).await;
-        assert_eq!(near.keys().len(), 3);
         gate.open();
     });
-    assert_eq!((cleared, near.keys(), rig.slow.keys()), (Ok(()), vec![], vec![]));
+    assert_eq!((cleared, records(&near), records(&rig.slow)), (Ok(()), vec![], vec![]));
 }
 
 #[tokio::test(start_paused = true)]
@@ -226,17 +226,18 @@ async fn a_clear_touches_the_store_only_on_request_and_then_only_its_scope() {
         put_all(&manager, prompt).await;
     }
     manager.clear(Scope::All).await.unwrap();
-    assert_eq!((disk.keys().len(), rig.slow.keys().len()), (0, 400));
-    // The copy that this makes is younger than the clear, though the record is not.
-    assert_eq!(get(&manager, &prompts[0], PAGE).await, 100);
+    assert_eq!((records(&disk).len(), records(&rig.slow).len()), (0, 400));
     manager.close().await.unwrap();
     let manager = open().await;
-    assert_eq!(tier(&manager, "disk").chunks, 100);
+    for prompt in &prompts {
+        assert_eq!(hits(&manager, prompt).await, 0);
+        put_all(&manager, prompt).await;
+    }
 
     let scopes = [Scope::Model("a".into()), Scope::Tenant("x".into()), Scope::All];
     for (scope, left) in scopes.into_iter().zip([[0, 0, 100, 100], [0, 0, 0, 100], [0; 4]]) {
         manager.clear_shared(scope).await.unwrap();
-        assert_eq!(rig.slow.keys().len(), left.iter().sum::<usize>());
+        assert_eq!(records(&rig.slow).len(), left.iter().sum::<usize>());
         for (prompt, left) in prompts.iter().zip(left) {
             assert_eq!(get(&manager, prompt, PAGE).await, left);
         }
@@ -251,11 +252,12 @@ async fn a_shared_clear_fails_while_a_late_write_could_undo_it() {
     put(&manager, &chain(1, 1), PAGE).await;
     pass(11).await;
     let error = manager.clear_shared(Scope::All).await.unwrap_err();
-    assert!(error.to_string().contains("clear again"), "{error}");
+    assert!(error.to_string().starts_with("tier \"slow\""), "{error}");
+    rig.slow.heal();
     pass(60).await;
-    assert_eq!(rig.slow.keys().len(), 1);
+    assert_eq!(hits(&rig.with_new_state().open(&[store()]).await, &chain(1, 1)).await, 0);
     manager.clear_shared(Scope::All).await.unwrap();
-    assert_eq!(rig.slow.keys(), []);
+    assert_eq!(records(&rig.slow), []);
 }
 
 #[tokio::test(start_paused = true)]
@@ -284,5 +286,50 @@ async fn a_key_that_does_not_fit_the_kind_of_tier_is_refused() {
     for (tier, advice) in mistakes {
         let message = fleet().builder(&[tier]).check().unwrap_err().to_string();
         assert!(message.contains(advice), "{message}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lookup_of_a_long_prompt_on_many_ranks_asks_for_little_more_than_one_rank() {
+    let (rig, whole) = (Rig { staging: 32 * MIB, ..fleet() }, chain_of(&[(None, 16)], 1, 512));
+    let writer = rig.open(&[store()]).await;
+    for rank in 0..16 {
+        // One rank has stopped early.
+        let part = whole.part(0, rank).unwrap().prefix(if rank == 5 { 501 } else { 512 });
+        put_all(&writer, &part).await;
+    }
+    writer.close().await.unwrap();
+    let manager = rig.open(&[with(store(), "options", json!({"latency": "25ms"}))]).await;
+    let (start, asked) = (Instant::now(), rig.slow.count(Op::Contains));
+    assert_eq!(hits(&manager, &whole).await, 501);
+    let (time, asked) = (start.elapsed(), rig.slow.count(Op::Contains) - asked);
+    assert!(time <= Duration::from_millis(175) && asked < 1000, "{time:?}, {asked}");
+    for rank in 0..16 {
+        let part = whole.part(0, rank).unwrap();
+        assert_eq!(load(&manager.claim(&part, 0..501).await, &part, PAGE).await, 501);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_load_gives_up_on_a_stopped_store_long_before_its_timeout_and_the_next_does_not_wait() {
+    let (rig, prompt) = (fleet_with(3).await, chain(1, 3));
+    let manager = rig.open(&[store()]).await;
+    assert_eq!(get(&manager, &prompt, PAGE).await, 3);
+    let (gate, start) = (rig.slow.gate(Op::Get), Instant::now());
+    assert_eq!((get(&manager, &prompt, PAGE).await, hits(&manager, &prompt).await), (0, 0));
+    assert!((1000..1100).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
+    gate.open();
+    pass(1).await;
+    assert_eq!(get(&manager, &prompt, PAGE).await, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_is_always_slow_is_waited_for_once_that_is_known() {
+    let (rig, prompt) = (fleet_with(3).await, chain(1, 3));
+    let slow = with(store(), "options", json!({"latency": "1200ms"}));
+    let manager = rig.open(&[with(slow, "lookup_timeout", json!("1500ms"))]).await;
+    for loaded in [0, 3, 3] {
+        assert_eq!(get(&manager, &prompt, PAGE).await, loaded);
+        pass(2).await;
     }
 }

@@ -159,7 +159,7 @@ async fn a_clear_holds_for_records_that_it_could_not_remove_and_spares_later_one
         }
         assert!(written(&manager).await >= 4);
         rig.slow.fail(Op::Remove, Fault::Error);
-        manager.clear(Scope::Model("model".into())).await.unwrap();
+        manager.clear(Scope::Model("model".into())).await.unwrap_err();
         let _ = manager.close().await;
         assert!(rig.slow.keys().len() >= 4);
         rig.slow.heal();

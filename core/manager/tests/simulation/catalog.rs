@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::LazyLock};
 
 use kvrack_backend::Key;
+use kvrack_chunk::MARKS_KEY;
 use kvrack_manager::{Chain, Namespace, Scope};
 
 /// One rank of one chunk, as a position in [`Catalog::records`].
@@ -21,7 +22,7 @@ const LONGEST_CHUNK: usize = 4100;
 /// By owner and pair of prompts.
 const CHUNK_BYTES: [[usize; 2]; 4] = [[40, LONGEST_CHUNK], [700, 100], [300, 1100], [64, 520]];
 /// The key under which the manager may probe a bypassed tier.
-pub(crate) const PROBE_KEY: Key = Key::new([0; 32]);
+const PROBE_KEY: Key = Key::new([0; 32]);
 
 pub(crate) static CATALOG: LazyLock<Catalog> = LazyLock::new(Catalog::new);
 
@@ -81,10 +82,11 @@ impl Catalog {
         Part { chain, records, owner, chunk_bytes }
     }
 
-    /// The record that a backend's key names. Only the probe's names none.
+    /// The record that a backend's key names. Only those of the probe and the marks name none.
     pub(crate) fn find(&self, key: &Key) -> Option<RecordId> {
         let record = self.by_key.get(&key_tail(key)).copied();
-        assert!(record.is_some() || *key == PROBE_KEY, "a backend was given the unknown {key:?}");
+        let is_own = *key == PROBE_KEY || key_tail(key) == key_tail(&MARKS_KEY);
+        assert!(record.is_some() || is_own, "a backend was given the unknown {key:?}");
         record
     }
 }

@@ -303,7 +303,12 @@ impl Client {
         let result = self.while_backends_answer("clear", manager.clear(scope.clone())).await;
         self.log(format_args!("ends its clear: {result:?}"));
         if let Err(error) = result {
-            return assert!(self.is_closing(), "a clear failed: {error}");
+            // One that could not erase the bytes holds all the same.
+            let holds = error.to_string().contains("it serves none of the chunks");
+            if self.is_closing() {
+                return;
+            }
+            assert!(holds, "a clear failed: {error}");
         }
         let (now, world) = (self.now(), &mut *self.world.lock());
         oracle::excuse_scope(world, &scope);

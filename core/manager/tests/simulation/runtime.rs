@@ -63,8 +63,10 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        // Tokio joins the thread, so it must not be left waiting.
+        // Tokio joins the thread, so it must not be left waiting, even for work that a task starts
+        // as it is dropped.
         self.blocking.run();
+        self.blocking.set(Phase::Free);
     }
 }
 
@@ -74,6 +76,8 @@ enum Phase {
     Absent,
     Waiting,
     Running,
+    /// The runtime is ending, and nothing waits any more.
+    Free,
 }
 
 #[derive(Default)]
@@ -92,11 +96,15 @@ impl BlockingThread {
     }
 
     fn set(&self, phase: Phase) {
-        *self.phase.lock().unwrap() = phase;
+        let mut now = self.phase.lock().unwrap();
+        if *now != Phase::Free {
+            *now = phase;
+        }
         self.changed.notify_all();
     }
 
     fn wait_for(&self, phase: Phase) {
-        drop(self.changed.wait_while(self.phase.lock().unwrap(), |now| *now != phase).unwrap());
+        let is_early = |now: &mut Phase| ![phase, Phase::Free].contains(now);
+        drop(self.changed.wait_while(self.phase.lock().unwrap(), is_early).unwrap());
     }
 }

@@ -39,7 +39,6 @@ counts! {
         Checked: "loaded chunks were compared byte for byte",
         Borrowed: "of those were borrowed",
         AfterClear: "of those were checked against a finished clear",
-        FromShared: "of those were cleared here, and rightly came back from the shared tier",
         OwedByLease: "of those were owed by a lease",
         Durable: "chunks were owed by a flush, and were durable when it returned",
         OwedHit: "flushed chunks were owed to a lookup or a claim",

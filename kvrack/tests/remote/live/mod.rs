@@ -21,8 +21,11 @@ macro_rules! on_every_store {
 
 mod bench;
 mod clearing;
+mod encryption;
 mod eviction;
+mod long_prompts;
 mod outages;
+mod server;
 mod sharing;
 mod starting;
 mod store;

@@ -12,7 +12,7 @@ use kvrack::{Manager, TierState};
 use kvrack_test_servers::{Fault, Proxy};
 use serde_json::{Value, json};
 
-use super::{PATIENCE, store::Store};
+use super::{PATIENCE, server::until, store::Store};
 use crate::{
     host::{CHUNKS, DISTINCT, REPLAY, Replayed, host, open, trace, with},
     rig::{CHUNK, Process, get, prompt, put},
@@ -51,7 +51,7 @@ fn a_replay_goes_on_while_the_server_is_down_and_uses_it_again_when_it_is_back(m
     assert_eq!(Replayed::on(store.tier()).hits, CHUNKS);
 }
 
-fn behind_proxy(store: &Store) -> (Proxy, Value) {
+pub(super) fn behind_proxy(store: &Store) -> (Proxy, Value) {
     let proxy = Proxy::to(store.port());
     let endpoint = format!("http://127.0.0.1:{}", proxy.port());
     (proxy, store.tier_with(json!({"endpoint": endpoint})))
@@ -104,4 +104,35 @@ async fn no_call_waits_for_a_store_that_stalls() {
         };
         tokio::time::timeout(PATIENCE, outage).await.unwrap();
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_load_gives_up_on_a_stopped_store_while_its_call_is_still_far_from_its_deadline() {
+    let (store, chain) = (Store::valkey(), prompt("m", 3));
+    let Store::Valkey(valkey) = &store else { unreachable!() };
+    let other = open(&host(store.tier())).await;
+    put(&other, &chain, CHUNK).await;
+    other.close().await.unwrap();
+
+    let manager = open(&host(with(store.tier(), json!({"timeout": "30s"})))).await;
+    let lease = manager.lookup(&chain).await;
+    valkey.pause();
+    assert!(lease.chunks() == 3 && lease.load(0..3).next().await.is_none());
+    // A call that had run into its deadline would have failed, and bypassed the tier.
+    let tier = manager.status().await.unwrap().tiers.remove(1);
+    assert_eq!((tier.state, tier.failed_reads), (TierState::Ready, 0));
+    valkey.resume();
+    until(async || get(&manager, &chain).await == 3).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_deleted_bucket_bypasses_an_idle_tier_until_it_is_back() {
+    let store = Store::minio();
+    let (Store::Minio(minio), manager) = (&store, open(&host(store.tier())).await) else {
+        unreachable!()
+    };
+    minio.delete_bucket();
+    until(async || state(&manager).await == TierState::Bypassed).await;
+    minio.create_bucket();
+    until(async || state(&manager).await == TierState::Ready).await;
 }

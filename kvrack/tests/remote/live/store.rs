@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use kvrack_test_servers::{Minio, Valkey};
 use serde_json::{Value, json};
 
@@ -81,6 +82,19 @@ impl Store {
 
     pub(super) fn delete(&self, name: &str) {
         on_server!(self, delete(name));
+    }
+
+    /// All that a reader of the store can see: every name, value and piece of metadata.
+    pub(super) fn contents(&self) -> Vec<u8> {
+        let read = |name: String| match self {
+            Self::Valkey(server) => [server.read(&name), name.into()].concat(),
+            Self::Minio(server) => {
+                let (bytes, metadata) = server.read(&name);
+                let header = metadata.unwrap()["kvrack"].replace("v1:", "");
+                [bytes, STANDARD.decode(header).unwrap(), name.into()].concat()
+            }
+        };
+        self.names().into_iter().flat_map(read).collect()
     }
 
     pub(super) fn damage(&self, name: &str) {

@@ -97,7 +97,9 @@ impl<'a> Life<'a> {
             Step::Flush => self.model.flush(self.manager.flush().await.is_ok()),
             Step::Clear(owner, which) => {
                 self.model.clear(&owner.scope(which));
-                self.manager.clear(owner.scope(which)).await.unwrap();
+                // One that cannot erase the bytes fails, and holds all the same.
+                let cleared = self.manager.clear(owner.scope(which)).await;
+                assert!(cleared.is_ok() || self.model.is_faulty, "{cleared:?}");
             }
             Step::Resize { ram, capacity } => self.resize(ram, capacity).await,
             Step::Squeeze(prompt) => {

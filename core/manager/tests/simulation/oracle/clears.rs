@@ -1,4 +1,4 @@
-//! Nothing from before a finished clear is served, unless it has come from the shared tier since.
+//! Nothing from before a finished clear is served, from any tier.
 
 use crate::{
     catalog::{CATALOG, Generation, OWNERS, RecordId},
@@ -16,25 +16,15 @@ struct Owner {
     running: u32,
 }
 
-#[derive(Clone, Default)]
-struct History {
-    /// How many clears had begun when its latest store began, or when it was last imported.
-    newest: Option<Generation>,
-    /// Each generation that the shared tier has given, and how many clears had begun by then.
-    imports: Vec<(Generation, Generation)>,
-}
-
 pub(crate) struct Clears {
     owners: [Owner; OWNERS.len()],
-    records: Vec<History>,
+    /// By record: the newest generation that was stored, or that the shared tier has given.
+    newest: Vec<Option<Generation>>,
 }
 
 impl Clears {
     pub(crate) fn new() -> Self {
-        Self {
-            owners: Default::default(),
-            records: vec![History::default(); CATALOG.records.len()],
-        }
+        Self { owners: Default::default(), newest: vec![None; CATALOG.records.len()] }
     }
 
     pub(crate) fn generation(&self, owner: usize) -> Generation {
@@ -69,34 +59,15 @@ impl Clears {
     }
 
     pub(crate) fn commit(&mut self, record: RecordId, generation: Generation) {
-        let newest = &mut self.records[record].newest;
+        let newest = &mut self.newest[record];
         *newest = Some(generation).max(*newest);
-    }
-
-    /// The shared tier has answered a read. Any tier may keep that copy until the next clear.
-    pub(crate) fn import(&mut self, record: RecordId, generation: Generation) {
-        let begun = self.generation(CATALOG.records[record].owner);
-        self.commit(record, begun);
-        let imports = &mut self.records[record].imports;
-        imports.retain(|(earlier, _)| *earlier != generation);
-        imports.push((generation, begun));
-    }
-
-    pub(super) fn allows(
-        &self,
-        record: RecordId,
-        generation: Generation,
-        floor: Generation,
-    ) -> bool {
-        let imports = &self.records[record].imports;
-        generation >= floor || imports.iter().any(|it| it.0 == generation && it.1 >= floor)
     }
 
     /// For a lookup that `began` then, and has no shared tier to ask.
     pub(super) fn check_hit(&self, record: RecordId, began: Millis) {
         let owner = self.owners[CATALOG.records[record].owner];
         let floor = if owner.floor_rose_at < began { owner.floor } else { 0 };
-        let is_stored = self.records[record].newest >= Some(floor);
+        let is_stored = self.newest[record] >= Some(floor);
         assert!(is_stored, "record {record} is a hit, and was not stored since clear {floor}");
     }
 }

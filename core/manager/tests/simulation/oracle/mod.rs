@@ -97,7 +97,7 @@ pub(crate) fn hear_answer(world: &mut World, call: &Call, item: &Item) {
     }
     if !is_disk {
         if let Some(generation) = item.generation {
-            world.clears.import(record, generation);
+            world.clears.commit(record, generation);
         }
     } else if call.op.changes_records() {
         let is_clean = item.error.is_none() && !call.is_overdue(now);
@@ -135,11 +135,10 @@ pub(crate) fn is_owed_by_lease(world: &World, record: RecordId, since: Millis) -
 pub(crate) fn check_loaded(world: &mut World, record: RecordId, bytes: &[u8], floor: Generation) {
     let generation = generation_of(record, bytes);
     let generation = generation.unwrap_or_else(|| panic!("record {record} has wrong bytes"));
-    let is_current = world.clears.allows(record, generation, floor);
+    let is_current = generation >= floor;
     assert!(is_current, "record {record} is of generation {generation}, from before clear {floor}");
     world.tally.note(Count::Checked);
     world.tally.add(Count::AfterClear, floor > 0);
-    world.tally.add(Count::FromShared, generation < floor);
     match world.durability.survived(record) {
         Some(Ending::Kill) => world.tally.note(Count::OwedAfterKill),
         Some(Ending::PowerLoss) => world.tally.note(Count::OwedAfterPowerLoss),
@@ -158,7 +157,7 @@ pub(crate) fn end_flush(world: &mut World, client: ClientId, succeeded: bool) {
         for (records, what) in [(&world.disk.durable, "durable"), (&world.disk.live, "stored")] {
             let generation =
                 records.get(&entry.key).and_then(|it| generation_of(record, &it.payload));
-            let is_there = generation.is_some_and(|it| world.clears.allows(record, it, floor));
+            let is_there = generation.is_some_and(|it| it >= floor);
             assert!(is_there, "a flush covered record {record}, which is not {what}");
         }
         world.durability.owe(record);

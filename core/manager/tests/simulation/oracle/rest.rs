@@ -3,7 +3,7 @@
 use kvrack_manager::{Status, TierState};
 
 use super::Owned;
-use crate::{catalog::PROBE_KEY, tally::Count, world::World};
+use crate::{catalog::CATALOG, tally::Count, world::World};
 
 pub(crate) fn check_at_rest(world: &mut World, status: &Status) {
     let tier = |owned: Owned| status.tiers.iter().find(|tier| tier.name == owned.name());
@@ -15,7 +15,7 @@ pub(crate) fn check_at_rest(world: &mut World, status: &Status) {
     assert_eq!(status.leases, 0, "a lease has leaked");
     let cached = tier(Owned::Ram).map_or(0, |ram| ram.used_bytes);
     assert_eq!(status.pool.used_bytes, cached, "the pool holds other buffers than RAM's");
-    let records = world.disk.live.keys().filter(|key| **key != PROBE_KEY).count() as u64;
+    let records = world.disk.live.keys().filter(|key| CATALOG.find(key).is_some()).count() as u64;
     assert_eq!(
         records,
         tier(Owned::Disk).unwrap().chunks,
