@@ -1,8 +1,10 @@
-//! Takes a clear to the persistent stores that the config no longer names, by opening each.
+//! Takes a clear to the stores that the config no longer names. A persistent one is opened and
+//! erased. A shared one gets a floor, for when it is named again.
 
 use std::{collections::BTreeSet, fs, path::PathBuf, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, ErrorKind, Factory, Result, async_trait};
+use kvrack_chunk::{Stamp, Target};
 use kvrack_config::Config;
 use kvrack_lock::Mutex;
 use serde_json::json;
@@ -45,10 +47,16 @@ impl Absent {
         &self,
         location: Location,
         scope: &Scope,
-        marks: &Marks,
+        (target, stamp): (Target, Stamp),
         is_replaced: bool,
     ) -> Result<u64> {
-        let (marks, file) = (marks.clone(), marks::file_of(&self.state_dir, &location.store));
+        let (mut marks, file) =
+            (Marks::default(), marks::file_of(&self.state_dir, &location.store));
+        marks.add(target, stamp);
+        if location.is_shared {
+            marks.add_floor(target, stamp);
+            return blocking(move || marks::save(&marks, &[file])).await?.map(|()| 0);
+        }
         let folders = location.folders.clone();
         blocking(move || {
             // This much holds even if the store cannot be reached.
@@ -88,7 +96,7 @@ impl Absent {
 
 #[async_trait]
 impl AbsentStores for Absent {
-    async fn clear(&self, scope: &Scope, marks: Marks) -> Result<u64> {
+    async fn clear(&self, scope: &Scope, mark: (Target, Stamp)) -> Result<u64> {
         if self.is_nested {
             return Ok(0);
         }
@@ -105,7 +113,7 @@ impl AbsentStores for Absent {
             let cleared = match location {
                 _ if is_in_use => continue,
                 Ok(location) if own.contains(&location.store) => continue,
-                Ok(location) => self.clear_one(location, scope, &marks, is_replaced).await,
+                Ok(location) => self.clear_one(location, scope, mark, is_replaced).await,
                 Err(error) => Err(error),
             };
             match cleared {

@@ -5,6 +5,7 @@ use futures_util::{StreamExt, stream};
 use kvrack_backend::{BufferMut, Error, ErrorKind, Key, Listing, Read, Record, Result, Storage};
 use kvrack_chunk::{Codec, Described, MARKS_KEY, Unreadable};
 use serde::Serialize;
+use tokio::sync::RwLock;
 
 use super::Builder;
 use crate::{
@@ -106,9 +107,9 @@ async fn migrate(
         _ => Marks::default().to_json()?,
     };
 
-    let (mut done, total) = (0, outdated.len() as u64);
+    let (mut done, total, room) = (0, outdated.len() as u64, RwLock::new(()));
     let mut results =
-        stream::iter(outdated).map(|it| convert(tier, it)).buffer_unordered(RECORDS_AT_ONCE);
+        stream::iter(outdated).map(|it| convert(tier, it, &room)).buffer_unordered(RECORDS_AT_ONCE);
     while let Some(is_converted) = results.next().await {
         report.converted_chunks += u64::from(is_converted?);
         done += 1;
@@ -129,7 +130,11 @@ async fn migrate(
 }
 
 /// Says whether the chunk is still there afterwards.
-async fn convert(tier: &Tier, Outdated { name, key, len, codec }: Outdated<'_>) -> Result<bool> {
+async fn convert(
+    tier: &Tier,
+    Outdated { name, key, len, codec }: Outdated<'_>,
+    room: &RwLock<()>,
+) -> Result<bool> {
     let (from, to) = (codec.clone(), tier.codec.clone());
     let read = Read { key: name, into: BufferMut::zeroed(len) };
     let recoded = async {
@@ -154,8 +159,13 @@ async fn convert(tier: &Tier, Outdated { name, key, len, codec }: Outdated<'_>) 
         }
         record => record?,
     };
-    // A full store has room for the new record only when the old one has gone.
-    let is_stored = put(record.clone()).await?;
+    let beside_others = room.read().await;
+    if put(record.clone()).await? {
+        return tier.remove_names(&[name]).await.map(|()| true);
+    }
+    drop(beside_others);
+    // A full store has room only when the old record has gone, and no other may take that room.
+    let _alone = room.write().await;
     tier.remove_names(&[name]).await?;
-    Ok(is_stored || put(record).await?)
+    put(record).await
 }

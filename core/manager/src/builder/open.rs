@@ -114,10 +114,11 @@ impl Builder {
         Ok(manager)
     }
 
-    /// Notes each persistent store in `state_dir`, for a later clear.
+    /// Notes each store in `state_dir`, for a later clear.
     async fn register(&self, tiers: &[Tier], plans: &[Plan]) -> Result<Vec<Registration>> {
         let mut registrations = Vec::new();
-        for (tier, plan) in tiers.iter().zip(plans).filter(|(tier, _)| tier.is_persistent()) {
+        let is_store = |tier: &Tier| tier.is_persistent() || tier.is_shared();
+        for (tier, plan) in tiers.iter().zip(plans).filter(|(tier, _)| is_store(tier)) {
             let name = store_name(tier, plan);
             match &self.absent_store {
                 Some(expected) if *expected == name => {}

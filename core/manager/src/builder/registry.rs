@@ -1,4 +1,4 @@
-//! Where each persistent store lies that this host has used: one file for each in `state_dir`.
+//! The persistent and shared stores that this host has used: one file for each in `state_dir`.
 //!
 //! A manager locks the files of its stores while it runs, so that another's clear passes them by.
 //! All of this blocks.
@@ -15,7 +15,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use kvrack_backend::Result;
+use kvrack_backend::{Result, Storage};
 use kvrack_config::Config;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -31,6 +31,8 @@ const HIDDEN: &str = "<hidden>";
 #[derive(Serialize, Deserialize)]
 pub(super) struct Location {
     pub(super) store: String,
+    /// A shared store is never opened for a clear, and its `tier` has no options.
+    pub(super) is_shared: bool,
     /// An entry of `tiers`, with no secret.
     pub(super) tier: Value,
     pub(super) base_dir: PathBuf,
@@ -49,8 +51,11 @@ pub(super) struct Registration {
 impl Registration {
     pub(super) fn new(config: &Config, plan: &Plan, store: String) -> Self {
         let mut options = plan.settings.options.as_object().cloned().unwrap_or_default();
-        let shown = &plan.description.options;
-        options.retain(|key, _| shown.get(key).is_some_and(|it| !it.to_string().contains(HIDDEN)));
+        let (shown, is_shared) =
+            (&plan.description.options, plan.description.storage == Storage::Shared);
+        let is_shown =
+            |key: &str| shown.get(key).is_some_and(|it| !it.to_string().contains(HIDDEN));
+        options.retain(|key, _| !is_shared && is_shown(key));
         let capacity = format!("{} B", plan.capacity);
         let mut tier =
             json!({"name": plan.settings.tier, "capacity": capacity, "options": options});
@@ -61,10 +66,11 @@ impl Registration {
         let file = config.state_dir.join(format!("{PREFIX}{}.json", marks::hash_of(&store)));
         let location = Location {
             store,
+            is_shared,
             tier,
             base_dir: config.base_dir.clone(),
             key_files: config.encryption.key_files.clone(),
-            folders: folders::of(plan).map(|(_, folder)| folder).collect(),
+            folders: folders::of(plan).filter(|_| !is_shared).map(|(_, folder)| folder).collect(),
         };
         Self { file, location, lock: None }
     }

@@ -4,22 +4,21 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use kvrack_backend::{Error, ErrorKind, Result, async_trait};
-use kvrack_chunk::{Owner, Target};
+use kvrack_chunk::{Owner, Stamp, Target};
 use kvrack_index::TierSet;
 
 use crate::{
     hub::Hub,
     io,
-    marks::Marks,
     params::Scope,
     tier::{self, Tier},
 };
 
-/// The persistent stores that this host has used, and that the config does not name now.
+/// The stores that this host has used, and that the config does not name now.
 #[async_trait]
 pub(crate) trait AbsentStores: Send + Sync {
     /// Says how many chunks they had.
-    async fn clear(&self, scope: &Scope, marks: Marks) -> Result<u64>;
+    async fn clear(&self, scope: &Scope, mark: (Target, Stamp)) -> Result<u64>;
 
     /// The manager has closed its own stores, so another's clear may open those.
     fn release(&self);
@@ -78,9 +77,8 @@ pub(super) async fn clear(
     }
     hub.pool.wipe().await;
 
-    let mut mark = Marks::default();
-    mark.add(target, hub.state.lock().stamps.next());
-    results.push(absent.clear(scope, mark).await);
+    let stamp = hub.state.lock().stamps.next();
+    results.push(absent.clear(scope, (target, stamp)).await);
     outcome(results)
 }
 

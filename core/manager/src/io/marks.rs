@@ -144,7 +144,7 @@ async fn settle_floors(hub: &Arc<Hub>) -> Result<bool> {
         shared.iter().map(|tier| state.traffic[tier].shared.marks_read_at).min().unwrap_or(0)
     };
     let can_publish = shared.iter().any(|tier| !hub.tiers[tier].read_only);
-    Ok(hub.marks().has_open_floor(before)
+    Ok(hub.marks().has_unsettled_floor(before, can_publish)
         && mark(hub, |marks| marks.settle_floors(before, can_publish)).await?.is_some())
 }
 

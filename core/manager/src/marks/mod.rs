@@ -91,15 +91,16 @@ impl Marks {
         self.raise_floor(target, Floor { stamp, generation: None });
     }
 
-    /// Whether a floor from `before` this stamp still has no generation.
-    pub(crate) fn has_open_floor(&self, before: Stamp) -> bool {
-        self.floors.values().any(|floor| floor.is_open(before))
+    /// Whether [`settle_floors`](Self::settle_floors) has anything to do.
+    pub(crate) fn has_unsettled_floor(&self, before: Stamp, can_publish: bool) -> bool {
+        let is_ahead = |floor: &Floor| floor.generation > Some(self.fleet.generation());
+        self.floors.values().any(|floor| floor.is_open(before) || (can_publish && is_ahead(floor)))
     }
 
-    /// Puts those floors above every record so far. A host that `can_publish` begins that
-    /// generation, so that what is stored from now on is not hidden.
+    /// Puts the floors from `before` this stamp that have no generation above every record so far. A
+    /// host that `can_publish` begins that generation, so that what is stored from now on is not hidden.
     pub(crate) fn settle_floors(&mut self, before: Stamp, can_publish: bool) {
-        if self.has_open_floor(before) {
+        if self.has_unsettled_floor(before, can_publish) {
             let next = if can_publish { self.fleet.advance() } else { self.fleet.next() };
             let open = self.floors.values_mut().filter(|floor| floor.is_open(before));
             open.for_each(|floor| floor.generation = Some(next));

@@ -141,3 +141,21 @@ async fn a_read_only_host_follows_the_clears_of_others() {
     put_all(&writer, &a).await;
     assert_eq!(get(&reader, &a, PAGE).await, 3);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_local_clear_holds_for_a_store_that_was_read_only_or_not_in_the_config() {
+    for tiers in [vec![cpu(MIB)], vec![with(store(), "read_only", json!(true))]] {
+        let (rig, a) = (fleet(), chain_of_tenant("a", 3));
+        let manager = rig.open(&[store()]).await;
+        put_all(&manager, &a).await;
+        manager.close().await.unwrap();
+        let manager = rig.open(&tiers).await;
+        manager.clear(tenant("a")).await.unwrap();
+        manager.close().await.unwrap();
+
+        let manager = rig.open(&[store()]).await;
+        assert_eq!(hits(&manager, &a).await, 0);
+        put_all(&manager, &a).await;
+        assert_eq!(get(&manager, &a, PAGE).await, 3);
+    }
+}

@@ -91,6 +91,9 @@ pub(crate) fn hear_answer(world: &mut World, call: &Call, item: &Item) {
     if is_disk && call.op == Op::Put && item.error == Some(ErrorKind::Full) {
         world.durability.disk_is_full();
     }
+    if is_given_up_on(world, call) {
+        world.life.leases.saw_outage(false, now);
+    }
     let Some(record) = item.record else { return };
     if item.error.is_some() || item.is_spoiled {
         world.life.leases.disturb(record, now);
@@ -124,9 +127,17 @@ pub(crate) fn check_hit(world: &mut World, chunks: &[Vec<RecordId>], hit: usize,
     }
 }
 
+/// Whether this is a read of the shared tier that has taken so long that loads need not wait.
+fn is_given_up_on(world: &World, call: &Call) -> bool {
+    let timeout = world.life.setup.timeout;
+    (call.device, call.op) == (Device::Shared, Op::Get)
+        && world.now() + timeout >= call.deadline + timeout / 10
+}
+
 /// Whether the lease that was asked for `since` must still give this record.
 pub(crate) fn is_owed_by_lease(world: &World, record: RecordId, since: Millis) -> bool {
     !world.life.is_closing
+        && !world.life.calls.iter().any(|call| is_given_up_on(world, call))
         && !world.clears.is_running(CATALOG.records[record].owner)
         && world.life.leases.is_undisturbed(record, since, world.now())
 }
