@@ -83,7 +83,7 @@ impl Store {
     }
 
     /// Drops chunks for good: those of one model, those of one salt, or with neither all of them.
-    /// Shared tiers keep theirs unless `shared` is true.
+    /// Shared tiers keep theirs for other hosts unless `shared` is true.
     #[pyo3(
         signature = (*, model=None, salt=None, shared=false),
         text_signature = "($self, *, model=..., salt=..., shared=False)"

@@ -27,7 +27,7 @@ const STORAGE: &[&str] = &[
 const REASONS: &[(&str, &str)] = &[
     ("Kubernetes sets it for a service, and it is no setting", "_service_ _tcp _udp"),
     ("the engine sets it; put chunk_tokens in vLLM's kv_connector_extra_config", "chunk_size"),
-    ("kvrack gives back the exact bytes, and stores them raw", "remote_serde"),
+    ("kvrack gives back the exact bytes; a tier can have `compression: lossless`", "remote_serde"),
     ("a nixl tier has a capacity, and its own params", "extra_config.nixl_"),
     ("kvrack sizes its own buffers; see pool.staging", "gds_buffer cufile_buffer nixl_buffer"),
     (
