@@ -22,8 +22,9 @@ fn collect(folder: &Path, tests: &mut HashSet<String>) {
         } else if name.ends_with(".rs") || name.ends_with(".py") {
             let mut is_marked = false;
             for line in fs::read_to_string(path).unwrap().lines().map(str::trim) {
-                is_marked |=
-                    ["#[test]", "#[tokio::test", "def test_"].iter().any(|it| line.starts_with(it));
+                // The function of a test that is run on each kind of store has `tokio::main`.
+                let marks = ["#[test]", "#[tokio::test", "#[tokio::main", "def test_"];
+                is_marked |= marks.iter().any(|it| line.starts_with(it));
                 let function = line.split_once("fn ").or(line.split_once("def "));
                 if let Some((_, rest)) = function.filter(|_| is_marked) {
                     tests.extend(rest.split('(').next().map(str::to_owned));

@@ -78,7 +78,7 @@ fn the_backend_shares_chunks_between_processes_until_they_are_cleared() {
     server.kill().unwrap();
     server.wait().unwrap();
     cleared.ok();
-    assert_eq!(chunk_files(&sandbox), 0);
+    assert_eq!(chunk_files(&sandbox), 1, "only the list of clears is left");
     assert_eq!(replay(&sandbox, "plugin-rust"), [2, 7, 2, 0]);
 }
 

@@ -28,9 +28,9 @@ pub(crate) fn with(mut object: Value, keys: Value) -> Value {
     object
 }
 
-/// A host with nothing in its own tier. Its lookups are as patient as they can be.
+/// A host with nothing in its own tier. Its lookups and loads are patient.
 pub(crate) fn host(tier: Value) -> Sandbox {
-    let shared = with(json!({"name": "shared", "lookup_timeout": "1500ms"}), tier);
+    let shared = with(json!({"name": "shared", "lookup_timeout": "1500ms", "timeout": "1m"}), tier);
     let config = json!({
         "state_dir": "state",
         "server": {"socket": "kv.sock"},

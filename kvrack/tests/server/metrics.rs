@@ -203,7 +203,8 @@ mod live {
             println!("{query}");
             eventually(async || {
                 put(&client, &prompt(1, 2), CHUNK).await;
-                client.clear(Scope::All).await.unwrap();
+                // It takes the chunks, and fails for the tier that is down.
+                client.clear(Scope::All).await.unwrap_err();
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 has_result(&prometheus, query).await.then_some(())
             })

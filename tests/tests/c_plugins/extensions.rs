@@ -55,12 +55,14 @@ async fn a_shared_clear_purges_one_model_step_by_step() {
     let rig = Rig::with("PURGES", json!({"lookup_timeout": "1500ms"})).await;
     store_one_chunk(&rig.manager, "other").await;
     rig.store(1).await;
+    // A host removes its latest uploads one by one, until it has read the store's marks again.
+    rig.manager.clear(Scope::Tenant("nobody".into())).await.unwrap();
     rig.manager.clear_shared(Scope::Model("model".into())).await.unwrap();
     let metrics = rig.tier().await.metrics;
-    assert_eq!([metrics["purged_total"], metrics["purge_steps_total"]], [8.0, 3.0]);
+    assert_eq!([metrics["purged_total"], metrics["purge_steps_total"]], [8.0, 4.0]);
     assert_eq!(prompts::load(&rig.manager, 1).await.unwrap(), 0);
     rig.manager.clear_shared(Scope::All).await.unwrap();
-    assert_eq!(rig.tier().await.metrics["purged_total"], 9.0);
+    assert_eq!(rig.tier().await.metrics["purged_total"], 10.0, "with the marks");
 }
 
 #[tokio::test]

@@ -86,7 +86,7 @@ async fn a_fleet_moves_to_a_new_key_and_loses_nothing(store: Store) {
 
     let (first, done) = (first.stop().await, with_keys(&["new.key"]));
     first.write("new.yaml", done.to_string());
-    first.run("serve -c new.yaml").ends(1, &["key_files does not list", "kvrack migrate --config"]);
+    first.run("serve -c new.yaml").ends(2, &["key_files does not list", "kvrack migrate --config"]);
     let report = first.run("migrate -c kv.yaml --json").ok().json();
     let counts =
         json!({"name": "disk", "converted_chunks": 3, "erased_chunks": 0, "kept_chunks": 3});
@@ -102,7 +102,7 @@ async fn the_command_that_a_refused_start_names_encrypts_a_plain_store_and_leave
     server.put(&prompt).await;
     let (sandbox, config) = (server.stop().await, encrypted(&store, &["old.key"], "none"));
     sandbox.write("kv.yaml", config.to_string());
-    let said = sandbox.run("serve -c kv.yaml").ends(1, &["4 chunks that are not encrypted"]).stderr;
+    let said = sandbox.run("serve -c kv.yaml").ends(2, &["4 chunks that are not encrypted"]).stderr;
     assert!(has_payload(&files(&sandbox), &prompt));
     sandbox.run(said.split('`').nth(1).unwrap().strip_prefix("kvrack ").unwrap()).ok();
     assert!(!names_a_chunk(&files(&sandbox), &prompt));

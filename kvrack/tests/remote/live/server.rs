@@ -30,7 +30,7 @@ pub(super) fn config(store: &Store, keys: Value, tier_keys: &Value) -> Value {
     let stores = [
         json!({"type": "disk", "capacity": "16MiB", "options": {"path": "disk"}}),
         json!({"type": "mmap", "capacity": "16MiB", "options": {"path": "mmap", "blob_size": "1MiB"}}),
-        with(store.tier(), json!({"name": "shared", "lookup_timeout": "1500ms"})),
+        with(store.tier(), json!({"name": "shared", "lookup_timeout": "1500ms", "timeout": "1m"})),
     ];
     let stores = stores.map(|tier| with(tier, tier_keys.clone()));
     let tiers = [&[json!({"type": "cpu", "capacity": "8MiB"})][..], &stores].concat();

@@ -8,7 +8,7 @@ mod client;
 mod relay;
 mod tier;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{cell::Cell, pin::pin, sync::Arc, time::Duration};
 
 use kvrack_backend::Result;
 use kvrack_manager::{Manager, Scope, Wait};
@@ -73,11 +73,12 @@ impl Bench<'_> {
         let alone = alone.await?;
         backend.close().await?;
 
-        let manager = self.tier.manager().await?;
-        let mut driver = Driver::new(manager.clone(), mib * MIB)?;
-        let ours = async || self.managed_round(&manager, &mut driver, data).await;
-        let managed = paired(rounds, ours, async || round(&bare).await).await?;
-        manager.close().await?;
+        let managed = self.tier.with_manager(async |manager| {
+            let mut driver = Driver::new(manager.clone(), mib * MIB)?;
+            let ours = async || self.managed_round(manager, &mut driver, data).await;
+            paired(rounds, ours, async || round(&bare).await).await
+        });
+        let managed = managed.await?;
 
         let mut rows = Vec::new();
         for (what, costs) in [("backend", alone), ("tier", managed)] {
@@ -104,14 +105,13 @@ impl Bench<'_> {
 
     /// How far the heap rises over `idle_heap` while chunks of both sizes go both ways.
     async fn memory(&self, data: &mut [u8], idle_heap: u64) -> Result<Row> {
-        let rounds = async {
-            let manager = self.tier.manager().await?;
+        let rounds = self.tier.with_manager(async |manager| {
             for (mib, _) in SIZES {
                 let mut driver = Driver::new(manager.clone(), mib * MIB)?;
-                self.managed_round(&manager, &mut driver, data).await?;
+                self.managed_round(manager, &mut driver, data).await?;
             }
-            manager.close().await
-        };
+            Ok(())
+        });
         let (mut rounds, mut peak) = (pin!(rounds), idle_heap);
         let ended = loop {
             peak = peak.max(heap_bytes().unwrap_or(peak));
@@ -126,23 +126,23 @@ impl Bench<'_> {
 
     async fn lookup(&self) -> Result<Row> {
         let relayed = self.tier.behind_relay(DELAY)?;
-        let manager = relayed.as_ref().map_or(self.tier, |(tier, _)| tier).manager().await?;
-        let chain = chain_of(&[0; PREFIX_CHUNKS])?;
-        let cold_lookup = async |chunks| {
-            // The store keeps the records, and the manager forgets that it does.
-            manager.clear(Scope::All).await?;
-            let chain = chain.prefix(chunks);
-            let (hits, spent) = timed(async { Ok(manager.lookup(&chain).await.chunks()) }).await?;
+        let (far, prompts) = (relayed.as_ref().map_or(self.tier, |(tier, _)| tier), Cell::new(0));
+        let cold_lookup = async |writer: &Manager, reader: &Manager, chunks| {
+            let chain = chain_of(&vec![prompts.replace(prompts.get() + 1); chunks])?;
+            writer.put(&chain, &vec![[1]; chunks], Wait::ForRoom).await?;
+            writer.flush().await?;
+            let (hits, spent) = timed(async { Ok(reader.lookup(&chain).await.chunks()) }).await?;
             ensure(hits == chunks, "every chunk to hit").map(|()| [spent.wall])
         };
-        let rounds = async {
-            manager.put(&chain, &[[1]; PREFIX_CHUNKS], Wait::ForRoom).await?;
-            manager.flush().await?;
-            let prefix = async || cold_lookup(PREFIX_CHUNKS).await;
-            paired(self.args.rounds, prefix, async || cold_lookup(1).await).await
+        let rounds = async |writer: &Manager, reader: &Manager| {
+            let prefix = async || cold_lookup(writer, reader, PREFIX_CHUNKS).await;
+            let one = async || cold_lookup(writer, reader, 1).await;
+            self.tidily(writer, paired(self.args.rounds, prefix, one)).await
         };
-        let [Costs(times)] = self.tidily(&manager, rounds).await?;
-        manager.close().await?;
+        let times = self.tier.with_manager(async |writer| {
+            far.with_manager(async |reader| rounds(writer, reader).await).await
+        });
+        let [Costs(times)] = times.await?;
 
         // The lookup of one chunk is the round trip, whether or not it went through the relay.
         let millis = times.iter().map(|(_, trip)| trip * 1e3).sum::<f64>() / times.len() as f64;

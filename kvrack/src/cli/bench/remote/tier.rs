@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, Factory, Result, Settings};
-use kvrack_manager::{CheckedTier, Config, Manager};
+use kvrack_backend::{Backend, Cursor, Error, Factory, KeyFilter, Result, Settings};
+use kvrack_manager::{CheckedTier, Config, Manager, config::Compression};
 use serde_json::{Value, json};
 
 use super::{client::Client, relay::Relay};
-use crate::cli::bench::Args;
+use crate::cli::{bench::Args, outcome::gravest};
 
 #[derive(Clone)]
 pub(super) struct SharedTier {
@@ -47,6 +47,8 @@ impl SharedTier {
         let mut tier = whole.tiers[number].clone();
         // A slow lookup is to be measured, and not given up.
         tier.lookup_timeout = Some(tier.timeout);
+        // The data are random, and the bare client does not compress.
+        tier.compression = Compression::None;
         (config.base_dir, config.tiers) = (whole.base_dir.clone(), vec![tier]);
         let mut store = Self { config, checked };
 
@@ -69,25 +71,49 @@ impl SharedTier {
         if error.to_string().starts_with(&tier) { error } else { error.context(tier) }
     }
 
-    pub(super) async fn manager(&self) -> Result<Manager> {
-        crate::builder(self.config.clone()).open().await
+    /// Does `work` with a manager that has a state of its own, and then empties the prefix. A clear
+    /// alone would leave its marks there.
+    pub(super) async fn with_manager<T>(
+        &self,
+        work: impl AsyncFnOnce(&Manager) -> Result<T>,
+    ) -> Result<T> {
+        let (mut config, state) = (self.config.clone(), tempfile::tempdir()?);
+        config.state_dir = state.path().into();
+        let manager = crate::builder(config).open().await?;
+        let result = work(&manager).await;
+        let tidied = [manager.close().await, self.purge().await];
+        result.and_then(|value| gravest(tidied).map(|()| value))
     }
 
     /// The backend, and its bare client.
     pub(super) async fn clients(&self) -> Result<(Arc<Client>, Arc<Client>)> {
+        let bare = match self.is_s3() {
+            true => Client::BareS3(kvrack_s3::Baseline::open(&self.settings()).await?.into()),
+            false => Client::BareValkey(kvrack_valkey::Baseline::open(&self.settings()).await?),
+        };
+        Ok((Client::Backend(self.backend().await?).into(), bare.into()))
+    }
+
+    async fn purge(&self) -> Result<()> {
+        let (backend, mut next) = (self.backend().await?, Some(Cursor::default()));
+        while let Some(cursor) = next {
+            next = backend.purge(KeyFilter { mask: 0, bits: 0 }, cursor).await?.next;
+        }
+        backend.close().await
+    }
+
+    async fn backend(&self) -> Result<Arc<dyn Backend>> {
+        match self.is_s3() {
+            true => kvrack_s3::S3Factory.open(&self.settings()).await,
+            false => kvrack_valkey::ValkeyFactory.open(&self.settings()).await,
+        }
+    }
+
+    fn settings(&self) -> Settings {
         let tier = &self.config.tiers[0];
         let mut settings = Settings::new(&tier.name, None, tier.options.clone());
         (settings.base_dir, settings.timeout) = (self.config.base_dir.clone(), tier.timeout);
-        let (factory, bare): (&dyn Factory, _) = if self.is_s3() {
-            (
-                &kvrack_s3::S3Factory,
-                Client::BareS3(kvrack_s3::Baseline::open(&settings).await?.into()),
-            )
-        } else {
-            let bare = kvrack_valkey::Baseline::open(&settings).await?;
-            (&kvrack_valkey::ValkeyFactory, Client::BareValkey(bare))
-        };
-        Ok((Client::Backend(factory.open(&settings).await?).into(), bare.into()))
+        settings
     }
 
     /// The same store with `delay` added to each request, unless it could tell by its address.
