@@ -55,14 +55,17 @@ pub fn compress(payload: &[u8], out: &mut [u8], step: usize) -> Option<usize> {
     COMPRESSOR.with_borrow_mut(|(zstd, scratch)| {
         for block in payload.chunks(BLOCK) {
             let Layout { width, gains } = Layout::of(block);
-            let planes = split(block, width, &mut scratch[..block.len()]);
-            let mut lens = [0_u32; MAX_WIDTH];
-            for (at, plane) in planes.chunks(block.len() / width).enumerate() {
-                let room = &mut out[end..][..plane.len()];
-                let packed = gains[at].then(|| zstd.compress2(room, plane).ok()).flatten();
-                let len = packed.filter(|len| is_gain(*len, plane.len())).unwrap_or_else(|| {
-                    room.copy_from_slice(plane);
-                    plane.len()
+            let (plane_len, mut lens) = (block.len() / width, [0_u32; MAX_WIDTH]);
+            for at in 0..width {
+                let room = &mut out[end..][..plane_len];
+                let packed = gains[at].then(|| {
+                    let plane = &mut scratch[..plane_len];
+                    copy_plane(block, width, at, plane);
+                    zstd.compress2(room, plane).ok().filter(|len| is_gain(*len, plane_len))
+                });
+                let len = packed.flatten().unwrap_or_else(|| {
+                    copy_plane(block, width, at, room);
+                    plane_len
                 });
                 (lens[at], end) = (len as u32, end + len);
             }
@@ -97,19 +100,28 @@ pub fn decompress(buffer: &mut [u8], stored: usize) -> Option<()> {
     DECOMPRESSOR.with_borrow_mut(|(zstd, scratch)| {
         for (number, (width, lens)) in entries.into_iter().enumerate().rev() {
             let start = number * BLOCK;
-            let planes = &mut scratch[..BLOCK.min(buffer.len() - start)];
-            let plane_len = planes.len() / width;
+            let plane_len = BLOCK.min(buffer.len() - start) / width;
             end -= lens.iter().sum::<usize>();
-            let mut source = &buffer[end..];
-            for (plane, len) in planes.chunks_mut(plane_len).zip(lens) {
-                let packed = source.split_off(..len)?;
-                if len == plane_len {
-                    plane.copy_from_slice(packed);
-                } else if zstd.decompress(plane, packed) != Ok(plane_len) {
-                    return None;
+            // Where a plane is stored as it is, if the block will not be written over it.
+            let (mut stays_at, mut at) = ([None; MAX_WIDTH], end);
+            let rooms = scratch.chunks_mut(plane_len).take(width);
+            for ((room, len), stays_at) in rooms.zip(lens).zip(&mut stays_at) {
+                let packed = buffer.get(at..at + len)?;
+                if len < plane_len {
+                    (zstd.decompress(room, packed) == Ok(plane_len)).then_some(())?;
+                } else if at + len <= start {
+                    *stays_at = Some(at);
+                } else {
+                    room.copy_from_slice(packed);
                 }
+                at += len;
             }
-            interleave(planes, width, &mut buffer[start..][..planes.len()]);
+            let (before, block) = buffer.split_at_mut(start);
+            let plane = |number: usize| match stays_at[number] {
+                Some(at) => &before[at..][..plane_len],
+                None => &scratch[number * plane_len..][..plane_len],
+            };
+            interleave(plane, width, &mut block[..width * plane_len]);
         }
         Some(())
     })
@@ -168,47 +180,40 @@ impl Layout {
     }
 }
 
-/// The planes of `block`, one after another.
-fn split<'a>(block: &'a [u8], width: usize, planes: &'a mut [u8]) -> &'a [u8] {
-    let (first, second) = planes.split_at_mut(block.len() / 2);
+/// Copies the byte at position `at` of each value of `block` to `plane`.
+fn copy_plane(block: &[u8], width: usize, at: usize, plane: &mut [u8]) {
+    // The compiler vectorises a shift, and not an index into each value.
+    let shift = 8 * at;
     match width {
         2 => {
-            for ((value, low), high) in block.as_chunks().0.iter().zip(first).zip(second) {
-                let value = u16::from_le_bytes(*value);
-                (*low, *high) = (value as u8, (value >> 8) as u8);
+            for (byte, value) in plane.iter_mut().zip(block.as_chunks().0) {
+                *byte = (u16::from_le_bytes(*value) >> shift) as u8;
             }
         }
         4 => {
-            let (a, b) = first.split_at_mut(block.len() / 4);
-            let (c, d) = second.split_at_mut(block.len() / 4);
-            let bytes = a.iter_mut().zip(b).zip(c.iter_mut().zip(d));
-            for (value, ((a, b), (c, d))) in block.as_chunks().0.iter().zip(bytes) {
-                let value = u32::from_le_bytes(*value);
-                [*a, *b, *c, *d] = [0, 8, 16, 24].map(|shift| (value >> shift) as u8);
+            for (byte, value) in plane.iter_mut().zip(block.as_chunks().0) {
+                *byte = (u32::from_le_bytes(*value) >> shift) as u8;
             }
         }
-        _ => return block,
+        _ => plane.copy_from_slice(block),
     }
-    planes
 }
 
-/// Undoes [`split`].
-fn interleave(planes: &[u8], width: usize, block: &mut [u8]) {
-    let (first, second) = planes.split_at(block.len() / 2);
+/// Fills `block` from its planes, which `plane` gives by their position in a value.
+fn interleave<'a>(plane: impl Fn(usize) -> &'a [u8], width: usize, block: &mut [u8]) {
+    let pairs = |first| plane(first).iter().zip(plane(first + 1));
     match width {
         2 => {
-            for ((value, low), high) in block.as_chunks_mut().0.iter_mut().zip(first).zip(second) {
+            for (value, (low, high)) in block.as_chunks_mut().0.iter_mut().zip(pairs(0)) {
                 *value = [*low, *high];
             }
         }
         4 => {
-            let ((a, b), (c, d)) =
-                (first.split_at(block.len() / 4), second.split_at(block.len() / 4));
-            let bytes = a.iter().zip(b).zip(c.iter().zip(d));
+            let bytes = pairs(0).zip(pairs(2));
             for (value, ((a, b), (c, d))) in block.as_chunks_mut().0.iter_mut().zip(bytes) {
                 *value = [*a, *b, *c, *d];
             }
         }
-        _ => block.copy_from_slice(planes),
+        _ => block.copy_from_slice(plane(0)),
     }
 }
