@@ -1,5 +1,9 @@
 //! `kvrack bench`, at a size that shows only that it works.
 
+use std::fs;
+
+use serde_json::Value;
+
 use crate::sandbox::{Run, Sandbox};
 
 #[test]
@@ -41,6 +45,28 @@ fn the_attention_case_measures_only_the_work_that_is_named() {
     }
     sandbox.run("bench attention --only f8").ends(2, &["no work has", "try --only"]);
     sandbox.run("bench disk --only f16").ends(2, &["only for `bench attention`"]);
+}
+
+#[test]
+fn the_codec_case_has_each_baseline_and_takes_its_data_from_a_sample() {
+    let sandbox = Sandbox::new();
+    let bench = "bench codec --rounds 1 --data 32MiB --json";
+    let ratios = |rows: &Value, baseline: &str| -> Vec<f64> {
+        let rows = rows.as_array().unwrap().iter().filter(|row| row["baseline"] == baseline);
+        rows.map(|row| row["ratio"].as_f64().unwrap()).collect()
+    };
+    let rows = sandbox.run(bench).ok().json();
+    let baselines = ["a copy, then ring", "ring in place", "zstd", "zstd, high bytes only"];
+    assert_eq!(baselines.map(|baseline| ratios(&rows, baseline).len()), [2, 4, 4, 4]);
+    // The generated values compress as real KV does.
+    assert!(matches!(ratios(&rows, "no compression")[..], [1.4..1.5, 1.4..1.5]), "{rows}");
+
+    fs::write(sandbox.path("zeros"), vec![0; 1 << 20]).unwrap();
+    let rows = sandbox.run(&format!("{bench} --sample zeros")).ok().json();
+    assert!(matches!(ratios(&rows, "no compression")[..], [(100.0..), (100.0..)]), "{rows}");
+    sandbox.run("bench codec --data 32MiB --sample kv.yaml").ends(2, &["at least 1 MiB"]);
+    sandbox.run("bench codec --data 32MiB --sample missing").ends(2, &["--sample"]);
+    sandbox.run("bench disk --data 32MiB --sample zeros").ends(2, &["only for `bench codec`"]);
 }
 
 #[test]

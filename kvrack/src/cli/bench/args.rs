@@ -22,6 +22,8 @@ pub(super) enum Case {
     Paged,
     /// Attend over shuffled pages, against pages in order and against reading the memory
     Attention,
+    /// Encrypt and compress chunks on all CPUs, against the bare cipher and the bare compressor
+    Codec,
     /// Store from and load into a GPU, against one pinned copy, and find kernel_threshold
     Gpu,
     /// Write with flush and read cold, against raw O_DIRECT
@@ -44,6 +46,9 @@ pub(crate) struct Args {
     /// For `attention`: only the work with this in its name, such as "decode" or "SmolLM2, bf16"
     #[arg(long, value_name = "TEXT")]
     pub(super) only: Option<String>,
+    /// For `codec`: a file of raw bf16 KV, repeated to fill --data [default: generated values]
+    #[arg(long, value_name = "FILE")]
+    pub(super) sample: Option<PathBuf>,
     /// A folder on the disk to measure. The files are removed afterwards
     #[arg(long, value_name = "DIR", default_value = ".")]
     pub(super) dir: PathBuf,

@@ -4,6 +4,7 @@ mod args;
 mod attention;
 #[cfg(any(feature = "nixl", all(feature = "s3", feature = "valkey")))]
 mod chunks;
+mod codec;
 mod disk;
 mod driver;
 mod eviction;
@@ -109,12 +110,18 @@ impl Case {
         if args.only.is_some() && args.case != Some(Self::Attention) {
             return Err(Error::input("--only is only for `bench attention`; leave it out"));
         }
+        if args.sample.is_some() && args.case.is_some_and(|case| case != Self::Codec) {
+            return Err(Error::input("--sample is only for `bench codec`; leave it out"));
+        }
         if args.config.is_some() && args.case.is_some_and(|case| case != Self::Remote) {
             return Err(Error::input("--config is only for `bench remote`; leave it out"));
         }
         #[cfg(all(feature = "s3", feature = "valkey"))]
         if self == Self::Remote {
             return remote::check(args);
+        }
+        if let (Self::Codec, Some(path)) = (self, &args.sample) {
+            codec::read_sample(path, args.data)?;
         }
         let disk = config(&args.dir, disk_tier("."), MIB)?;
         if self == Self::Plugin && Manager::builder(disk).check()?.tiers[0].library.is_none() {
@@ -151,6 +158,7 @@ impl Case {
             Self::Eviction => eviction::run(args).await,
             Self::Paged => paged::run(args, scratch.path()).await,
             Self::Attention => attention::run(args).await,
+            Self::Codec => codec::run(args).await,
             Self::Gpu => gpu::run(args, scratch.path()).await,
             Self::Disk => disk::run(args, scratch.path()).await,
             Self::Plugin => plugin::run(args, scratch.path()).await,
