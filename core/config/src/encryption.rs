@@ -174,6 +174,9 @@ mod tests {
             let message = section(value, base_dir).unwrap_err().to_string();
             assert!(message.contains("list 1 to 8 files"), "{message}");
         }
+        let bare =
+            crate::Config::from_value(json!({"Encryption": null, "tiers": [{"type": "cpu"}]}));
+        assert!(bare.unwrap_err().to_string().contains("list 1 to 8 files"));
         let misspelt = section(json!({"key_file": ["key"]}), base_dir).unwrap_err().to_string();
         assert!(misspelt.contains("unknown key"), "{misspelt}");
     }

@@ -22,7 +22,10 @@ pub(super) fn read(value: &Value, base_dir: &Path) -> Result<Config> {
     let state_dir = keys.path("state_dir")?;
     let server = keys.raw("server")?.unwrap_or(&Value::Null);
     let pool = keys.raw("pool")?.unwrap_or(&Value::Null);
-    let encryption = keys.raw("encryption")?;
+    // With no value it does not count as absent, since that would turn encryption off.
+    let mut written = value.as_object().into_iter().flat_map(|keys| keys.keys());
+    let is_named = written.any(|key| key.trim().eq_ignore_ascii_case("encryption"));
+    let encryption = keys.raw("encryption")?.or(is_named.then_some(&Value::Null));
     let tiers = keys.raw("tiers")?;
     let listeners = keys.raw("listeners")?;
     keys.finish()?;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use kvrack_backend::{Backend, BufferMut, ErrorKind, Factory, Header, Key, Read, Record, Settings};
 use kvrack_manager::Migrated;
 use kvrack_mock::{Fault, Mock, Op};
@@ -218,4 +219,31 @@ async fn a_fleet_rotates_its_key_with_no_loss_and_clears_hold_throughout() {
             writer.close().await.and(reader.close().await).unwrap();
         }
     }
+}
+
+/// An engine may poll the manager's futures on its own thread.
+#[test]
+fn the_codec_runs_only_on_threads_for_blocking_work_however_small_a_chunk_is() {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_time().max_blocking_threads(1).build().unwrap().block_on(async {
+        for (keys, tier, waits) in
+            [("", slow(MIB), false), ("k", slow(MIB), true), ("", compressed(slow(MIB)), true)]
+        {
+            let (rig, old, new) = (Rig { keys, ..Rig::new() }, chain(1, 1), chain(2, 1));
+            let manager = rig.open(&[tier]).await;
+            put_all(&manager, &old).await;
+            let (release, released) = std::sync::mpsc::channel::<()>();
+            tokio::task::spawn_blocking(move || released.recv());
+            put(&manager, &new, PAGE).await;
+            let mut loading = Box::pin(get(&manager, &old, PAGE));
+            let mut loaded = None;
+            for _ in 0..100 {
+                loaded = loaded.or_else(|| (&mut loading).now_or_never());
+                tokio::task::yield_now().await;
+            }
+            assert_eq!((loaded.is_none(), records(&rig.slow).len() == 1), (waits, waits));
+            drop(release);
+            assert_eq!((manager.flush().await, get(&manager, &old, PAGE).await), (Ok(()), 1));
+        }
+    });
 }
