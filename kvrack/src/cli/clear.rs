@@ -45,6 +45,7 @@ struct Report {
     shared: bool,
     socket: String,
     cleared_chunks: u64,
+    notes: Vec<String>,
     /// Only if nothing matched.
     #[serde(skip_serializing_if = "Option::is_none")]
     known_models: Option<Vec<String>>,
@@ -58,7 +59,8 @@ pub(super) async fn run(Args { which, shared, place }: Args, json: bool) -> Resu
     };
     let socket = place.socket()?;
     let manager = crate::connect(&socket).await?;
-    let cleared_chunks = service::of(&manager).clear(scope, shared).await?;
+    let service::Cleared { chunks: cleared_chunks, mut notes } =
+        service::of(&manager).clear(scope, shared).await?;
     let server = kvrack_server::inspect(&socket).await?;
     for tier in server.status.tiers.iter().filter(|tier| tier.shared) {
         let why = match (tier.read_only, shared) {
@@ -66,14 +68,21 @@ pub(super) async fn run(Args { which, shared, place }: Args, json: bool) -> Resu
             (false, false) => "add --shared to remove them for every host",
             (false, true) => continue,
         };
-        output::note(format_args!(
+        notes.push(format!(
             "tier {:?} keeps any records that it has, for other hosts; {why}",
             tier.name
         ));
     }
+    if shared && !server.status.tiers.iter().any(|tier| tier.shared) {
+        notes.push("this server has no shared tier, so no other host was cleared".into());
+    }
+    notes.iter().for_each(output::note);
     let (socket, model) = (socket.display().to_string(), which.model);
     let known_models = (cleared_chunks == 0).then_some(server.models);
-    output::report(&Report { cleared, model, shared, socket, cleared_chunks, known_models }, json)
+    output::report(
+        &Report { cleared, model, shared, socket, cleared_chunks, notes, known_models },
+        json,
+    )
 }
 
 impl fmt::Display for Report {
@@ -89,7 +98,7 @@ impl fmt::Display for Report {
                 (count(self.cleared_chunks), if self.cleared_chunks == 1 { "" } else { "s" });
             return writeln!(f, "Cleared {number} chunk{plural}{whose} at {socket}.");
         };
-        writeln!(f, "Nothing matched: there were no chunks{whose} at {socket}.")?;
+        writeln!(f, "Nothing matched: the server at {socket} knew of no chunks{whose}.")?;
         if models.is_empty() {
             return writeln!(f, "No client has named a model since the server started.");
         }

@@ -1,7 +1,13 @@
 //! Takes a clear to the stores that the config no longer names. A persistent one is opened and
 //! erased. A shared one gets a floor, for when it is named again.
 
-use std::{collections::BTreeSet, fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use kvrack_backend::{Error, ErrorKind, Factory, Result, async_trait};
 use kvrack_chunk::{Stamp, Target};
@@ -18,12 +24,13 @@ use crate::{
     embedded::AbsentStores,
     marks::{self, Marks},
     params::Scope,
-    service,
+    service::{self, Cleared},
     tier::blocking,
 };
 
 pub(super) struct Absent {
     state_dir: PathBuf,
+    key_files: Vec<PathBuf>,
     factories: Vec<Arc<dyn Factory>>,
     /// Whether its manager is itself one that was opened for a clear.
     is_nested: bool,
@@ -32,53 +39,44 @@ pub(super) struct Absent {
     turn: tokio::sync::Mutex<()>,
 }
 
+/// What a clear does about one entry of the registry.
+enum Task {
+    Erase(Location),
+    Note(String),
+    Fail(String, Error),
+}
+
 impl Absent {
-    pub(super) fn new(builder: &Builder, own: Vec<Registration>) -> Self {
+    pub(super) fn new(builder: &Builder) -> Self {
         Self {
             state_dir: builder.config.state_dir.clone(),
+            key_files: builder.config.encryption.key_files.clone(),
             factories: builder.factories.clone(),
             is_nested: builder.absent_store.is_some(),
-            own: own.into(),
+            own: Mutex::default(),
             turn: ().into(),
         }
     }
 
-    async fn clear_one(
-        &self,
-        location: Location,
-        scope: &Scope,
-        (target, stamp): (Target, Stamp),
-        is_replaced: bool,
-    ) -> Result<u64> {
-        let (mut marks, file) =
-            (Marks::default(), marks::file_of(&self.state_dir, &location.store));
-        marks.add(target, stamp);
-        if location.is_shared {
-            marks.add_floor(target, stamp);
-            return blocking(move || marks::save(&marks, &[file])).await?.map(|()| 0);
+    /// Notes the manager's own stores, for later clears.
+    pub(super) async fn register(&self, stores: Vec<Registration>) -> Result<()> {
+        if !self.is_nested {
+            let written = blocking(|| stores.into_iter().map(Registration::write).collect());
+            *self.own.lock() = written.await?;
         }
-        let folders = location.folders.clone();
-        blocking(move || {
-            // This much holds even if the store cannot be reached.
-            marks::save(&marks, &[file])?;
-            // Opening it would make a new store there.
-            folders.iter().try_for_each(|folder| {
-                match fs::read_dir(folder).map(|mut it| it.next()) {
-                    Ok(None) => Err(Error::config("it is empty").context(folder.display())),
-                    Err(error) if !folder.is_file() => {
-                        Err(Error::from(error).context(folder.display()))
-                    }
-                    _ => Ok(()),
-                }
-            })
-        })
-        .await??;
-        if is_replaced {
-            return Err(Error::config("another store has taken its place"));
-        }
+        Ok(())
+    }
+
+    /// Says how many chunks of the scope the store had.
+    async fn erase(&self, location: Location, scope: &Scope) -> Result<u64> {
         let config = json!({"state_dir": self.state_dir, "tiers": [location.tier]});
         let mut config = Config::from_value(config)?;
-        (config.base_dir, config.encryption.key_files) = (location.base_dir, location.key_files);
+        config.base_dir = location.base_dir;
+        if !location.key_files.is_empty() {
+            // A key's file may have been renamed since.
+            let all = location.key_files.into_iter().chain(self.key_files.clone());
+            config.encryption.key_files = all.filter(|file| file.exists()).collect();
+        }
         // No chunk passes through its pool.
         config.pool.staging = 1 << 20;
         let (factories, absent_store) = (self.factories.clone(), Some(location.store));
@@ -96,28 +94,30 @@ impl Absent {
 
 #[async_trait]
 impl AbsentStores for Absent {
-    async fn clear(&self, scope: &Scope, mark: (Target, Stamp)) -> Result<u64> {
+    async fn clear(&self, scope: &Scope, mark: (Target, Stamp), shared: bool) -> Result<Cleared> {
         if self.is_nested {
-            return Ok(0);
+            return Ok(Cleared::default());
         }
         let (_turn, state_dir) = (self.turn.lock().await, self.state_dir.clone());
-        let entries = blocking(move || registry::entries(&state_dir)).await?;
-        let entries =
-            entries.map_err(|error| Error::from(error).context(self.state_dir.display()))?;
         let own: Vec<_> = self.own.lock().iter().map(|it| it.location.store.clone()).collect();
-        let (mut count, mut unreached, mut taken) = (0, Vec::new(), BTreeSet::new());
-        for Entry { file, location, is_in_use } in entries {
-            let folders = location.iter().flat_map(|it| it.folders.clone());
-            let is_replaced = folders.filter(|folder| !taken.insert(folder.clone())).count() > 0;
-            let name = location.as_ref().map_or("a tier".into(), describe);
-            let cleared = match location {
-                _ if is_in_use => continue,
-                Ok(location) if own.contains(&location.store) => continue,
-                Ok(location) => self.clear_one(location, scope, mark, is_replaced).await,
-                Err(error) => Err(error),
+        let tasks = blocking(move || mark_all(&state_dir, &own, mark, shared)).await??;
+        let (mut cleared, mut unreached) = (Cleared::default(), Vec::new());
+        for (file, task) in tasks {
+            let (name, erased) = match task {
+                Task::Erase(location) => (describe(&location), self.erase(location, scope).await),
+                Task::Fail(name, error) => (name, Err(error)),
+                Task::Note(note) => {
+                    cleared.notes.push(note);
+                    continue;
+                }
             };
-            match cleared {
-                Ok(chunks) => count = chunks.max(count),
+            match erased {
+                Ok(0) => {}
+                Ok(chunks) => {
+                    cleared.chunks = chunks.max(cleared.chunks);
+                    let note = format!("{name} is not in the config, and was cleared too");
+                    cleared.notes.push(note);
+                }
                 Err(error) => unreached.push(format!(
                     "{name}, which this host has used, may still hold the chunks: {error}; make it \
                      available and clear again, or delete {} if it is gone for good",
@@ -125,8 +125,9 @@ impl AbsentStores for Absent {
                 )),
             }
         }
+        cleared.notes.iter().for_each(|note| tracing::warn!("{note}"));
         match unreached.is_empty() {
-            true => Ok(count),
+            true => Ok(cleared),
             false => Err(Error::new(ErrorKind::Io, unreached.join(". Also, "))),
         }
     }
@@ -134,6 +135,88 @@ impl AbsentStores for Absent {
     fn release(&self) {
         self.own.lock().clear();
     }
+}
+
+/// Saves the mark for every store but the manager's `own`, which holds even for one that cannot be
+/// reached. It gives what is left to do, each with the file of its entry.
+fn mark_all(
+    state_dir: &Path,
+    own: &[String],
+    (target, stamp): (Target, Stamp),
+    shared: bool,
+) -> Result<Vec<(PathBuf, Task)>> {
+    let mut marks = Marks::default();
+    marks.add(target, stamp);
+    marks.add_floor(target, stamp);
+    // A manager with only RAM needs no `state_dir`.
+    if let Err(error) = marks::save(&marks, &[marks::file_of_host(state_dir)]) {
+        tracing::warn!("{error}");
+    }
+    let entries = registry::entries(state_dir);
+    let entries = entries.map_err(|error| Error::from(error).context(state_dir.display()))?;
+    let (mut tasks, mut taken) = (Vec::new(), BTreeSet::new());
+    for Entry { file, location, is_in_use } in entries {
+        let mut add = |task| tasks.push((file.clone(), task));
+        let location = match location {
+            Ok(location) => location,
+            Err(_) if is_in_use => continue,
+            Err(error) => {
+                add(Task::Fail("a tier".into(), error));
+                continue;
+            }
+        };
+        left_behind(&location).map(Task::Erase).for_each(&mut add);
+        let is_replaced =
+            location.folders.iter().filter(|it| !taken.insert((*it).clone())).count() > 0;
+        if own.contains(&location.store) {
+            continue;
+        }
+        marks::save(&marks, &[marks::file_of(state_dir, &location.store)])?;
+        let name = describe(&location);
+        match check_folders(&location, is_replaced) {
+            _ if is_in_use => add(Task::Note(format!(
+                "{name} belongs to another running kvrack, which serves its chunks until it \
+                 restarts; clear that one too"
+            ))),
+            _ if location.is_shared && shared => {
+                add(Task::Fail(
+                    name,
+                    Error::config("it is a shared tier that is not in the config"),
+                ));
+            }
+            _ if location.is_shared => {}
+            Ok(()) => add(Task::Erase(location)),
+            Err(error) => add(Task::Fail(name, error)),
+        }
+    }
+    Ok(tasks)
+}
+
+/// Opening a store whose folder is not there would make a new one.
+fn check_folders(location: &Location, is_replaced: bool) -> Result<()> {
+    for folder in location.folders.iter().filter(|folder| !folder.is_file()) {
+        let first = fs::read_dir(folder).map(|mut files| files.next());
+        let first = first.map_err(|error| Error::from(error).context(folder.display()))?;
+        first.ok_or_else(|| Error::config("it is empty").context(folder.display()))??;
+    }
+    if is_replaced { Err(Error::config("another store has taken its place")) } else { Ok(()) }
+}
+
+/// Each former folder that still has files of the store. Their names have its id, and such a folder
+/// opens by itself.
+fn left_behind(location: &Location) -> impl Iterator<Item = Location> {
+    let has_files = |folder: &&PathBuf| {
+        let mut files = fs::read_dir(folder).into_iter().flatten().flatten();
+        files.any(|file| file.file_name().to_string_lossy().contains(&location.store))
+    };
+    location.former_folders.iter().filter(has_files).map(|folder| {
+        let mut part = Location { folders: vec![folder.clone()], ..location.clone() };
+        if let Some(options) = part.tier["options"].as_object_mut() {
+            options.retain(|key, _| !key.trim().eq_ignore_ascii_case("path"));
+            options.insert("path".into(), folder.to_string_lossy().replace('$', "$$").into());
+        }
+        part
+    })
 }
 
 fn describe(location: &Location) -> String {

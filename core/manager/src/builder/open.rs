@@ -29,7 +29,7 @@ use crate::{
     lock::StateLock,
     marks, outage, service,
     state::State,
-    tier::{Access, Segments, Tier, blocking, within},
+    tier::{Access, Segments, Tier, blocking, scan, within},
 };
 
 /// How long the scans wait for the marks of all stores, which mostly come at once.
@@ -65,6 +65,9 @@ impl Builder {
                     tier.ping().await.err().map(|it| it.context("it would start bypassed"));
                 said.extend(outage.map(|error| tier.blame(error).to_string()));
             }
+            for tier in tiers.iter().filter(|tier| tier.is_persistent()) {
+                or_close(check_keys(tier).await.map_err(|it| tier.blame(it)), &tiers).await?;
+            }
             close_backends(&tiers).await.map(|()| said)
         };
         probe.await.map_err(|error| self.blame(error))
@@ -86,11 +89,12 @@ impl Builder {
             .filter(|(tier, _)| tier.is_persistent() || tier.is_shared())
             .map(|(tier, plan)| marks::file_of(&self.config.state_dir, &store_name(tier, plan)))
             .collect();
-        let marks = or_close(marks::load(&mark_files), &tiers).await?;
-        let registrations = or_close(self.register(&tiers, &plans).await, &tiers).await?;
+        let registrations = or_close(self.registrations(&tiers, &plans), &tiers).await?;
+        let marks = marks::adopt(&self.config.state_dir, &mark_files);
+        let marks = or_close(marks.and_then(|()| marks::load(&mark_files)), &tiers).await?;
         let (events, names) =
             (Events::default(), || tiers.iter().map(|it| it.name.clone()).collect());
-        let index = Index::new(tiers.iter().zip(&plans).map(|(tier, plan)| space(tier, plan)));
+        let index = Index::new(tiers.iter().zip(&plans).map(|(tier, plan)| self.space(tier, plan)));
         let state = State::new(index, tiers.clone(), marks, events.clone());
         let listeners = mem::take(self.listeners.get_mut()).into_iter();
         let listeners = listeners.map(|listener| events.listen(listener, names())).collect();
@@ -98,14 +102,16 @@ impl Builder {
         let state = StateLock::new(state, self.clock.take(), self.times_lock_in_cpu);
         let hub = Arc::new(Hub::new(pool, self.config.pool.staging, tiers, state, mark_files));
         tokio::spawn(follow_retirements(hub.clone()));
-        let absent = Box::new(Absent::new(self, registrations));
-        let manager = service::manager(Embedded::new(hub.clone(), absent, listeners));
+        let absent = Arc::new(Absent::new(self));
+        let manager = service::manager(Embedded::new(hub.clone(), absent.clone(), listeners));
         let recovered = async {
             // A mark that came after a scan would take all of its target, even what is younger.
             let stores = hub.tiers_where(Tier::is_persistent);
             let read = async |hub: Arc<Hub>, tier| read_marks(&hub, tier).await;
             for_each_tier(&hub, stores, MARKS_TIME.min(scan_time), read).await?;
-            for_each_tier(&hub, hub.all_tiers(), scan_time, bring_up).await
+            for_each_tier(&hub, hub.all_tiers(), scan_time, bring_up).await?;
+            // Only now, since a config that is refused says nothing about how a store is opened.
+            absent.register(registrations).await
         };
         if let Err(refusal) = recovered.await {
             let _ = manager.close().await;
@@ -114,22 +120,27 @@ impl Builder {
         Ok(manager)
     }
 
-    /// Notes each store in `state_dir`, for a later clear.
-    async fn register(&self, tiers: &[Tier], plans: &[Plan]) -> Result<Vec<Registration>> {
-        let mut registrations = Vec::new();
-        let is_store = |tier: &Tier| tier.is_persistent() || tier.is_shared();
-        for (tier, plan) in tiers.iter().zip(plans).filter(|(tier, _)| is_store(tier)) {
-            let name = store_name(tier, plan);
-            match &self.absent_store {
-                Some(expected) if *expected == name => {}
-                Some(_) => return Err(Error::config("another store has taken its place")),
-                None => {
-                    let registration = Registration::new(&self.config, plan, name);
-                    registrations.push(blocking(|| registration.write()).await?);
-                }
+    fn registrations(&self, tiers: &[Tier], plans: &[Plan]) -> Result<Vec<Registration>> {
+        let stores = tiers.iter().zip(plans).filter(|(it, _)| it.is_persistent() || it.is_shared());
+        let register = |(tier, plan)| match store_name(tier, plan) {
+            name if self.absent_store.as_ref().is_some_and(|expected| *expected != name) => {
+                Err(Error::config("another store has taken its place"))
             }
+            name => Ok(Registration::new(&self.config, plan, name)),
+        };
+        stores.map(register).collect()
+    }
+
+    fn space(&self, tier: &Tier, plan: &Plan) -> SpaceOptions {
+        SpaceOptions {
+            policy: (plan.policy)(),
+            footprint: tier.info.footprint,
+            // A clear must evict nothing from a store that has been resized since it was registered.
+            capacity: if self.absent_store.is_some() { u64::MAX } else { plan.capacity },
+            quotas: plan.shares.clone(),
+            ttl: tier.ttl,
+            is_listed: tier.can_be_listed(),
         }
-        Ok(registrations)
     }
 
     pub(super) async fn open_tiers(&self, plans: &[Plan]) -> Result<Vec<Tier>> {
@@ -137,7 +148,12 @@ impl Builder {
         let file = self.config.file.iter().map(|file| file.to_string_lossy());
         let option =
             file.filter_map(|file| Some(format!(" --config {}", shlex::try_quote(&file).ok()?)));
-        let migrate_command = format!("kvrack migrate{}", String::from_iter(option));
+        let option = if self.absent_store.is_some() {
+            " --config ITS_CONFIG".into()
+        } else {
+            String::from_iter(option)
+        };
+        let migrate_command = format!("kvrack migrate{option}");
         for plan in plans {
             let opened = open_tier(plan, &keys, migrate_command.clone()).await;
             let opened = opened
@@ -150,15 +166,15 @@ impl Builder {
     }
 }
 
-fn space(tier: &Tier, plan: &Plan) -> SpaceOptions {
-    SpaceOptions {
-        policy: (plan.policy)(),
-        footprint: tier.info.footprint,
-        capacity: plan.capacity,
-        quotas: plan.shares.clone(),
-        ttl: tier.ttl,
-        is_listed: tier.can_be_listed(),
-    }
+/// Fails as a start would, for a store that the config's keys do not fit.
+async fn check_keys(tier: &Tier) -> Result<()> {
+    // An encrypted store always has marks, so without keys those are enough to tell.
+    let checked = match tier.codec.seals() {
+        true => scan(tier).await.map(drop),
+        false => tier.read_marks(&tier.codec, 0, None).await.map(drop),
+    };
+    checked
+        .or_else(|error| if error.kind() == ErrorKind::Incompatible { Err(error) } else { Ok(()) })
 }
 
 /// Starts a task for each of `tiers`, and waits for them no longer than `limit`. It fails only for a

@@ -5,6 +5,7 @@
 
 use std::{
     cmp::Reverse,
+    collections::BTreeSet,
     fs::{self, File, OpenOptions, TryLockError},
     io::{
         self,
@@ -28,7 +29,7 @@ const PREFIX: &str = "store-";
 const HIDDEN: &str = "<hidden>";
 
 /// All that is needed to open a store again.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Location {
     pub(super) store: String,
     /// A shared store is never opened for a clear, and its `tier` has no options.
@@ -39,6 +40,8 @@ pub(super) struct Location {
     pub(super) key_files: Vec<PathBuf>,
     /// What its `path` option names.
     pub(super) folders: Vec<PathBuf>,
+    /// What it has named before. A part or a copy of the store may still lie there.
+    pub(super) former_folders: BTreeSet<PathBuf>,
 }
 
 /// A store of a running manager.
@@ -57,8 +60,7 @@ impl Registration {
             |key: &str| shown.get(key).is_some_and(|it| !it.to_string().contains(HIDDEN));
         options.retain(|key, _| !is_shared && is_shown(key));
         let capacity = format!("{} B", plan.capacity);
-        let mut tier =
-            json!({"name": plan.settings.tier, "capacity": capacity, "options": options});
+        let mut tier = json!({"name": plan.settings.tier, "capacity": capacity, "eviction": "fifo", "options": options});
         match &plan.library {
             Some(library) => tier["library"] = library.to_string_lossy().into(),
             None => tier["type"] = plan.factory.name().into(),
@@ -71,6 +73,7 @@ impl Registration {
             base_dir: config.base_dir.clone(),
             key_files: config.encryption.key_files.clone(),
             folders: folders::of(plan).filter(|_| !is_shared).map(|(_, folder)| folder).collect(),
+            former_folders: BTreeSet::new(),
         };
         Self { file, location, lock: None }
     }
@@ -89,6 +92,11 @@ impl Registration {
     fn try_write(&mut self) -> io::Result<()> {
         let folder = self.file.parent().unwrap_or(Path::new("."));
         marks::create_folder(folder)?;
+        if let Ok(Location { folders, former_folders, .. }) = read(self.file.clone()).location {
+            let earlier = folders.into_iter().chain(former_folders);
+            self.location.former_folders =
+                earlier.filter(|it| !self.location.folders.contains(it)).collect();
+        }
         let text = serde_json::to_vec(&self.location)?;
         let mut options = OpenOptions::new();
         let file = options.write(true).create(true).truncate(false).mode(0o600).open(&self.file)?;

@@ -1,6 +1,9 @@
 //! Drops chunks for good: on this host, and on request on every host that shares a store with it.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use futures_util::future::join_all;
 use kvrack_backend::{Error, ErrorKind, Result, async_trait};
@@ -9,16 +12,16 @@ use kvrack_index::TierSet;
 
 use crate::{
     hub::Hub,
-    io,
+    io, marks,
     params::Scope,
+    service::Cleared,
     tier::{self, Tier},
 };
 
 /// The stores that this host has used, and that the config does not name now.
 #[async_trait]
 pub(crate) trait AbsentStores: Send + Sync {
-    /// Says how many chunks they had.
-    async fn clear(&self, scope: &Scope, mark: (Target, Stamp)) -> Result<u64>;
+    async fn clear(&self, scope: &Scope, mark: (Target, Stamp), shared: bool) -> Result<Cleared>;
 
     /// The manager has closed its own stores, so another's clear may open those.
     fn release(&self);
@@ -31,7 +34,7 @@ pub(super) async fn clear(
     absent: &dyn AbsentStores,
     scope: &Scope,
     shared: bool,
-) -> Result<u64> {
+) -> Result<Cleared> {
     let target = match scope {
         Scope::All => Target::All,
         Scope::Model(model) => Target::Model(Owner::model_id(model.as_bytes())),
@@ -44,9 +47,10 @@ pub(super) async fn clear(
     }
     let stores = hub.tiers_where(Tier::is_shared);
     let purged = stores.filter(|tier| shared && !hub.tiers[tier].read_only);
-    let id = getrandom::u64().map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
+    let (id, last_stamp) = (marks::new_id()?, AtomicU64::new(0));
     let marked = io::mark(hub, |marks| {
         let stamp = hub.state.lock().stamps.next();
+        last_stamp.store(stamp, Relaxed);
         marks.add(target, stamp);
         if !stores.is_empty() {
             marks.add_floor(target, stamp);
@@ -63,8 +67,14 @@ pub(super) async fn clear(
         let read = join_all(readable.iter().map(|tier| io::read_marks(hub, tier))).await;
         let were_read = readable.iter().zip(read).filter(|(_, read)| read.is_ok());
         join_all(were_read.map(|(tier, _)| io::publish_marks(hub, tier))).await;
-        let purge =
-            async |tier| purge(hub, tier, target).await.map_err(|it| hub.tiers[tier].blame(it));
+        let purge = async |tier| {
+            purge(hub, tier, target).await.map_err(|error| {
+                let message = format!(
+                    "{error}; the records may still be there, so clear again when it works"
+                );
+                hub.tiers[tier].blame(Error::new(error.kind(), message))
+            })
+        };
         join_all(purged.iter().map(purge)).await
     };
     let here = join_all(hub.tiers_where(Tier::is_local_store).iter().map(|tier| erase(hub, tier)));
@@ -77,9 +87,9 @@ pub(super) async fn clear(
     }
     hub.pool.wipe().await;
 
-    let stamp = hub.state.lock().stamps.next();
-    results.push(absent.clear(scope, (target, stamp)).await);
-    outcome(results)
+    let elsewhere = absent.clear(scope, (target, last_stamp.into_inner()), shared).await;
+    results.push(elsewhere.as_ref().map(|it| it.chunks).map_err(Clone::clone));
+    Ok(Cleared { chunks: outcome(results)?, ..elsewhere? })
 }
 
 async fn erase(hub: &Hub, tier: usize) -> Result<u64> {
@@ -120,10 +130,7 @@ async fn purge(hub: &Arc<Hub>, tier: usize, target: Target) -> Result<u64> {
     let after = exchange_marks().await?;
     let marks = if target == Target::All { after - before.unwrap_or(after) } else { 0 };
     match is_writing {
-        true => Err(Error::new(
-            ErrorKind::Timeout,
-            "a late write may yet bring a record back; clear again",
-        )),
+        true => Err(Error::new(ErrorKind::Timeout, "a late write may yet bring a record back")),
         false => Ok(count.saturating_sub(marks)),
     }
 }

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     hub::Hub,
     params::{Scope, Wait},
-    service::{Claim, Generation, Leased, RecordHead, Service, Storing},
+    service::{Claim, Cleared, Generation, Leased, RecordHead, Service, Storing},
     state::closed,
     status::{Resized, Status, Verified},
 };
@@ -30,7 +30,7 @@ use crate::{
 pub(crate) struct Embedded {
     hub: Arc<Hub>,
     resizer: Arc<Resizer>,
-    absent: Box<dyn AbsentStores>,
+    absent: Arc<dyn AbsentStores>,
     /// Each resolves when a listener has ended.
     listeners: Mutex<Vec<oneshot::Receiver<()>>>,
     closed: OnceCell<Result<()>>,
@@ -39,7 +39,7 @@ pub(crate) struct Embedded {
 impl Embedded {
     pub(crate) fn new(
         hub: Arc<Hub>,
-        absent: Box<dyn AbsentStores>,
+        absent: Arc<dyn AbsentStores>,
         listeners: Vec<oneshot::Receiver<()>>,
     ) -> Self {
         Self {
@@ -83,7 +83,7 @@ impl Service for Embedded {
         flushed.await
     }
 
-    async fn clear(&self, scope: Scope, shared: bool) -> Result<u64> {
+    async fn clear(&self, scope: Scope, shared: bool) -> Result<Cleared> {
         clear::clear(&self.hub, &*self.absent, &scope, shared).await
     }
 

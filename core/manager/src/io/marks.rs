@@ -144,8 +144,11 @@ async fn settle_floors(hub: &Arc<Hub>) -> Result<bool> {
         shared.iter().map(|tier| state.traffic[tier].shared.marks_read_at).min().unwrap_or(0)
     };
     let can_publish = shared.iter().any(|tier| !hub.tiers[tier].read_only);
-    Ok(hub.marks().has_unsettled_floor(before, can_publish)
-        && mark(hub, |marks| marks.settle_floors(before, can_publish)).await?.is_some())
+    if !hub.marks().has_open_floor(before, can_publish) {
+        return Ok(false);
+    }
+    let id = can_publish.then(marks::new_id).transpose()?;
+    Ok(mark(hub, |marks| marks.settle_floors(before, id)).await?.is_some())
 }
 
 /// Writes the fleet's marks to a shared store that lacked any of them when it was last read.

@@ -21,6 +21,18 @@ pub(crate) fn file_of(state_dir: &Path, store: &str) -> PathBuf {
     state_dir.join(format!("cleared-{}.json", hash_of(store)))
 }
 
+/// The file with every clear that was made on this host, for the stores that it has yet to meet.
+pub(crate) fn file_of_host(state_dir: &Path) -> PathBuf {
+    state_dir.join("cleared.json")
+}
+
+/// Gives the host's marks to each store that has no file yet.
+pub(crate) fn adopt(state_dir: &Path, files: &[PathBuf]) -> Result<()> {
+    let new: Vec<_> = files.iter().filter(|it| it.symlink_metadata().is_err()).cloned().collect();
+    let marks = if new.is_empty() { Marks::default() } else { load(&[file_of_host(state_dir)])? };
+    if marks.is_empty() { Ok(()) } else { save(&marks, &new) }
+}
+
 /// What stands for a store in the names of files.
 pub(crate) fn hash_of(store: &str) -> String {
     format!("{:.32}", Key::new(Sha256::digest(store).into()).to_string())

@@ -4,10 +4,13 @@
 //! voids its target's chunks of all earlier ones. Hosts exchange their lists through the store,
 //! where one may overwrite another's, so a merge gives the same in any order and loses nothing.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
+use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_chunk::{Generation, Owner, Target};
 use serde::{Deserialize, Serialize};
+
+const FIRST: Range<Generation> = 1 << 20..1 << 30;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Fleet {
@@ -18,8 +21,9 @@ pub(crate) struct Fleet {
     marks: BTreeMap<Target, Generation>,
 }
 
+/// One with no target is a local clear, which voids nothing for other hosts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Clear(Target, Generation);
+pub(super) struct Clear(Option<Target>, Generation);
 
 impl Fleet {
     pub(super) fn new(generation: Generation, clears: BTreeMap<u64, Clear>) -> Self {
@@ -35,11 +39,11 @@ impl Fleet {
 
     /// `owner`'s chunks of a lower generation are void.
     pub(crate) fn mark_of(&self, owner: Owner) -> Generation {
-        super::of(&self.marks, owner).max().unwrap_or(0)
+        owner.targets().iter().filter_map(|it| self.marks.get(it)).max().copied().unwrap_or(0)
     }
 
     pub(crate) fn clear(&mut self, id: u64, target: Target) {
-        self.insert(id, Clear(target, self.next()));
+        self.insert(id, Clear(Some(target), self.next()));
     }
 
     /// Adds what `other` knows.
@@ -63,10 +67,18 @@ impl Fleet {
         self.generation.saturating_add(1)
     }
 
-    /// Begins a generation that voids nothing.
-    pub(super) fn advance(&mut self) -> Generation {
-        self.generation = self.next();
-        self.generation
+    /// Begins a generation for a local clear with this random `id`.
+    ///
+    /// The first starts at a random number. The store may have lost an earlier list, and the
+    /// generations of its records must not pass for later ones.
+    pub(super) fn advance(&mut self, id: u64) {
+        let first = FIRST.start + (id % u64::from(FIRST.end - FIRST.start)) as Generation;
+        let generation = if self.generation < FIRST.start { first } else { self.next() };
+        self.insert(id, Clear(None, generation));
+    }
+
+    pub(super) fn generation_of(&self, id: u64) -> Option<Generation> {
+        self.clears.get(&id).map(|clear| clear.1)
     }
 
     pub(super) fn clears(&self) -> &BTreeMap<u64, Clear> {
@@ -79,10 +91,16 @@ impl Fleet {
 
     fn insert(&mut self, id: u64, clear @ Clear(target, generation): Clear) {
         let known = &mut self.clears.entry(id).or_insert(clear).1;
-        for highest in [known, self.marks.entry(target).or_default(), &mut self.generation] {
+        let mark = target.map(|target| self.marks.entry(target).or_default());
+        for highest in [known, &mut self.generation].into_iter().chain(mark) {
             *highest = generation.max(*highest);
         }
     }
+}
+
+/// The id of a new clear.
+pub(crate) fn new_id() -> Result<u64> {
+    getrandom::u64().map_err(|error| Error::new(ErrorKind::Io, error.to_string()))
 }
 
 #[cfg(test)]
@@ -103,7 +121,7 @@ mod tests {
                         host.clear(id, Target::Tenant(tenant));
                         cleared.push((id, tenant));
                     }
-                    1 => _ = host.advance(),
+                    1 => host.advance(id),
                     2 | 3 => host.merge(&store, true),
                     4 => store = host.clone(),
                     5 => store = Fleet::default(),

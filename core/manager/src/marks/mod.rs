@@ -20,8 +20,8 @@ use kvrack_chunk::{Generation, Origin, Owner, Stamp, Target};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
-    files::{create_folder, file_of, hash_of, load, save},
-    fleet::Fleet,
+    files::{adopt, create_folder, file_of, file_of_host, hash_of, load, save},
+    fleet::{Fleet, new_id},
     stamps::Stamps,
 };
 
@@ -39,6 +39,8 @@ struct Floor {
     stamp: Stamp,
     /// It is unknown, and every record is hidden, until each store has told its latest generation.
     generation: Option<Generation>,
+    /// The id under which the fleet knows of it. If a merge raises that clear, the floor rises too.
+    clear: Option<u64>,
 }
 
 impl Marks {
@@ -62,7 +64,9 @@ impl Marks {
 
     /// Whether this host may serve a shared store's record of this generation.
     pub(crate) fn admits_shared(&self, owner: Owner, generation: Generation) -> bool {
-        let is_above = |floor: Floor| floor.generation.is_some_and(|least| generation >= least);
+        let raised = |floor: Floor| floor.clear.and_then(|id| self.fleet.generation_of(id));
+        let least = |floor: Floor| floor.generation.max(raised(floor));
+        let is_above = |floor: Floor| least(floor).is_some_and(|least| generation >= least);
         // A generation that no host knows of is from before the fleet lost its marks.
         let known = self.fleet.mark_of(owner)..=self.fleet.generation();
         !self.limits_shared(owner)
@@ -88,22 +92,29 @@ impl Marks {
     }
 
     pub(crate) fn add_floor(&mut self, target: Target, stamp: Stamp) {
-        self.raise_floor(target, Floor { stamp, generation: None });
+        self.raise_floor(target, Floor { stamp, generation: None, clear: None });
     }
 
-    /// Whether [`settle_floors`](Self::settle_floors) has anything to do.
-    pub(crate) fn has_unsettled_floor(&self, before: Stamp, can_publish: bool) -> bool {
-        let is_ahead = |floor: &Floor| floor.generation > Some(self.fleet.generation());
-        self.floors.values().any(|floor| floor.is_open(before) || (can_publish && is_ahead(floor)))
+    /// Whether a floor from `before` this stamp still lacks what [`settle_floors`](Self::settle_floors) gives.
+    pub(crate) fn has_open_floor(&self, before: Stamp, can_publish: bool) -> bool {
+        self.floors.values().any(|floor| floor.is_open(before, can_publish))
     }
 
-    /// Puts the floors from `before` this stamp that have no generation above every record so far. A
-    /// host that `can_publish` begins that generation, so that what is stored from now on is not hidden.
-    pub(crate) fn settle_floors(&mut self, before: Stamp, can_publish: bool) {
-        if self.has_unsettled_floor(before, can_publish) {
-            let next = if can_publish { self.fleet.advance() } else { self.fleet.next() };
-            let open = self.floors.values_mut().filter(|floor| floor.is_open(before));
-            open.for_each(|floor| floor.generation = Some(next));
+    /// Puts those floors above every record so far. A host that can publish begins that generation
+    /// under a new `id`, so that what is stored from now on is not hidden.
+    pub(crate) fn settle_floors(&mut self, before: Stamp, id: Option<u64>) {
+        let generation = match id {
+            _ if !self.has_open_floor(before, id.is_some()) => return,
+            Some(id) => {
+                self.fleet.advance(id);
+                self.fleet.generation()
+            }
+            // Until the store has a list, nothing tells how far its records have come.
+            None if self.fleet.generation() == 0 => return,
+            None => self.fleet.next(),
+        };
+        for floor in self.floors.values_mut().filter(|it| it.is_open(before, id.is_some())) {
+            (floor.generation, floor.clear) = (Some(generation), id);
         }
     }
 
@@ -130,8 +141,8 @@ impl Marks {
 }
 
 impl Floor {
-    fn is_open(&self, before: Stamp) -> bool {
-        self.generation.is_none() && self.stamp < before
+    fn is_open(&self, before: Stamp, can_publish: bool) -> bool {
+        self.stamp < before && (self.generation.is_none() || (can_publish && self.clear.is_none()))
     }
 }
 

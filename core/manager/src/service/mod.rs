@@ -13,7 +13,9 @@ use kvrack_config::TierConfig;
 pub use kvrack_index::LEASE_TIME;
 pub use kvrack_policy::{Simulation, policies};
 
-pub use self::traits::{Claim, Generation, Leased, Loading, RecordHead, Service, Source, Storing};
+pub use self::traits::{
+    Claim, Cleared, Generation, Leased, Loading, RecordHead, Service, Source, Storing,
+};
 pub use crate::embedded::{Feed, Notice, Placement};
 use crate::{
     api::{Lease, Load, Manager, Store},

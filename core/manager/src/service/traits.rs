@@ -28,8 +28,7 @@ pub trait Service: Send + Sync + 'static {
         wait: Wait,
     ) -> Result<Box<dyn Storing>>;
     async fn flush(&self) -> Result<()>;
-    /// Says how many chunks it has taken.
-    async fn clear(&self, scope: Scope, shared: bool) -> Result<u64>;
+    async fn clear(&self, scope: Scope, shared: bool) -> Result<Cleared>;
     async fn resize(&self, tier: &str, capacity: u64, timeout: Duration) -> Result<Resized>;
     async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>>;
     async fn status(&self) -> Result<Status>;
@@ -182,4 +181,12 @@ pub trait Storing: Send {
 
     fn commit(&mut self, slot: Slot);
     async fn finish(&mut self) -> Result<usize>;
+}
+
+/// What a clear has done.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Cleared {
+    pub chunks: u64,
+    /// About the stores that the config does not name.
+    pub notes: Vec<String>,
 }

@@ -27,7 +27,7 @@ pub(crate) fn tenant(salt: &str) -> Scope {
 
 /// How many chunks a clear reports.
 pub(crate) async fn cleared(manager: &Manager, scope: Scope, shared: bool) -> u64 {
-    service::of(manager).clear(scope, shared).await.unwrap()
+    service::of(manager).clear(scope, shared).await.unwrap().chunks
 }
 
 /// A rig whose mock holds 3 chunks of tenant `a` and 5 of tenant `b`.
@@ -260,11 +260,34 @@ async fn a_clear_names_an_absent_tier_that_it_cannot_reach_and_the_way_to_forget
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_clear_leaves_alone_the_store_of_another_running_manager() {
+async fn a_clear_names_the_store_of_another_running_manager_which_heeds_it_at_its_next_start() {
     let (rig, [a, _]) = two_tenants().await;
-    let other = rig.open(&[slow(MIB)]).await;
-    rig.open(&[cpu(MIB)]).await.clear(Scope::All).await.unwrap();
+    let (other, without) = (rig.open(&[slow(MIB)]).await, rig.open(&[cpu(MIB)]).await);
+    let notes = service::of(&without).clear(Scope::All, false).await.unwrap().notes;
+    assert!(notes.concat().starts_with("tier \"slow\" belongs to another running"), "{notes:?}");
     assert_eq!(get(&other, &a, PAGE).await, 3);
+    other.close().await.unwrap();
+    assert_eq!(hits(&rig.open(&[slow(MIB)]).await, &a).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_this_host_has_never_met_adopts_its_clears() {
+    let (elsewhere, [a, b]) = two_tenants().await;
+    let rig = elsewhere.with_new_state();
+    rig.open(&[cpu(MIB)]).await.clear(tenant("a")).await.unwrap();
+    let manager = rig.open(&[slow(MIB)]).await;
+    assert_eq!((get(&manager, &a, PAGE).await, get(&manager, &b, PAGE).await), (0, 5));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clear_evicts_nothing_from_an_absent_tier_that_has_grown_since_its_start() {
+    let (rig, b) = (Rig::new(), chain_of_tenant("b", 50));
+    let manager = rig.open(&[slow(10 * PAGE)]).await;
+    manager.resize("slow", MIB as u64, std::time::Duration::from_secs(1)).await.unwrap();
+    put(&manager, &b, PAGE).await;
+    manager.close().await.unwrap();
+    rig.open(&[cpu(MIB)]).await.clear(tenant("a")).await.unwrap();
+    assert_eq!(get(&rig.open(&[slow(MIB)]).await, &b, PAGE).await, 50);
 }
 
 #[tokio::test(start_paused = true)]

@@ -41,6 +41,7 @@ impl Outside {
 async fn refusal(rig: &Rig) -> String {
     let before = rig.slow.keys();
     let error = rig.builder(&[slow(MIB)]).open().await.unwrap_err();
+    assert_eq!(rig.builder(&[slow(MIB)]).probe().await.unwrap_err().kind(), error.kind());
     pass(100).await;
     assert_eq!((error.kind(), rig.slow.keys()), (ErrorKind::Incompatible, before));
     error.to_string()
@@ -136,6 +137,8 @@ async fn a_missing_or_wrong_key_stops_the_start_before_anything_is_removed() {
         assert!(error.contains("key_files") && error.contains("kvrack migrate --clear"), "{error}");
         rig.builder(&[slow(MIB)]).migrate(false, |_, _| {}).await.unwrap_err();
     }
+    // The refused starts have not made `state_dir` forget the store's key.
+    rig.open(&[cpu(MIB)]).await.clear(tenant("nobody")).await.unwrap();
     rig.keys = "xk";
     let manager = rig.open(&[slow(MIB)]).await;
     assert_eq!(get(&manager, &prompt, PAGE).await, 3);

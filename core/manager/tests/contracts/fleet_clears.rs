@@ -159,3 +159,34 @@ async fn a_local_clear_holds_for_a_store_that_was_read_only_or_not_in_the_config
         assert_eq!(get(&manager, &a, PAGE).await, 3);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_local_clear_holds_although_the_store_had_lost_its_list_at_the_time() {
+    // The generations of the two lists are random, and either may be the higher.
+    for _ in 0..10 {
+        let (fleet, a) = (fleet(), chain_of_tenant("a", 3));
+        let (first, rig) = host(&fleet).await;
+        first.clear(tenant("other")).await.unwrap();
+        let marks = fleet.slow.keys()[0];
+        put_all(&first, &a).await;
+        first.close().await.unwrap();
+        assert!(fleet.slow.delete(marks));
+
+        let (fresh, _state) = host(&fleet).await;
+        for salt in ["a", "x", "y", "z"] {
+            fresh.clear(tenant(salt)).await.unwrap();
+            assert_eq!(hits(&fresh, &a).await, 0);
+        }
+        let first = rig.open(&[store()]).await;
+        pass(10).await;
+        assert_eq!((hits(&fresh, &a).await, get(&first, &a, PAGE).await), (0, 3));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_clear_fails_for_a_store_that_is_no_longer_in_the_config() {
+    let rig = fleet();
+    rig.open(&[store()]).await.close().await.unwrap();
+    let error = rig.open(&[cpu(MIB)]).await.clear_shared(Scope::All).await.unwrap_err();
+    assert!(error.to_string().contains("a shared tier that is not in the config"), "{error}");
+}

@@ -42,8 +42,6 @@ pub(crate) struct World {
     pub(crate) shared: Medium,
     pub(crate) clears: Clears,
     pub(crate) durability: Durability,
-    /// Whether a manager has ever called the shared tier.
-    has_joined: bool,
     pub(crate) next_call: CallId,
     pub(crate) life: Life,
 }
@@ -97,7 +95,6 @@ impl World {
             shared: Medium::default(),
             clears: Clears::new(),
             durability: Durability::new(),
-            has_joined: false,
             next_call: 0,
         }))
     }
@@ -120,9 +117,6 @@ impl World {
         self.disk.reopen();
         self.shared.reopen();
         self.clears.none_is_running();
-        if !self.has_joined {
-            self.clears.join();
-        }
         self.durability.reopen(&setup);
     }
 
@@ -148,7 +142,6 @@ impl World {
     ) -> (CallId, oneshot::Receiver<()>) {
         let (id, now, setup) = (self.next_call, self.now(), self.life.setup);
         self.next_call += 1;
-        self.has_joined |= device == Device::Shared;
         let rates = self.life.fault_rates[device as usize];
         let fault = rates.fault(&mut self.random, &setup, op, items.len(), now);
         let records: Vec<_> = items.iter().flatten().copied().collect();
@@ -217,7 +210,7 @@ impl World {
             let records = &part.records[..chunks];
             self.log(format_args!("another host uploads {records:?}"));
             for (index, record) in records.iter().enumerate() {
-                let bytes = payload(*record, self.clears.foreign_generation(part.owner));
+                let bytes = payload(*record, 0);
                 let origin = Origin { stamp, generation: 0 };
                 let chunk = Chunk::new(&part.chain, index, origin, bytes.clone().into(), None);
                 let header = Codec::default().encode(&chunk, BufferMut::zeroed).unwrap().header;

@@ -15,7 +15,7 @@ use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 use kvrack_backend::{Error, Result, Segment, async_trait, show_size};
 use kvrack_manager::{
     Chain, Manager, Resized, Scope, Status, Verified, Wait,
-    service::{self, Claim, Generation, Leased, Service, Storing},
+    service::{self, Claim, Cleared, Generation, Leased, Service, Storing},
 };
 
 pub(crate) use self::dial::reach;
@@ -138,9 +138,11 @@ impl Service for Client {
         self.0.unflushed.settle(epoch, flush).await
     }
 
-    async fn clear(&self, scope: Scope, shared: bool) -> Result<u64> {
+    async fn clear(&self, scope: Scope, shared: bool) -> Result<Cleared> {
         match self.open(&Request::Clear { scope, shared }).await?.answer(LONG).await? {
-            Answer::Reply(Reply::Done { chunks }) => Ok(chunks.unwrap_or(0)),
+            Answer::Reply(Reply::Done { chunks, notes }) => {
+                Ok(Cleared { chunks: chunks.unwrap_or(0), notes })
+            }
             _ => Err(unexpected()),
         }
     }

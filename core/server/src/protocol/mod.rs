@@ -133,6 +133,9 @@ pub(crate) enum Reply {
         /// How many a clear has taken.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         chunks: Option<u64>,
+        /// What a clear has to say.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        notes: Vec<String>,
     },
     Leased {
         chunks: usize,
@@ -178,7 +181,7 @@ pub(crate) enum Reply {
 }
 
 impl Reply {
-    pub(crate) const DONE: Self = Self::Done { chunks: None };
+    pub(crate) const DONE: Self = Self::Done { chunks: None, notes: Vec::new() };
 }
 
 #[derive(Serialize, Deserialize)]

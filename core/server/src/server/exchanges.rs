@@ -115,8 +115,9 @@ impl Exchanges {
             Request::Clear { scope, shared } => {
                 // It must reach the disk, whether or not the client stays to hear of it.
                 let clear = async move {
-                    let chunks = service::of(&manager).clear(scope, shared).await?;
-                    Ok(Reply::Done { chunks: Some(chunks) })
+                    let service::Cleared { chunks, notes } =
+                        service::of(&manager).clear(scope, shared).await?;
+                    Ok(Reply::Done { chunks: Some(chunks), notes })
                 };
                 start(reply(client, id, clear));
             }

@@ -145,3 +145,28 @@ async fn a_tier_that_was_absent_during_a_clear_brings_nothing_back_in_a_new_cont
     let server = Server::start(sandbox, &local).await;
     assert_eq!((get(&server.client, &a).await, get(&server.client, &b).await), (0, 5));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_folder_that_has_left_its_store_or_was_copied_is_erased_too() {
+    let (store, a, b) = (Store::valkey(), prompt_of("m", "a", 8), prompt_of("m", "b", 8));
+    let mut config = config(&store, json!({}), &json!({}));
+    config["tiers"][1]["options"]["path"] = json!(["disk", "dropped"]);
+    let server = Server::start(crate::sandbox::Sandbox::new(), &config).await;
+    server.put(&a).await;
+    server.put(&b).await;
+    let sandbox = server.stop().await;
+    for file in sandbox.list("mmap") {
+        let name = format!("copy/{}", file.file_name().unwrap().display());
+        sandbox.write(&name, fs::read(file).unwrap());
+    }
+    config["tiers"][1]["options"]["path"] = "disk".into();
+    config["tiers"][2]["options"]["path"] = "copy".into();
+
+    let server = Server::start(sandbox, &config).await;
+    let has = |chain| {
+        ["dropped", "mmap"].map(|it| has_payload(&contents(server.sandbox.list(it)), chain))
+    };
+    assert_eq!(has(&a), [true; 2]);
+    server.clear("--tenant a").ends(0, &["dropped is not in the config, and was cleared too"]);
+    assert_eq!([has(&a), has(&b)], [[false; 2], [true; 2]]);
+}

@@ -14,8 +14,6 @@ struct Owner {
     floor_rose_at: Millis,
     /// A clear that was dropped stays in this count, since it may go on by itself.
     running: u32,
-    /// How many clears had begun before this host first used the shared tier.
-    before_joining: Generation,
 }
 
 pub(crate) struct Clears {
@@ -58,16 +56,6 @@ impl Clears {
     /// After a restart, or a long rest.
     pub(crate) fn none_is_running(&mut self) {
         self.owners.iter_mut().for_each(|owner| (owner.running, owner.floor_rose_at) = (0, 0));
-    }
-
-    /// The clears so far say nothing about the shared tier.
-    pub(crate) fn join(&mut self) {
-        self.owners.iter_mut().for_each(|owner| owner.before_joining = owner.begun);
-    }
-
-    /// That of the records which other hosts upload. They never hear of this host's clears.
-    pub(crate) fn foreign_generation(&self, owner: usize) -> Generation {
-        self.owners[owner].before_joining
     }
 
     pub(crate) fn commit(&mut self, record: RecordId, generation: Generation) {
