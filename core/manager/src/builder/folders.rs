@@ -39,5 +39,5 @@ pub(super) fn of(plan: &Plan) -> impl Iterator<Item = (&str, PathBuf)> {
 fn real(path: &Path) -> PathBuf {
     let resolve =
         |start: &Path| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?));
-    path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
+    path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned()).components().collect()
 }
