@@ -175,8 +175,7 @@ fn mark_all(
         let name = describe(&location);
         match check_folders(&location, is_replaced) {
             _ if is_in_use => add(Task::Note(format!(
-                "{name} belongs to another running kvrack, which serves its chunks until it \
-                 restarts; clear that one too"
+                "{name} belongs to another running kvrack, which erases the chunks within seconds"
             ))),
             _ if location.is_shared && shared => {
                 add(Task::Fail(

@@ -1,6 +1,7 @@
 //! The persistent and shared stores that this host has used: one file for each in `state_dir`.
 //!
-//! A manager locks the files of its stores while it runs, so that another's clear passes them by.
+//! A manager locks the files of its stores while it runs, so that another's clear does not open
+//! them, and only leaves its mark.
 //! All of this blocks.
 
 use std::{

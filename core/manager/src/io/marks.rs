@@ -17,7 +17,7 @@ use crate::{
     tier::{Access, MarksRecord, Tier, blocking, within},
 };
 
-/// How often a shared store is asked for its marks.
+/// How often a shared store and `state_dir` are asked for their marks.
 const POLL: Duration = Duration::from_secs(2);
 /// The longest pause after a local store has failed to take them.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -34,6 +34,30 @@ pub(crate) async fn follow_marks(hub: Arc<Hub>, tier: usize) {
         biased;
         _ = hub.closing.wait() => {}
         () = follow => {}
+    }
+}
+
+/// The task that hears of the clears which other managers on this host leave in `state_dir`.
+pub(crate) async fn follow_state_dir(hub: Arc<Hub>) {
+    let (files, mut seen) = (hub.mark_files.lock().await.clone(), Vec::new());
+    while !files.is_empty() && timeout(POLL, hub.closing.wait()).await.is_err() {
+        let (paths, before) = (files.clone(), seen.clone());
+        let read = blocking(move || {
+            let versions = marks::versions(&paths);
+            (versions != before).then(|| (versions, marks::load(&paths)))
+        });
+        let Ok(Some((versions, theirs))) = read.await else { continue };
+        seen = versions;
+        let merged = async {
+            let theirs = theirs?;
+            match mark(&hub, |marks| marks.merge(&theirs)).await? {
+                Some(_) => save_marks(&hub).await,
+                None => Ok(()),
+            }
+        };
+        if let Err(error) = merged.await {
+            tracing::warn!("{error}");
+        }
     }
 }
 

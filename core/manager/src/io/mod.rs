@@ -16,7 +16,7 @@ mod writer;
 
 pub(crate) use self::{
     erase::mark,
-    marks::{follow_marks, publish_marks, read_marks, save_marks, store_marks},
+    marks::{follow_marks, follow_state_dir, publish_marks, read_marks, save_marks, store_marks},
     moves::{movable, relocate},
     probe::forget_shared,
     reader::{ReadBatch, is_lost, read_all, wait_for},

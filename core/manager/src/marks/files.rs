@@ -1,13 +1,13 @@
 //! The marks in `state_dir`, one file for each store. All of this blocks.
 
 use std::{
-    fs::{DirBuilder, File},
+    fs::{DirBuilder, File, Metadata},
     io::{
         self,
         ErrorKind::{NotADirectory, NotFound},
         Write,
     },
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -45,6 +45,12 @@ pub(crate) fn load(files: &[PathBuf]) -> Result<Marks> {
         marks.merge(&read(file).map_err(|error| error.context(file.display()))?);
     }
     Ok(marks)
+}
+
+/// What changes whenever one of `files` is replaced.
+pub(crate) fn versions(files: &[PathBuf]) -> Vec<Option<(u64, i64, i64)>> {
+    let version = |it: Metadata| (it.ino(), it.mtime(), it.mtime_nsec());
+    files.iter().map(|file| file.metadata().ok().map(version)).collect()
 }
 
 /// Adds the marks to each of `files`, durably.

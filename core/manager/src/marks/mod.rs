@@ -20,7 +20,7 @@ use kvrack_chunk::{Generation, Origin, Owner, Stamp, Target};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
-    files::{adopt, create_folder, file_of, file_of_host, hash_of, load, save},
+    files::{adopt, create_folder, file_of, file_of_host, hash_of, load, save, versions},
     fleet::{Fleet, new_id},
     stamps::Stamps,
 };

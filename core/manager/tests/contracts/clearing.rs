@@ -260,14 +260,18 @@ async fn a_clear_names_an_absent_tier_that_it_cannot_reach_and_the_way_to_forget
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_clear_names_the_store_of_another_running_manager_which_heeds_it_at_its_next_start() {
-    let (rig, [a, _]) = two_tenants().await;
-    let (other, without) = (rig.open(&[slow(MIB)]).await, rig.open(&[cpu(MIB)]).await);
-    let notes = service::of(&without).clear(Scope::All, false).await.unwrap().notes;
-    assert!(notes.concat().starts_with("tier \"slow\" belongs to another running"), "{notes:?}");
+async fn another_running_manager_of_this_host_is_named_and_erases_the_chunks_within_seconds() {
+    let (rig, [a, b]) = two_tenants().await;
+    let (other, without) = (rig.open(&[cpu(MIB), slow(MIB)]).await, rig.open(&[cpu(MIB)]).await);
     assert_eq!(get(&other, &a, PAGE).await, 3);
-    other.close().await.unwrap();
-    assert_eq!(hits(&rig.open(&[slow(MIB)]).await, &a).await, 0);
+    let notes = service::of(&without).clear(tenant("a"), false).await.unwrap().notes;
+    assert!(notes.concat().starts_with("tier \"slow\" belongs to another running"), "{notes:?}");
+    pass(3).await;
+    assert_eq!((hits(&other, &a).await, get(&other, &b, PAGE).await), (0, 5));
+    assert_eq!((records(&rig.slow).len(), rig.slow.count(Op::Wipe)), (5, 1));
+    put(&other, &a, PAGE).await;
+    pass(10).await;
+    assert_eq!(get(&other, &a, PAGE).await, 3);
 }
 
 #[tokio::test(start_paused = true)]
