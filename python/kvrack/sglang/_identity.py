@@ -14,6 +14,7 @@ from kvrack import ConfigError
 from kvrack._engines import chosen, digest, hub_name, portable
 
 _WEIGHT_FILES = (".bin", ".gguf", ".pt", ".pth", ".safetensors")
+_V4_VARIABLE = re.compile(r"SGLANG_\w*DSV4")
 
 
 def split_model_name(name: str | None, pool: Any) -> tuple[str, str]:
@@ -63,6 +64,30 @@ def rank_field(config: Any, is_replicated: bool) -> str:
     if config.pp_size > 1 and (partition := os.environ.get("SGLANG_PP_LAYER_PARTITION")):
         parts.append(f"stages of {partition} layers")
     return ", ".join(parts)
+
+
+def is_first_replica(config: Any) -> bool:
+    """Whether this rank stores the pages that tensor ranks replicate. Each host needs a copy."""
+    parallel = runtime_context.get_parallel()
+    ranks_on_host = parallel.tp_size // max(parallel.nnodes // parallel.pp_size, 1)
+    # With data-parallel attention the config counts ranks within their group. Context ranks
+    # share no page.
+    return bool(
+        config.tp_rank == 0 or parallel.tp_rank % ranks_on_host == 0 or config.attn_cp_size > 1
+    )
+
+
+def deepseek_v4_encoding() -> str:
+    """These host pools hold untyped bytes, and several encodings give pages of the same size."""
+    from sglang.kernels.ops.quantization.fp8_kernel import fp8_dtype
+    from sglang.srt.layers.attention.dsa.utils import aiter_can_use_preshuffle_paged_mqa
+
+    options = runtime_context.get_exec()
+    kernels = ("dsv4_attn_backend", "enable_deepseek_v4_fp4_indexer", "enable_fp4_indexer")
+    replays = ("enable_encoder_swa_bounded_replay", "enable_decoder_swa_bounded_replay")
+    variables = {name: value for name, value in os.environ.items() if _V4_VARIABLE.match(name)}
+    settings = chosen(options.kernel, *kernels) | chosen(options.features, *replays) | variables
+    return digest([settings, fp8_dtype, aiter_can_use_preshuffle_paged_mqa()])
 
 
 def file_fields() -> dict[str, str]:

@@ -30,6 +30,10 @@ _SGLANG_KEYS = {
 class KvrackStorage(HiCacheStorage):
     """Keeps the pages of one rank in the host's kvrack server."""
 
+    # With MLA, SGLang would otherwise store from the first tensor rank alone. That leaves out the
+    # other hosts, and the other ranks' heads of a draft. Each `Pool` knows whether it must write.
+    requires_rank_local_backup = True
+
     def __init__(self, storage_config: Any, _options: object = None) -> None:
         extra = storage_config.extra_config or {}
         settings = {key: value for key, value in extra.items() if key not in _SGLANG_KEYS}
@@ -156,9 +160,17 @@ class KvrackStorage(HiCacheStorage):
         return pool
 
     def _servable(self, keys: list[str], transfer: Any) -> list[int]:
+        """The lengths of prefix that one pool can serve, by the policy that SGLang gives it."""
         named = self._pool(transfer.name).named
-        if transfer.hit_policy != PoolHitPolicy.TRAILING_PAGES:
+        if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
             return list(range(1, named.leading(keys) + 1))
+        if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:
+            # A block of several pages is stored under the key of its last page.
+            block = max(transfer.block_pages, 1)
+            return list(range(block, named.leading(keys[block - 1 :: block]) * block + 1, block))
+        if transfer.hit_policy != PoolHitPolicy.TRAILING_PAGES:
+            # SGLang logs this, and takes it as a miss.
+            raise refusal(f"its {transfer.name} pool has the hit policy {transfer.hit_policy}")
         window = len(transfer.keys or ()) or 1
         streaks = itertools.accumulate(
             named.find(keys).present, lambda streak, has: streak + 1 if has else 0, initial=0

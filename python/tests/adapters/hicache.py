@@ -11,9 +11,13 @@ from sglang.srt import runtime_context
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
-from sglang.srt.mem_cache.device_pool_info import MambaStateBufferInfo
+from sglang.srt.mem_cache.device_pool_info import (
+    IndexKeyBufferInfo,
+    IndexKeyLayout,
+    MambaStateBufferInfo,
+)
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolHitPolicy, PoolTransfer
-from sglang.srt.mem_cache.pool_host import dsa, mamba, mha, mla
+from sglang.srt.mem_cache.pool_host import dsa, mamba, mha, mha_mxfp8, mla, qsa
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.server_args import ServerArgs
 from transformers import LlamaConfig
@@ -26,13 +30,14 @@ DEVICE = {"size": 8 * PAGE, "page_size": PAGE, "device": "cpu", "enable_memory_s
 HOST = {"device_capacity_tokens": 8 * PAGE, "start_layer": 0, "end_layer": LAYERS}
 
 
-def publish(folder, weights=b"weights", **options):
+def publish(folder, weights=b"weights", rank=0, **options):
     """Sets the process's config, as SGLang's scheduler does."""
     LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(folder)
     if weights:
         (folder / "pytorch_model.bin").write_bytes(weights)
     arguments = ServerArgs(model_path=str(folder), device="cpu", host="127.0.0.1", **options)
-    ranks = runtime_context.SpawnRanks(world_rank=0)
+    ranks = runtime_context.SpawnRanks(world_rank=rank)
+    runtime_context.get_parallel().clear_stamp()
     runtime_context.publish(arguments, role="scheduler", ranks=ranks)
 
 
@@ -113,16 +118,46 @@ def indexer_pool(layout="page_first"):
     )
 
 
-def mamba_pool():
+def qsa_pool(layout="page_first"):
+    keys = tuple(torch.zeros(2 * PAGE, 1, 32, dtype=torch.bfloat16) for _ in range(LAYERS))
+    info = IndexKeyBufferInfo(
+        page_size=PAGE, buffers=keys, compress_ratio=4, key_layout=IndexKeyLayout.KEY_ROWS
+    )
+    return qsa.QSAIndexerPoolHost(info, num_host_pages=17, layout=layout, pin_memory=False)
+
+
+def mxfp8_pool():
+    """The pool insists on GPU kernels for its copies to the device, which no test makes."""
+
+    def claim_kernels(pool, *_):
+        pool.can_use_write_back_jit, pool.staging_page_capacity = True, 1
+
+    device = memory_pool.MHATokenToKVPoolMXFP8(
+        **DEVICE | {"page_size": 128},
+        dtype=torch.float8_e4m3fn,
+        head_num=2,
+        head_dim=64,
+        layer_num=LAYERS,
+    )
+    info, kind = device.get_device_pool_infos()[0].buffer_info, mha_mxfp8.MHATokenToKVPoolMXFP8Host
+    with (
+        mock.patch.object(kind, "_init_write_back_staging_buffers", claim_kernels),
+        mock.patch.object(mha_mxfp8, "can_use_write_back_jit_kernel"),
+    ):
+        return kind(info, 4, 0, 128, "page_first", pin_memory=False, **HOST)
+
+
+def mamba_pool(has_side_state=False):
     info = MambaStateBufferInfo(
         temporal=torch.zeros(LAYERS, 8, 2, 4, 4),
         conv=(torch.zeros(LAYERS, 8, 6, 3, dtype=torch.bfloat16),),
+        extra_checkpoint_buffers=(torch.zeros(8, 5, dtype=torch.int64),) * has_side_state,
     )
     return mamba.MambaPoolHost(info, 2, 0, device_capacity=8, pin_memory=False, layout="page_first")
 
 
-def transfer(name, keys, indices=None, policy="all_pages"):
-    return PoolTransfer(name, indices, keys=keys, hit_policy=PoolHitPolicy(policy))
+def transfer(name, keys, indices=None, policy="all_pages", **more):
+    return PoolTransfer(name, indices, keys=keys, hit_policy=PoolHitPolicy(policy), **more)
 
 
 def indices(pool, *pages):
@@ -142,6 +177,9 @@ def pages(pool):
     def parts(page):
         if isinstance(pool, mha.AsymmetricMHATokenToKVPoolHost):
             return [buffer[indices(pool, page)] for buffer in _buffers(pool)]
+        if isinstance(pool, mha_mxfp8.MHATokenToKVPoolMXFP8Host):
+            rows = pool.kv_buffer.view(torch.uint8)[:, indices(pool, page)]
+            return [rows, pool.k_scale_host[page], pool.v_scale_host[page]]
         return [pool.get_data_page(page * pool.page_size)]
 
     return [
@@ -151,10 +189,4 @@ def pages(pool):
 
 
 def _buffers(pool):
-    if isinstance(pool, mamba.MambaPoolHost):
-        return [pool.temporal_buffer, *pool.conv_buffer]
-    if isinstance(pool, dsa.DSAIndexerPoolHost):
-        return [pool.index_k_with_scale_buffer]
-    if isinstance(pool, mha.AsymmetricMHATokenToKVPoolHost):
-        return [pool.k_buffer, pool.v_buffer]
-    return [pool.kv_buffer]
+    return pool.get_hybrid_pool_buffer() if pool.size_per_token else []

@@ -14,6 +14,9 @@ KEYS = [f"{number:064x}" for number in range(8)]
 LAYOUTS = ["layer_first", "page_first", "page_first_direct", "page_head"]
 POOLS = [("mha_pool", {"layout": layout}) for layout in LAYOUTS]
 POOLS += [("mla_pool", {"layout": layout}) for layout in LAYOUTS[:3]]
+OTHER_POOLS = [("mha_pool", {"v_width": 8}), ("mxfp8_pool", {})]
+OTHER_POOLS += [("qsa_pool", {"layout": layout}) for layout in LAYOUTS[:3]]
+OTHER_POOLS += [("mamba_pool", {"has_side_state": has}) for has in (False, True)]
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +53,7 @@ def with_pages(before, changes):
     return [changes.get(at, page) for at, page in enumerate(before)]
 
 
-@pytest.mark.parametrize(("kind", "options"), [*POOLS, ("mha_pool", {"v_width": 8})], ids=str)
+@pytest.mark.parametrize(("kind", "options"), POOLS + OTHER_POOLS, ids=str)
 def test_pages_come_back_from_disk_and_no_other_is_touched(sglang, attach, serve, kind, options):
     source, target = (sglang.scramble(getattr(sglang, kind)(**options)) for _ in range(2))
     server = serve(DISK)
@@ -200,6 +203,14 @@ def test_a_hybrid_hit_is_a_length_that_every_pool_can_serve(sglang, attach):
     assert lengths(state) == [1, 3, 4, 7]
     assert lengths(state, window) == [1, 4, 7]
     assert lengths(state, window, sglang.transfer("draft", KEYS)) == [1, 4]
+    # Of blocks of two pages, "swa" lacks the first. Of blocks of three, it has both.
+    blocks = [sglang.transfer("swa", [], policy="block_groups", block_pages=n) for n in (2, 3)]
+    assert backend.batch_exists_v2(KEYS, blocks[:1]).kv_hit_pages == 0
+    assert lengths(blocks[1]) == [3, 6]
+    assert lengths(blocks[1], state) == [3]
+    unknown = SimpleNamespace(name="swa", hit_policy="every_other_page")
+    with pytest.raises(kvrack.ConfigError, match="has the hit policy every_other_page"):
+        lengths(unknown)
     assert backend.batch_exists_v2(["absent"], [state]).kv_hit_pages == 0
 
 
@@ -269,8 +280,10 @@ def test_a_mistake_stops_the_start(sglang, attach, server, serve, home):
         )
     with refused("its draft pool is a object"):
         attach(pool, {"draft": object()})
-    with refused("its indexer pool cannot say where its pages are: Unsupported layout"):
-        attach(pool, {"indexer": sglang.indexer_pool("layer_first")})
+    subclass = sglang.mha_pool()
+    subclass.__class__ = sglang.mha_mxfp8.NPUModelSlimMXFP8KDynamicVPerChannelHost
+    with refused("its kv pool is a NPUModelSlim"):
+        attach(subclass)
     serve({"type": "cpu", "capacity": "1MiB"})
     with refused("is 1572864 bytes, but the server's pool"):
         attach(sglang.mha_pool(heads=16, width=128))
