@@ -23,7 +23,7 @@ _IN_ALL: Table = {
     "config/kv_transfer.py:KVTransferConfig": "is_kv_consumer kv_load_failure_policy",
     "config/model.py:ModelConfig": "is_diffusion is_moe is_prefix_caching_supported pooler_config",
     "config/parallel.py:ParallelConfig": """cp_kv_cache_interleave_size enable_ep_weight_filter
-        decode_context_parallel_size nnodes_within_dp prefill_context_parallel_size worker_cls""",
+        decode_context_parallel_size local_world_size prefill_context_parallel_size worker_cls""",
     "config/vllm.py:VllmConfig": "num_prefill_lookahead_tokens quant_config weight_transfer_config",
     _CONNECTORS + "factory.py:KVConnectorFactory": "register_connector",
     _CONNECTORS + "utils.py:": "get_current_attn_backends",
@@ -39,6 +39,7 @@ _IN_ALL: Table = {
     _CONNECTORS + "v1/base.py:SupportsHMA": "request_finished_all_groups",
     _CONNECTORS + "v1/metrics.py:KVConnectorPromMetrics": "_counter_cls per_engine_labelvalues",
     _CONNECTORS + "v1/metrics.py:KVConnectorStats": "aggregate is_empty reduce reset",
+    "distributed/parallel_state.py:": "get_node_count",
     "engine/arg_utils.py:EngineArgs": "create_engine_config enable_prefix_caching",
     "lora/request.py:LoRARequest": "load_inplace lora_int_id lora_name lora_path",
     "lora/worker_manager.py:WorkerLoRAManager": "_load_adapter list_adapters",
@@ -50,7 +51,9 @@ _IN_ALL: Table = {
     "multimodal/inputs.py:MultiModalFeatureSpec": "data identifier mm_position modality",
     "v1/core/block_pool.py:BlockPool": "blocks free_blocks hash_block_size touch",
     "v1/core/encoder_cache_manager.py:EncoderCacheManager": "cached",
-    "v1/core/kv_cache_manager.py:KVCacheManager": "block_pool free get_block_ids",
+    "v1/core/kv_cache_manager.py:KVCacheManager": "block_pool coordinator free get_blocks",
+    "v1/core/kv_cache_coordinator.py:KVCacheCoordinator": "single_type_managers",
+    "v1/core/kv_cache_utils.py:KVCacheBlock": "block_hash block_hash_num_tokens",
     "v1/core/sched/output.py:KVConnectorBlockState": "boundary_state_offloads",
     "v1/core/sched/output.py:SchedulerOutput": "kv_connector_block_state preempted_req_ids",
     "v1/core/sched/scheduler.py:Scheduler": """_handle_failed_recving _handle_invalid_blocks
@@ -59,8 +62,9 @@ _IN_ALL: Table = {
         model_executor preprocess_add_request remove_lora reset_encoder_cache reset_prefix_cache
         wake_up""",
     _SPECS + "KVCacheConfig": "prefix_cacheable_group_ids",
-    _SPECS + "MambaSpec": "mamba_type tp_replicated",
-    "v1/request.py:Request": "block_hashes cache_salt prompt_embeds prompt_is_token_ids resumable",
+    _SPECS + "MambaSpec": "tp_replicated",
+    "v1/request.py:Request": """block_hashes cache_salt num_in_flight_tokens prompt_embeds
+        prompt_is_token_ids resumable shared_prefix_boundary""",
     "v1/worker/gpu_worker.py:Worker": """discard finish_weight_update get_draft_model get_model
         reload_weights sleep start_draft_weight_update start_weight_update update_weights""",
     "v1/worker/worker_base.py:WorkerBase": "synchronize_device",
@@ -72,14 +76,15 @@ _MOVED: list[list[Table]] = [
     [
         {
             _SPECS + "KVCacheGroup": "dcp_sharded kv_cache_specs manager_cls manager_config",
-            _MANAGERS
-            + "MambaManager.Params": "enable_prefix_caching num_prefill_checkpoint_blocks",
+            _MANAGERS + "ChunkedLocalAttentionManager.Params": "attention_chunk_size",
+            _MANAGERS + "MambaManager.Params": "enable_prefix_caching",
             _MANAGERS + "SlidingWindowManager.Params": "extra_retained_tokens sliding_window",
         },
         {
             _SPECS + "KVCacheGroupSpec": "kv_cache_spec layer_names",
+            _SPECS + "ChunkedLocalAttentionSpec": "attention_chunk_size",
             _SPECS + "FullAttentionSpec": "non_causal",
-            _SPECS + "MambaSpec": "mamba_cache_mode num_prefill_checkpoint_blocks",
+            _SPECS + "MambaSpec": "mamba_cache_mode",
             _SPECS + "SlidingWindowSpec": "extra_retained_tokens sliding_window",
         },
     ],

@@ -7,10 +7,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvrack import _logs
 from kvrack._server import Server
-from kvrack.vllm import _compat, _metrics, _version
+from kvrack.vllm import _compat, _geometry, _metrics, _refusals, _version
 from kvrack.vllm._log import log
 from kvrack.vllm._scheduler import SchedulerHooks
-from kvrack.vllm._settings import Settings, geometry
+from kvrack.vllm._settings import Settings
 from kvrack.vllm._worker import WorkerHooks
 
 
@@ -23,7 +23,9 @@ class KvrackConnector(SchedulerHooks, WorkerHooks, KVConnectorBase_V1, SupportsH
         self._settings = Settings.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
         with _version.checked():
             self._groups = _compat.groups(vllm_config, kv_cache_config)
-            self._geometry = geometry(vllm_config, self._groups, self._settings)
+            _refusals.check(vllm_config, self._groups)
+            groups, wanted = _geometry.unsplit(self._groups), self._settings.chunk_tokens
+            self._chunk_tokens = _geometry.native(vllm_config, groups, wanted).chunk_tokens
         self._server = Server(self._settings.socket, self._settings.config)
         # An engine that is dropped with no shutdown must not keep its server alive.
         weakref.finalize(self, self._server.stop_watching)

@@ -1,7 +1,6 @@
 """What goes between the scheduler and the workers for the connector."""
 
 import os
-import platform
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -16,9 +15,8 @@ Replaced = tuple[int, str | None]
 
 
 class Location(NamedTuple):
-    """Where a process runs, and which server it has joined."""
+    """Which server a process has joined. Processes that share one count as one host."""
 
-    host_name: str
     boot_id: str
     """The same in all containers of a host."""
     server: tuple[int, int]
@@ -26,10 +24,18 @@ class Location(NamedTuple):
 
     @classmethod
     def here(cls, socket: str) -> Self:
-        boot_id = Path("/proc/sys/kernel/random/boot_id")
-        name, stat = platform.node(), os.stat(socket)
-        boot = boot_id.read_text() if boot_id.exists() else name
-        return cls(name, boot, (stat.st_dev, stat.st_ino))
+        boot_id, stat = Path("/proc/sys/kernel/random/boot_id"), os.stat(socket)
+        boot = boot_id.read_text() if boot_id.exists() else os.uname().nodename
+        return cls(boot, (stat.st_dev, stat.st_ino))
+
+
+class Pages(NamedTuple):
+    """Layers of one rank that share a block table and a layout."""
+
+    table: int
+    """The number of vLLM's group."""
+    replicas: int
+    """How many neighbouring tensor ranks hold the same bytes."""
 
 
 class Greeting(NamedTuple):
@@ -39,8 +45,8 @@ class Greeting(NamedTuple):
     has_started_server: bool
     fields: dict[str, str]
     """Its share of the engine's identity."""
-    replicas: list[int]
-    """For each group, how many ranks hold the same pages. The scheduler sees only one layer."""
+    pages: list[Pages]
+    """In the order of their tables."""
     kv_bytes: int
 
 

@@ -47,7 +47,7 @@ class PrometheusCounter(KVConnectorPromMetrics):
             self._tokens.labels(*self.per_engine_labelvalues[engine_idx], tier).inc(tokens)
 
 
-def hit_sources(supplies: list[Supply]) -> dict[Any, int]:
+def hit_sources(supplies: list[Supply], total: int) -> dict[Any, int]:
     """The same tokens, under vLLM's own names for tiers. Only a vLLM that has those asks."""
     from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
@@ -55,4 +55,6 @@ def hit_sources(supplies: list[Supply]) -> dict[Any, int]:
     for _, is_ram, is_shared, count in supplies:
         local = CacheHitSource.HOST if is_ram else CacheHitSource.DISK
         tokens[CacheHitSource.EXTERNAL_UNSPECIFIED if is_shared else local] += count
-    return dict(tokens)
+    # The scheduler knows the tiers of its own host only, and that may have no rank.
+    tokens[CacheHitSource.EXTERNAL_UNSPECIFIED] += total - tokens.total()
+    return dict(+tokens)

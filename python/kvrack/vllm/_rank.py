@@ -1,12 +1,13 @@
 """Wraps one of vLLM's workers, to know which weights compute its KV and when its pages go."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 from vllm.config import get_current_vllm_config
-from vllm.distributed.parallel_state import get_tp_group
+from vllm.distributed.parallel_state import get_node_count, get_tp_group
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from kvrack._engines import digest, refusal, wrap
@@ -22,6 +23,7 @@ _DENSE_TRANSFERS = ("ipc", "nccl")
 
 class _Connector(Protocol):
     def greeting(self) -> Greeting: ...
+    def watch_server(self, ranks: dict[int, bool]) -> None: ...
     def unregister_kv_caches(self) -> None: ...
 
 
@@ -80,6 +82,10 @@ class Rank:
             if _sees_only_its_own_experts(config, target):
                 self._private = unknown()
             return self.connector.greeting(), self._tell()
+
+    def watch_server(self, ranks: dict[int, bool]) -> None:
+        assert self.connector is not None
+        self.connector.watch_server(ranks)
 
     def state(self) -> RankState:
         for model in self._models:
@@ -178,20 +184,28 @@ def _wrap_loaders() -> None:
     wrap(BaseModelLoader, "load_model", _load_with)
 
 
+def _ranks_on_one_node(parallel: Any, ranks: int) -> int:
+    """Only those are sure to read the same files, so only they can divide the hashing."""
+    if parallel.distributed_executor_backend == "ray" and get_node_count() > 1:
+        return 1
+    return math.gcd(ranks, parallel.local_world_size)
+
+
 def _load_with(load_model: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
     """The loader makes a model, fills it with its `load_weights`, and then packs the weights."""
     if (loading := Rank._loading) is None:
         return load_model(loader, *args, **kwargs)
 
     # A draft may be loaded on a group of its own, which is the current one then.
-    share = get_tp_group().rank_in_group, get_tp_group().world_size
+    rank, ranks = get_tp_group().rank_in_group, get_tp_group().world_size
 
     def fill(load_weights: Callable[..., Any], model: Any, *more: Any, **named: Any) -> None:
         loading.append(weights := Weights.of(model))
         # Other loaders, and this one with its filter, may hand each rank its own part.
-        is_filtered = get_current_vllm_config().parallel_config.enable_ep_weight_filter
-        if type(loader).__name__ == "DefaultModelLoader" and not is_filtered:
-            weights.share_with_ranks(*share)
+        parallel = get_current_vllm_config().parallel_config
+        if type(loader).__name__ == "DefaultModelLoader" and not parallel.enable_ep_weight_filter:
+            neighbours = _ranks_on_one_node(parallel, ranks)
+            weights.share_with_ranks(rank % neighbours, neighbours)
         load_weights(model, *more, **named)
         weights.before_processing()
 

@@ -1,13 +1,12 @@
 """Finds the tensor ranks that hold the same pages because they share a KV head."""
 
-import math
 from typing import Any
 
 from kvrack.vllm._compat import Group
 
 
-def of_groups(vllm_config: Any, groups: list[Group], models: list[Any]) -> list[int]:
-    """For each group, how many neighbouring ranks are alike in all of its layers here."""
+def of_layers(vllm_config: Any, groups: list[Group], models: list[Any]) -> dict[str, int]:
+    """For each layer here, how many neighbouring ranks are alike in it."""
     ranks = vllm_config.parallel_config.tensor_parallel_size
     layers = vllm_config.compilation_config.static_forward_context
     modules = (module for model in models for module in model.modules())
@@ -16,10 +15,11 @@ def of_groups(vllm_config: Any, groups: list[Group], models: list[Any]) -> list[
     def of_layer(layer: Any) -> int:
         return _ranks_with_one_head(layer, parents[layer], ranks) if layer in parents else 1
 
-    return [
-        max(group.replicas, math.gcd(*(of_layer(layers.get(name)) for name in group.layers)))
+    return {
+        name: ranks if name in group.replicated_layers else of_layer(layers.get(name))
         for group in groups
-    ]
+        for name in group.layers
+    }
 
 
 def _ranks_with_one_head(layer: Any, parent: Any, ranks: int) -> int:

@@ -1,21 +1,25 @@
 """The connector's hooks in vLLM's scheduler."""
 
-import math
 from collections import Counter
 from typing import Any
 
+from vllm.v1.request import RequestStatus
+
 from kvrack import Error, _native
 from kvrack._server import Server
-from kvrack.vllm import _compat, _identity, _metrics, _start, _version
+from kvrack.vllm import _compat, _geometry, _identity, _metrics, _start, _version
 from kvrack.vllm._adapters import Adapters
+from kvrack.vllm._blocks import Blocks, Boundary
 from kvrack.vllm._core import Core
 from kvrack.vllm._log import log
 from kvrack.vllm._media import Media
-from kvrack.vllm._messages import RankState, Step
+from kvrack.vllm._messages import Greeting, RankState, Step
 from kvrack.vllm._namespace import Namespace
 from kvrack.vllm._prompts import Prompts, Terms
 from kvrack.vllm._reset import Resets
-from kvrack.vllm._settings import Settings, geometry, may_reuse_prefixes
+from kvrack.vllm._settings import Settings, may_reuse_prefixes
+
+_ENDED_WELL = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 class SchedulerHooks:
@@ -24,7 +28,7 @@ class SchedulerHooks:
     _vllm_config: Any
     _settings: Settings
     _groups: list[_compat.Group]
-    _geometry: _native.Geometry
+    _chunk_tokens: int
     _server: Server
 
     _loaded: _metrics.LoadedTokens | None = None
@@ -37,6 +41,7 @@ class SchedulerHooks:
         """What each request was described with, unless it must arrive again."""
         self._held: Counter[int] = Counter()
         self._computed: dict[str, int] = {}
+        """How far each request's latest step goes, unless a load has come after it."""
         self._doubtful_hashes: set[bytes] = set()
         self._supplies: list[_metrics.Supply] = []
         with _version.checked():
@@ -49,29 +54,35 @@ class SchedulerHooks:
     def _greet_ranks(self) -> None:
         config, replies = self._vllm_config, self._core.ask_ranks("greet")
         ranks, states = [greeting for greeting, _ in replies], [state for _, state in replies]
-        _start.check_one_server(self._server, ranks)
-        groups = [
-            group._replace(replicas=math.gcd(*(rank.replicas[number] for rank in ranks)))
-            for number, group in enumerate(self._groups)
-        ]
-        self._geometry = geometry(config, groups, self._settings)
-        self._model, chunk_tokens = _identity.model_name(config), self._geometry.chunk_tokens
+        groups = _geometry.groups(self._groups, [rank.pages for rank in ranks])
+        hosts, chunk_tokens = _start.hosts(self._server, ranks), self._chunk_tokens
+        geometry = _geometry.native(config, groups, chunk_tokens).on_hosts(hosts)
+        self._blocks = Blocks(config, self._kv_cache_manager, self._groups, groups, chunk_tokens)
+        self._model = _identity.model_name(config)
         fields = _identity.engine_fields(config, self._settings.revision)
         fields |= _identity.merged([rank.fields for rank in ranks])
         self._namespace = Namespace(fields, states, config.cache_config.enable_prefix_caching)
         self._scheduler = _native.Scheduler(
-            self._server.store, self._geometry, self._model, self._namespace.fields
+            self._server.store, geometry, self._model, self._namespace.fields
         )
         is_enabled = may_reuse_prefixes(config, self._settings)
         self._prompts = Prompts(config, chunk_tokens, is_enabled)
 
-        self._server.is_new |= any(rank.has_started_server for rank in ranks)
-        self._server.watch(log)
+        self._watch_servers(ranks, hosts)
         if is_enabled:
             log.info("kvrack caches %s in chunks of %d tokens", self._model, chunk_tokens)
-            _start.warn_of_small_tiers(config, self._server, ranks)
+            own = [rank for rank, host in zip(ranks, hosts, strict=True) if host == 0]
+            _start.warn_of_small_tiers(config, self._server, own)
         else:
             log.warning("vLLM cannot reuse prefixes with this engine, so kvrack caches nothing")
+
+    def _watch_servers(self, ranks: list[Greeting], hosts: list[int]) -> None:
+        started = {host for rank, host in zip(ranks, hosts, strict=True) if rank.has_started_server}
+        self._server.is_new |= 0 in started
+        self._server.watch(log)
+        if others := {hosts.index(host): host in started for host in hosts if host}:
+            log.info("kvrack uses a server on each of %d hosts", len(set(hosts)))
+            self._core.ask_ranks("watch_server", others)
 
     def on_new_request(self, request: Any) -> None:
         """Starts the lookup early. With an adapter it waits for its turn, to read that then."""
@@ -94,19 +105,24 @@ class SchedulerHooks:
         if self._doubtful_hashes and not self._doubtful_hashes.isdisjoint(request.block_hashes):
             self._scheduler.stop_storing(request.request_id)
         tokens = self._scheduler.matched(request.request_id, num_computed_tokens)
+        # vLLM then keeps a window or a state there, as where its own cache shows a fork.
+        fork = self._scheduler.shared_prefix(request.request_id)
+        if tokens is not None and fork > num_computed_tokens:
+            request.shared_prefix_boundary = max(request.shared_prefix_boundary, fork)
         # Never synchronous: vLLM would read recurrent state before the load has written it.
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        tables = blocks.get_block_ids() if num_external_tokens else ()
+        tables = self._blocks.by_group(blocks.get_block_ids()) if num_external_tokens else ()
         self._supplies = self._scheduler.allocated(request.request_id, num_external_tokens, tables)
         self._namespace.note_kv()
         if num_external_tokens:
             self._resets.note_load(request)
+            self._computed.pop(request.request_id, None)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
         """vLLM asks this right after it has allocated the request's blocks."""
-        return _metrics.hit_sources(self._supplies)
+        return _metrics.hit_sources(self._supplies, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         if scheduler_output.total_num_scheduled_tokens:
@@ -122,13 +138,11 @@ class SchedulerHooks:
             # among the request's tokens.
             computed = min(request.num_computed_tokens + scheduled, request.num_tokens)
             self._computed[request_id] = computed
-            if self._scheduler.is_due(request_id, computed) and self._prepare_save(request):
-                tables = self._kv_cache_manager.get_block_ids(request_id)
-                self._scheduler.save(request_id, computed, tables)
+            self._save(request, computed)
         offered = scheduler_output.kv_connector_block_state.boundary_state_offloads
         for request_id, boundaries in offered.items():
-            if request_id in self._requests and self._prepare_save(self._requests[request_id]):
-                self._scheduler.save_states(request_id, boundaries)
+            if (request := self._requests.get(request_id)) is not None:
+                self._save_states(request, self._blocks.offered_states(request, boundaries))
         self._apply_pins()
         return Step(self._scheduler.take_plan(), not scheduler_output.total_num_scheduled_tokens)
 
@@ -149,7 +163,12 @@ class SchedulerHooks:
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         """Never delays the free: saves hold their own blocks, and vLLM itself waits for a load."""
         self._requests.pop(request.request_id, None)
-        self._computed.pop(request.request_id, None)
+        has_run = self._computed.pop(request.request_id, None) is not None
+        if has_run and request.status in _ENDED_WELL:
+            # Its last tokens were not known yet when their steps were scheduled.
+            processed = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
+            self._save(request, min(processed, request.num_tokens))
+            self._save_states(request, self._blocks.last_states(request))
         self._terms.pop(request.request_id, None)
         self._scheduler.finish(request.request_id)
         self._apply_pins()
@@ -178,6 +197,8 @@ class SchedulerHooks:
         if not self._core.is_suspect:
             return
         self._core.is_suspect = False
+        self._scheduler.drop_unsent_saves()
+        self._apply_pins()
         states: list[RankState] = self._core.ask_ranks("state")
         self._adapters.forget_held()
         self._adapters.note_replaced(each for state in states for each in state.replaced)
@@ -231,6 +252,15 @@ class SchedulerHooks:
             hashed_tokens = self._kv_cache_manager.block_pool.hash_block_size
             first = self._computed.pop(request_id, 0) // hashed_tokens
             self._doubtful_hashes.update(request.block_hashes[first : first + 1])
+
+    def _save(self, request: Any, computed: int) -> None:
+        request_id = request.request_id
+        if self._scheduler.is_due(request_id, computed) and self._prepare_save(request):
+            self._scheduler.save(request_id, computed, self._blocks.to_save(request_id))
+
+    def _save_states(self, request: Any, boundaries: list[Boundary]) -> None:
+        if boundaries and self._prepare_save(request):
+            self._scheduler.save_states(request.request_id, boundaries)
 
     def _prepare_save(self, request: Any) -> bool:
         """False if the request can be stored no more."""

@@ -1,5 +1,6 @@
 """The connector's hooks in each of vLLM's workers."""
 
+import math
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -8,9 +9,9 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from kvrack import _native
 from kvrack._engines import refusal
 from kvrack._server import Server, gibibytes
-from kvrack.vllm import _compat, _identity, _replicas
+from kvrack.vllm import _compat, _geometry, _identity, _replicas
 from kvrack.vllm._log import log
-from kvrack.vllm._messages import Greeting, Location, Reports, Step
+from kvrack.vllm._messages import Greeting, Location, Pages, Reports, Step
 from kvrack.vllm._rank import Rank
 from kvrack.vllm._settings import Settings, check_room
 
@@ -27,7 +28,7 @@ class WorkerHooks:
     _connector_metadata: Step | None
     _settings: Settings
     _groups: list[_compat.Group]
-    _geometry: _native.Geometry
+    _chunk_tokens: int
     _server: Server
 
     _worker: _native.Worker | None = None
@@ -43,33 +44,57 @@ class WorkerHooks:
         self._results = KVConnectorTransferResults()
         self._invalid_blocks: set[int] = set()
         tensor, pipeline = get_tp_group(), get_pp_group()
-        rank = pipeline.rank_in_group * tensor.world_size + tensor.rank_in_group
-        # A layer that shares another's KV is listed with that one's tensor.
-        groups = [
-            list({kv_caches[name].data_ptr(): kv_caches[name] for name in group.layers}.values())
-            for group in self._groups
+        self._number: int = pipeline.rank_in_group * tensor.world_size + tensor.rank_in_group
+        self._sets = [
+            (table, layers)
+            for table, group in enumerate(self._groups)
+            if group.is_cacheable
+            for layers in _geometry.split({name: kv_caches[name] for name in group.layers})
         ]
+        tensors = [[kv_caches[name] for name, *_ in layers] for _, layers in self._sets]
+        unsplit = _geometry.unsplit(self._groups)
+        # A pipeline stage may have no layer with a KV cache.
+        groups = [unsplit[table] for table, _ in self._sets] or unsplit
+        geometry = _geometry.native(self._vllm_config, groups, self._chunk_tokens)
         blocks = self._kv_cache_config.num_blocks
         store, settings = self._server.store, self._settings
         self._worker = _native.Worker(
-            *(store, self._geometry, rank, groups, blocks, settings.threads),
+            *(store, geometry, self._number, tensors, blocks, settings.threads),
             kernel_threshold=settings.kernel_threshold,
             multiprocessors=settings.multiprocessors,
         )
         if pinned := _native.pinned_bytes():
-            log.info("kvrack has pinned %s of its pool for rank %d", gibibytes(pinned), rank)
-        check_room(store, self._worker.chunk_bytes, self._geometry.chunk_tokens)
-        # The groups lie in the same memory, and take turns with its blocks.
-        self._kv_bytes: int = max(sum(layer.nbytes for layer in layers) for layers in groups)
+            log.info(
+                "kvrack has pinned %s of its pool for rank %d", gibibytes(pinned), self._number
+            )
+        check_room(store, self._worker.chunk_bytes, self._chunk_tokens)
+        # vLLM's groups lie in the same memory, and take turns with its blocks.
+        table_bytes = [0] * len(self._groups)
+        for (table, _), layers in zip(self._sets, tensors, strict=True):
+            table_bytes[table] += sum(layer.nbytes for layer in layers)
+        self._kv_bytes = max(table_bytes)
 
     def greeting(self) -> Greeting:
+        replicas = _replicas.of_layers(self._vllm_config, self._groups, self._rank.modules)
         return Greeting(
             location=Location.here(self._server.socket),
             has_started_server=self._server.is_new,
             fields=_identity.rank_fields(self._vllm_config, self._groups, self._registered.layouts),
-            replicas=_replicas.of_groups(self._vllm_config, self._groups, self._rank.modules),
+            pages=[
+                Pages(table, math.gcd(*(replicas[name] for names in layers for name in names)))
+                for table, layers in self._sets
+            ],
             kv_bytes=self._kv_bytes,
         )
+
+    def watch_server(self, ranks: dict[int, bool]) -> None:
+        """The scheduler watches its own host's server, and these ranks those of the others.
+
+        Each has whether a rank of its host has started the server.
+        """
+        if self._number in ranks:
+            self._server.is_new = ranks[self._number]
+            self._server.watch(log)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """On a GPU, loads follow the current stream, where earlier steps may use their blocks."""
@@ -78,6 +103,8 @@ class WorkerHooks:
             self._check_step()
             self._registered.begin(step.plan)
             if step.is_idle:
+                # Its saves are those of requests that have ended.
+                self._registered.computed()
                 self._collect(_IDLE_MILLISECONDS)
 
     def wait_for_layer_load(self, layer_name: str) -> None:

@@ -32,6 +32,8 @@ struct DescribedGroup {
     is_context_sharded: bool,
     #[pyo3(default = 1)]
     replicas: usize,
+    #[pyo3(default)]
+    absent_ranks: Vec<usize>,
 }
 
 impl DescribedGroup {
@@ -39,11 +41,13 @@ impl DescribedGroup {
         let kind = match self.kind.as_str() {
             "full" => Kind::Full,
             "window" => Kind::Window(self.window_tokens),
+            "chunked local" => Kind::ChunkedLocal(self.window_tokens),
             "recurrent" => Kind::Recurrent,
             other => return Err(InputError::new_err(format!("{other} is no kind of layer group"))),
         };
         let mut group = Group::new(kind, self.block_tokens);
         (group.context_sharded, group.replicas) = (self.is_context_sharded, self.replicas);
+        group.absent_ranks.clone_from(&self.absent_ranks);
         Ok(group)
     }
 }
@@ -64,6 +68,10 @@ impl Geometry {
         let ranks = Ranks::new(tensor, pipeline).with_decode_context(context, interleave);
         let geometry = engine::Geometry::new(&groups, ranks, chunk_tokens).or_raise()?;
         Ok(Self(geometry.with_lookahead(lookahead)))
+    }
+
+    fn on_hosts(&self, hosts: Vec<usize>) -> PyResult<Self> {
+        self.0.clone().on_hosts(&hosts).map(Self).or_raise()
     }
 
     #[getter]

@@ -78,6 +78,10 @@ impl Scheduler {
         self.0.detached(py, |scheduler| scheduler.matched(id, computed))
     }
 
+    fn shared_prefix(&self, id: &str) -> PyResult<usize> {
+        self.0.with(|scheduler| scheduler.shared_prefix(id))
+    }
+
     fn allocated(&self, id: &str, tokens: usize, tables: Vec<Vec<u32>>) -> PyResult<Vec<Supplied>> {
         let supplies = self.0.with(|scheduler| scheduler.allocated(id, tokens, &tables))?;
         Ok(supplies.or_raise()?.into_iter().map(supplied).collect())
@@ -125,6 +129,10 @@ impl Scheduler {
 
     fn holds_blocks(&self) -> PyResult<bool> {
         self.0.with(|scheduler| scheduler.holds_blocks())
+    }
+
+    fn drop_unsent_saves(&self) -> PyResult<()> {
+        self.0.with(engine::Scheduler::drop_unsent_saves)
     }
 
     fn release_saves(&self) -> PyResult<()> {

@@ -8,9 +8,12 @@ from engines import ENVIRONMENT, IS_NEWEST, Process
 
 def pytest_collection_modifyitems(config, items):
     """The newest vLLM is slow without a GPU, so only the tests that are marked for it run there."""
-    if IS_NEWEST:
-        config.hook.pytest_deselected(items=[it for it in items if "newest" not in it.keywords])
-        items[:] = [item for item in items if "newest" in item.keywords]
+
+    def runs(item):
+        return "newest" in item.keywords if IS_NEWEST else "only_newest" not in item.keywords
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
 
 
 @pytest.fixture(scope="session")

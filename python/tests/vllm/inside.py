@@ -139,12 +139,21 @@ def ask(prompt, salt=None, adapter=None, is_inplace=False, **sampling):
     number, path = adapter or (0, "")
     lora = adapter and LoRARequest(f"adapter {number}", number, str(path), load_inplace=is_inplace)
     [output] = llm.generate(request, greedy(**sampling), lora_request=lora, use_tqdm=False)
+    _step_until_idle()
     return answer_of(output)
 
 
 def ask_together(prompts, **sampling):
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-    return list(map(answer_of, llm.generate(requests, greedy(**sampling), use_tqdm=False)))
+    outputs = llm.generate(requests, greedy(**sampling), use_tqdm=False)
+    _step_until_idle()
+    return list(map(answer_of, outputs))
+
+
+def _step_until_idle():
+    """An engine core in a process of its own does this. It carries the last saves to the ranks."""
+    while vllm_scheduler().has_requests() or vllm_core().batch_queue:
+        llm.llm_engine.step()
 
 
 def finish_saves():
@@ -298,16 +307,6 @@ def mapped_segments():
     return sum("memfd:kvrack" in line for line in maps)
 
 
-def greet_as_if(**changes):
-    from vllm.distributed.kv_transfer import get_kv_transfer_group
-
-    worker = get_kv_transfer_group()
-    greeting = worker.greeting()
-    elsewhere = greeting._replace(location=greeting.location._replace(**changes))
-    with mock.patch.object(worker, "greeting", return_value=elsewhere):
-        vllm_scheduler().connector._greet_ranks()
-
-
 def connect_as_if(part, name, value):
     """Makes another connector for this engine, with one of its settings changed."""
     connector = vllm_scheduler().connector
@@ -326,7 +325,7 @@ def connect_on_a_gpu(is_rocm):
 
     worker = get_kv_transfer_group()
     with (
-        mock.patch("kvrack.vllm._settings.current_platform", is_rocm=lambda: is_rocm),
+        mock.patch("kvrack.vllm._refusals.current_platform", is_rocm=lambda: is_rocm),
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
         mock.patch.object(worker._vllm_config.device_config, "device_type", "cuda"),
     ):
@@ -338,7 +337,8 @@ def native_copy_settings():
     """The threads and the kernel's settings that the worker hands to the native module."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    layers = collections.defaultdict(lambda: mock.Mock(nbytes=1))
+    context = vllm_scheduler().vllm_config.compilation_config.static_forward_context
+    layers = dict(zip(context, kv_layers(), strict=True))
     with (
         mock.patch("kvrack._native.Worker", return_value=mock.Mock(chunk_bytes=1)) as native,
         mock.patch("kvrack.vllm._worker.Rank.current", return_value=mock.Mock(connector=None)),

@@ -29,10 +29,8 @@ def damage(home, key):
 
 
 @pytest.mark.newest
-@pytest.mark.parametrize(("model", "shorter"), [("window", 2048), ("recurrent", 1536)])
-def test_hits_are_exact_after_a_restart_over_turns_and_after_a_loss(
-    engine, serve, home, model, shorter
-):
+@pytest.mark.parametrize("model", ["window", "recurrent"])
+def test_hits_are_exact_after_a_restart_over_turns_and_after_a_loss(engine, serve, home, model):
     plain = engine(None, model, **LONG)
     own = [(plain.ask(turn), plain.ask(turn)) for turn in TURNS]
     assert [answer.cached for pair in own for answer in pair] == [0, 768, 768, 1536, 1536, 2304]
@@ -74,7 +72,7 @@ def test_hits_are_exact_after_a_restart_over_turns_and_after_a_loss(
             cached.forget()
             assert cached.ask(last, store=False).logprobs == cold.logprobs
             cached.forget()
-            assert cached.ask(last) == (shorter, extended.logprobs)
+            assert cached.ask(last) == (1536, extended.logprobs)
             cached.forget()
             assert cached.ask(last) == repeated
             store.flush()
@@ -136,8 +134,5 @@ def test_a_chunk_that_ends_in_generated_tokens_is_exact(engine, serve, model, ex
 
 
 def test_recurrent_state_that_vllm_does_not_hand_off_is_refused(engine, serve):
-    server = serve(RAM)
     with pytest.raises(Failed, match="only in the cache mode align; give --enable-prefix-caching"):
-        engine(server, "recurrent", enable_prefix_caching=False)
-    with pytest.raises(Failed, match="ngram drafts are not supported with recurrent layers"):
-        engine(server, "recurrent", speculative_config=DRAFTS)
+        engine(serve(RAM), "recurrent", enable_prefix_caching=False)

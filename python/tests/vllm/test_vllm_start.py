@@ -51,7 +51,6 @@ def test_mistakes_are_refused_with_the_reason(engine, serve, home):
             running.connect_as_if("kv_transfer_config", "kv_connector_extra_config", extra)
     for setting, reason in [
         (("device_config", "device_type", "tpu"), "its KV cache is on tpu"),
-        (("parallel_config", "nnodes", 2), "its ranks are on 2 nodes"),
         (("parallel_config", "decode_context_parallel_size", 2), "divide the 1 tensor ranks"),
         (("parallel_config", "prefill_context_parallel_size", 2), "prefill context parallelism"),
         (("attention_config", "use_non_causal", True), "not causal"),
@@ -62,16 +61,11 @@ def test_mistakes_are_refused_with_the_reason(engine, serve, home):
     with pytest.raises(Failed, match="its KV cache is on ROCm"):
         running.connect_on_a_gpu(is_rocm=True)
     for kind, changes, reason in [
-        ("CrossAttentionSpec", {}, "it has layers of CrossAttentionSpec"),
-        ("FullAttentionSpec", {"layer_names": []}, "pipeline stages has no layer of a full group"),
+        ("CrossAttentionSpec", {}, "layers of CrossAttentionSpec, and an encoder's output"),
         ("FullAttentionSpec", {"enable_kv_transfer": False}, "out of prefix caching"),
     ]:
         with pytest.raises(Failed, match=reason):
             running.connect_with_a_group_of(kind, **changes)
-    with pytest.raises(Failed, match=r"its ranks are on .* and elsewhere"):
-        running.greet_as_if(host_name="elsewhere", boot_id="another boot")
-    with pytest.raises(Failed, match="its ranks have joined different servers"):
-        running.greet_as_if(server=(0, 0))
     server.socket.chmod(0)
     with pytest.raises(Failed, match=f"{server.socket.name}.*ermission"):
         running.connect_without_privilege()

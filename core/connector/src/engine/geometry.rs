@@ -6,7 +6,8 @@ use kvrack_backend::{Error, Result};
 use kvrack_manager::NamespaceBuilder;
 
 use super::{
-    Group, Kind, NULL_BLOCK, Ranks, group::Chunked, plan::Run, ranks::greatest_common_divisor,
+    Group, Kind, NULL_BLOCK, Ranks, group::Chunked, hosts::Hosts, plan::Run,
+    ranks::greatest_common_divisor,
 };
 
 /// The layer groups and ranks of an engine.
@@ -17,6 +18,7 @@ pub struct Geometry {
     /// The least number of tokens that is whole blocks in every group.
     step: usize,
     pub(super) ranks: Ranks,
+    pub(super) hosts: Hosts,
     pub(super) lookahead: usize,
 }
 
@@ -32,11 +34,14 @@ pub struct Boundary {
 }
 
 impl Geometry {
-    /// Without `chunk_tokens`, a chunk is the fewest whole blocks that hold 256 tokens. With
-    /// recurrent state it is the fewest of all, so that it ends at every boundary.
+    /// Without `chunk_tokens`, a chunk is the fewest tokens that are whole blocks in every group.
+    /// A hit can then end wherever one in the engine's own cache can.
     pub fn new(groups: &[Group], ranks: Ranks, chunk_tokens: Option<usize>) -> Result<Self> {
         ranks.check(groups)?;
-        if groups.iter().any(|group| matches!(group.kind, Kind::Window(..2))) {
+        if groups
+            .iter()
+            .any(|group| matches!(group.kind, Kind::Window(..2) | Kind::ChunkedLocal(..2)))
+        {
             return Err(Error::input("a window of under 2 tokens keeps no KV; give 2 or more"));
         }
         let span = |group: &Group| group.block_tokens.saturating_mul(ranks.dealt(group));
@@ -45,9 +50,7 @@ impl Geometry {
         let Some(step) = step.filter(|_| !spans.is_empty()) else {
             return Err(Error::input(format!("blocks of {spans:?} tokens make no chunk")));
         };
-        let is_recurrent = groups.iter().any(|group| group.kind == Kind::Recurrent);
-        let least: usize = if is_recurrent { 1 } else { 256 };
-        let chunk_tokens = chunk_tokens.unwrap_or(least.next_multiple_of(step));
+        let chunk_tokens = chunk_tokens.unwrap_or(step);
         if chunk_tokens == 0 || !chunk_tokens.is_multiple_of(step) {
             return Err(Error::input(format!(
                 "chunk_tokens is {chunk_tokens}, which is not whole blocks of {spans:?} tokens; \
@@ -60,9 +63,27 @@ impl Geometry {
             span,
             chunk_blocks: chunk_tokens / span,
             sharding: ranks.sharding(group),
+            absent_ranks: group.absent_ranks.clone(),
         };
-        let groups = groups.iter().zip(spans).map(cut).collect();
-        Ok(Self { chunk_tokens, groups, step, ranks, lookahead: 0 })
+        let groups: Vec<_> = groups.iter().zip(spans).map(cut).collect();
+        let hosts = Hosts::new(&groups, &vec![0; ranks.count()]);
+        if hosts.all.is_empty() {
+            return Err(Error::input(
+                "no rank has a layer of any group, so there is no KV to store",
+            ));
+        }
+        Ok(Self { chunk_tokens, groups, step, ranks, hosts, lookahead: 0 })
+    }
+
+    /// For ranks that use different managers. `hosts` has a number for each rank: 0 if it uses the
+    /// scheduler's manager, and otherwise any number that stands for its own.
+    pub fn on_hosts(self, hosts: &[usize]) -> Result<Self> {
+        match (hosts.len(), self.ranks.count()) {
+            (given, ranks) if given != ranks => {
+                Err(Error::input(format!("{given} hosts for {ranks} ranks; give one for each")))
+            }
+            _ => Ok(Self { hosts: Hosts::new(&self.groups, hosts), ..self }),
+        }
     }
 
     /// For a draft model whose KV at one position depends on this many tokens after it.
@@ -87,7 +108,8 @@ impl Geometry {
         self.groups.iter().map(Chunked::kept).collect()
     }
 
-    pub(super) fn describe(&self, namespace: NamespaceBuilder) -> NamespaceBuilder {
+    /// The namespace of each host.
+    pub(super) fn describe(&self, namespace: NamespaceBuilder) -> Vec<NamespaceBuilder> {
         let lookahead = if self.lookahead > 0 { self.lookahead.to_string() } else { String::new() };
         let blocks: Vec<_> = self.groups.iter().map(Chunked::to_string).collect();
         let namespace = namespace
@@ -95,20 +117,28 @@ impl Geometry {
             .field("blocks", blocks.join(", "))
             .field("parallel", self.ranks.to_string())
             .field("lookahead", lookahead);
-        self.groups.iter().fold(namespace, |namespace, group| {
-            namespace.group(group.window(), self.ranks.parts(group.sharding))
-        })
+        self.hosts.all.iter().map(|host| host.describe(namespace.clone(), &self.groups)).collect()
+    }
+
+    /// Whether every length below one that can be served can be served too.
+    pub(super) fn is_full_attention(&self) -> bool {
+        self.stored().all(|(_, group)| group.kind == Kind::Full)
+    }
+
+    /// See [`Hosts::full_group`].
+    pub(super) fn full_group(&self) -> Option<usize> {
+        self.hosts.full_group(&self.groups)
+    }
+
+    /// The groups that some rank has, with their numbers.
+    fn stored(&self) -> impl Iterator<Item = (usize, &Chunked)> {
+        self.groups.iter().enumerate().filter(|(number, _)| self.hosts.stores(*number))
     }
 
     /// The longest hit that is of use: the last token is always computed, for its logits, and a
     /// block that is written to must not be a loaded one, which others may share.
     pub(super) fn longest_hit(&self, tokens: usize) -> usize {
         tokens.saturating_sub(1) / self.hit_step() * self.hit_step()
-    }
-
-    /// How many chunks will never change again, of so many tokens that are known and computed.
-    pub(super) fn final_chunks(&self, tokens: usize) -> usize {
-        tokens.saturating_sub(self.lookahead) / self.chunk_tokens
     }
 
     /// What a hit on `tokens` needs, from a request's block table for each group.
@@ -118,8 +148,8 @@ impl Geometry {
         if !is_whole || tables.len() != self.groups.len() {
             return Err(self.misfit(&tokens, tables));
         }
-        let of_group = |(number, (group, table)): (usize, (&Chunked, &Vec<u32>))| {
-            let (needed, first) = group.needed(&tokens);
+        let of_group = |(number, group): (usize, &Chunked)| {
+            let (table, (needed, first)) = (&tables[number], group.needed(&tokens));
             let ids = table.get(needed.clone()).ok_or_else(|| self.misfit(&tokens, tables))?;
             if ids.contains(&NULL_BLOCK) {
                 return Err(Error::input(format!(
@@ -127,10 +157,10 @@ impl Geometry {
                      of them is the null block"
                 )));
             }
-            let parts = self.ranks.holders(group.sharding).map(|(part, _)| Some(part)).collect();
-            Ok(Run { group: number, parts, first, ids: ids.to_vec() })
+            Ok(Run { group: number, parts: self.hosts.to_load(number), first, ids: ids.to_vec() })
         };
-        self.groups.iter().zip(tables).enumerate().map(of_group).collect()
+        let runs: Vec<_> = self.stored().map(of_group).collect::<Result<_>>()?;
+        Ok(runs.into_iter().filter(|run| !run.ids.is_empty()).collect())
     }
 
     /// What the attention groups keep of `chunks`, but for chunks that have lost a block. The table
@@ -138,8 +168,7 @@ impl Geometry {
     pub(super) fn to_save(&self, chunks: Range<usize>, tables: &[Vec<u32>]) -> Result<Vec<Run>> {
         let tokens = chunks.start * self.chunk_tokens..chunks.end * self.chunk_tokens;
         let mut runs: Vec<Run> = Vec::new();
-        let groups = self.groups.iter().enumerate();
-        for (number, group) in groups.filter(|(_, group)| group.kind != Kind::Recurrent) {
+        for (number, group) in self.stored().filter(|(_, group)| group.kind != Kind::Recurrent) {
             for chunk in chunks.clone() {
                 let ids = tables.get(number).and_then(|table| table.get(group.kept_of(chunk)));
                 let ids = ids.ok_or_else(|| self.misfit(&tokens, tables))?;
@@ -167,10 +196,8 @@ impl Geometry {
         Ok((is_end && block != NULL_BLOCK).then(|| self.saved(number, group, end - 1, &[block])))
     }
 
-    /// Of the ranks that hold the same bytes, only the first stores them.
     fn saved(&self, number: usize, group: &Chunked, chunk: usize, ids: &[u32]) -> Run {
-        let holders = self.ranks.holders(group.sharding);
-        let parts = holders.map(|(part, is_first)| is_first.then_some(part)).collect();
+        let parts = self.hosts.to_save(number);
         Run { group: number, parts, first: chunk * group.kept(), ids: ids.to_vec() }
     }
 
@@ -187,8 +214,7 @@ impl Geometry {
 
     /// A window or a state serves only the end of its chunk, so with those a hit is whole chunks.
     fn hit_step(&self) -> usize {
-        let is_full = self.groups.iter().all(|group| group.kind == Kind::Full);
-        if is_full { self.step } else { self.chunk_tokens }
+        if self.is_full_attention() { self.step } else { self.chunk_tokens }
     }
 
     fn misfit(&self, tokens: &Range<usize>, tables: &[Vec<u32>]) -> Error {

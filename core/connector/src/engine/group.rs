@@ -13,12 +13,16 @@ pub enum Kind {
     Full,
     /// The KV within a sliding window of this many tokens, of which the next token is one.
     Window(usize),
+    /// The KV since the last multiple of this many tokens, as in Llama 4's local attention.
+    ChunkedLocal(usize),
     /// The state after the last token. Its block table does not say which state a block holds.
     Recurrent,
 }
 
-/// Layers that share a block table.
-#[derive(Clone, Copy, Debug)]
+/// Layers that share a block table, and whose pages on any one rank have the same shape.
+///
+/// A table with pages of two shapes is two groups, which are given the same block ids.
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Group {
     /// What it needs of a prefix.
@@ -30,31 +34,38 @@ pub struct Group {
     /// How many neighbouring tensor ranks hold the same bytes for a token, which are stored once.
     /// With MLA all do, and with fewer KV heads than ranks, those that share a head.
     pub replicas: usize,
+    /// The ranks that have none of its layers, such as those of another pipeline stage. If that is
+    /// all of them, nothing of it is stored, and it only keeps hits to whole blocks of its table.
+    pub absent_ranks: Vec<usize>,
 }
 
 impl Group {
     /// The usual case: each tensor rank has heads of its own, and only attention is dealt out.
     pub fn new(kind: Kind, block_tokens: usize) -> Self {
-        Self { kind, block_tokens, context_sharded: kind != Kind::Recurrent, replicas: 1 }
+        let context_sharded = kind != Kind::Recurrent;
+        Self { kind, block_tokens, context_sharded, replicas: 1, absent_ranks: Vec::new() }
     }
 }
 
 /// A group, cut into chunks.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Chunked {
     pub(super) kind: Kind,
     /// The tokens that one block id covers, over all ranks.
     pub(super) span: usize,
     pub(super) chunk_blocks: usize,
     pub(super) sharding: Sharding,
+    pub(super) absent_ranks: Vec<usize>,
 }
 
 impl Chunked {
-    /// How many blocks before the end of a prefix it needs, if not all.
+    /// How many blocks before the end of a prefix it can need, if not all.
     fn reach(&self) -> Option<usize> {
         match self.kind {
             Kind::Full => None,
-            Kind::Window(tokens) => Some((tokens - 1).div_ceil(self.span)),
+            Kind::Window(tokens) | Kind::ChunkedLocal(tokens) => {
+                Some((tokens - 1).div_ceil(self.span))
+            }
             Kind::Recurrent => Some(1),
         }
     }
@@ -80,7 +91,11 @@ impl Chunked {
     /// kept blocks. Unless all blocks are kept, `tokens` ends with a chunk.
     pub(super) fn needed(&self, tokens: &Range<usize>) -> (Range<usize>, usize) {
         let end = tokens.end / self.span;
-        let start = (tokens.start / self.span).max(end - self.reach().unwrap_or(end).min(end));
+        let attended = match self.kind {
+            Kind::ChunkedLocal(each) => tokens.end / each * each / self.span,
+            _ => end.saturating_sub(self.reach().unwrap_or(end)),
+        };
+        let start = (tokens.start / self.span).max(attended);
         let left_out = end / self.chunk_blocks * (self.chunk_blocks - self.kept());
         (start..end, start - left_out)
     }
@@ -92,7 +107,12 @@ impl fmt::Display for Chunked {
         match self.kind {
             Kind::Full => write!(f, "full by {}", self.span),
             Kind::Window(tokens) => write!(f, "window {tokens} by {}", self.span),
+            Kind::ChunkedLocal(tokens) => write!(f, "local {tokens} by {}", self.span),
             Kind::Recurrent => write!(f, "recurrent by {}", self.span),
+        }?;
+        match &self.absent_ranks[..] {
+            [] => Ok(()),
+            ranks => write!(f, " without ranks {ranks:?}"),
         }
     }
 }
@@ -103,4 +123,11 @@ impl fmt::Display for Chunked {
 pub(super) struct Sharding {
     pub(super) run: usize,
     pub(super) distinct: usize,
+}
+
+impl Sharding {
+    /// A number that the ranks with the same bytes have in common.
+    pub(super) fn shard_of(self, rank: usize) -> usize {
+        rank / self.run * self.distinct + rank % self.distinct
+    }
 }

@@ -1,12 +1,13 @@
 //! The jobs that some rank has yet to report, and what is held for them.
 
-use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, mem, ops::Range};
 
 use kvrack_backend::Result;
-use kvrack_manager::{Lease, service};
+use kvrack_manager::service;
 
 use super::{
     Supply,
+    lookup::Hit,
     plan::{Job, Plan, Report, Run},
     prompt::Sequence,
 };
@@ -24,7 +25,7 @@ pub struct Pins {
 pub(super) enum Work {
     Load {
         /// Keeps the chunks until every rank has claimed and loaded its part.
-        _lease: Option<Arc<Lease>>,
+        _hit: Option<Hit>,
         /// Those that are valid on every rank that has reported so far.
         tokens: usize,
         supplies: Vec<Supply>,
@@ -63,16 +64,18 @@ impl Ledger {
         sequence: &Sequence,
         chunks: Range<usize>,
         runs: Vec<Run>,
-        work: Work,
+        mut work: Work,
     ) -> Result<()> {
-        let (first_chunk, chain) = (chunks.start, service::encode(&sequence.chain(chunks)?));
+        let first_chunk = chunks.start;
+        let chains = sequence.chains(chunks)?.iter().map(service::encode).collect();
         self.last_job += 1;
         let (id, request) = (self.last_job, request.to_owned());
         let may_be_partial = matches!(work, Work::Load { partial_span: Some(_), .. });
-        let job = Job { id, request: request.clone(), chain, first_chunk, runs, may_be_partial };
-        match &work {
+        let job = Job { id, request: request.clone(), chains, first_chunk, runs, may_be_partial };
+        match &mut work {
             Work::Load { .. } => self.plan.loads.push(job),
             Work::Save { blocks, .. } => {
+                *blocks = job.blocks();
                 self.plan.saves.push(job);
                 self.pins.hold.extend(blocks.iter().filter(|_| self.holding));
             }
@@ -93,9 +96,9 @@ impl Ledger {
         if runs.is_empty() {
             return Ok(());
         }
-        let blocks = runs.iter().flat_map(|run| &run.ids).copied().collect();
         let with_parent = chunks.start.saturating_sub(1)..chunks.end;
-        self.add(request, sequence, with_parent, runs, Work::Save { retry_from, blocks })
+        let work = Work::Save { retry_from, blocks: Vec::new() };
+        self.add(request, sequence, with_parent, runs, work)
     }
 
     pub(super) fn cancel_loads(&mut self, request: &str) {
@@ -137,8 +140,16 @@ impl Ledger {
         }
     }
 
+    pub(super) fn drop_unsent_saves(&mut self) {
+        for job in mem::take(&mut self.plan.saves) {
+            self.entries.remove(&job.id);
+            self.pins.release.extend(job.blocks().iter().filter(|_| self.holding));
+        }
+    }
+
     /// Lets go of the blocks of all saves, whose reports are yet to come.
     pub(super) fn release_saves(&mut self) {
+        self.drop_unsent_saves();
         for entry in self.entries.values_mut() {
             if let Work::Save { blocks, .. } = &mut entry.work {
                 self.pins.release.extend(mem::take(blocks).iter().filter(|_| self.holding));

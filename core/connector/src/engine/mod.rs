@@ -4,6 +4,9 @@
 //! a [`Plan`] that the engine carries to all workers, and the engine carries their [`Report`]s
 //! back. All methods are for the engine's own thread, and the work runs on a tokio runtime.
 //!
+//! The ranks may be on several hosts, each with a manager of its own. The scheduler then sends its
+//! lookups for the other hosts in a plan, and their answers come back as reports.
+//!
 //! Two rules keep the engine's blocks safe:
 //!
 //! - The engine leaves the blocks of a load alone until every rank has reported it, even if its
@@ -14,6 +17,7 @@
 mod blocking;
 mod geometry;
 mod group;
+mod hosts;
 mod ledger;
 mod lookup;
 mod plan;

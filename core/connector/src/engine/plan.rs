@@ -1,33 +1,37 @@
 //! What the scheduler and the workers tell each other.
 
-use std::ops::Range;
+use std::{collections::HashSet, ops::Range};
 
 use kvrack_backend::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-/// The loads and saves that begin in one step. It is the same for every rank.
+/// The lookups, loads and saves that begin in one step. It is the same for every rank.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
     pub(super) loads: Vec<Job>,
     pub(super) saves: Vec<Job>,
     /// Loads that nobody waits for any more.
     pub(super) cancelled: Vec<u64>,
+    pub(super) lookups: Vec<RemoteLookup>,
+    /// Lookups of earlier plans, whose leases are no longer needed.
+    pub(super) released: Vec<u64>,
 }
 
 impl Plan {
     /// Whether it has nothing for the workers.
     pub fn is_empty(&self) -> bool {
-        self.loads.is_empty() && self.saves.is_empty() && self.cancelled.is_empty()
+        let Self { loads, saves, cancelled, lookups, released } = self;
+        loads.len() + saves.len() + cancelled.len() + lookups.len() + released.len() == 0
     }
 
     /// The plan as bytes, for workers of the same version in other processes.
     pub fn encode(&self) -> Result<Vec<u8>> {
-        serde_json::to_vec(self).map_err(|error| Error::input(format!("writing a plan: {error}")))
+        postcard::to_stdvec(self).map_err(|error| Error::input(format!("writing a plan: {error}")))
     }
 
     /// The reverse of [`encode`](Self::encode).
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        serde_json::from_slice(bytes).map_err(|error| Error::input(format!("not a plan: {error}")))
+        postcard::from_bytes(bytes).map_err(|error| Error::input(format!("not a plan: {error}")))
     }
 }
 
@@ -35,9 +39,10 @@ impl Plan {
 pub(super) struct Job {
     pub(super) id: u64,
     pub(super) request: String,
-    /// The chain for all groups and ranks, encoded. Each worker takes its own part.
-    pub(super) chain: Vec<u8>,
-    /// Where the chain starts in the prompt. A load's starts at 0. A save's starts just before the
+    /// For each host, the chain for all of its groups and ranks, encoded. Each worker takes its
+    /// own part.
+    pub(super) chains: Vec<Vec<u8>>,
+    /// Where the chains start in the prompt. A load's starts at 0. A save's starts just before the
     /// first chunk that it saves, so that its size does not grow with the prompt.
     pub(super) first_chunk: usize,
     pub(super) runs: Vec<Run>,
@@ -45,12 +50,40 @@ pub(super) struct Job {
     pub(super) may_be_partial: bool,
 }
 
+impl Job {
+    /// The engine's blocks that it moves. Groups that share a table name the same ones.
+    pub(super) fn blocks(&self) -> Vec<u32> {
+        let (ids, mut seen) = (self.runs.iter().flat_map(|run| &run.ids), HashSet::new());
+        ids.copied().filter(|id| seen.insert(*id)).collect()
+    }
+}
+
+/// A lookup that one rank makes in its host's manager, for the scheduler.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct RemoteLookup {
+    pub(super) id: u64,
+    pub(super) rank: usize,
+    pub(super) chain: Vec<u8>,
+}
+
+/// What one rank moves of a group.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Part {
+    /// Which of a job's chains.
+    pub(super) host: usize,
+    /// The group and the rank within that chain.
+    pub(super) group: usize,
+    pub(super) shard: usize,
+    /// Which of the worker's memories.
+    pub(super) memory: usize,
+}
+
 /// Blocks that follow one another in the chunks of one group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Run {
     pub(super) group: usize,
     /// For each rank, the part of the group that it moves, if any.
-    pub(super) parts: Vec<Option<usize>>,
+    pub(super) parts: Vec<Option<Part>>,
     /// Where it starts, among the blocks that the chunks keep.
     pub(super) first: usize,
     pub(super) ids: Vec<u32>,
@@ -63,7 +96,7 @@ impl Run {
     }
 }
 
-/// One rank has ended a load or a save, and will not touch its blocks again.
+/// One rank has ended a lookup, a load or a save, and will not touch its blocks again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Report {
     /// Which one.
@@ -71,6 +104,6 @@ pub struct Report {
     /// Whether all of it was loaded or stored.
     pub complete: bool,
     /// Of a load that is not complete, how many leading blocks the engine can keep. It is 0 unless
-    /// the engine has one layer group, of full attention.
+    /// the engine has one layer group, of full attention. Of a lookup, it is the chunks found.
     pub valid_blocks: usize,
 }

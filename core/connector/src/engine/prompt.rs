@@ -43,53 +43,64 @@ pub struct Input {
     pub content: Option<Vec<u8>>,
 }
 
-/// A key for each full chunk of a sequence that grows.
+/// A key for each full chunk of a sequence that grows, in the namespace of each host.
 pub(super) struct Sequence {
-    namespace: Namespace,
+    keys: Vec<(Namespace, Vec<Key>)>,
+    chunk_tokens: usize,
     lookahead: usize,
     inputs: Vec<Input>,
-    keys: Vec<Key>,
+    /// How many chunks have keys.
+    hashed: usize,
     /// The tokens after the last hashed chunk.
     rest: Vec<u32>,
 }
 
 impl Sequence {
-    pub(super) fn new(namespace: Namespace, lookahead: usize, inputs: Vec<Input>) -> Self {
-        Self { namespace, lookahead, inputs, keys: Vec::new(), rest: Vec::new() }
+    /// All of the `namespaces` have the same size of chunk.
+    pub(super) fn new(namespaces: Vec<Namespace>, lookahead: usize, inputs: Vec<Input>) -> Self {
+        let chunk_tokens = namespaces.first().map_or(1, Namespace::chunk_tokens);
+        let keys = namespaces.into_iter().map(|namespace| (namespace, Vec::new())).collect();
+        Self { keys, chunk_tokens, lookahead, inputs, hashed: 0, rest: Vec::new() }
     }
 
     pub(super) fn tokens(&self) -> usize {
-        self.keys.len() * self.namespace.chunk_tokens() + self.rest.len()
+        self.hashed * self.chunk_tokens + self.rest.len()
     }
 
     /// How many chunks may ever have a key.
     pub(super) fn limit(&self) -> usize {
         let unknown = self.inputs.iter().filter(|input| input.content.is_none());
         let first = unknown.map(|input| input.tokens.start).min().unwrap_or(usize::MAX);
-        first.saturating_sub(self.lookahead) / self.namespace.chunk_tokens()
+        first.saturating_sub(self.lookahead) / self.chunk_tokens
     }
 
     /// How many chunks have one now.
     pub(super) fn chunks(&self) -> usize {
-        self.keys.len().min(self.limit())
+        self.hashed.min(self.limit())
     }
 
     pub(super) fn extend(&mut self, tokens: &[u32]) {
         self.rest.extend(tokens);
-        let (each, mut hashed) = (self.namespace.chunk_tokens(), 0);
-        while let Some(window) = self.rest.get(hashed..hashed + each + self.lookahead) {
-            let hash = self.hash(self.keys.len() * each, window);
-            self.keys.push(key_of_hash(&self.namespace, self.keys.last().copied(), &hash));
-            hashed += each;
+        let (each, mut start) = (self.chunk_tokens, 0);
+        while let Some(window) = self.rest.get(start..start + each + self.lookahead) {
+            let hash = self.hash(self.hashed * each, window);
+            for (namespace, keys) in &mut self.keys {
+                keys.push(key_of_hash(namespace, keys.last().copied(), &hash));
+            }
+            self.hashed += 1;
+            start += each;
         }
-        self.rest.drain(..hashed);
+        self.rest.drain(..start);
         self.rest.shrink_to(2 * each);
     }
 
-    /// The keys of as many of `chunks` as have one.
-    pub(super) fn chain(&self, chunks: Range<usize>) -> Result<Chain> {
-        let keys = self.keys.get(chunks.start..chunks.end.min(self.keys.len()));
-        chain_of_keys(&self.namespace, chunks.start, keys.unwrap_or_default())
+    /// For each host, the keys of as many of `chunks` as have one.
+    pub(super) fn chains(&self, chunks: Range<usize>) -> Result<Vec<Chain>> {
+        let chain = |(namespace, keys): &(Namespace, Vec<Key>)| {
+            let keys = keys.get(chunks.start..chunks.end.min(self.hashed));
+            chain_of_keys(namespace, chunks.start, keys.unwrap_or_default())
+        };
+        self.keys.iter().map(chain).collect()
     }
 
     /// Part of every key, so any change to it turns all stored chunks into misses.
@@ -115,11 +126,11 @@ mod tests {
     #[test]
     fn keys_that_are_made_one_by_one_are_those_of_the_whole_chain() {
         let namespace = Namespace::builder("m").chunk_tokens(2).build().unwrap();
-        let mut sequence = Sequence::new(namespace.clone(), 0, Vec::new());
+        let mut sequence = Sequence::new(vec![namespace.clone()], 0, Vec::new());
         [&[1, 2, 3][..], &[4], &[5, 6, 7]].iter().for_each(|tokens| sequence.extend(tokens));
         let hashes = [[1, 2], [3, 4], [5, 6]].map(|tokens| sequence.hash(0, &tokens));
         let whole = namespace.chain_of_hashes(hashes).unwrap();
-        assert_eq!(sequence.chain(0..9).unwrap().keys(), whole.keys());
-        assert_eq!(sequence.chain(1..3).unwrap().keys(), &whole.keys()[1..]);
+        assert_eq!(sequence.chains(0..9).unwrap()[0].keys(), whole.keys());
+        assert_eq!(sequence.chains(1..3).unwrap()[0].keys(), &whole.keys()[1..]);
     }
 }

@@ -75,18 +75,6 @@ impl Ranks {
         let run = if group.replicas.is_multiple_of(dealt) { group.replicas } else { dealt };
         Sharding { run, distinct: dealt }
     }
-
-    /// How many parts a chunk has.
-    pub(super) fn parts(&self, Sharding { run, distinct }: Sharding) -> usize {
-        self.count() / run * distinct
-    }
-
-    /// For each rank, the part that it holds, and whether it is the first to hold it.
-    pub(super) fn holders(self, sharding: Sharding) -> impl Iterator<Item = (usize, bool)> {
-        let Sharding { run, distinct } = sharding;
-        (0..self.count())
-            .map(move |rank| (rank / run * distinct + rank % distinct, rank % run < distinct))
-    }
 }
 
 /// Part of every key.

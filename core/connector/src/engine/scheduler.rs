@@ -3,13 +3,13 @@
 use std::{collections::HashMap, mem};
 
 use kvrack_backend::{Error, Result};
-use kvrack_manager::{Lease, Manager, NamespaceBuilder, service};
+use kvrack_manager::{Manager, NamespaceBuilder, service};
 use tokio::runtime::Handle;
 
 use super::{
     Boundary, Geometry, Pins, Plan, Prompt, Report, Supply,
     ledger::{Ledger, Work},
-    lookup::{Lookup, Lookups, supplies},
+    lookup::{Lookup, Lookups},
     prompt::Sequence,
 };
 
@@ -17,7 +17,8 @@ use super::{
 /// names an unknown one does nothing.
 pub struct Scheduler {
     lookups: Lookups,
-    namespace: NamespaceBuilder,
+    /// One for each host.
+    namespaces: Vec<NamespaceBuilder>,
     geometry: Geometry,
     /// All of the engine's requests. Those that pass the cache by are `None`.
     requests: HashMap<String, Option<Request>>,
@@ -45,10 +46,11 @@ impl Scheduler {
         namespace: NamespaceBuilder,
         geometry: Geometry,
     ) -> Result<Self> {
-        let namespace = geometry.describe(namespace);
-        namespace.clone().build()?;
-        let (requests, ledger) = Default::default();
-        Ok(Self { lookups: Lookups::new(manager, runtime), namespace, geometry, requests, ledger })
+        let lookups = Lookups::new(manager, runtime, &geometry);
+        let (namespaces, requests, ledger) = Default::default();
+        let mut scheduler = Self { lookups, namespaces, geometry, requests, ledger };
+        scheduler.rename(namespace)?;
+        Ok(scheduler)
     }
 
     /// Starts a request's lookup, unless many are queued before it.
@@ -62,12 +64,14 @@ impl Scheduler {
         let Some(Prompt { tokens, salt, adapter, inputs, load, store }) = prompt else {
             return Ok(());
         };
-        let namespace = self.namespace.clone().salt(salt).adapter(&adapter).build()?;
-        let mut sequence = Sequence::new(namespace, self.geometry.lookahead, inputs);
+        let build = |it: &NamespaceBuilder| it.clone().salt(&salt).adapter(&adapter).build();
+        let namespaces = self.namespaces.iter().map(build).collect::<Result<_>>()?;
+        let mut sequence = Sequence::new(namespaces, self.geometry.lookahead, inputs);
         sequence.extend(&tokens);
-        let chain = sequence.chain(0..useful_chunks(&self.geometry, &sequence))?;
-        let is_early = load && !chain.is_empty() && self.lookups.may_start_early();
-        let lookup = is_early.then(|| self.lookups.start(chain));
+        let chunks = useful_chunks(&self.geometry, &sequence);
+        let chains = sequence.chains(0..chunks)?;
+        let is_early = load && chunks > 0 && self.lookups.may_start_early();
+        let lookup = is_early.then(|| self.lookups.start(chains));
         let request = Request { sequence, load, store, lookup, computed: 0, stored: 0, offered: 0 };
         self.requests.insert(id.into(), Some(request));
         Ok(())
@@ -98,11 +102,21 @@ impl Scheduler {
             return Some(0);
         }
         if request.lookup.as_ref().is_none_or(Lookup::is_stale) {
-            let Ok(chain) = request.sequence.chain(0..chunks) else { return Some(0) };
-            request.lookup = Some(self.lookups.start(chain));
+            let Ok(chains) = request.sequence.chains(0..chunks) else { return Some(0) };
+            request.lookup = Some(self.lookups.start(chains));
         }
-        let hit = self.lookups.chunks(request.lookup.as_mut()?)?;
-        Some((hit * each).min(longest).saturating_sub(computed))
+        let hit = self.lookups.wait(request.lookup.as_mut()?)?;
+        Some((hit.chunks * each).min(longest).saturating_sub(computed))
+    }
+
+    /// After a [match](Self::matched), how many tokens the request shares with a stored prompt, if
+    /// that is more than can be served, and otherwise 0.
+    ///
+    /// Prompts fork there, and no window or state is stored for that length. An engine that keeps
+    /// those only in some places should keep them there, so that the next such prompt hits.
+    pub fn shared_prefix(&self, id: &str) -> usize {
+        let lookup = self.requests.get(id).and_then(|request| request.as_ref()?.lookup.as_ref());
+        lookup.map_or(0, |lookup| lookup.shared_prefix * self.geometry.chunk_tokens())
     }
 
     /// The engine has given a request blocks, and wants `tokens` of the match loaded into them.
@@ -122,10 +136,10 @@ impl Scheduler {
                 _ => Err(Error::input(format!("request {id} has no match to load"))),
             };
         };
-        let lookup = request.lookup.take();
-        let lease = lookup.as_ref().and_then(Lookup::lease);
-        if let Some(hit) = lease.as_deref().map(Lease::chunks) {
-            (request.stored, request.offered) = (hit, hit);
+        let mut lookup = request.lookup.take();
+        let hit = lookup.as_mut().and_then(|lookup| self.lookups.hit(lookup));
+        if let Some(hit) = &hit {
+            (request.stored, request.offered) = (hit.chunks, hit.chunks);
         }
         if tokens == 0 {
             return Ok(Vec::new());
@@ -134,10 +148,10 @@ impl Scheduler {
         let wanted = request.computed..request.computed.saturating_add(tokens);
         let chunks = 0..wanted.end.div_ceil(each);
         request.lookup = lookup.filter(|_| chunks.end < request.stored);
-        let supplies = lease.as_ref().map_or_else(Vec::new, |it| supplies(it, &wanted, each));
+        let supplies = hit.as_ref().map_or_else(Vec::new, |hit| hit.supplies(&wanted, each));
         let runs = self.geometry.to_load(wanted, tables)?;
         let partial_span = self.geometry.partial_load_span();
-        let work = Work::Load { _lease: lease, tokens, supplies: supplies.clone(), partial_span };
+        let work = Work::Load { _hit: hit, tokens, supplies: supplies.clone(), partial_span };
         self.ledger.add(id, &request.sequence, chunks, runs, work)?;
         Ok(supplies)
     }
@@ -145,17 +159,20 @@ impl Scheduler {
     /// Whether [`save`](Self::save) would have work. It is cheap enough for every step.
     pub fn is_due(&self, id: &str, computed: usize) -> bool {
         let Some(Some(request)) = self.requests.get(id) else { return false };
-        let chunks = self.geometry.final_chunks(computed);
+        let chunks = computed / self.geometry.chunk_tokens();
         request.store && chunks > request.offered && request.sequence.limit() > request.offered
     }
 
     /// Saves the chunks that are new among the first `computed` tokens, after this step's forward
-    /// pass. Those tokens must have KV by then, and none of them may be speculative.
+    /// pass. Those tokens must have KV by then, and none of them may be speculative. With a
+    /// lookahead, a chunk also waits until the tokens after it are known.
+    ///
+    /// A chunk of a group is left out if a block that it would keep is the null block.
     ///
     /// This is for attention alone. Recurrent state has [`save_states`](Self::save_states).
     pub fn save(&mut self, id: &str, computed: usize, tables: &[Vec<u32>]) -> Result<()> {
         let Some(Some(request)) = self.requests.get_mut(id) else { return Ok(()) };
-        let end = self.geometry.final_chunks(computed).min(request.sequence.chunks());
+        let end = (computed / self.geometry.chunk_tokens()).min(request.sequence.chunks());
         if !request.store || end <= request.offered {
             return Ok(());
         }
@@ -198,8 +215,9 @@ impl Scheduler {
 
     /// What the workers are to begin in this step.
     pub fn take_plan(&mut self) -> Plan {
-        self.lookups.end_step();
-        self.ledger.take_plan()
+        let mut plan = self.ledger.take_plan();
+        self.lookups.end_step(&mut plan);
+        plan
     }
 
     /// Hears one rank's report. A request whose load failed is a miss from then on, so that the
@@ -208,6 +226,7 @@ impl Scheduler {
     /// If this ends a load that a request still waits for, it counts the tokens that are valid on
     /// all ranks as loaded, and says which tiers have supplied them.
     pub fn reported(&mut self, report: Report) -> Vec<Supply> {
+        self.lookups.reported(report);
         let entry = self.ledger.record(report, self.geometry.ranks.count());
         let Some(entry) = entry else { return Vec::new() };
         let Some(Some(request)) = self.requests.get_mut(&entry.request) else { return Vec::new() };
@@ -245,8 +264,14 @@ impl Scheduler {
         self.ledger.holds_blocks()
     }
 
+    /// Forgets the saves that no plan has carried yet, whose blocks may have lost their KV.
+    pub fn drop_unsent_saves(&mut self) {
+        self.ledger.drop_unsent_saves();
+    }
+
     /// Releases the blocks of all saves without waiting for their reports. Call it only after every
-    /// worker has [settled](super::Worker::settle), and before the next plan.
+    /// worker has [settled](super::Worker::settle), and before the next plan. That plan has
+    /// none of them.
     pub fn release_saves(&mut self) {
         self.ledger.release_saves();
     }
@@ -255,8 +280,8 @@ impl Scheduler {
     /// arrived may hold KV from before, so they pass the cache by unless they arrive again.
     pub fn rename(&mut self, namespace: NamespaceBuilder) -> Result<()> {
         self.requests.values_mut().for_each(|request| *request = None);
-        self.namespace = self.geometry.describe(namespace);
-        self.namespace.clone().build().map(drop)
+        self.namespaces = self.geometry.describe(namespace);
+        self.namespaces.iter().try_for_each(|namespace| namespace.clone().build().map(drop))
     }
 }
 

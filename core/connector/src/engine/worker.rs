@@ -1,15 +1,15 @@
-//! Runs one rank's part of each load and save.
+//! Runs one rank's part of each load and save, and the lookups that it makes for the scheduler.
 
 use std::{
     collections::HashMap,
     mem,
-    sync::{Arc, mpsc},
+    sync::{Arc, OnceLock, mpsc},
     time::{Duration, Instant},
 };
 
 use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_lock::Mutex;
-use kvrack_manager::{Chain, Wait, service};
+use kvrack_manager::{Chain, Lease, Wait, service};
 use tokio::{
     runtime::Handle,
     sync::{oneshot, watch},
@@ -17,8 +17,8 @@ use tokio::{
 };
 
 use super::{
-    Plan, Report, SharedMemory,
-    plan::{Job, Run},
+    Plan, Report, SharedMemory, lookup,
+    plan::{Job, Part, RemoteLookup, Run},
     shared::EngineStream,
 };
 use crate::{Connector, PagedMemory, PinnedPool};
@@ -60,6 +60,8 @@ pub struct Worker {
     /// Saves whose KV the forward pass has yet to write.
     waiting: Vec<Job>,
     running: HashMap<u64, AbortHandle>,
+    /// Those of its lookups, until the scheduler releases them.
+    leases: HashMap<u64, Arc<OnceLock<Lease>>>,
     /// Closes when the latest save ends. Saves go in order, so a chunk follows its predecessor.
     last_save: Option<oneshot::Receiver<()>>,
     /// Counts the blocks of all saves that have started. A save watches it for the backlog behind it.
@@ -69,7 +71,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// `groups` has the memory of each layer group on this rank.
+    /// `groups` has the memory of each layer group that this rank has, in order.
     pub fn new(
         connector: Connector,
         runtime: Handle,
@@ -78,7 +80,7 @@ impl Worker {
     ) -> Self {
         let (sender, finished) = mpsc::channel();
         let groups = groups.into_iter().map(Arc::new).collect();
-        let (stream, waiting, running, last_save) = Default::default();
+        let (stream, waiting, running, leases, last_save) = Default::default();
         Self {
             runtime,
             connector,
@@ -89,6 +91,7 @@ impl Worker {
             is_suspended: false,
             waiting,
             running,
+            leases,
             last_save,
             saved_blocks: watch::Sender::new(0),
             sender,
@@ -125,21 +128,37 @@ impl Worker {
         self.is_suspended = is_suspended;
     }
 
-    /// Starts a step's loads. Its saves wait for [`computed`](Self::computed).
+    /// Starts a step's lookups and loads. Its saves wait for [`computed`](Self::computed).
     pub fn begin(&mut self, plan: Plan) {
         // Those of an earlier step are computed by now, whether or not the engine said so.
         self.computed();
         self.waiting = plan.saves;
+        plan.released.iter().for_each(|id| drop(self.leases.remove(id)));
+        plan.lookups.into_iter().for_each(|lookup| self.look_up(lookup));
         for job in plan.loads {
-            let Job { id, request, chain, runs, may_be_partial, .. } = job;
+            let Job { id, request, chains, runs, may_be_partial, .. } = job;
             let reporter = self.reporter(id, Some(request));
             let (connector, shares) = (self.connector.clone(), self.shares(runs, &reporter));
             self.spawn(
                 reporter,
-                async move { load(connector, &chain, shares?, may_be_partial).await },
+                async move { load(connector, &chains, shares?, may_be_partial).await },
             );
         }
         plan.cancelled.iter().filter_map(|job| self.running.get(job)).for_each(AbortHandle::abort);
+    }
+
+    fn look_up(&mut self, RemoteLookup { id, rank, chain }: RemoteLookup) {
+        if rank != self.rank {
+            return;
+        }
+        let (manager, slot) = (self.connector.manager().clone(), Arc::new(OnceLock::new()));
+        self.leases.insert(id, slot.clone());
+        self.spawn(self.reporter(id, None), async move {
+            let chain = service::decode(&chain)?;
+            let lease = tokio::time::timeout(lookup::DEADLINE, manager.lookup(&chain)).await;
+            let found = |lease| Outcome::Found { chunks: slot.get_or_init(|| lease).chunks() };
+            Ok(lease.map_or(Outcome::Failed, found))
+        });
     }
 
     /// The step's forward pass has written its KV, or is queued on the stream that the worker
@@ -152,10 +171,10 @@ impl Worker {
         if self.waiting.is_empty() {
             return;
         }
-        let runs = self.waiting.iter().flat_map(|job| &job.runs);
-        self.saved_blocks.send_modify(|all| *all += runs.map(|run| run.ids.len()).sum::<usize>());
+        let blocks: usize = self.waiting.iter().map(|job| job.blocks().len()).sum();
+        self.saved_blocks.send_modify(|all| *all += blocks);
         let limit = *self.saved_blocks.borrow() + self.max_backlog();
-        for Job { id, chain, first_chunk, runs, .. } in mem::take(&mut self.waiting) {
+        for Job { id, chains, first_chunk, runs, .. } in mem::take(&mut self.waiting) {
             let reporter = self.reporter(id, None);
             let (connector, shares) = (self.connector.clone(), self.shares(runs, &reporter));
             let (turn, ended) = oneshot::channel::<()>();
@@ -167,8 +186,8 @@ impl Worker {
                 if let Some(before) = before {
                     let _ = before.await;
                 }
-                let (chain, shares) = (service::decode(&chain)?, shares?);
-                let save = |wait| save(&connector, &chain, first_chunk, &shares, wait);
+                let shares = shares?;
+                let save = |wait| save(&connector, &chains, first_chunk, &shares, wait);
                 tokio::select! {
                     biased;
                     _ = saved_blocks.wait_for(|blocks| *blocks > limit) => {}
@@ -248,10 +267,10 @@ impl Worker {
     /// follows this step's work on the device, and not that of later steps.
     fn shares(&self, runs: Vec<Run>, reporter: &Arc<Mutex<Reporter>>) -> Result<Vec<Share>> {
         let own = runs.into_iter().filter_map(|run| Some(((*run.parts.get(self.rank)?)?, run)));
-        let share = |(part, run): (usize, Run)| {
+        let share = |(part, run): (Part, Run)| {
             let missing =
                 || Error::input(format!("rank {} has no layer group {}", self.rank, run.group));
-            let pages = self.groups.get(run.group).ok_or_else(missing)?.pages(&self.stream)?;
+            let pages = self.groups.get(part.memory).ok_or_else(missing)?.pages(&self.stream)?;
             // The report lets the engine reuse the blocks, so it waits for every copy.
             pages.keep_alive(reporter.clone());
             Ok(Share { run, part, pages })
@@ -287,6 +306,10 @@ enum Outcome {
         valid_blocks: usize,
         invalid_blocks: Vec<u32>,
     },
+    /// A lookup has a lease on so many chunks.
+    Found {
+        chunks: usize,
+    },
     Failed,
 }
 
@@ -304,9 +327,10 @@ impl Drop for Reporter {
             Ok(Outcome::Partial { valid_blocks, invalid_blocks }) => {
                 (*valid_blocks, mem::take(invalid_blocks))
             }
+            Ok(Outcome::Found { chunks }) => (*chunks, Vec::new()),
             _ => (0, Vec::new()),
         };
-        let complete = matches!(self.outcome, Ok(Outcome::Complete));
+        let complete = matches!(self.outcome, Ok(Outcome::Complete | Outcome::Found { .. }));
         let report = Report { job: self.job, complete, valid_blocks };
         let (loaded, error) = (self.loaded.take(), self.outcome.as_ref().err().cloned());
         let _ = self.sender.send(Finished { report, loaded, invalid_blocks, error });
@@ -316,19 +340,23 @@ impl Drop for Reporter {
 /// A rank's part in one run of a job.
 struct Share {
     run: Run,
-    part: usize,
+    part: Part,
     pages: PagedMemory<'static>,
+}
+
+/// The keys of one part, from a job's chains.
+fn keys_of(Part { host, group, shard, .. }: Part, chains: &[Vec<u8>]) -> Result<Chain> {
+    service::decode(chains.get(host).map_or(&[], Vec::as_slice))?.part(group, shard)
 }
 
 async fn load(
     connector: Connector,
-    chain: &[u8],
+    chains: &[Vec<u8>],
     shares: Vec<Share>,
     may_be_partial: bool,
 ) -> Result<Outcome> {
-    let chain = service::decode(chain)?;
     for Share { run, part, mut pages } in shares {
-        let (part, memory) = (chain.part(run.group, part)?, &mut pages);
+        let (part, memory) = (keys_of(part, chains)?, &mut pages);
         let chunks = run.chunks(memory.layout().chunk_blocks());
         let lease = service::claim_uncounted(connector.manager(), &part, chunks.clone()).await;
         let needed = if may_be_partial { chunks.start + 1 } else { chunks.end };
@@ -349,13 +377,13 @@ async fn load(
 
 async fn save(
     connector: &Connector,
-    chain: &Chain,
+    chains: &[Vec<u8>],
     first_chunk: usize,
     shares: &[Share],
     wait: Wait,
 ) -> Result<Outcome> {
     for Share { run, part, pages: memory } in shares {
-        let part = chain.part(run.group, *part)?;
+        let part = keys_of(*part, chains)?;
         let chunks = run.chunks(memory.layout().chunk_blocks());
         let Some(start) = chunks.start.checked_sub(first_chunk) else { return Ok(Outcome::Failed) };
         let (chunks, all) = (start..chunks.end - first_chunk, chunks.len());

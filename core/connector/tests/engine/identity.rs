@@ -86,8 +86,8 @@ fn a_chunk_is_whole_blocks_of_every_group() {
         let geometry = Geometry::new(&full(spans), Ranks::new(1, 1), tokens);
         geometry.map(|geometry| geometry.chunk_tokens()).map_err(|error| error.to_string())
     };
-    assert_eq!(chunk(&[16], None), Ok(256));
-    assert_eq!(chunk(&[96, 64], None), Ok(384));
+    assert_eq!(chunk(&[16], None), Ok(16));
+    assert_eq!(chunk(&[96, 64], None), Ok(192));
     assert!(chunk(&[128], Some(300)).unwrap_err().contains("a multiple of 128, such as 256"));
     assert!(chunk(&[0], None).is_err() && chunk(&[], None).is_err());
 }

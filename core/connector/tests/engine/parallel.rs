@@ -19,7 +19,8 @@ fn mla(block_tokens: usize) -> Group {
 fn glm(context: usize, interleave: usize, chunk_tokens: Option<usize>) -> Result<Geometry, String> {
     let state = Group::new(Kind::Recurrent, 2304);
     let ranks = Ranks::new(4, 1).with_decode_context(context, interleave);
-    let geometry = Geometry::new(&[state, state, state, mla(2304)], ranks, chunk_tokens);
+    let geometry =
+        Geometry::new(&[state.clone(), state.clone(), state, mla(2304)], ranks, chunk_tokens);
     geometry.map_err(|error| error.to_string())
 }
 

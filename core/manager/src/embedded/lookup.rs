@@ -29,7 +29,7 @@ impl ChainLease {
         if let Some(shared) = SharedLookup::begin(hub, chain) {
             shared.of_prefix().await;
         }
-        let claim = Claim { is_use: true, is_uncounted: false };
+        let claim = Claim { is_use: true, ..Claim::default() };
         Self::take(hub, chain, claim, |state| {
             let (chunks, id) = state.index.look_up(chain, state.responsive());
             let (totals, tokens) = (&mut state.totals, chain.namespace().chunk_tokens());
@@ -47,7 +47,9 @@ impl ChainLease {
         range: Range<usize>,
         claim: Claim,
     ) -> Self {
-        if let Some(shared) = SharedLookup::begin(hub, part) {
+        if !claim.skips_shared_tiers
+            && let Some(shared) = SharedLookup::begin(hub, part)
+        {
             shared.of_part(range.clone()).await;
         }
         Self::take(hub, part, claim, |state| {

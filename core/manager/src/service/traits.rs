@@ -90,7 +90,7 @@ pub trait Service: Send + Sync + 'static {
     }
 }
 
-/// How a claim shows in eviction and in the counters.
+/// Where a claim looks, and how it shows in eviction and in the counters.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Claim {
     /// Eviction counts it as a use, of chunks that a lookup could not name.
@@ -98,6 +98,8 @@ pub struct Claim {
     /// Its loads add nothing to [`Status::loaded_tokens`]. An engine knows better how many tokens
     /// it got: it may want part of a chunk, and discards a load that any rank has failed.
     pub is_uncounted: bool,
+    /// It takes only what the index knows of, and asks no shared tier for the rest.
+    pub skips_shared_tiers: bool,
 }
 
 /// The fastest tier that had a run of a lease's chunks.

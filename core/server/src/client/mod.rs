@@ -104,8 +104,8 @@ impl Service for Client {
     }
 
     async fn claim(&self, part: &Chain, chunks: Range<usize>, claim: Claim) -> Box<dyn Leased> {
-        let Claim { is_use, is_uncounted } = claim;
-        self.lease(Request::Claim { chunks, is_use, is_uncounted }, part).await
+        let Claim { is_use, is_uncounted, skips_shared_tiers } = claim;
+        self.lease(Request::Claim { chunks, is_use, is_uncounted, skips_shared_tiers }, part).await
     }
 
     fn store(

@@ -56,6 +56,8 @@ pub(crate) enum Request {
         is_use: bool,
         #[serde(default)]
         is_uncounted: bool,
+        #[serde(default)]
+        skips_shared_tiers: bool,
     },
     /// Has no reply. A refusal is the reply to `Finish`.
     Store {

@@ -78,8 +78,9 @@ impl Exchanges {
                     (service::sources(&lease), lease)
                 });
             }
-            Request::Claim { chunks, is_use, is_uncounted } => {
-                let (part, claim) = (decode(tail)?, Claim { is_use, is_uncounted });
+            Request::Claim { chunks, is_use, is_uncounted, skips_shared_tiers } => {
+                let (part, claim) =
+                    (decode(tail)?, Claim { is_use, is_uncounted, skips_shared_tiers });
                 self.lease(id, async move {
                     (Vec::new(), service::claim(&manager, &part, chunks, claim).await)
                 });
