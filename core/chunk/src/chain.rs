@@ -179,6 +179,12 @@ impl Chain {
         self.part == Some((full.unwrap_or(0) as u8, 0))
     }
 
+    /// Whether each key depends on the one before it, as those of a prompt do.
+    #[doc(hidden)]
+    pub fn is_linked(&self) -> bool {
+        self.linked
+    }
+
     /// Whether each chunk is of use only with all before it, as a window's or a state's is not.
     #[doc(hidden)]
     pub fn needs_prefix(&self) -> bool {

@@ -30,7 +30,15 @@ def make_models(folder):
 
 def start(model, transfer, blocks=64, **options):
     global llm
-    from vllm import LLM, ModelRegistry
+    from vllm import LLM
+
+    llm = LLM(**arguments(model, transfer, blocks, **options))
+    llm.collective_rpc(_allocate_stage_inputs)
+
+
+def arguments(model, transfer, blocks=64, **options):
+    """Prepares this process for an engine, and gives that engine's arguments."""
+    from vllm import ModelRegistry
     from vllm.model_executor.models.gemma3 import Gemma3ForCausalLM
     from vllm.model_executor.models.llama import LlamaForCausalLM
     from vllm.model_executor.models.llava import LlavaForConditionalGeneration
@@ -56,8 +64,7 @@ def start(model, transfer, blocks=64, **options):
         "kv_cache_memory_bytes": 64 << 20,
         "num_gpu_blocks_override": blocks,
     }
-    llm = LLM(str(model), kv_transfer_config=transfer, **defaults | options)
-    llm.collective_rpc(_allocate_stage_inputs)
+    return {"model": str(model), "kv_transfer_config": transfer} | defaults | options
 
 
 def _note_record(record):

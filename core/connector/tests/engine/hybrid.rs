@@ -54,6 +54,55 @@ fn a_hit_loads_just_the_blocks_within_the_window() {
 }
 
 #[test]
+fn with_local_attention_a_hit_loads_the_blocks_since_the_last_multiple() {
+    let groups = [Group::new(Kind::Full, 2), Group::new(Kind::ChunkedLocal(12), 2)];
+    let (host, geometry) = (Host::new(), Geometry::new(&groups, Ranks::new(1, 1), None).unwrap());
+    let mut first = computed(&host, &geometry);
+    for end in 1..=32_usize {
+        first.scheduler.save("r", end, &tables((end as u32 - 1) / 12 * 6)).unwrap();
+        assert!(first.run());
+    }
+    for hit in (2..=32_usize).step_by(2) {
+        let (mut engine, start) = (Simulator::new(&host, &geometry, 1), hit / 12 * 6);
+        assert_eq!(engine.arrive(hit as u32 + 1, 0), hit);
+        engine.scheduler.allocated("r", hit, &tables(start as u32)).unwrap();
+        assert!(engine.run());
+        let full = (0..hit / 2).map(|at| (1 + at as u32, (0, 0, at)));
+        engine
+            .assert_holds(0, full.chain((start..hit / 2).map(|at| (101 + at as u32, (1, 0, at)))));
+    }
+}
+
+#[test]
+fn a_group_that_no_rank_has_is_not_stored_but_keeps_hits_to_its_blocks() {
+    let mut ring = Group::new(Kind::Full, 8);
+    ring.absent_ranks = vec![0];
+    let geometry =
+        Geometry::new(&[Group::new(Kind::Full, 2), ring.clone()], Ranks::new(1, 1), None);
+    let (host, geometry) = (Host::new(), geometry.unwrap());
+    let (mut engine, tables) = (computed(&host, &geometry), [tables(0).remove(0), vec![200]]);
+    engine.scheduler.save("r", 33, &tables).unwrap();
+    assert!(engine.run());
+    assert_eq!(records(&host), 4);
+    let mut next = Simulator::new(&host, &geometry, 1);
+    assert_eq!(next.arrive(31, 0), 24);
+    next.scheduler.allocated("r", 24, &tables).unwrap();
+    assert!(next.run());
+    next.assert_holds(0, (0..12).map(|at| (1 + at as u32, (0, 0, at))));
+    assert!(Geometry::new(&[ring], Ranks::new(1, 1), None).is_err());
+}
+
+#[test]
+fn a_fork_at_which_no_window_is_stored_is_named_as_the_shared_prefix() {
+    let (host, geometry) = (Host::new(), geometry(Kind::Window(9)));
+    let mut engine = computed(&host, &geometry);
+    engine.scheduler.save("r", 33, &tables(12)).unwrap();
+    assert!(engine.run());
+    let mut ask = |tokens| (engine.arrive(tokens, 0), engine.scheduler.shared_prefix("r"));
+    assert_eq!([33, 20, 41].map(&mut ask), [(32, 0), (0, 16), (32, 0)]);
+}
+
+#[test]
 fn a_null_block_is_never_stored_held_or_loaded() {
     let (host, geometry) = (Host::new(), geometry(Kind::Window(9)));
     let (mut engine, mut holed) = (computed(&host, &geometry), tables(1));

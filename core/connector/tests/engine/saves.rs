@@ -176,3 +176,14 @@ fn blocks_that_are_released_before_their_reports_are_released_once() {
     assert_eq!((engine.hear(0).len(), engine.hear(1).len()), (1, 1));
     assert!(engine.scheduler.take_pins().release.is_empty());
 }
+
+#[test]
+fn a_save_that_no_plan_has_carried_goes_when_its_blocks_are_released() {
+    let host = Host::new();
+    let mut engine = host.engine();
+    engine.admit(text(9), 0);
+    engine.scheduler.save("r", 9, &tables(50)).unwrap();
+    engine.scheduler.release_saves();
+    assert_eq!(sorted(engine.scheduler.take_pins().release), FIRST_CHUNK);
+    assert!(engine.scheduler.take_plan().is_empty() && !engine.scheduler.holds_blocks());
+}

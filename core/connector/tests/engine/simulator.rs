@@ -8,7 +8,7 @@ use std::{
 
 use kvrack_connector::engine::{Geometry, LayerView, Scheduler, SharedMemory, Worker};
 
-use crate::rig::{Bytes, Host, drain, matched, text};
+use crate::rig::{Bytes, Host, drain, text};
 
 const LAYERS: usize = 2;
 const BLOCKS: usize = 256;
@@ -37,8 +37,18 @@ fn page((group, shard, number): Label) -> Vec<u8> {
 
 impl Simulator {
     pub(crate) fn new(host: &Host, geometry: &Geometry, ranks: usize) -> Self {
+        Self::on(host, &vec![host; ranks], geometry, |_, _| true)
+    }
+
+    /// `hosts` has that of each rank, and `has` says whether a rank has a group.
+    pub(crate) fn on(
+        scheduler: &Host,
+        hosts: &[&Host],
+        geometry: &Geometry,
+        has: impl Fn(usize, usize) -> bool,
+    ) -> Self {
         let zeroes = |_| (0..LAYERS * BLOCKS * STRIDE).map(|_| AtomicU8::new(0)).collect();
-        let memory: Vec<Bytes> = (0..ranks).map(zeroes).collect();
+        let memory: Vec<Bytes> = (0..hosts.len()).map(zeroes).collect();
         let worker = |(rank, bytes): (usize, &Bytes)| {
             let share = |(group, kept)| {
                 let layer = |layer| LayerView {
@@ -50,17 +60,25 @@ impl Simulator {
                 // SAFETY: the clone keeps the bytes, and tests touch no block of a running job.
                 unsafe { SharedMemory::new(&layers, None, BLOCKS, kept, bytes.clone()) }.unwrap()
             };
-            host.worker(rank, geometry.kept_blocks().into_iter().enumerate().map(share).collect())
+            let groups = geometry.kept_blocks().into_iter().enumerate();
+            let own = groups.filter(|(group, _)| has(rank, *group));
+            hosts[rank].worker(rank, own.map(share).collect())
         };
         let workers = memory.iter().enumerate().map(worker).collect();
-        Self { scheduler: host.scheduler(geometry.clone()), workers, memory }
+        Self { scheduler: scheduler.scheduler(geometry.clone()), workers, memory }
     }
 
     /// Request "r" arrives, with this many tokens. Gives its match.
     pub(crate) fn arrive(&mut self, tokens: u32, computed: usize) -> usize {
         self.scheduler.finish("r");
         self.scheduler.arrive("r", Some(text(tokens))).unwrap();
-        matched(&mut self.scheduler, "r", computed)
+        loop {
+            if let Some(tokens) = self.scheduler.matched("r", computed) {
+                return tokens;
+            }
+            // Other hosts answer in a step.
+            self.run();
+        }
     }
 
     /// A step and all of its reports. Says whether every job was complete.

@@ -1,12 +1,18 @@
 //! Asks shared tiers for the chunks that a lookup lacks, and enters their answers in the index.
 //!
 //! Keys go out in batches, all of a batch at once. The first is small, since most prompts are new
-//! where the local tiers end.
+//! where the local tiers end. The number of batches hardly grows with the prompt, because a long
+//! one is [sampled](sampling).
 //!
 //! A record may have one of several names, after a change of key or of compression. A prompt's
 //! chunks mostly have the same, so the others are tried only where a run under one name ends.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashSet},
+    iter,
+    ops::Range,
+    sync::Arc,
+};
 
 use futures_util::future::join_all;
 use kvrack_backend::{ErrorKind, Key};
@@ -23,24 +29,28 @@ use crate::{
     tier::{Access, Head, Outcome, Question, Tier},
 };
 
-/// The keys in each batch. The last figure repeats.
-const BATCHES: [usize; 4] = [4, 128, 256, 512];
-
-/// A lookup of more keys than fill this many calls [samples](sampling) the ranks.
+/// The keys in the first batch.
+const FIRST_BATCH: usize = 4;
+/// The keys in each later batch of a pass over the prompt.
+const BATCHES: [usize; 4] = [128, 1024, 8192, usize::MAX];
+/// A lookup of more keys than fill this many calls [samples](sampling) the chunks.
 const CALLS_IN_FULL: usize = 4;
+/// The keys in a batch of samples.
+const SAMPLE_BATCH: usize = 256;
+/// Of the places where a window may be whole, so many are checked in each batch.
+const CANDIDATES: [usize; 2] = [1, 8];
 
 pub(crate) struct SharedLookup<'a> {
     hub: &'a Arc<Hub>,
     chain: &'a Chain,
     shared: TierSet,
     start: Instant,
-    batches: usize,
     /// By tier, the name to try first.
     names: [u8; TierSet::MAX],
 }
 
 /// The numbers of some groups of a chain, each with its ranks.
-type Groups = [(u8, u16)];
+pub(super) type Groups = [(u8, u16)];
 
 impl<'a> SharedLookup<'a> {
     /// `None` if there is no tier to ask.
@@ -48,63 +58,113 @@ impl<'a> SharedLookup<'a> {
         let shared = hub.tiers_where(Tier::is_shared);
         (!shared.is_empty()).then(|| {
             expiry::expire_all(&mut hub.state.lock());
-            Self { hub, chain, shared, start: Instant::now(), batches: 0, names: [0; TierSet::MAX] }
+            Self { hub, chain, shared, start: Instant::now(), names: [0; TierSet::MAX] }
         })
     }
 
     /// For a claim: as far into `range` as the chunks have no gap.
     pub(crate) async fn of_part(mut self, range: Range<usize>) {
-        self.forward(range, &[(0, 1)], false).await;
+        let sizes = iter::once(FIRST_BATCH).chain(BATCHES);
+        self.forward(range, &[(0, 1)], sizes).await;
     }
 
     /// For a lookup. Full attention bounds the prefix, and windows then matter only near its end.
     pub(crate) async fn of_prefix(mut self) {
-        let (mut full, mut windowed, mut widest) = (Vec::new(), Vec::new(), 0);
+        let (mut full, mut windowed, mut widest) = (Vec::new(), Vec::new(), None);
         for (number, group) in self.chain.groups().into_iter().enumerate() {
             let kind = if group.window.is_some() { &mut windowed } else { &mut full };
             kind.push((number as u8, group.ranks));
-            widest = widest.max(group.window.unwrap_or(0));
+            widest = widest.max(group.window.map(|window| (window, number as u8)));
         }
-        let mut bound = self.chain.len();
-        let ranks: usize = full.iter().map(|(_, ranks)| usize::from(*ranks)).sum();
-        let call = self.shared.iter().map(|tier| self.hub.tiers[tier].max_batch()).min();
-        if ranks > full.len() && bound * ranks > CALLS_IN_FULL * call.unwrap_or(0) {
-            bound = self.forward(0..bound, &full, true).await;
-        }
-        let bound = self.forward(0..bound, &full, false).await;
-        let mut asked_from = bound;
-        while !windowed.is_empty() && self.can_ask() {
-            let hit = {
-                let state = self.hub.state.lock();
-                state.index.peek(self.chain, state.readable()).0
-            };
-            // No longer prefix has a window that reaches further back.
-            let floor = (hit + 1).saturating_sub(widest);
-            if hit >= bound || asked_from <= floor {
-                break;
-            }
-            let batch = self.batch((floor..asked_from).rev(), &windowed, false);
-            asked_from = batch.last().map_or(floor, |(chunk, _)| *chunk);
-            self.ask(batch, true).await;
+        let bound = self.full_attention(&full).await;
+        if let Some(widest) = widest {
+            self.windows(bound, &windowed, widest).await;
         }
     }
 
-    /// Asks from the start of `range` until a chunk is nowhere, and gives that chunk.
-    async fn forward(&mut self, mut range: Range<usize>, groups: &Groups, samples: bool) -> usize {
-        while self.can_ask() && !range.is_empty() {
-            let batch = self.batch(range.clone(), groups, samples);
-            let end = batch.last().map_or(range.end, |(last, _)| last + 1);
-            let gap = self.ask(batch, false).await.first().map(|(gap, _)| *gap);
-            if samples {
-                let found = range.start..gap.unwrap_or(end);
-                sampling::infer(self.hub, self.chain, groups, found);
-            }
-            if let Some(gap) = gap {
-                return gap;
-            }
-            range.start = end;
+    /// Gives the first chunk that is nowhere.
+    async fn full_attention(&mut self, groups: &Groups) -> usize {
+        let mut range = self.forward(0..self.chain.len(), groups, [FIRST_BATCH]).await;
+        let keys: usize = groups.iter().map(|(_, ranks)| usize::from(*ranks)).sum();
+        let call = self.shared.iter().map(|tier| self.hub.tiers[tier].max_batch()).min();
+        let is_long = range.len() * keys > CALLS_IN_FULL * call.unwrap_or(0);
+        if !(is_long && self.chain.is_linked()) {
+            return self.forward(range, groups, BATCHES).await.end;
         }
-        range.end
+        let (start, samples) = (range.start, (SAMPLE_BATCH / keys).max(sampling::FEWEST));
+        while range.len() > samples && self.can_ask() {
+            let chunks = sampling::choose(range.clone(), samples);
+            let batch = self.batch(chunks.iter().copied(), groups, usize::MAX);
+            range.end = self.ask(batch, false).await.first().map_or(range.end, |(gap, _)| *gap);
+            for &chunk in chunks.iter().take_while(|chunk| **chunk < range.end) {
+                let before = range.start.saturating_sub(1);
+                sampling::infer(self.hub, self.chain, groups, before, chunk);
+                range.start = chunk + 1;
+            }
+        }
+        // What the samples say nothing of is asked for too.
+        self.forward(start..range.end, groups, BATCHES[1..].iter().copied()).await.end
+    }
+
+    /// Asks from the start of `range`, in batches of these `sizes`, until a chunk is nowhere. It
+    /// gives the chunks that are left to ask for, which end at that chunk.
+    async fn forward(
+        &mut self,
+        mut range: Range<usize>,
+        groups: &Groups,
+        sizes: impl IntoIterator<Item = usize>,
+    ) -> Range<usize> {
+        for size in sizes {
+            if range.is_empty() || !self.can_ask() {
+                break;
+            }
+            let batch = self.batch(range.clone(), groups, size);
+            range.start = batch.last().map_or(range.end, |(last, _)| last + 1);
+            if let Some(&(gap, _)) = self.ask(batch, false).await.first() {
+                return gap..gap;
+            }
+        }
+        range
+    }
+
+    /// Looks for the last place before `bound` at which every window is whole.
+    ///
+    /// An engine stores windows only in some places. A whole window of the widest group has a
+    /// chunk whose position is a multiple of its `width`, so one key there shows where to look.
+    async fn windows(&mut self, bound: usize, groups: &Groups, (width, widest): (usize, u8)) {
+        let last = self.batch(bound.saturating_sub(width)..bound, groups, usize::MAX);
+        if self.ask(last, true).await.is_empty() {
+            return;
+        }
+        let mut probes = (0..bound).step_by(width).rev();
+        for size in BATCHES {
+            let hit = self.hit();
+            let chunks = probes.by_ref().take(size).take_while(|probe| probe + width > hit);
+            let mut chunks: Vec<_> = chunks.collect();
+            if chunks.is_empty() || !self.can_ask() {
+                return;
+            }
+            let batch = self.batch(chunks.iter().copied(), &[(widest, 1)], usize::MAX);
+            let missing = self.ask(batch, true).await;
+            let missing: HashSet<_> = missing.into_iter().map(|(chunk, _)| chunk).collect();
+            chunks.retain(|chunk| !missing.contains(chunk));
+            let mut found = chunks.into_iter();
+            for count in CANDIDATES {
+                let hit = self.hit();
+                let better = found.by_ref().take(count).filter(|probe| probe + width > hit);
+                let near =
+                    |probe: usize| (probe + 1).saturating_sub(width)..bound.min(probe + width);
+                let near: BTreeSet<_> = better.flat_map(near).collect();
+                let batch = self.batch(near.into_iter().rev(), groups, usize::MAX);
+                self.ask(batch, true).await;
+            }
+        }
+    }
+
+    /// The chunks that can be served with what is known so far.
+    fn hit(&self) -> usize {
+        let state = self.hub.state.lock();
+        state.index.peek(self.chain, state.readable()).0
     }
 
     fn can_ask(&self) -> bool {
@@ -124,25 +184,20 @@ impl<'a> SharedLookup<'a> {
         self.start + self.hub.tiers[tier].lookup_timeout
     }
 
-    /// What the index lacks of the next `chunks`, each with its position.
+    /// What the index lacks of the first `chunks`, each with its position. It takes whole chunks,
+    /// until it has `size` keys.
     fn batch(
-        &mut self,
+        &self,
         chunks: impl Iterator<Item = usize>,
         groups: &Groups,
-        samples: bool,
+        size: usize,
     ) -> Vec<(usize, Meta)> {
         let (state, mut batch) = (self.hub.state.lock(), Vec::new());
-        let size = BATCHES[self.batches.min(BATCHES.len() - 1)];
-        self.batches += 1;
         for chunk in chunks {
             if batch.len() >= size {
                 break;
             }
-            let ranks_of = |&(group, ranks): &(u8, u16)| {
-                let sample = sampling::rank_of(chunk, ranks);
-                (if samples { sample..sample + 1 } else { 0..ranks }).map(move |rank| (group, rank))
-            };
-            for (group, rank) in groups.iter().flat_map(ranks_of) {
+            for (group, rank) in sampling::parts(groups) {
                 let key = offset(self.chain.keys()[chunk], group, rank);
                 if is_lacking(&state, &key) {
                     batch.push((chunk, Meta::of_rank(self.chain, chunk, group, rank)));

@@ -12,6 +12,7 @@ mod hearsay;
 mod hooks;
 mod identity;
 mod lending;
+mod long_lookups;
 mod model;
 mod outages;
 mod parts;

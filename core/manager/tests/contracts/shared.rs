@@ -290,27 +290,6 @@ async fn a_key_that_does_not_fit_the_kind_of_tier_is_refused() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lookup_of_a_long_prompt_on_many_ranks_asks_for_little_more_than_one_rank() {
-    let (rig, whole) = (Rig { staging: 32 * MIB, ..fleet() }, chain_of(&[(None, 16)], 1, 512));
-    let writer = rig.open(&[store()]).await;
-    for rank in 0..16 {
-        // One rank has stopped early.
-        let part = whole.part(0, rank).unwrap().prefix(if rank == 5 { 501 } else { 512 });
-        put_all(&writer, &part).await;
-    }
-    writer.close().await.unwrap();
-    let manager = rig.open(&[with(store(), "options", json!({"latency": "25ms"}))]).await;
-    let (start, asked) = (Instant::now(), rig.slow.count(Op::Contains));
-    assert_eq!(hits(&manager, &whole).await, 501);
-    let (time, asked) = (start.elapsed(), rig.slow.count(Op::Contains) - asked);
-    assert!(time <= Duration::from_millis(175) && asked < 1000, "{time:?}, {asked}");
-    for rank in 0..16 {
-        let part = whole.part(0, rank).unwrap();
-        assert_eq!(load(&manager.claim(&part, 0..501).await, &part, PAGE).await, 501);
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_load_gives_up_on_a_stopped_store_long_before_its_timeout_and_the_next_does_not_wait() {
     let (rig, prompt) = (fleet_with(3).await, chain(1, 3));
     let manager = rig.open(&[store()]).await;
