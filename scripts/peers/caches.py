@@ -46,7 +46,7 @@ def with_kvrack(match: Match, disk: Path | None = None) -> Cached:
 
     def forget() -> None:
         # An idle engine holds no blocks, so zeroing its KV would not wait for the last save.
-        wait_for(lambda: store.status()["stored_chunks"] >= engine.computed_chunks, "every save")
+        wait_for(lambda: store.status()["stored_chunks"] >= engine.computed_blocks, "every save")
         engine.forget()
         store.flush()
 

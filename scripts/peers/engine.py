@@ -11,7 +11,7 @@ from typing import Any
 from harness import timed
 
 from .rounds import Match, wait_for
-from .settings import CHUNK_TOKENS
+from .settings import VLLM_BLOCK_TOKENS
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -64,7 +64,7 @@ class Engine:
         match.cleanup.callback(process.kill)
         assert process.pid
         self.pid = process.pid
-        self.computed_chunks = 0
+        self.computed_blocks = 0
 
     def receive(self) -> Any:
         result = self.pipe.recv()
@@ -78,7 +78,7 @@ class Engine:
     def ask(self, tokens: list[int]) -> Answer:
         self.pipe.send(("ask", tokens))
         answer: Answer = self.receive()
-        self.computed_chunks += (len(tokens) - answer.cached_tokens) // CHUNK_TOKENS
+        self.computed_blocks += (len(tokens) - answer.cached_tokens) // VLLM_BLOCK_TOKENS
         return answer
 
     def forget(self, *, connector_too: bool = False) -> None:

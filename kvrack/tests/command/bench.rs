@@ -9,7 +9,14 @@ use crate::sandbox::{Run, Sandbox};
 #[test]
 fn each_figure_stands_beside_its_baseline_and_nothing_is_left_behind() {
     let sandbox = Sandbox::new();
-    let cases = [("memory", 3), ("lookup", 12), ("eviction", 4), ("paged", 6), ("disk", 4)];
+    let cases = [
+        ("memory", 3),
+        ("lookup", 12),
+        ("eviction", 4),
+        ("paged", 6),
+        ("disk", 4),
+        ("chunk-size", 12),
+    ];
     for (case, least_rows) in cases {
         let run =
             sandbox.run(&format!("bench {case} --rounds 1 --data 32MiB --entries 1024 --json"));

@@ -46,6 +46,7 @@ CONTEXT.set_forkserver_preload(PRELOADED)
 # Only a hang takes this long.
 PATIENCE = 400
 
+# Two blocks. Most tests count in these, and some make it the size of a chunk.
 CHUNK = 256
 
 

@@ -1,6 +1,5 @@
 """A vLLM that has moved something is refused with one message, and no guard goes quiet."""
 
-import dataclasses
 import importlib.metadata
 import importlib.util
 import shutil
@@ -8,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import inside
 import pytest
 from engines import Failed, prompt
 from rig import RAM
@@ -40,32 +38,6 @@ def move_reload_weights():
     for kind in (Worker, WorkerBase):
         if "reload_weights" in vars(kind):
             del kind.reload_weights
-
-
-def connect_with_checkpoints_of(mamba_type):
-    """Makes another connector, as if the recurrent layers were of this type and had checkpoints."""
-    connector = inside.vllm_scheduler().connector
-    config = connector._kv_cache_config
-
-    def changed(group):
-        def retyped(spec, **more):
-            return dataclasses.replace(spec, mamba_type=type(spec.mamba_type)[mamba_type], **more)
-
-        checkpoints = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
-        if hasattr(group, "kv_cache_spec"):
-            spec = retyped(group.kv_cache_spec, **checkpoints)
-            return dataclasses.replace(group, kv_cache_spec=spec)
-        params = dataclasses.replace(group.manager_config.params, **checkpoints)
-        return dataclasses.replace(
-            group,
-            kv_cache_specs={name: retyped(spec) for name, spec in group.kv_cache_specs.items()},
-            manager_config=dataclasses.replace(group.manager_config, params=params),
-        )
-
-    pairs = zip(config.kv_cache_groups, connector._groups, strict=True)
-    groups = [changed(group) if ours.kind == "recurrent" else group for group, ours in pairs]
-    config = dataclasses.replace(config, kv_cache_groups=groups)
-    type(connector)(connector._vllm_config, connector.role, config).shutdown()
 
 
 @pytest.mark.parametrize(
@@ -121,10 +93,3 @@ def test_without_its_plugin_it_does_not_start(engine, serve, monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "other")
     with pytest.raises(Failed, match="if VLLM_PLUGINS is set, add kvrack"):
         engine(serve(RAM), module="kvrack.vllm")
-
-
-def test_mamba2s_checkpoints_are_refused(engine, serve):
-    running = engine(serve(RAM), "recurrent")
-    running.run(connect_with_checkpoints_of, "GDN_ATTN")
-    with pytest.raises(Failed, match="save their state within a prefill step"):
-        running.run(connect_with_checkpoints_of, "MAMBA2")

@@ -49,7 +49,7 @@ def test_ranks_that_share_a_kv_head_store_it_once_and_hit_exactly(
     own = cached.ask(PROMPT)
     cached.forget()
     with kvrack.connect(server.socket) as store:
-        assert store.status()["tiers"][0]["chunks"] == 3 * heads
+        assert store.status()["tiers"][0]["chunks"] == len(PROMPT) // inside.BLOCK * heads
     cached.run(_zero_kv)
     assert cached.ask(PROMPT) == own
 
@@ -73,7 +73,7 @@ def _replicas_after_changes_of(worker):
         attention.qkv_proj.output_partition_sizes[0] = rows
         if parameter:
             attention.register_parameter(parameter, torch.nn.Parameter(torch.zeros(1)))
-        found += get_kv_transfer_group().greeting().replicas
+        found += [pages.replicas for pages in get_kv_transfer_group().greeting().pages]
     return found
 
 
@@ -136,7 +136,7 @@ def test_the_connector_changes_no_answer_and_wrong_kv_would(engine, serve):
 
 
 def test_hits_that_start_or_end_within_a_chunk_and_hits_on_generated_tokens(engine, serve):
-    cached = engine(serve(RAM))
+    cached = engine({"socket": str(serve(RAM).socket), "chunk_tokens": CHUNK})
     whole = PROMPT[: 2 * CHUNK]
     # On some CPUs KV differs in its last bits with the step that computes it. So the half chunk
     # that vLLM computes again below has the same step both times.
@@ -191,7 +191,7 @@ def test_under_preemption_the_loaded_pages_are_the_stored_ones(engine, serve):
     shared = prompt(0, CHUNK)
     prompts = [shared + prompt(seed, 250) for seed in range(1, 9)]
     answers, counts = cached.ask_and_compare_pages(prompts, tokens=24)
-    assert [answer.cached for answer in answers] == [CHUNK] * 8
+    assert [answer.cached for answer in answers] == [3 * inside.BLOCK] * 8
     assert counts["preempted"] and counts["resumed"] and counts["right"] > 16
     assert counts["wrong"] == 0
     cached.forget()

@@ -49,7 +49,9 @@ def two_hosts(engine, models):
             transfer = {"kv_connector": "KvrackConnector", "kv_role": "kv_both"}
             transfer |= {"kv_connector_extra_config": extras[1]}
             second = running.enter_context(contextlib.closing(Process()))
-            joined = threads.submit(second.run, start_second_host, models / model, transfer, options)
+            joined = threads.submit(
+                second.run, start_second_host, models / model, transfer, options
+            )
             first = engine(extras[0], model, **options)
             joined.result()
             running.callback(second.run, stop_second_host)

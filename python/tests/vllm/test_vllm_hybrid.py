@@ -72,7 +72,8 @@ def test_hits_are_exact_after_a_restart_over_turns_and_after_a_loss(engine, serv
             cached.forget()
             assert cached.ask(last, store=False).logprobs == cold.logprobs
             cached.forget()
-            assert cached.ask(last) == (1536, extended.logprobs)
+            # Where attention alone reached further, an earlier loss has left one more state.
+            assert cached.ask(last) in [(hit, extended.logprobs) for hit in (1536, 1920)]
             cached.forget()
             assert cached.ask(last) == repeated
             store.flush()
@@ -93,20 +94,33 @@ def test_requests_that_ran_together_are_exact_hits_on_two_ranks(engine, serve, m
     assert [cached.ask(asked) for asked in prompts] == own
 
 
-@pytest.mark.parametrize(("model", "blocks"), [("window", 20), ("recurrent", 13)])
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [("window", {"blocks": 20, "enable_prefix_caching": False}), ("recurrent", {"blocks": 13})],
+    ids=["window", "recurrent"],
+)
 def test_under_preemption_the_loaded_pages_and_states_are_the_computed_ones(
-    engine, serve, model, blocks
+    engine, serve, model, options
 ):
     server = serve(RAM)
-    cached = engine(
-        server, model, blocks=blocks, max_model_len=1024, long_prefill_token_threshold=384
-    )
+    cached = engine(server, model, max_model_len=1024, long_prefill_token_threshold=384, **options)
     _, counts = cached.ask_and_compare_pages([prompt(seed, 760) for seed in range(6)], tokens=24)
     assert counts["resumed"] and counts["right"] > 6, counts
     assert counts["wrong"] == 0
     cached.forget()
     with kvrack.connect(server.socket) as store:
         until(lambda: store.status()["leases"] == 0)
+
+
+def test_a_window_is_stored_only_where_vllm_keeps_it(engine, serve):
+    for interval, window_blocks in [(0, 2), (1024, 2 + 2 + 2), (None, 18)]:
+        server = serve(RAM)
+        cached = engine(server, "window", prefix_cache_retention_interval=interval, **LONG)
+        cached.ask(TURNS[-1])
+        cached.finish_saves()
+        with kvrack.connect(server.socket) as store:
+            assert store.status()["tiers"][0]["chunks"] == 18 + window_blocks
+        cached.close()
 
 
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}

@@ -72,7 +72,8 @@ def test_tiers_that_are_smaller_than_the_engines_cache_are_named(engine, serve):
 @pytest.mark.newest
 def test_only_what_kvrack_supplies_counts_as_loaded(engine, serve):
     server = serve(DISK)
-    cached = engine(server, disable_log_stats=False)
+    extra = {"socket": str(server.socket), "chunk_tokens": CHUNK}
+    cached = engine(extra, disable_log_stats=False)
     with kvrack.connect(server.socket) as store:
         cached.ask(PROMPT)
         cached.finish_saves()

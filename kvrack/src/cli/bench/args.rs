@@ -20,6 +20,8 @@ pub(super) enum Case {
     Eviction,
     /// Store from and load into paged memory, against memcpy, through a server and while it is scraped
     Paged,
+    /// Store and load chunks of one block through a server, against chunks of 256 tokens
+    ChunkSize,
     /// Attend over shuffled pages, against pages in order and against reading the memory
     Attention,
     /// Encrypt and compress chunks on all CPUs, against the bare cipher and the bare compressor

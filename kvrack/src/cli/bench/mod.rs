@@ -2,6 +2,7 @@
 
 mod args;
 mod attention;
+mod chunk_size;
 #[cfg(any(feature = "nixl", all(feature = "s3", feature = "valkey")))]
 mod chunks;
 mod codec;
@@ -20,6 +21,7 @@ mod plugin;
 mod raw;
 #[cfg(all(feature = "s3", feature = "valkey"))]
 mod remote;
+mod round_trip;
 mod scrape;
 mod served;
 mod setup;
@@ -157,6 +159,7 @@ impl Case {
             Self::Index => index::run(args, scratch.path()).await,
             Self::Eviction => eviction::run(args).await,
             Self::Paged => paged::run(args, scratch.path()).await,
+            Self::ChunkSize => chunk_size::run(args, scratch.path()).await,
             Self::Attention => attention::run(args).await,
             Self::Codec => codec::run(args).await,
             Self::Gpu => gpu::run(args, scratch.path()).await,

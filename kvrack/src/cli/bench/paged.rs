@@ -3,14 +3,15 @@
 use std::{hint::black_box, net::Ipv4Addr, path::Path};
 
 use kvrack_backend::Result;
-use kvrack_connector::{Connector, Layout, PagedMemory};
-use kvrack_manager::{Chain, Namespace, Scope, Wait};
+use kvrack_connector::{Connector, Layout};
+use kvrack_manager::Namespace;
 use serde_json::json;
 use tokio::sync::Mutex;
 
 use super::{
     args::{Args, MIB},
-    harness::{Row, Unit, ensure, paired, seconds, timed},
+    harness::{Row, Unit, paired, seconds},
+    round_trip::Work,
     scrape,
     served::serve,
     setup::{block_tables, config, random_bytes, thread_counts},
@@ -80,46 +81,4 @@ pub(super) async fn run(args: &Args, scratch: &Path) -> Result<Vec<Row>> {
     }
     rows.append(&mut scraped);
     manager.close().await.map(|()| rows)
-}
-
-/// The blocks `stored` of one engine go through the cache into the blocks `loaded` of another.
-struct Work<'a> {
-    layout: &'a Layout,
-    chain: &'a Chain,
-    source: &'a mut [u8],
-    target: &'a mut [u8],
-    stored: &'a [u32],
-    loaded: &'a [u32],
-}
-
-impl Work<'_> {
-    /// The seconds of the store and of the load.
-    async fn round(&mut self, connector: &Connector) -> Result<[f64; 2]> {
-        let (manager, chunks, layer) =
-            (connector.manager(), self.chain.len(), self.layout.allocation_bytes());
-        let source = PagedMemory::new(self.layout, self.source.chunks_mut(layer))?;
-        let mut target = PagedMemory::new(self.layout, self.target.chunks_mut(layer))?;
-        manager.clear(Scope::All).await?;
-        let store = connector.store(self.chain, 0..chunks, &source, self.stored, Wait::ForRoom);
-        let store = seconds(store).await?;
-        let load = async {
-            connector
-                .load(&manager.lookup(self.chain).await, 0..chunks, &mut target, self.loaded)
-                .await
-        };
-        let (valid, load) = timed(load).await?;
-        ensure(valid == chunks, "every chunk to load").map(|()| [store, load.wall])
-    }
-
-    async fn check(&mut self, connector: &Connector) -> Result<()> {
-        self.target.fill(0xee);
-        self.round(connector).await?;
-        let same = pages_of(self.source, self.stored).eq(pages_of(self.target, self.loaded));
-        ensure(same, "the stored bytes")
-    }
-}
-
-fn pages_of<'a>(memory: &'a [u8], ids: &'a [u32]) -> impl Iterator<Item = &'a [u8]> {
-    let layers = memory.chunks(memory.len() / LAYERS);
-    layers.flat_map(|layer| ids.iter().map(|id| &layer[*id as usize * PAGE_BYTES..][..PAGE_BYTES]))
 }
