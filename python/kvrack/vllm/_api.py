@@ -52,7 +52,8 @@ _IN_ALL: Table = {
     "v1/core/block_pool.py:BlockPool": "blocks free_blocks hash_block_size touch",
     "v1/core/encoder_cache_manager.py:EncoderCacheManager": "cached",
     "v1/core/kv_cache_manager.py:KVCacheManager": "block_pool coordinator free get_blocks",
-    "v1/core/kv_cache_coordinator.py:KVCacheCoordinator": "single_type_managers",
+    "v1/core/kv_cache_coordinator.py:KVCacheCoordinator": """enable_partial_hash_hits
+        single_type_managers""",
     "v1/core/kv_cache_utils.py:KVCacheBlock": "block_hash block_hash_num_tokens",
     "v1/core/sched/output.py:KVConnectorBlockState": "boundary_state_offloads",
     "v1/core/sched/output.py:SchedulerOutput": "kv_connector_block_state preempted_req_ids",

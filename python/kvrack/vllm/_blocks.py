@@ -1,4 +1,4 @@
-"""Which of a request's blocks go to each of kvrack's groups."""
+"""Which of a request's blocks go to each of kvrack's groups, and which of them are kept."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +23,9 @@ class Blocks:
         self._kv_cache_manager = kv_cache_manager
         self._tables = tables
         self._table_of = [group.table for group in groups]
+        self._chunk_tokens = chunk_tokens
+        self._uncached_tokens = max(1, _compat.lookahead_tokens(vllm_config))
+        """So many tokens at the end of a prompt are never part of a hit."""
         self._has_drafts = vllm_config.speculative_config is not None
         # Larger chunks end in other places than those where vLLM keeps a window.
         self._follows_prefix_cache = (
@@ -32,6 +35,19 @@ class Blocks:
 
     def by_group(self, tables: Sequence[list[int]]) -> list[list[int]]:
         return [tables[table] for table in self._table_of]
+
+    def choose_boundary(self, request: Any, hit: int, shared_prefix: int) -> None:
+        """Names the one place within a prompt at which vLLM is to keep a window or a state.
+
+        That is where the prompt forks from one that vLLM or kvrack has. An engine that can hit
+        inside a block keeps its last state there, so without a fork it is the last chunk's end.
+        """
+        boundary = max(request.shared_prefix_boundary, shared_prefix)
+        if boundary <= hit and self._kv_cache_manager.coordinator.enable_partial_hash_hits:
+            chunks = (request.num_tokens - self._uncached_tokens) // self._chunk_tokens
+            boundary = chunks * self._chunk_tokens
+        if boundary > hit:
+            request.shared_prefix_boundary = boundary
 
     def to_save(self, request_id: str) -> list[list[int]]:
         """A window's blocks are null unless vLLM keeps them too.

@@ -105,10 +105,9 @@ class SchedulerHooks:
         if self._doubtful_hashes and not self._doubtful_hashes.isdisjoint(request.block_hashes):
             self._scheduler.stop_storing(request.request_id)
         tokens = self._scheduler.matched(request.request_id, num_computed_tokens)
-        # vLLM then keeps a window or a state there, as where its own cache shows a fork.
-        fork = self._scheduler.shared_prefix(request.request_id)
-        if tokens is not None and fork > num_computed_tokens:
-            request.shared_prefix_boundary = max(request.shared_prefix_boundary, fork)
+        if tokens is not None:
+            shared = self._scheduler.shared_prefix(request.request_id)
+            self._blocks.choose_boundary(request, num_computed_tokens + tokens, shared)
         # Never synchronous: vLLM would read recurrent state before the load has written it.
         return tokens, bool(tokens)
 

@@ -160,6 +160,22 @@ def test_a_state_that_was_checkpointed_within_a_prefill_is_a_hit(
     trial.restart_and_compare()
 
 
+def test_where_vllm_hits_inside_a_recurrent_block_kvrack_hits_the_blocks_before(
+    engine, serve, architectures
+):
+    options = ROOM | {"before": stand_ins.for_mamba2, "prefix_match_unit": 32}
+    cached = engine(serve(RAM), architectures / "nemotron-h", **options)
+    asked = prompt(1, 381)
+    cached.ask(asked)
+    # vLLM has kept a state at the end of the second block too, which a shorter prompt can hit.
+    own = [cached.ask(each, store=False) for each in (asked, asked[:260])]
+    assert hits(own) == [352, 256]
+    cached.forget()
+    assert cached.ask(asked[:260]) == own[1]
+    cached.forget()
+    assert cached.ask(asked).cached == 256
+
+
 def compare_with_drafts(trial, block):
     """Returns the hits, in blocks."""
     sampling = {"tokens": 12}
