@@ -1,6 +1,6 @@
 //! The keys of one prompt, for all its layer groups and ranks or for one of them.
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use kvrack_backend::{Error, Key, Result};
 
@@ -206,6 +206,11 @@ pub fn with_tail(chain: &Chain, chunks: usize, tail: &[u32]) -> Chain {
     let parent = *keys.last().unwrap_or(&chain.namespace.root);
     let last = (!tail.is_empty()).then(|| key_after(parent, tail));
     Chain { keys: keys.iter().copied().chain(last).collect(), ..chain.clone() }
+}
+
+/// A decoded chain with the `fields` of its namespace again, which a server shows in its status.
+pub fn with_fields(chain: Chain, fields: BTreeMap<String, String>) -> Chain {
+    Chain { namespace: Namespace { fields: Arc::new(fields), ..chain.namespace }, ..chain }
 }
 
 /// One step of [`Namespace::chain_of_hashes`]: the key for `block_hash`, after the key `before`.

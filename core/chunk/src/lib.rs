@@ -14,7 +14,9 @@ mod seal;
 mod shared;
 mod wire;
 
-pub use chain::{Chain, Shard, chain_after, chain_of_keys, key_of_hash, offset, with_tail};
+pub use chain::{
+    Chain, Shard, chain_after, chain_of_keys, key_of_hash, offset, with_fields, with_tail,
+};
 pub use chunk::{Chunk, Staging};
 pub use codec::{Codec, Described, MARKS_KEY, Stored, Unreadable};
 pub use hash::{Owner, Target, key_after};

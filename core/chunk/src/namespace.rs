@@ -16,6 +16,8 @@ pub(crate) const MAX_TOKENS: usize = 16 << 20;
 pub struct Group {
     /// How many chunks before a prefix's end it needs. `None` is all.
     pub window: Option<usize>,
+    /// Whether it needs only the chunks since the last multiple of its window.
+    pub is_local: bool,
     /// How many ranks hold a share of it.
     pub ranks: u16,
 }
@@ -46,7 +48,8 @@ pub struct Namespace {
 pub struct NamespaceBuilder {
     fields: BTreeMap<String, Vec<u8>>,
     chunk_tokens: usize,
-    groups: Vec<(Option<usize>, usize)>,
+    /// The window of each, whether it is local, and its ranks.
+    groups: Vec<(Option<usize>, bool, usize)>,
 }
 
 impl NamespaceBuilder {
@@ -84,7 +87,14 @@ impl NamespaceBuilder {
     /// chunks before the end of a prefix it needs: `None` for full attention, and 1 for recurrent
     /// state. Without any, there is one group of full attention on one rank.
     pub fn group(mut self, window: Option<usize>, ranks: usize) -> Self {
-        self.groups.push((window, ranks));
+        self.groups.push((window, false, ranks));
+        self
+    }
+
+    /// Adds a group that needs the chunks since the last multiple of `period`.
+    #[doc(hidden)]
+    pub fn local_group(mut self, period: usize, ranks: usize) -> Self {
+        self.groups.push((Some(period), true, ranks));
         self
     }
 
@@ -96,9 +106,10 @@ impl NamespaceBuilder {
     /// Checks the fields and hashes them.
     pub fn build(mut self) -> Result<Namespace> {
         let groups = self.checked_groups()?;
-        if *groups != [Group { window: None, ranks: 1 }] {
-            let describe = |Group { window, ranks }: &Group| match window {
+        if *groups != [Group { window: None, is_local: false, ranks: 1 }] {
+            let describe = |Group { window, is_local, ranks }: &Group| match window {
                 None => format!("full on {ranks}"),
+                Some(period) if *is_local => format!("local {period} on {ranks}"),
                 Some(window) => format!("window {window} on {ranks}"),
             };
             self = self.set("groups", groups.iter().map(describe).collect::<Vec<_>>().join(", "));
@@ -134,7 +145,7 @@ impl NamespaceBuilder {
     }
 
     fn checked_groups(&self) -> Result<Arc<[Group]>> {
-        let check = |&(window, ranks): &(Option<usize>, usize)| {
+        let check = |&(window, is_local, ranks): &(Option<usize>, bool, usize)| {
             if !(1..=MAX_RANKS).contains(&ranks) || !(1..=MAX_TOKENS).contains(&window.unwrap_or(1))
             {
                 return Err(Error::input(format!(
@@ -142,10 +153,10 @@ impl NamespaceBuilder {
                      ranks, and a window of at least one chunk"
                 )));
             }
-            Ok(Group { window, ranks: ranks as u16 })
+            Ok(Group { window, is_local, ranks: ranks as u16 })
         };
         match self.groups.len() {
-            0 => [(None, 1)].iter().map(check).collect(),
+            0 => [(None, false, 1)].iter().map(check).collect(),
             1..=MAX_GROUPS => self.groups.iter().map(check).collect(),
             count => {
                 Err(Error::input(format!("{count} groups are over the limit of {MAX_GROUPS}")))

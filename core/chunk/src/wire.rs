@@ -11,6 +11,9 @@ use crate::{
     namespace::{Group, MAX_GROUPS, MAX_RANKS, MAX_TOKENS, Namespace},
 };
 
+/// Is added to the window of a local group. No window is that long.
+const LOCAL: u32 = 1 << 31;
+
 /// The chain as bytes, for another process. The namespace's fields are left out.
 pub fn encode(chain: &Chain) -> Vec<u8> {
     let Namespace { root, owner, chunk_tokens, groups, .. } = &chain.namespace;
@@ -23,7 +26,8 @@ pub fn encode(chain: &Chain) -> Vec<u8> {
     bytes.extend([flags, group]);
     bytes.extend([rank, groups.len() as u16].map(u16::to_le_bytes).as_flattened());
     for group in groups.iter() {
-        bytes.extend((group.window.unwrap_or(0) as u32).to_le_bytes());
+        let local = if group.is_local { LOCAL } else { 0 };
+        bytes.extend((group.window.unwrap_or(0) as u32 | local).to_le_bytes());
         bytes.extend(group.ranks.to_le_bytes());
     }
     chain.keys.iter().for_each(|key| bytes.extend(key.as_bytes()));
@@ -44,9 +48,11 @@ fn read(mut rest: &[u8]) -> Option<Chain> {
     let ([flags, group], rank) = (take(rest)?, u16::from_le_bytes(take(rest)?));
     let count = u16::from_le_bytes(take(rest)?);
     let read_group = |_| {
-        let window = Some(u32::from_le_bytes(take(rest)?) as usize).filter(|window| *window > 0);
+        let word = u32::from_le_bytes(take(rest)?);
+        let window = Some((word & !LOCAL) as usize).filter(|window| *window > 0);
+        let is_local = word > LOCAL;
         let ranks = u16::from_le_bytes(take(rest)?);
-        (1..=MAX_RANKS).contains(&ranks.into()).then_some(Group { window, ranks })
+        (1..=MAX_RANKS).contains(&ranks.into()).then_some(Group { window, is_local, ranks })
     };
     let groups: Arc<[Group]> = (0..count).map(read_group).collect::<Option<_>>()?;
     let (keys, []) = rest.as_chunks() else { return None };
@@ -67,7 +73,7 @@ mod tests {
     #[test]
     fn a_chain_comes_back_from_its_bytes_and_no_change_to_them_panics() {
         let namespace = Namespace::builder("m").chunk_tokens(1).group(None, 2).group(Some(1), 3);
-        let whole = namespace.build().unwrap().chain(&[1, 2]).unwrap();
+        let whole = namespace.local_group(4, 1).build().unwrap().chain(&[1, 2]).unwrap();
         for chain in [whole.part(1, 2).unwrap(), whole] {
             let (bytes, back) = (encode(&chain), decode(&encode(&chain)).unwrap());
             assert_eq!(

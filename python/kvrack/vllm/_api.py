@@ -64,8 +64,8 @@ _IN_ALL: Table = {
         wake_up""",
     _SPECS + "KVCacheConfig": "prefix_cacheable_group_ids",
     _SPECS + "MambaSpec": "tp_replicated",
-    "v1/request.py:Request": """block_hashes cache_salt num_in_flight_tokens prompt_embeds
-        prompt_is_token_ids resumable shared_prefix_boundary""",
+    "v1/request.py:Request": """block_hashes cache_salt num_in_flight_tokens num_preemptions
+        prompt_embeds prompt_is_token_ids resumable shared_prefix_boundary""",
     "v1/worker/gpu_worker.py:Worker": """discard finish_weight_update get_draft_model get_model
         reload_weights sleep start_draft_weight_update start_weight_update update_weights""",
     "v1/worker/worker_base.py:WorkerBase": "synchronize_device",

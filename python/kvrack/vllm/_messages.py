@@ -80,8 +80,8 @@ class Step(KVConnectorMetadata):
 class Reports(KVConnectorWorkerMetadata):
     """From the workers, after a step."""
 
-    jobs: list[tuple[int, bool, int]] = field(default_factory=list)
-    """The ended jobs, once for each rank: the number, if it is complete, its valid blocks."""
+    jobs: list[tuple[int, bool, int, int]] = field(default_factory=list)
+    """The ended jobs, once for each rank: the number, if it is complete, and its counts."""
     dropped_adapters: set[int] = field(default_factory=set)
     is_suspended: bool = False
     """A worker fails every job until the scheduler asks for its state."""

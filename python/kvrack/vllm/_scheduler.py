@@ -3,8 +3,6 @@
 from collections import Counter
 from typing import Any
 
-from vllm.v1.request import RequestStatus
-
 from kvrack import Error, _native
 from kvrack._server import Server
 from kvrack.vllm import _compat, _geometry, _identity, _metrics, _start, _version
@@ -18,8 +16,6 @@ from kvrack.vllm._namespace import Namespace
 from kvrack.vllm._prompts import Prompts, Terms
 from kvrack.vllm._reset import Resets
 from kvrack.vllm._settings import Settings, may_reuse_prefixes
-
-_ENDED_WELL = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 class SchedulerHooks:
@@ -41,7 +37,9 @@ class SchedulerHooks:
         """What each request was described with, unless it must arrive again."""
         self._held: Counter[int] = Counter()
         self._computed: dict[str, int] = {}
-        """How far each request's latest step goes, unless a load has come after it."""
+        """How far each request's latest step goes."""
+        self._preemptions: dict[str, int] = {}
+        """How often each request had been preempted before its latest step."""
         self._doubtful_hashes: set[bytes] = set()
         self._supplies: list[_metrics.Supply] = []
         with _version.checked():
@@ -117,7 +115,6 @@ class SchedulerHooks:
         self._namespace.note_kv()
         if num_external_tokens:
             self._resets.note_load(request)
-            self._computed.pop(request.request_id, None)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
         """vLLM asks this right after it has allocated the request's blocks."""
@@ -137,6 +134,7 @@ class SchedulerHooks:
             # among the request's tokens.
             computed = min(request.num_computed_tokens + scheduled, request.num_tokens)
             self._computed[request_id] = computed
+            self._preemptions[request_id] = request.num_preemptions
             self._save(request, computed)
         offered = scheduler_output.kv_connector_block_state.boundary_state_offloads
         for request_id, boundaries in offered.items():
@@ -162,8 +160,9 @@ class SchedulerHooks:
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         """Never delays the free: saves hold their own blocks, and vLLM itself waits for a load."""
         self._requests.pop(request.request_id, None)
-        has_run = self._computed.pop(request.request_id, None) is not None
-        if has_run and request.status in _ENDED_WELL:
+        self._computed.pop(request.request_id, None)
+        # Until it has run with its present blocks, its computed tokens may be those of a load.
+        if self._preemptions.pop(request.request_id, None) == request.num_preemptions:
             # Its last tokens were not known yet when their steps were scheduled.
             processed = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
             self._save(request, min(processed, request.num_tokens))

@@ -148,7 +148,7 @@ class WorkerHooks:
             if request_id is None:
                 continue
             self._results.finished_recving.add(request_id)
-            _, complete, _ = report
+            _, complete, *_ = report
             if not complete:
                 log.info("kvrack's load for request %s was cut short", request_id)
                 self._invalid_blocks.update(invalid_blocks)

@@ -43,10 +43,10 @@ fn supplied(Supply { tier, is_ram, is_shared, tokens, .. }: Supply) -> Supplied 
     (tier, is_ram, is_shared, tokens)
 }
 
-/// A job, whether it is complete, and if the engine can keep them, the valid blocks of a load.
+/// The fields of a [`Report`], or only its first two.
 #[derive(FromPyObject)]
 enum Reported {
-    Full(u64, bool, usize),
+    Full(u64, bool, usize, usize),
     Brief(u64, bool),
 }
 
@@ -116,8 +116,12 @@ impl Scheduler {
 
     fn reported(&self, reports: Vec<Reported>) -> PyResult<Vec<Supplied>> {
         let reports = reports.into_iter().map(|reported| match reported {
-            Reported::Full(job, complete, valid_blocks) => Report { job, complete, valid_blocks },
-            Reported::Brief(job, complete) => Report { job, complete, valid_blocks: 0 },
+            Reported::Full(job, complete, valid_blocks, shared_chunks) => {
+                Report { job, complete, valid_blocks, shared_chunks }
+            }
+            Reported::Brief(job, complete) => {
+                Report { job, complete, valid_blocks: 0, shared_chunks: 0 }
+            }
         });
         self.0
             .with(|scheduler| reports.flat_map(|it| scheduler.reported(it)).map(supplied).collect())

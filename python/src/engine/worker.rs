@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use kvrack::Connector;
-use kvrack_connector::engine::{self, Finished, LayerView, Plan, SharedMemory};
+use kvrack_connector::engine::{self, Finished, LayerView, Plan, Report, SharedMemory};
 use pyo3::prelude::*;
 
 use super::describe::Geometry;
@@ -31,7 +31,7 @@ pub(super) struct Worker {
 }
 
 /// A job's report for the scheduler, and of a load its request and its invalid blocks.
-type Ended = ((u64, bool, usize), Option<String>, Vec<u32>);
+type Ended = ((u64, bool, usize, usize), Option<String>, Vec<u32>);
 
 #[pymethods]
 impl Worker {
@@ -96,7 +96,7 @@ impl Worker {
         py: Python<'_>,
         milliseconds: u64,
     ) -> PyResult<Vec<(u64, bool, Option<String>)>> {
-        let brief = |((job, complete, _), loaded, _)| (job, complete, loaded);
+        let brief = |((job, complete, _, _), loaded, _)| (job, complete, loaded);
         Ok(self.poll_reports(py, milliseconds)?.into_iter().map(brief).collect())
     }
 
@@ -114,7 +114,8 @@ impl Worker {
                     if loaded.is_some() { "loading" } else { "saving" }
                 );
             }
-            ((report.job, report.complete, report.valid_blocks), loaded, invalid_blocks)
+            let Report { job, complete, valid_blocks, shared_chunks } = report;
+            ((job, complete, valid_blocks, shared_chunks), loaded, invalid_blocks)
         };
         Ok(finished.into_iter().map(describe).collect())
     }

@@ -146,18 +146,18 @@ def ask(prompt, salt=None, adapter=None, is_inplace=False, **sampling):
     number, path = adapter or (0, "")
     lora = adapter and LoRARequest(f"adapter {number}", number, str(path), load_inplace=is_inplace)
     [output] = llm.generate(request, greedy(**sampling), lora_request=lora, use_tqdm=False)
-    _step_until_idle()
+    step_until_idle()
     return answer_of(output)
 
 
 def ask_together(prompts, **sampling):
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
     outputs = llm.generate(requests, greedy(**sampling), use_tqdm=False)
-    _step_until_idle()
+    step_until_idle()
     return list(map(answer_of, outputs))
 
 
-def _step_until_idle():
+def step_until_idle():
     """An engine core in a process of its own does this. It carries the last saves to the ranks."""
     while vllm_scheduler().has_requests() or vllm_core().batch_queue:
         llm.llm_engine.step()

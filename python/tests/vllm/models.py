@@ -46,6 +46,12 @@ def make(folder):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     for name in ("experts", "retrained experts"):
         configs[name] = transformers.Qwen3MoeConfig(**SHAPE, **experts)
+    configs["windows first"] = transformers.Gemma3TextConfig(
+        **deeper,
+        layer_types=["sliding_attention"] * 2 + ["full_attention"] * 2,
+        sliding_window=256,
+        query_pre_attn_scalar=64,
+    )
     torch.manual_seed(0)
     for name, config in configs.items():
         model = transformers.AutoModelForCausalLM.from_config(config)

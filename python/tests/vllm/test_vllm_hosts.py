@@ -95,7 +95,9 @@ def test_hits_are_exact_and_a_host_that_loses_its_cache_costs_only_a_miss(
 
     cached = two_hosts(extras, model, ranks)
     assert cached.ask(PROMPT) == own
-    assert all(status(server.socket)["hit_chunks"] for server in servers)
+    until(lambda: [status(server.socket)["loaded_tokens"] for server in servers] == [768, 768])
+    shown = subprocess.check_output([*COMMAND, "status", "--socket", servers[1].socket], text=True)
+    assert "tiny" in shown and "shards" in shown
     until(lambda: not any(status(server.socket)["leases"] for server in servers))
 
     for server in servers:

@@ -2,6 +2,7 @@
 
 import struct
 
+import inside
 import pytest
 from engines import Failed, prompt
 from rig import DISK, RAM, until
@@ -112,6 +113,7 @@ def test_under_preemption_the_loaded_pages_and_states_are_the_computed_ones(
         until(lambda: store.status()["leases"] == 0)
 
 
+@pytest.mark.newest
 def test_a_window_is_stored_only_where_vllm_keeps_it(engine, serve):
     for interval, window_blocks in [(0, 2), (1024, 2 + 2 + 2), (None, 18)]:
         server = serve(RAM)
@@ -121,6 +123,41 @@ def test_a_window_is_stored_only_where_vllm_keeps_it(engine, serve):
         with kvrack.connect(server.socket) as store:
             assert store.status()["tiers"][0]["chunks"] == 18 + window_blocks
         cached.close()
+
+
+def generate_until(asked, stop):
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, stop=stop)
+    [output] = inside.llm.generate({"prompt_token_ids": asked}, sampling, use_tqdm=False)
+    inside.step_until_idle()
+    assert output.outputs[0].finish_reason == "stop"
+    return list(output.outputs[0].token_ids)
+
+
+@pytest.mark.newest
+@pytest.mark.only_newest
+def test_the_state_of_a_reply_that_a_stop_string_ends_is_a_hit(engine, serve, models):
+    """The engine's core hears of a stop string only as an abort."""
+    tokenizer = {"tokenizer": str(models / "llama"), "skip_tokenizer_init": False}
+    cached, question = engine(serve(RAM), "recurrent", **tokenizer), prompt(2, 384 - 6)
+    steps = cached.ask(question, tokens=16, store=False).logprobs
+    cached.forget()
+    stop = " ".join(f"w{max(step, key=step.get)}" for step in steps[13:15])
+    turn = question + cached.run(generate_until, question, stop) + prompt(9, 10)
+    own = cached.ask(turn, store=False)
+    assert own.cached == 384
+    cached.forget()
+    assert cached.ask(turn) == own
+
+
+def test_pipeline_stages_that_each_lack_a_group_hit_exactly(engine, serve):
+    cached = engine(serve(RAM), "windows first", pipeline_parallel_size=2)
+    cached.ask(TURNS[0])
+    own = cached.ask(TURNS[0])
+    assert own.cached == 768
+    cached.forget()
+    assert cached.ask(TURNS[0]) == own
 
 
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}

@@ -115,6 +115,9 @@ def test_llama_4_hits_inside_an_attention_chunk_and_at_its_end(trial_of, archite
     assert hits(repeat_and_extend(trial, at_the_end, 100)) == [512, 512, 576]
     # These end in attention chunks that the stored prompt had already left behind.
     assert hits([trial.expect(fork(at_the_end, at, 3)) for at in (400, 270, 100)]) == [384, 256, 64]
+    # This reply completes an attention chunk, whose blocks vLLM frees at once.
+    reply = trial.store(question := prompt(5, 250), tokens=7).reply
+    assert trial.expect(question + reply + prompt(6, 10)).cached == 256
     trial.restart_and_compare()
 
 

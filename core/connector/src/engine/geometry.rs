@@ -125,11 +125,6 @@ impl Geometry {
         self.stored().all(|(_, group)| group.kind == Kind::Full)
     }
 
-    /// See [`Hosts::full_group`].
-    pub(super) fn full_group(&self) -> Option<usize> {
-        self.hosts.full_group(&self.groups)
-    }
-
     /// The groups that some rank has, with their numbers.
     fn stored(&self) -> impl Iterator<Item = (usize, &Chunked)> {
         self.groups.iter().enumerate().filter(|(number, _)| self.hosts.stores(*number))

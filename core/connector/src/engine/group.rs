@@ -75,6 +75,17 @@ impl Chunked {
         self.reach().map(|blocks| blocks.div_ceil(self.chunk_blocks))
     }
 
+    /// For local attention that starts afresh after whole chunks, how many those are.
+    pub(super) fn period(&self) -> Option<usize> {
+        let chunk_tokens = self.span * self.chunk_blocks;
+        match self.kind {
+            Kind::ChunkedLocal(each) if each.is_multiple_of(chunk_tokens) => {
+                Some(each / chunk_tokens)
+            }
+            _ => None,
+        }
+    }
+
     /// How many blocks, at its end, a chunk keeps. No hit needs the others, and the engine may have
     /// freed them by the time that the chunk is full.
     pub(super) fn kept(&self) -> usize {

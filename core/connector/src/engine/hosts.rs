@@ -15,6 +15,8 @@ use super::{group::Chunked, plan::Part};
 pub(super) struct Host {
     /// The rank that looks up for the scheduler. It is `None` on the scheduler's own host.
     pub(super) delegate: Option<usize>,
+    /// Whether it has a group with full attention.
+    pub(super) has_full_attention: bool,
     /// The groups of its namespace: each one's number in the engine, and its shards here.
     shards: Vec<(usize, Vec<usize>)>,
     /// Whether other hosts have shards that this one lacks.
@@ -32,11 +34,14 @@ impl Host {
             format!("{group}: {}", shards.join(" "))
         };
         let shards: Vec<_> = self.shards.iter().filter(|_| self.is_partial).map(describe).collect();
-        self.shards
-            .iter()
-            .fold(namespace.field("shards", shards.join(", ")), |it, (group, shards)| {
-                it.group(groups[*group].window(), shards.len())
-            })
+        let add = |namespace: NamespaceBuilder, (group, shards): &(usize, Vec<usize>)| match groups
+            [*group]
+            .period()
+        {
+            Some(period) => namespace.local_group(period, shards.len()),
+            None => namespace.group(groups[*group].window(), shards.len()),
+        };
+        self.shards.iter().fold(namespace.field("shards", shards.join(", ")), add)
     }
 }
 
@@ -78,7 +83,9 @@ impl Hosts {
             }
             if !shards.is_empty() {
                 let delegate = (number > 0).then(|| ranks[0]);
-                all.push(Host { delegate, is_partial: shards != everything, shards });
+                let has_full_attention = shards.iter().any(|it| groups[it.0].window().is_none());
+                let is_partial = shards != everything;
+                all.push(Host { delegate, has_full_attention, shards, is_partial });
             }
         }
         Self { all, parts }
@@ -99,13 +106,5 @@ impl Hosts {
         let mut seen = BTreeSet::new();
         let parts = self.parts[group].iter();
         parts.map(|part| part.filter(|it| seen.insert((it.host, it.shard)))).collect()
-    }
-
-    /// In an engine with a window or a state, the position of a group with full attention in the
-    /// namespace of the scheduler's host.
-    pub(super) fn full_group(&self, groups: &[Chunked]) -> Option<usize> {
-        let own = self.all.first().filter(|host| host.delegate.is_none())?;
-        let full = own.shards.iter().position(|(group, _)| groups[*group].window().is_none());
-        full.filter(|_| groups.iter().any(|group| group.window().is_some()))
     }
 }

@@ -30,7 +30,7 @@ use super::{
 /// costs the request a whole step. All lookups of a step share the wait.
 const GRACE: Duration = Duration::from_millis(2);
 /// After this, computing is better than waiting.
-pub(super) const DEADLINE: Duration = Duration::from_secs(2);
+const DEADLINE: Duration = Duration::from_secs(2);
 /// Well within a lease's life, so that the load still has time.
 const FRESH: Duration = Duration::from_secs(20);
 /// How many requests may look up before their turn. A long queue would otherwise lease a whole tier.
@@ -40,25 +40,51 @@ const MAX_ROUNDS: usize = 4;
 /// Lookups on other hosts are numbered from here, far from loads and saves.
 const FIRST_REMOTE_ID: u64 = 1 << 62;
 
-/// When this step first asked for an answer.
 #[derive(Default)]
-struct Step(Option<Instant>);
+struct Step {
+    /// When it first asked for an answer.
+    began: Option<Instant>,
+    /// How many requests it has passed over, because their lookups had not answered.
+    unanswered: usize,
+}
 
 impl Step {
     /// How long to wait for a lookup that `started` then.
     fn wait_time(&mut self, started: Instant, now: Instant) -> Duration {
-        GRACE.saturating_sub(now - started.min(*self.0.get_or_insert(now)))
+        GRACE.saturating_sub(now - started.min(*self.began.get_or_insert(now)))
     }
+}
+
+/// Looks a chain up in one manager, unless that takes too long. Beside the lease it gives how many
+/// chunks the manager has of full attention, which is more if a window or a state is lacking.
+pub(super) async fn look_up(manager: &Manager, chain: &Chain) -> Option<(Lease, usize)> {
+    let both = async {
+        let (lease, groups) = (manager.lookup(chain).await, chain.groups());
+        let mut shared_prefix = lease.chunks();
+        if shared_prefix < chain.len()
+            && groups.iter().any(|group| group.window.is_some())
+            && let Some(full) = groups.iter().position(|group| group.window.is_none())
+            && let Ok(part) = chain.part(full, 0)
+        {
+            // The lookup has just asked the shared tiers for these.
+            let claim = Claim { skips_shared_tiers: true, ..Claim::default() };
+            let rest = shared_prefix..part.len();
+            shared_prefix = service::claim(manager, &part, rest, claim).await.chunks();
+        }
+        (lease, shared_prefix)
+    };
+    tokio::time::timeout(DEADLINE, both).await.ok()
 }
 
 /// Starts an engine's lookups, and bounds what they cost it.
 pub(super) struct Lookups {
-    pub(super) manager: Manager,
+    manager: Manager,
     runtime: Handle,
     /// For each host, the rank to ask, unless the host is the scheduler's.
     delegates: Vec<Option<usize>>,
     is_full_attention: bool,
-    full_group: Option<usize>,
+    /// Whether a miss on the first host also shows where the prompt forks.
+    first_host_sees_forks: bool,
     /// Each lookup has a clone.
     count: Arc<()>,
     step: Step,
@@ -67,12 +93,13 @@ pub(super) struct Lookups {
 
 impl Lookups {
     pub(super) fn new(manager: Manager, runtime: Handle, geometry: &Geometry) -> Self {
+        let hosts = &geometry.hosts.all;
         Self {
             manager,
             runtime,
-            delegates: geometry.hosts.all.iter().map(|host| host.delegate).collect(),
+            delegates: hosts.iter().map(|host| host.delegate).collect(),
             is_full_attention: geometry.is_full_attention(),
-            full_group: geometry.full_group(),
+            first_host_sees_forks: hosts.iter().position(|it| it.has_full_attention) <= Some(0),
             count: Arc::default(),
             step: Step::default(),
             remote: Remote::new(),
@@ -81,6 +108,11 @@ impl Lookups {
 
     pub(super) fn may_start_early(&self) -> bool {
         Arc::strong_count(&self.count) <= EARLY
+    }
+
+    /// An engine goes on down its queue while lookups have no answer. This ends that for one step.
+    pub(super) fn may_start_in_turn(&self) -> bool {
+        self.step.unanswered < EARLY
     }
 
     /// `chains` has one for each host.
@@ -96,10 +128,11 @@ impl Lookups {
         match self.delegates[host] {
             Some(rank) => self.remote.ask(rank, &chain, sender),
             None => {
-                let (manager, full_group) = (self.manager.clone(), self.full_group);
+                let manager = self.manager.clone();
                 self.runtime.spawn(async move {
-                    let answer = Answer::of_own_host(&manager, &chain, full_group);
-                    if let Ok(answer) = tokio::time::timeout(DEADLINE, answer).await {
+                    if let Some((lease, shared_prefix)) = look_up(&manager, &chain).await {
+                        let (chunks, lease) = (lease.chunks(), Some(lease));
+                        let answer = Answer { chunks, shared_prefix, lease, _remote: None };
                         // If the request is gone, this drops the lease.
                         let _ = sender.send(answer);
                     }
@@ -119,6 +152,7 @@ impl Lookups {
         if let Some(hit) = self.hit(lookup) {
             return Some(hit);
         }
+        self.step.unanswered += 1;
         let lengths: Vec<_> = lookup.answers().map(|it| Some(it?.chunks)).collect::<Option<_>>()?;
         let shortest = *lengths.iter().min()?;
         lookup.rounds += 1;
@@ -133,11 +167,14 @@ impl Lookups {
         lookup.receive();
         let answers: Vec<_> = lookup.answers().collect();
         // A new prompt need not wait for the other hosts.
-        if answers.iter().flatten().any(|answer| answer.chunks == 0) {
+        if self.first_host_sees_forks && answers.first()?.as_ref()?.chunks == 0 {
             return Some(Hit::default());
         }
         let answers: Vec<_> = answers.into_iter().collect::<Option<_>>()?;
         let chunks = answers.iter().map(|answer| answer.chunks).min()?;
+        if chunks == 0 {
+            return Some(Hit::default());
+        }
         if self.is_full_attention || answers.iter().all(|answer| answer.chunks == chunks) {
             return Some(Hit { chunks, answers });
         }
@@ -149,8 +186,18 @@ impl Lookups {
         let Remote { awaited, release, .. } = &mut self.remote;
         if let Some(sender) = awaited.remove(&report.job) {
             let _remote = Some(RemoteLease { id: report.job, release: release.clone() });
-            let _ =
-                sender.send(Answer { chunks: report.valid_blocks, _remote, ..Answer::default() });
+            let (chunks, shared_prefix) = (report.valid_blocks, report.shared_chunks);
+            let _ = sender.send(Answer { chunks, shared_prefix, lease: None, _remote });
+        }
+    }
+
+    /// Counts tokens as loaded on every host, as each has counted them as looked up.
+    pub(super) fn count_loaded(&mut self, tokens: u64) {
+        for delegate in &self.delegates {
+            match *delegate {
+                Some(rank) => self.remote.loaded_tokens.push((rank, tokens)),
+                None => service::of(&self.manager).count_loaded(tokens),
+            }
         }
     }
 
@@ -158,6 +205,7 @@ impl Lookups {
     pub(super) fn end_step(&mut self, plan: &mut Plan) {
         self.step = Step::default();
         plan.lookups = mem::take(&mut self.remote.unsent);
+        plan.loaded_tokens = mem::take(&mut self.remote.loaded_tokens);
         plan.released.extend(self.remote.released.try_iter());
     }
 }
@@ -169,16 +217,19 @@ struct Remote {
     awaited: HashMap<u64, mpsc::Sender<Answer>>,
     release: mpsc::Sender<u64>,
     released: mpsc::Receiver<u64>,
+    loaded_tokens: Vec<(usize, u64)>,
 }
 
 impl Remote {
     fn new() -> Self {
-        let ((release, released), (unsent, awaited)) = (mpsc::channel(), Default::default());
-        Self { next_id: FIRST_REMOTE_ID, unsent, awaited, release, released }
+        let (release, released) = mpsc::channel();
+        let (unsent, awaited, loaded_tokens) = Default::default();
+        Self { next_id: FIRST_REMOTE_ID, unsent, awaited, release, released, loaded_tokens }
     }
 
     fn ask(&mut self, rank: usize, chain: &Chain, sender: mpsc::Sender<Answer>) {
-        self.unsent.push(RemoteLookup { id: self.next_id, rank, chain: service::encode(chain) });
+        let (fields, chain) = (chain.namespace().fields().clone(), service::encode(chain));
+        self.unsent.push(RemoteLookup { id: self.next_id, rank, chain, fields });
         self.awaited.insert(self.next_id, sender);
         self.next_id += 1;
     }
@@ -200,25 +251,10 @@ impl Drop for RemoteLease {
 #[derive(Default)]
 struct Answer {
     chunks: usize,
-    /// The chunks that it has of full attention, if those are more.
+    /// The chunks that it has of full attention, which may be more.
     shared_prefix: usize,
     lease: Option<Lease>,
     _remote: Option<RemoteLease>,
-}
-
-impl Answer {
-    async fn of_own_host(manager: &Manager, chain: &Chain, full_group: Option<usize>) -> Self {
-        let lease = manager.lookup(chain).await;
-        let (chunks, mut held) = (lease.chunks(), 0);
-        let part = full_group.filter(|_| chunks < chain.len()).map(|group| chain.part(group, 0));
-        if let Some(Ok(part)) = part {
-            // The lookup has just asked the shared tiers for these.
-            let claim = Claim { skips_shared_tiers: true, ..Claim::default() };
-            held = service::claim(manager, &part, chunks..part.len(), claim).await.chunks();
-        }
-        let shared_prefix = if held > chunks { held } else { 0 };
-        Self { chunks, shared_prefix, lease: Some(lease), _remote: None }
-    }
 }
 
 /// A lookup on one host.

@@ -1,6 +1,9 @@
 //! What the scheduler and the workers tell each other.
 
-use std::{collections::HashSet, ops::Range};
+use std::{
+    collections::{BTreeMap, HashSet},
+    ops::Range,
+};
 
 use kvrack_backend::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -15,13 +18,16 @@ pub struct Plan {
     pub(super) lookups: Vec<RemoteLookup>,
     /// Lookups of earlier plans, whose leases are no longer needed.
     pub(super) released: Vec<u64>,
+    /// Ranks that are to count so many tokens as loaded, on their hosts.
+    pub(super) loaded_tokens: Vec<(usize, u64)>,
 }
 
 impl Plan {
     /// Whether it has nothing for the workers.
     pub fn is_empty(&self) -> bool {
-        let Self { loads, saves, cancelled, lookups, released } = self;
-        loads.len() + saves.len() + cancelled.len() + lookups.len() + released.len() == 0
+        let Self { loads, saves, cancelled, lookups, released, loaded_tokens } = self;
+        let jobs = loads.len() + saves.len() + lookups.len();
+        jobs + cancelled.len() + released.len() + loaded_tokens.len() == 0
     }
 
     /// The plan as bytes, for workers of the same version in other processes.
@@ -64,6 +70,8 @@ pub(super) struct RemoteLookup {
     pub(super) id: u64,
     pub(super) rank: usize,
     pub(super) chain: Vec<u8>,
+    /// Those of the chain's namespace, for the server's status.
+    pub(super) fields: BTreeMap<String, String>,
 }
 
 /// What one rank moves of a group.
@@ -106,4 +114,6 @@ pub struct Report {
     /// Of a load that is not complete, how many leading blocks the engine can keep. It is 0 unless
     /// the engine has one layer group, of full attention. Of a lookup, it is the chunks found.
     pub valid_blocks: usize,
+    /// Of a lookup, the chunks that are found of full attention, which may be more.
+    pub shared_chunks: usize,
 }

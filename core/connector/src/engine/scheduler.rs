@@ -3,7 +3,7 @@
 use std::{collections::HashMap, mem};
 
 use kvrack_backend::{Error, Result};
-use kvrack_manager::{Manager, NamespaceBuilder, service};
+use kvrack_manager::{Manager, NamespaceBuilder};
 use tokio::runtime::Handle;
 
 use super::{
@@ -102,6 +102,9 @@ impl Scheduler {
             return Some(0);
         }
         if request.lookup.as_ref().is_none_or(Lookup::is_stale) {
+            if !self.lookups.may_start_in_turn() {
+                return None;
+            }
             let Ok(chains) = request.sequence.chains(0..chunks) else { return Some(0) };
             request.lookup = Some(self.lookups.start(chains));
         }
@@ -109,11 +112,11 @@ impl Scheduler {
         Some((hit.chunks * each).min(longest).saturating_sub(computed))
     }
 
-    /// After a [match](Self::matched), how many tokens the request shares with a stored prompt, if
-    /// that is more than can be served, and otherwise 0.
+    /// After a [match](Self::matched), how many tokens the request shares with a prompt that any
+    /// host has stored.
     ///
-    /// Prompts fork there, and no window or state is stored for that length. An engine that keeps
-    /// those only in some places should keep them there, so that the next such prompt hits.
+    /// If that is more than the match, prompts fork there, and a window or a state is lacking. An
+    /// engine that keeps those only in some places should keep them there, for the next prompt.
     pub fn shared_prefix(&self, id: &str) -> usize {
         let lookup = self.requests.get(id).and_then(|request| request.as_ref()?.lookup.as_ref());
         lookup.map_or(0, |lookup| lookup.shared_prefix * self.geometry.chunk_tokens())
@@ -237,7 +240,7 @@ impl Scheduler {
                     (request.load, request.stored, request.offered) = (false, 0, 0);
                     request.lookup = None;
                 }
-                service::of(&self.lookups.manager).count_loaded(tokens as u64);
+                self.lookups.count_loaded(tokens as u64);
                 supplies.retain_mut(|supply| {
                     supply.tokens = supply.tokens.min(tokens);
                     tokens -= supply.tokens;

@@ -8,6 +8,7 @@ use std::{
 };
 
 use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_chunk::with_fields;
 use kvrack_lock::Mutex;
 use kvrack_manager::{Chain, Lease, Wait, service};
 use tokio::{
@@ -134,6 +135,9 @@ impl Worker {
         self.computed();
         self.waiting = plan.saves;
         plan.released.iter().for_each(|id| drop(self.leases.remove(id)));
+        for (_, tokens) in plan.loaded_tokens.iter().filter(|(rank, _)| *rank == self.rank) {
+            service::of(self.connector.manager()).count_loaded(*tokens);
+        }
         plan.lookups.into_iter().for_each(|lookup| self.look_up(lookup));
         for job in plan.loads {
             let Job { id, request, chains, runs, may_be_partial, .. } = job;
@@ -147,17 +151,19 @@ impl Worker {
         plan.cancelled.iter().filter_map(|job| self.running.get(job)).for_each(AbortHandle::abort);
     }
 
-    fn look_up(&mut self, RemoteLookup { id, rank, chain }: RemoteLookup) {
+    fn look_up(&mut self, RemoteLookup { id, rank, chain, fields }: RemoteLookup) {
         if rank != self.rank {
             return;
         }
         let (manager, slot) = (self.connector.manager().clone(), Arc::new(OnceLock::new()));
         self.leases.insert(id, slot.clone());
         self.spawn(self.reporter(id, None), async move {
-            let chain = service::decode(&chain)?;
-            let lease = tokio::time::timeout(lookup::DEADLINE, manager.lookup(&chain)).await;
-            let found = |lease| Outcome::Found { chunks: slot.get_or_init(|| lease).chunks() };
-            Ok(lease.map_or(Outcome::Failed, found))
+            let chain = with_fields(service::decode(&chain)?, fields);
+            let found = |(lease, shared_chunks)| {
+                let chunks = slot.get_or_init(|| lease).chunks();
+                Outcome::Found { chunks, shared_chunks }
+            };
+            Ok(lookup::look_up(&manager, &chain).await.map_or(Outcome::Failed, found))
         });
     }
 
@@ -309,6 +315,7 @@ enum Outcome {
     /// A lookup has a lease on so many chunks.
     Found {
         chunks: usize,
+        shared_chunks: usize,
     },
     Failed,
 }
@@ -327,11 +334,15 @@ impl Drop for Reporter {
             Ok(Outcome::Partial { valid_blocks, invalid_blocks }) => {
                 (*valid_blocks, mem::take(invalid_blocks))
             }
-            Ok(Outcome::Found { chunks }) => (*chunks, Vec::new()),
+            Ok(Outcome::Found { chunks, .. }) => (*chunks, Vec::new()),
             _ => (0, Vec::new()),
         };
         let complete = matches!(self.outcome, Ok(Outcome::Complete | Outcome::Found { .. }));
-        let report = Report { job: self.job, complete, valid_blocks };
+        let shared_chunks = match self.outcome {
+            Ok(Outcome::Found { shared_chunks, .. }) => shared_chunks,
+            _ => 0,
+        };
+        let report = Report { job: self.job, complete, valid_blocks, shared_chunks };
         let (loaded, error) = (self.loaded.take(), self.outcome.as_ref().err().cloned());
         let _ = self.sender.send(Finished { report, loaded, invalid_blocks, error });
     }

@@ -52,6 +52,8 @@ fn each_host_keeps_one_copy_of_what_its_ranks_hold() {
         }
         next.run();
         assert_eq!(hosts.each_ref().map(Host::leases), [0, 0]);
+        let status = |host: &Host| host.runtime.block_on(host.manager.status()).unwrap();
+        assert_eq!(hosts.each_ref().map(|host| status(host).loaded_tokens), [16, 16]);
     }
 }
 
@@ -124,6 +126,46 @@ fn a_pipeline_stage_moves_only_its_own_groups_and_the_schedulers_host_needs_no_r
     next.scheduler.allocated("r", 4, &[vec![11], vec![12], vec![13]]).unwrap();
     assert!(next.run());
     (0..2).for_each(|rank| next.assert_holds(rank, pages(rank, 11)));
+}
+
+#[test]
+fn a_fork_that_only_the_other_host_can_see_is_the_shared_prefix() {
+    let hosts = [Host::new(), Host::new()];
+    let mut groups = [Group::new(Kind::Recurrent, 4), full(1)];
+    (groups[0].absent_ranks, groups[1].absent_ranks) = (vec![1], vec![0]);
+    let geometry = Geometry::new(&groups, Ranks::new(1, 2), None).unwrap();
+    let geometry = geometry.on_hosts(&[0, 1]).unwrap();
+    let mut engine = Simulator::on(&hosts[0], &hosts.each_ref(), &geometry, |rank, it| rank == it);
+    engine.arrive(17, 0);
+    engine.scheduler.save("r", 12, &vec![TABLE.to_vec(); 2]).unwrap();
+    assert!(engine.run());
+    assert_eq!((engine.arrive(17, 0), engine.scheduler.shared_prefix("r")), (0, 12));
+}
+
+#[test]
+fn a_fork_whose_state_one_host_has_lost_is_the_shared_prefix() {
+    let (mut hosts, groups) =
+        ([Host::new(), Host::new()], [full(1), Group::new(Kind::Recurrent, 4)]);
+    let mut engine = tensor_ranks(&hosts, &groups);
+    store(&mut engine, 12, 2, |rank| rank);
+    engine.scheduler.save_states("r", &[Boundary { group: 1, block: 9, tokens: 12 }]).unwrap();
+    assert!(engine.run());
+    drop(engine);
+    hosts[1] = Host::new();
+    let mut engine = tensor_ranks(&hosts, &groups);
+    assert_eq!((engine.arrive(17, 0), engine.scheduler.shared_prefix("r")), (0, 12));
+}
+
+#[test]
+fn a_long_queue_that_waits_for_the_other_host_leases_only_its_head() {
+    let hosts = [Host::new(), Host::new()];
+    let mut engine = tensor_ranks(&hosts, &[full(1)]);
+    store(&mut engine, 16, 1, |rank| rank);
+    let ids: Vec<_> = (0..200).map(|id| id.to_string()).collect();
+    ids.iter().for_each(|id| engine.scheduler.arrive(id, Some(text(17))).unwrap());
+    assert!(ids.iter().all(|id| engine.scheduler.matched(id, 0).is_none()));
+    engine.run();
+    assert_eq!(hosts[1].leases(), 32);
 }
 
 #[test]

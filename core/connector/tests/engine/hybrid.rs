@@ -59,7 +59,8 @@ fn with_local_attention_a_hit_loads_the_blocks_since_the_last_multiple() {
     let (host, geometry) = (Host::new(), Geometry::new(&groups, Ranks::new(1, 1), None).unwrap());
     let mut first = computed(&host, &geometry);
     for end in 1..=32_usize {
-        first.scheduler.save("r", end, &tables((end as u32 - 1) / 12 * 6)).unwrap();
+        // The engine may free the last block before a multiple before that is saved.
+        first.scheduler.save("r", end, &tables(end as u32 / 12 * 6)).unwrap();
         assert!(first.run());
     }
     for hit in (2..=32_usize).step_by(2) {
@@ -71,6 +72,17 @@ fn with_local_attention_a_hit_loads_the_blocks_since_the_last_multiple() {
         engine
             .assert_holds(0, full.chain((start..hit / 2).map(|at| (101 + at as u32, (1, 0, at)))));
     }
+}
+
+#[test]
+fn a_gap_in_local_attention_costs_only_the_lengths_up_to_the_next_multiple() {
+    let groups = [Group::new(Kind::Full, 2), Group::new(Kind::ChunkedLocal(12), 2)];
+    let (host, geometry) = (Host::new(), Geometry::new(&groups, Ranks::new(1, 1), None).unwrap());
+    let (mut engine, mut holed) = (computed(&host, &geometry), tables(0));
+    holed[1][8] = NULL_BLOCK;
+    engine.scheduler.save("r", 32, &holed).unwrap();
+    assert!(engine.run());
+    assert_eq!([15, 17, 19, 24, 25, 33].map(|it| engine.arrive(it, 0)), [14, 16, 16, 16, 24, 32]);
 }
 
 #[test]
@@ -99,7 +111,7 @@ fn a_fork_at_which_no_window_is_stored_is_named_as_the_shared_prefix() {
     engine.scheduler.save("r", 33, &tables(12)).unwrap();
     assert!(engine.run());
     let mut ask = |tokens| (engine.arrive(tokens, 0), engine.scheduler.shared_prefix("r"));
-    assert_eq!([33, 20, 41].map(&mut ask), [(32, 0), (0, 16), (32, 0)]);
+    assert_eq!([33, 20, 41].map(&mut ask), [(32, 32), (0, 16), (32, 32)]);
 }
 
 #[test]

@@ -133,13 +133,12 @@ impl<'a> SharedLookup<'a> {
     /// chunk whose position is a multiple of its `width`, so one key there shows where to look.
     async fn windows(&mut self, bound: usize, groups: &Groups, (width, widest): (usize, u8)) {
         let last = self.batch(bound.saturating_sub(width)..bound, groups, usize::MAX);
-        if self.ask(last, true).await.is_empty() {
-            return;
-        }
+        self.ask(last, true).await;
         let mut probes = (0..bound).step_by(width).rev();
         for size in BATCHES {
             let hit = self.hit();
-            let chunks = probes.by_ref().take(size).take_while(|probe| probe + width > hit);
+            let may_serve_more = |probe: &usize| bound.min(probe + width) > hit;
+            let chunks = probes.by_ref().take(size).take_while(may_serve_more);
             let mut chunks: Vec<_> = chunks.collect();
             if chunks.is_empty() || !self.can_ask() {
                 return;

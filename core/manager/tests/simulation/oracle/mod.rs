@@ -95,7 +95,10 @@ pub(crate) fn hear_answer(world: &mut World, call: &Call, item: &Item) {
         world.life.leases.saw_outage(false, now);
     }
     let Some(record) = item.record else { return };
-    if item.error.is_some() || item.is_spoiled {
+    // A host that has not heard of a clear may replace a leased record with one from before it.
+    let floor = world.clears.floor(CATALOG.records[record].owner);
+    let is_outdated = !is_disk && item.generation.is_some_and(|it| it < floor);
+    if item.error.is_some() || item.is_spoiled || is_outdated {
         world.life.leases.disturb(record, now);
     }
     if !is_disk {
