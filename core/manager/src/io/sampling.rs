@@ -9,8 +9,10 @@ use std::ops::Range;
 
 use kvrack_chunk::{Chain, Meta, Stored, offset};
 
-use super::shared_lookup::Groups;
 use crate::{hub::Hub, state::State, tier::Tier};
+
+/// The numbers of some groups of a chain, each with its ranks.
+pub(super) type Groups = [(u8, u16)];
 
 /// The fewest samples in a batch, however many ranks a chunk has.
 pub(super) const FEWEST: usize = 8;

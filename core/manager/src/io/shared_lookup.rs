@@ -20,7 +20,10 @@ use kvrack_chunk::{Chain, Meta, offset};
 use kvrack_index::TierSet;
 use tokio::time::{Instant, timeout_at};
 
-use super::{sampling, upload::ask};
+use super::{
+    sampling::{self, Groups},
+    upload::ask,
+};
 use crate::{
     expiry,
     hub::Hub,
@@ -48,9 +51,6 @@ pub(crate) struct SharedLookup<'a> {
     /// By tier, the name to try first.
     names: [u8; TierSet::MAX],
 }
-
-/// The numbers of some groups of a chain, each with its ranks.
-pub(super) type Groups = [(u8, u16)];
 
 impl<'a> SharedLookup<'a> {
     /// `None` if there is no tier to ask.
