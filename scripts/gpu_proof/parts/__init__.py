@@ -14,6 +14,7 @@ PARTS = [
     Part("link", "Driver and link", 60),
     Part("exact", "Bytes", 60),
     Part("order", "Order", 55),
+    Part("arrays", "Arrays and elastic memory", 30),
     Part("model", "A real model", 105),
     Part("speed", "Speed", 120),
     Part("decode", "Beside a decode loop", 95),
