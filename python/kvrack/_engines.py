@@ -10,7 +10,9 @@ from typing import Any
 
 from kvrack import ConfigError, Store
 
-_PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
+# Their frequencies depend on a sequence's length, or on the longest that an engine is set up for.
+SCALED_ROPES = ('"longrope"', '"su"', '"dynamic"')
+PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[0-9a-f]+/?")
 _WANTED = {str: "a string that is not empty", int: "a whole number above 0", bool: "true or false"}
 
@@ -65,7 +67,7 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
 def portable(value: Any) -> Any:
     """A model's config, without what only says where it came from."""
     if isinstance(value, dict):
-        return {str(key): portable(item) for key, item in value.items() if key not in _PROVENANCE}
+        return {str(key): portable(item) for key, item in value.items() if key not in PROVENANCE}
     return value
 
 

@@ -222,11 +222,12 @@ def _code(model: Any) -> str:
     }
     owners = {kind.__module__ for module in model.modules() for kind in type(module).__mro__}
     foreign = [owner for owner in owners if owner.partition(".")[0] not in _ENGINE_PACKAGES]
-    return digest([methods, sorted(map(_source, foreign))])
+    return digest([methods, sorted(map(source_hash, foreign))])
 
 
 @functools.cache
-def _source(module: str) -> str:
+def source_hash(module: str) -> str:
+    """Empty for a module that has no file."""
     path = getattr(sys.modules.get(module), "__file__", None)
     if path is None or not Path(path).is_file():
         return ""

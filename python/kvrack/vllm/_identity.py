@@ -1,18 +1,15 @@
 """All that changes the KV of every request of an engine. No path or time is part of it."""
 
 import json
-import platform
 from typing import Any
 
-import torch
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 
-from kvrack._engines import chosen, digest, hub_name, portable
+from kvrack._engines import SCALED_ROPES, chosen, digest, hub_name, portable
+from kvrack._processor import processor
 from kvrack.vllm import _compat
 
-# Their frequencies depend on the longest sequence that the engine is set up for.
-_SCALED_ROPES = ('"longrope"', '"su"', '"dynamic"')
 _MULTIMODAL = (
     "language_model_only",
     "media_io_kwargs",
@@ -59,20 +56,12 @@ def rank_fields(
 ) -> dict[str, str]:
     """A page is opaque: the backend arranges it, and may do so by the kind of processor."""
     backends = sorted(backend.get_name() for backend in get_current_attn_backends(vllm_config))
+    device = vllm_config.device_config.device_type
     return {
         "layout": " + ".join(layouts),
-        "attention": f"{' '.join(backends)} on {_processor(vllm_config)}",
+        "attention": f"{' '.join(backends)} on {processor(device)}",
         "layers": digest([(group.layers, group.specs) for group in groups]),
     }
-
-
-def _processor(vllm_config: Any) -> str:
-    if vllm_config.device_config.device_type == "cuda":
-        return "sm_{}{}".format(*torch.cuda.get_device_capability())
-    instructions = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
-    if torch.cpu._is_amx_tile_supported():
-        instructions.append("AMX")
-    return " ".join(instructions)
 
 
 def merged(ranks: list[dict[str, str]]) -> dict[str, str]:
@@ -90,7 +79,7 @@ def _model_fields(model: Any) -> dict[str, str]:
         "config": digest([config, chosen(model, *names)]),
         "quantization": model.quantization or "",
     }
-    if any(rope in config for rope in _SCALED_ROPES):
+    if any(rope in config for rope in SCALED_ROPES):
         fields["max_model_len"] = str(model.max_model_len)
     return fields
 
