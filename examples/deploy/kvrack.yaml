@@ -1,4 +1,4 @@
-# The config of the unit, the image and the DaemonSet. docs/operations.md says how to install each.
+# The config of the unit and of the image. docs/operations.md says how to install each.
 state_dir: /var/lib/kvrack
 server:
   socket: /run/kvrack/kvrack.sock
@@ -6,7 +6,7 @@ server:
   http: "127.0.0.1:9470"    # the image listens on all of its container's addresses instead
 tiers:
   - type: cpu
-    capacity: 4GiB          # raise the memory limit of the unit or the pod with it
+    capacity: 4GiB          # raise the memory limit of the unit or the container with it
   - type: disk
     capacity: 32GiB
     options: {path: /var/cache/kvrack}

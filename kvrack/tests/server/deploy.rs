@@ -19,7 +19,6 @@ use crate::rig::{Process, Rig};
 const CONFIG: &str = include_str!("../../../examples/deploy/kvrack.yaml");
 const UNIT: &str = include_str!("../../../examples/deploy/kvrack.service");
 const DOCKERFILE: &str = include_str!("../../../examples/deploy/Dockerfile");
-const DAEMON_SET: &str = include_str!("../../../examples/deploy/daemonset.yaml");
 
 /// The same text for a small server in the rig's folder, on a free port of loopback.
 fn localize(text: &str) -> String {
@@ -66,7 +65,7 @@ fn the_units_command_says_when_it_is_ready_and_stops_cleanly() {
 }
 
 #[tokio::test]
-async fn with_the_images_variables_it_answers_the_daemon_sets_probes() {
+async fn with_the_images_variables_it_answers_probes() {
     let rig = rig();
     let variables: Vec<_> = DOCKERFILE
         .split_whitespace()
@@ -79,10 +78,8 @@ async fn with_the_images_variables_it_answers_the_daemon_sets_probes() {
         rig.until(|it| it.status.tiers.iter().all(|it| it.state == TierState::Ready)).await;
 
     let address = report.server.http.unwrap();
-    let probes: Vec<_> = DAEMON_SET.split("httpGet: {path: ").skip(1).collect();
-    assert_eq!(probes.len(), 3);
-    for probe in probes {
-        let (path, mut answer) = (probe.split(',').next().unwrap(), String::new());
+    for path in ["/healthz", "/readyz"] {
+        let mut answer = String::new();
         let mut stream = TcpStream::connect(address).unwrap();
         write!(stream, "GET {path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n")
             .unwrap();
