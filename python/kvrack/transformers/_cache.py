@@ -52,8 +52,6 @@ class PrefixCache:
         self._latest: Identity | None = None
         check_model(model)
         self._identify()
-        # PEFT's wrapper calls the inner model's `forward`, which goes around its hooks.
-        watch(model)
         watch(self._model)
 
     def load(self, inputs: Any, *, salt: str = "") -> Past:

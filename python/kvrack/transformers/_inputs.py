@@ -40,16 +40,17 @@ def tokens_of(inputs: Mapping[str, Any], start: int, model_type: str) -> list[in
             )
     tokens = _one_sequence(ids)
     end = start + len(tokens)
-    if mask is not None and not (_has_shape(mask, (1, end)) and mask.all()):
+    if mask is not None and not (isinstance(mask, torch.Tensor) and mask.dim() == 2 and mask.all()):
         raise InputError(
-            f"attention_mask must be {end} ones, since kvrack serves no padding and no custom mask"
+            "attention_mask must be a row of ones; kvrack serves no padding and no custom mask"
         )
-    for given in positions:
-        if given is not None and not _counts(given, start, end):
-            raise InputError(
-                f"the positions must go from {start} to {end - 1}, since past_key_values holds "
-                f"{start} tokens; give generate the whole prompt"
-            )
+    is_aligned = all(given is None or _counts(given, start, end) for given in positions)
+    if not is_aligned or (mask is not None and mask.shape != (1, end)):
+        raise InputError(
+            f"the mask must cover {end} tokens, and the positions must go from {start} to "
+            f"{end - 1}, since past_key_values holds {start}; give generate the whole prompt, and "
+            "use neither assisted generation nor prefill_chunk_size"
+        )
     return tokens
 
 
@@ -76,10 +77,6 @@ def _is_blank(name: str, value: Any, model_type: str) -> bool:
         name == "token_type_ids" and model_type in ("gemma3", "gemma3n")
     )
     return marks_media and isinstance(value, torch.Tensor) and not value.any()
-
-
-def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:
-    return isinstance(value, torch.Tensor) and value.shape == shape
 
 
 def _counts(positions: Any, start: int, end: int) -> bool:

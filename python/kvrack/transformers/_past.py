@@ -14,7 +14,6 @@ import transformers
 from kvrack import InputError
 from kvrack.transformers._inputs import tokens_of
 from kvrack.transformers._layout import Layout, tensors_in
-from kvrack.transformers._refusals import unwrapped
 from kvrack.transformers._state import State
 from kvrack.transformers._survey import Survey, version
 
@@ -96,7 +95,7 @@ class Past(transformers.DynamicCache):
     def _begin(self, model: Any, inputs: dict[str, Any]) -> None:
         history = self.history()
         identity = history.identity
-        if unwrapped(model) is not identity.model:
+        if model is not identity.model:
             raise InputError("this past_key_values was loaded for another model")
         if change := Survey(identity.model).difference(identity.survey):
             raise InputError(

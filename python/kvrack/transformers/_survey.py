@@ -5,10 +5,12 @@ It runs before every step of the model, so that a change between two steps is se
 
 import enum
 import functools
+import hashlib
 import types
 import weakref
 from typing import Any
 
+import numpy
 import torch
 import transformers
 
@@ -53,7 +55,9 @@ class Survey:
         self._configs: dict[int, int] = {}
         torch_hooks = torch.nn.modules.module
         _check_hooks("", torch_hooks._global_forward_pre_hooks, torch_hooks._global_forward_hooks)
-        for name, module in model.named_modules():
+        modules = dict(model.named_modules())
+        self._modules = set(map(id, modules.values()))
+        for name, module in modules.items():
             self.settings[name] = self._module(name, module)
         self.arithmetic = _arithmetic(model.device.type)
 
@@ -70,7 +74,7 @@ class Survey:
             return f"a setting of {name}" if name else "the model's config or structure"
         pairs = zip(self._tensors, other._tensors, strict=True)
         if self._versions != other._versions or any(a() is not b() for a, b in pairs):
-            return "a weight"
+            return "a weight or another tensor"
         return None
 
     def _module(self, name: str, module: Any) -> Any:
@@ -112,8 +116,18 @@ class Survey:
             return str(value)
         if isinstance(value, torch.device):
             return value.type
-        if isinstance(value, functools.partial | types.MethodType):
-            return self._value(getattr(value, "func", None) or value.__func__, depth)  # type: ignore[union-attr]
+        if isinstance(value, torch.nn.Module):
+            if id(value) in self._modules:
+                return type(value).__qualname__
+            # Torch does not list a module that is kept in a plain list.
+            self._modules.update(map(id, value.modules()))
+            return [self._module(name, module) for name, module in value.named_modules()]
+        if isinstance(value, numpy.ndarray | numpy.generic):
+            return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+        if isinstance(value, functools.partial):
+            return self._value([value.func, value.args, value.keywords], depth)
+        if isinstance(value, types.MethodType):
+            return self._value(value.__func__, depth)
         if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
             self.packages.add(str(value.__module__))
             return value.__module__, value.__qualname__
@@ -122,7 +136,7 @@ class Survey:
         if depth and isinstance(value, list | tuple | set | frozenset):
             items = value if isinstance(value, list | tuple) else sorted(value, key=str)
             return [self._value(item, depth - 1) for item in items]
-        if depth and not isinstance(value, torch.nn.Module | types.ModuleType):
+        if depth and not isinstance(value, types.ModuleType):
             return type(value).__qualname__, self._attributes(
                 getattr(value, "__dict__", {}), depth - 1
             )

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -104,6 +105,16 @@ def test_each_adapter_has_its_own_chunks(ram, device):
         assert torch.equal(logits(model, ids, past), expected)
 
 
+def test_weights_that_torch_does_not_list_are_seen(ram):
+    model, hidden, scales = tiny(), torch.nn.Linear(2, 2).eval(), numpy.ones(2)
+    attention(model).extras = [hidden, scales]
+    cache = cache_of(ram, model)
+    for change in (hidden.weight.data.zero_, lambda: scales.fill(2)):
+        assert [warm(cache, model, prompt(20), salt=str(change)) for _ in range(2)] == [0, 16]
+        change()
+        assert cache.load(prompt(20), salt=str(change)).hit_tokens == 0
+
+
 def test_autocast_revision_and_name_keep_chunks_apart(ram, device):
     model, ids = tiny(device=device, dtype=torch.float32), prompt(20, device)
     cache = cache_of(ram, model)
@@ -138,6 +149,7 @@ IDS = prompt(20)
 CALLS = {
     "one sequence": {"input_ids": IDS.repeat(2, 1)},
     "no padding": {"attention_mask": (torch.arange(20) > 0).long()[None]},
+    "must cover 20 tokens": {"attention_mask": torch.ones(1, 19)},
     "no custom mask": {"attention_mask": torch.ones(1, 1, 20, 20, dtype=torch.bool)},
     "positions must go from 0 to 19": {"position_ids": torch.arange(1, 21)[None]},
     "inputs_embeds may change": {"input_ids": None, "inputs_embeds": torch.zeros(1, 20, 32)},
@@ -164,7 +176,11 @@ def test_a_call_that_its_tokens_do_not_describe_is_refused(ram, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"num_beams": 2}, "beam search"), ({"prefill_chunk_size": 4}, "attention_mask|positions")],
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"prompt_lookup_num_tokens": 2}, "assisted"),
+        ({"prefill_chunk_size": 4}, "prefill_chunk_size"),
+    ],
 )
 def test_generate_is_stopped_where_it_would_misread_a_hit(ram, options, message):
     model = tiny()
