@@ -111,12 +111,17 @@ def test_tenants_are_apart_and_can_be_cleared(ram, kind):
     assert [warm(cache, model, ids, salt=salt) for salt in salts] == [0, 0, 0]
     ram.clear(salt="a")
     assert [cache.load(ids, salt=salt).hit_tokens for salt in salts] == [0, 16, 16]
+    held = ram.status()["tiers"][0]["used_bytes"]
+    ram.clear(salt="b")
+    assert ram.status()["tiers"][0]["used_bytes"] == held / 2 > 0
     ram.clear(model=model.config.model_type)
     assert ram.status()["tiers"][0]["used_bytes"] == 0
 
 
-@pytest.mark.parametrize("kind", ["full", "recurrent"])
-def test_a_damaged_record_shortens_the_hit_and_is_stored_again(home, kind, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "part"), [("full", "keys"), ("recurrent", "keys"), ("recurrent", "state")]
+)
+def test_a_damaged_record_shortens_the_hit_and_is_stored_again(home, kind, part, monkeypatch):
     monkeypatch.setattr(_state_store, "_PIECE_BYTES", 1024)
     ids = prompt(37)
     with kvrack.open({"tiers": [DISK]}) as store:
@@ -124,8 +129,8 @@ def test_a_damaged_record_shortens_the_hit_and_is_stored_again(home, kind, monke
         warm(cache, model, ids[:, :17] if kind in WITH_STATE else ids[:, :16])
         warm(cache, model, ids if kind in WITH_STATE else ids[:, :32])
     whole = own_cache(model, ids, 16, 32)
-    layer = whole.layers[0]
-    lost = layer.recurrent_states[0][0, 1, 4] if kind in WITH_STATE else layer.keys[0, 0, 16]
+    first, second = whole.layers
+    lost = first.recurrent_states[0][0, 1, 4] if part == "state" else second.keys[0, 0, 16]
     assert flip_in_files(home / "chunks", bytes(lost.view(torch.uint8).tolist())) == 1
     with kvrack.open({"tiers": [DISK]}) as store:
         cache = PrefixCache(store, model, chunk_tokens=CHUNK)
