@@ -1,0 +1,1 @@
+"""Runs real vLLM engines with the connector. scripts/gpu-proof-vllm.py is the command."""
