@@ -198,8 +198,10 @@ class Kubelet(threading.Thread):
                     name = labels["kubernetes.io/service-name"]
                     texts[namespace] += f"{endpoint['addresses'][0]} {name}\n"
         for namespace, text in texts.items():
-            if self.hosts(namespace).read_text() != text:
-                self.hosts(namespace).write_text(text)
+            # Containers have this very file mounted, and must never find it empty.
+            with self.hosts(namespace).open("r+") as file:
+                file.write(text)
+                file.truncate()
 
     def close(self):
         self.closing.set()

@@ -31,7 +31,7 @@ spec:
         # Without a server, the engine would load its weights and then stop.
         - name: wait-for-kvrack
           image: {{ quote .Values.vllm.image }}
-          command: [sh, -c, "until kvrack status --socket /run/kvrack/kvrack.sock; do sleep 2; done"]
+          command: [sh, -c, "trap 'exit 1' TERM; until kvrack status --socket /run/kvrack/kvrack.sock; do sleep 2; done"]
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
