@@ -9,6 +9,9 @@ from gpu_proof_vllm import models
 
 Prompt = list[int]
 
+# Less than a block, so nothing of it is cached. The CPU's recurrent kernels refuse a single token.
+_SHORT = [0] * 8
+
 llm: Any = None
 
 
@@ -125,9 +128,9 @@ def forget() -> None:
     """Empties vLLM's own cache, once the connector's saves have ended."""
     while not llm.reset_prefix_cache():
         # vLLM's offloading holds blocks until a later step has seen their copies end.
-        generate([[0]], tokens=1)
+        generate([_SHORT], tokens=1)
     # kvrack reads all the weights in the first step after a reset, which no timing should include.
-    generate([[0]], tokens=1)
+    generate([_SHORT], tokens=1)
 
 
 def zero_kv() -> None:
