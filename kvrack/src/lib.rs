@@ -56,9 +56,10 @@ pub use kvrack_backend as backend;
 pub use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Key, Result};
 pub use kvrack_connector::{Connector, Layout, PagedMemory, PinnedPool, PrefixKeeper};
 pub use kvrack_manager::{
-    AuditStatus, Builder, Chain, Clock, Config, Latency, Lease, Load, Manager, ManualClock,
-    Namespace, NamespaceBuilder, PoolStatus, RecentError, Resized, Scope, Slot, Status, Store,
-    TierState, TierStatus, Verified, Wait, config::default_socket,
+    AuditStatus, Builder, Chain, Clock, Config, Explanation, Latency, Lease, Load, Manager,
+    ManualClock, Miss, MissCause, Namespace, NamespaceBuilder, PinStatus, PoolStatus, RecentError,
+    Resized, Scope, Slot, Source, Status, Store, TierState, TierStatus, Usage, Verified, Wait,
+    config::default_socket,
 };
 #[doc(inline)]
 pub use kvrack_memory::elastic;

@@ -1,11 +1,14 @@
 //! `kvrack.Cache`: puts and lookups within one namespace.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use kvrack::{Chain, Namespace, Wait};
 use pyo3::prelude::*;
 
-use crate::{buffers::Buffers, handle::Handle, hit::Hit, integers::Integers, pages::Chunked};
+use crate::{
+    buffers::Buffers, error::InputError, handle::Handle, hit::Hit, integers::Integers,
+    pages::Chunked,
+};
 
 /// The chunks of one model, layout and tenant. `Store.cache` makes it.
 #[pyclass(frozen, module = "kvrack")]
@@ -84,6 +87,43 @@ impl Cache {
         let lease = self.store.process().wait(py, lookup)?;
         let prompt_chunks = tokens.len() / self.chunk_tokens();
         Ok(Hit::new(self.store.clone(), self.pages.clone(), lease, prompt_chunks))
+    }
+
+    /// Keeps the chunks of `tokens` from eviction, for `seconds` or until they are unpinned, also if
+    /// they are stored later. It gives the tokens that are kept now.
+    #[pyo3(signature = (tokens, seconds=None))]
+    fn pin(
+        &self,
+        py: Python<'_>,
+        tokens: &Bound<'_, PyAny>,
+        seconds: Option<f64>,
+    ) -> PyResult<u64> {
+        let time = seconds.map(|seconds| {
+            Duration::try_from_secs_f64(seconds).ok().filter(|it| it.as_millis() > 0).ok_or_else(
+                || {
+                    InputError::new_err(format!(
+                        "seconds is {seconds}; give a positive number, or None"
+                    ))
+                },
+            )
+        });
+        let (manager, time) = (self.store.manager()?, time.transpose()?);
+        let tokens = Integers::of(tokens, "tokens")?;
+        let pin = async { manager.pin(&self.chain(&tokens)?, time).await };
+        Ok(self.store.process().wait(py, pin)?.held_tokens)
+    }
+
+    /// Ends the pin of `tokens`, and says whether there was one.
+    fn unpin(&self, py: Python<'_>, tokens: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let (manager, tokens) = (self.store.manager()?, Integers::of(tokens, "tokens")?);
+        self.store.process().wait(py, async { manager.unpin(&self.chain(&tokens)?).await })
+    }
+
+    /// Brings the cached prefix of `tokens` into RAM, and gives its length in tokens.
+    fn prefetch(&self, py: Python<'_>, tokens: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let (manager, tokens) = (self.store.manager()?, Integers::of(tokens, "tokens")?);
+        let prefetch = async { manager.prefetch(&self.chain(&tokens)?).await };
+        Ok(self.store.process().wait(py, prefetch)? * self.chunk_tokens())
     }
 }
 

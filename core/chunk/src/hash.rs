@@ -22,7 +22,7 @@ pub(crate) fn hash(domain: Domain, parts: &[&[u8]]) -> [u8; 32] {
 }
 
 /// Whose a chunk is: the two things that a clear can name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Owner {
     /// The id of its model's name.
     pub model: u64,

@@ -172,6 +172,16 @@ impl NamespaceBuilder {
     }
 }
 
+/// Reads one group of the field `groups`.
+fn parse_group(text: &str) -> Option<(Option<usize>, bool, usize)> {
+    let (kind, ranks) = text.split_once(" on ")?;
+    let window = match kind.split_once(' ') {
+        Some((_, window)) => Some(window.parse().ok()?),
+        None => None,
+    };
+    Some((window, kind.starts_with("local"), ranks.parse().ok()?))
+}
+
 /// Whether the namespace with this root is [transient](Namespace::transient).
 pub fn is_transient(root: &Key) -> bool {
     root.as_bytes().starts_with(&TRANSIENT)
@@ -198,6 +208,24 @@ impl Namespace {
             .set("model", model)
     }
 
+    /// The namespace that has these [`fields`](Self::fields), for the tenant with this salt.
+    #[doc(hidden)]
+    pub fn from_fields(fields: &BTreeMap<String, String>, salt: &[u8]) -> Result<Self> {
+        let mut builder = Self::builder("").salt(salt);
+        for (name, value) in fields {
+            let unreadable = || Error::input(format!("a namespace has the {name} {value:?}"));
+            match name.as_str() {
+                "chunk_tokens" => builder.chunk_tokens = value.parse().map_err(|_| unreadable())?,
+                "groups" => {
+                    let groups: Option<_> = value.split(", ").map(parse_group).collect();
+                    builder.groups = groups.ok_or_else(unreadable)?;
+                }
+                _ => builder = builder.set(name, value),
+            }
+        }
+        builder.build()
+    }
+
     /// The tokens in a chunk.
     pub fn chunk_tokens(&self) -> usize {
         self.chunk_tokens
@@ -215,5 +243,21 @@ impl Namespace {
     /// Every field but the salt, for people to compare.
     pub fn fields(&self) -> &BTreeMap<String, String> {
         &self.fields
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_namespace_is_rebuilt_from_its_fields_and_a_salt() {
+        let plain = Namespace::builder("m").dtype("bf16").field("groups", "of its own");
+        let hybrid = plain.clone().group(None, 2).group(Some(3), 1).local_group(4, 8);
+        for builder in [plain, hybrid.chunk_tokens(7)] {
+            let namespace = builder.salt("a").build().unwrap();
+            let rebuilt = Namespace::from_fields(namespace.fields(), b"a").unwrap();
+            assert_eq!((rebuilt.root, rebuilt.groups), (namespace.root, namespace.groups));
+        }
     }
 }

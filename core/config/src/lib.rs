@@ -14,6 +14,7 @@ mod load;
 mod machine;
 mod quotas;
 mod schema;
+mod share;
 mod tier;
 mod variables;
 mod yaml;
@@ -35,6 +36,7 @@ pub use machine::{check_memory, default_socket, memory_limit};
 pub use quotas::Quotas;
 use serde::Serialize;
 use serde_json::Value;
+pub use share::Share;
 #[doc(hidden)]
 pub use yaml::parse as parse_yaml;
 
@@ -119,6 +121,8 @@ pub struct TierConfig {
     pub eviction: Option<String>,
     /// The shares that tenants keep.
     pub quotas: Option<Quotas>,
+    /// How much of it pins may hold.
+    pub pin_limit: Option<Share>,
     /// When it takes a chunk.
     pub write: WriteMode,
     /// How long it keeps a chunk that is neither stored nor hit.

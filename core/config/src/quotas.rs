@@ -2,18 +2,14 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use kvrack_backend::{Error, Options, Result, parse_size, show_size};
+use kvrack_backend::{Error, Options, Result, show_size};
 use serde_json::Value;
 
 use kvrack_chunk::Owner;
 
-const EXAMPLE: &str = "write a list, such as [{salt: tenant-a, share: 25%}]";
+use super::share::Share;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Share {
-    Bytes(u64),
-    Percent(f64),
-}
+const EXAMPLE: &str = "write a list, such as [{salt: tenant-a, share: 25%}]";
 
 /// The shares of a tier that tenants keep, whatever others store.
 #[derive(Clone, derive_more::Debug, PartialEq)]
@@ -28,14 +24,14 @@ pub struct Quotas {
 impl Quotas {
     pub(super) fn read(section: &str, value: &Value) -> Result<Option<Self>> {
         let mut keys = Options::new(section, value, Path::new(""))?;
-        let (each, list) = (share(&mut keys, "each")?, keys.raw("tenants")?);
+        let (each, list) = (Share::read(&mut keys, "each")?, keys.raw("tenants")?);
         keys.finish()?;
         let list = list.map(|list| list.as_array().ok_or_else(|| keys.error("tenants", EXAMPLE)));
         let mut tenants = BTreeMap::new();
         for (index, tenant) in list.transpose()?.into_iter().flatten().enumerate() {
             let mut keys =
                 Options::new(&format!("{section}.tenants[{index}]"), tenant, Path::new(""))?;
-            let (salt, share) = (keys.text("salt")?, share(&mut keys, "share")?);
+            let (salt, share) = (keys.text("salt")?, Share::read(&mut keys, "share")?);
             keys.finish()?;
             let salt =
                 salt.ok_or_else(|| keys.error("salt", "is missing; \"\" names those without one"))?;
@@ -50,10 +46,7 @@ impl Quotas {
 
     /// The bytes of each tenant, and of those that are named, in a tier of this `capacity`.
     pub fn resolve(&self, capacity: u64) -> Result<(u64, BTreeMap<u32, u64>)> {
-        let bytes = |share: Share| match share {
-            Share::Bytes(bytes) => bytes,
-            Share::Percent(percent) => (capacity as f64 * percent / 100.0) as u64,
-        };
+        let bytes = |share: Share| share.of(capacity);
         let named: BTreeMap<_, _> = self.tenants.iter().map(|(id, it)| (*id, bytes(*it))).collect();
         let each = self.each.map_or(0, bytes);
         match named.values().fold(each, |sum, share| sum.saturating_add(*share)) {
@@ -65,15 +58,4 @@ impl Quotas {
             _ => Ok((each, named)),
         }
     }
-}
-
-fn share(keys: &mut Options, key: &str) -> Result<Option<Share>> {
-    let parse = |text: String| match text.trim().strip_suffix('%') {
-        Some(number) => (number.trim().parse().ok())
-            .filter(|percent| (0.0..=100.0).contains(percent))
-            .map(Share::Percent)
-            .ok_or_else(|| Error::config("write a percentage from 0% to 100%")),
-        None => parse_size(&text).map(Share::Bytes),
-    };
-    keys.text(key)?.map(parse).transpose().map_err(|error| keys.error(key, error))
 }

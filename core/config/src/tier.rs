@@ -8,7 +8,7 @@ use std::{
 use kvrack_backend::{Error, Options, Result, Settings};
 use serde_json::Value;
 
-use super::{Compression, Quotas, Source, TierConfig, WriteMode, audit, limits::MAX_TIERS};
+use super::{Compression, Quotas, Share, Source, TierConfig, WriteMode, audit, limits::MAX_TIERS};
 
 /// What [`read`] asks for.
 pub(super) const KEYS: &[&str] = &[
@@ -18,6 +18,7 @@ pub(super) const KEYS: &[&str] = &[
     "capacity",
     "eviction",
     "quotas",
+    "pin_limit",
     "write",
     "ttl",
     "timeout",
@@ -72,6 +73,7 @@ fn read(section: &str, value: &Value, base_dir: &Path, name: String) -> Result<T
     let compression = keys.choice("compression", &methods)?;
     let audit = keys.raw("audit")?.unwrap_or(&Value::Null);
     let quotas = keys.raw("quotas")?.unwrap_or(&Value::Null);
+    let pin_limit = Share::read(keys, "pin_limit")?;
     let options = keys.raw("options")?.cloned().unwrap_or(Value::Null);
     keys.finish()?;
 
@@ -100,6 +102,7 @@ fn read(section: &str, value: &Value, base_dir: &Path, name: String) -> Result<T
         source,
         capacity,
         eviction,
+        pin_limit,
         write,
         ttl,
         timeout,

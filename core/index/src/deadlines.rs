@@ -1,9 +1,12 @@
 //! When each chunk of a tier with a time to live is due to leave.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, mem, time::Duration};
 
 use kvrack_backend::ChunkId;
 use kvrack_collections::SparseArray;
+
+/// The deadline of a chunk whose time does not run.
+const NEVER: u64 = u64::MAX;
 
 /// Times are nanoseconds on the policies' clock.
 pub(crate) struct Deadlines {
@@ -19,13 +22,22 @@ impl Deadlines {
 
     /// Starts the time of a chunk that has this `age` already.
     pub(crate) fn start(&mut self, id: ChunkId, now: Duration, age: Duration) {
+        if self.by_id[id.0] == NEVER {
+            return;
+        }
         self.remove(id);
         self.by_id[id.0] = nanos(now.saturating_add(self.ttl.saturating_sub(age)));
         self.in_order.insert((self.by_id[id.0], id));
     }
 
+    /// Stops a chunk's time until it is [removed](Self::remove).
+    pub(crate) fn suspend(&mut self, id: ChunkId) {
+        self.remove(id);
+        self.by_id[id.0] = NEVER;
+    }
+
     pub(crate) fn remove(&mut self, id: ChunkId) {
-        self.in_order.remove(&(self.by_id[id.0], id));
+        self.in_order.remove(&(mem::take(&mut self.by_id[id.0]), id));
     }
 
     /// For a chunk that the tier holds.

@@ -283,7 +283,7 @@ impl Entries {
 
 /// A key with its last two bytes zeroed, and those bytes.
 #[inline]
-fn split(key: &Key) -> ([u8; 32], u16) {
+pub(crate) fn split(key: &Key) -> ([u8; 32], u16) {
     let mut stem = *key.as_bytes();
     let suffix = [mem::take(&mut stem[30]), mem::take(&mut stem[31])];
     (stem, u16::from_le_bytes(suffix))

@@ -7,6 +7,8 @@ use kvrack_chunk::{Chain, Meta, Owner, Stored};
 
 use crate::{
     entries::{Entries, RankId, RankState},
+    holdings::{Holding, Holdings},
+    pins::PinnedKeys,
     prefix::longest_prefix,
     shares::Quotas,
     space::{Space, SpaceOptions},
@@ -40,6 +42,8 @@ pub struct Index {
     pub peers: Option<usize>,
     leases: BTreeMap<LeaseId, Vec<ChunkId>>,
     leases_given: u64,
+    pinned_keys: PinnedKeys,
+    holdings: Holdings,
     now: Time,
 }
 
@@ -48,13 +52,28 @@ impl Index {
     pub fn new(tiers: impl IntoIterator<Item = SpaceOptions>) -> Self {
         let spaces: Vec<_> = tiers.into_iter().map(Space::new).collect();
         let with_ttl = TierSet::above(spaces.len()).filter(|it| spaces[it].deadlines.is_some());
-        let (entries, leases, leases_given, now) = Default::default();
-        Self { entries, spaces, with_ttl, peers: None, leases, leases_given, now }
+        let (entries, leases, leases_given, pinned_keys, holdings, now) = Default::default();
+        Self {
+            entries,
+            spaces,
+            with_ttl,
+            peers: None,
+            leases,
+            leases_given,
+            pinned_keys,
+            holdings,
+            now,
+        }
     }
 
     /// The chunks.
     pub fn entries(&self) -> &Entries {
         &self.entries
+    }
+
+    /// What each model and each tenant holds.
+    pub fn holdings(&self) -> &Holdings {
+        &self.holdings
     }
 
     /// How full a tier is.
@@ -92,7 +111,9 @@ impl Index {
     /// its `age`. It is refused if the tier has it, if another tier has it with another length, or
     /// if it has outlived the tier's time to live.
     pub fn insert(&mut self, tier: usize, meta: &Meta, age: Option<Duration>) -> Option<RankId> {
-        if self.spaces[tier].deadlines.as_ref().is_some_and(|it| age >= Some(it.ttl)) {
+        let is_pinned = self.is_wanted_by_pin(&meta.key) && self.spaces[tier].pinned.limit > 0;
+        if !is_pinned && self.spaces[tier].deadlines.as_ref().is_some_and(|it| age >= Some(it.ttl))
+        {
             return None;
         }
         let id = self.entries.hold(tier, meta)?;
@@ -104,7 +125,12 @@ impl Index {
         if let Some(deadlines) = &mut space.deadlines {
             deadlines.start(id.chunk, self.now.policy, age.unwrap_or_default());
         }
+        let before = space.holding();
         space.add(meta, first, age.is_some(), self.now.policy);
+        if is_pinned {
+            space.pin(id.chunk, meta);
+        }
+        self.count_change(tier, meta, before);
         Some(id)
     }
 
@@ -114,7 +140,9 @@ impl Index {
             && self.entries.rank(id).holders.contains(tier)
             && let Some(meta) = self.entries.describe(id)
         {
+            let before = self.spaces[tier].holding();
             self.spaces[tier].set_stored(id, &meta, stored);
+            self.count_change(tier, &meta, before);
         }
     }
 
@@ -127,8 +155,9 @@ impl Index {
     pub fn remove(&mut self, tier: usize, id: RankId, reason: Reason) -> Option<Meta> {
         let meta =
             self.entries.describe(id).filter(|_| self.entries.rank(id).holders.contains(tier))?;
-        let is_last = self.is_only_rank(tier, id);
+        let (is_last, before) = (self.is_only_rank(tier, id), self.spaces[tier].holding());
         self.spaces[tier].remove(id, &meta, is_last, reason, self.now.policy);
+        self.count_change(tier, &meta, before);
         self.entries.let_go(tier, id);
         Some(meta)
     }
@@ -165,9 +194,12 @@ impl Index {
         self.spaces[tier].surplus(entries, evictable, self.now.policy)
     }
 
-    /// Whether a lease or a quota keeps a chunk in a tier.
+    /// Whether a lease, a pin or a quota keeps a chunk in a tier.
     pub fn is_protected(&self, tier: usize, id: ChunkId) -> bool {
-        self.entries.is_leased(id) || self.spaces[tier].is_within_quota(&self.entries, id)
+        let space = &self.spaces[tier];
+        self.entries.is_leased(id)
+            || space.pinned.contains(id)
+            || space.is_within_quota(&self.entries, id)
     }
 
     /// Finds the longest prefix of `chain` that the `usable` tiers can serve. It gives the length,
@@ -220,14 +252,50 @@ impl Index {
         (ids.len(), self.lease(ids))
     }
 
-    /// Protects a chunk as a lease does, until [`unpin`](Self::unpin).
-    pub fn pin(&mut self, id: ChunkId) {
+    /// Protects a chunk as a lease does, until [`end_lease`](Self::end_lease).
+    pub fn add_lease(&mut self, id: ChunkId) {
         self.entries.add_lease(id);
     }
 
-    /// Undoes one [`pin`](Self::pin).
-    pub fn unpin(&mut self, id: ChunkId) {
+    /// Undoes one [`add_lease`](Self::add_lease).
+    pub fn end_lease(&mut self, id: ChunkId) {
         self.entries.end_lease(id);
+    }
+
+    /// Each tier that holds the chunk with this key, now or later, keeps it if its limit allows.
+    pub fn pin(&mut self, key: &Key) {
+        self.pinned_keys.add(key);
+        if let Some(meta) = self.describe_held(key)
+            && let Some(id) = self.entries.find(key)
+        {
+            let holders = self.entries.holders(id.chunk);
+            holders.iter().for_each(|tier| self.spaces[tier].pin(id.chunk, &meta));
+        }
+    }
+
+    /// Undoes one [`pin`](Self::pin).
+    pub fn unpin(&mut self, key: &Key) {
+        self.pinned_keys.remove(key);
+        if let Some(id) = self.entries.find(key).filter(|_| !self.is_wanted_by_pin(key)) {
+            self.spaces.iter_mut().for_each(|space| space.unpin(id.chunk, self.now.policy));
+        }
+    }
+
+    /// Whether a pin names the chunk with this key.
+    #[inline]
+    pub fn is_wanted_by_pin(&self, key: &Key) -> bool {
+        self.pinned_keys.contains(key)
+    }
+
+    /// Changes how many bytes of a tier pins may hold. It unpins nothing.
+    pub fn limit_pins(&mut self, tier: usize, bytes: u64) {
+        self.spaces[tier].pinned.limit = bytes;
+    }
+
+    /// Describes some rank that a tier holds, of the chunk with this key.
+    pub fn describe_held(&self, key: &Key) -> Option<Meta> {
+        let mut ranks = self.entries.rank_ids(self.entries.find(key)?.chunk);
+        self.entries.describe(ranks.find(|id| !self.entries.rank(*id).holders.is_empty())?)
     }
 
     /// The chunks of a lease, from the head on.
@@ -315,6 +383,12 @@ impl Index {
         let at = move |id| (owner.model as u32, owner.tenant as u32, id);
         let all = self.spaces[tier].by_owner.iter();
         all.flat_map(move |all| all.range(at(first)..=at(u32::MAX))).map(|(.., id)| ChunkId(*id))
+    }
+
+    fn count_change(&mut self, tier: usize, meta: &Meta, before: Holding) {
+        if !self.spaces[tier].is_shared {
+            self.holdings.change(meta.owner, before, self.spaces[tier].holding());
+        }
     }
 
     fn is_only_rank(&self, tier: usize, id: RankId) -> bool {

@@ -5,7 +5,9 @@
 
 mod deadlines;
 mod entries;
+mod holdings;
 mod index;
+mod pins;
 mod prefix;
 mod shares;
 mod space;
@@ -13,7 +15,9 @@ mod stored;
 mod tier_set;
 
 pub use entries::{Entries, RankId, RankState};
+pub use holdings::{Holding, Holdings};
 pub use index::{Index, LEASE_TIME, LeaseId, Time};
+pub use pins::PinnedChunks;
 pub use shares::Quotas;
 pub use space::{Space, SpaceOptions};
 pub use tier_set::TierSet;

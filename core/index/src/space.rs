@@ -1,6 +1,6 @@
 //! How full one tier is, and which chunk it gives up next.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{cell::RefCell, collections::BTreeSet, time::Duration};
 
 use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Footprint, Reason};
 use kvrack_chunk::{Meta, Stored};
@@ -8,9 +8,15 @@ use kvrack_chunk::{Meta, Stored};
 use crate::{
     deadlines::Deadlines,
     entries::{Entries, RankId},
+    holdings::Holding,
+    pins::PinnedChunks,
     shares::{Quotas, Shares},
     stored::StoredRanks,
 };
+
+/// A policy that has to pass over more pinned chunks than this for one victim is told that they are
+/// in use, so that it does not do so each time.
+const MAX_PASSED_PINS: usize = 256;
 
 /// What the index needs to know of a tier.
 #[allow(missing_docs)]
@@ -22,6 +28,10 @@ pub struct SpaceOptions {
     pub ttl: Option<Duration>,
     /// Whether its chunks are to be found by their owner.
     pub is_listed: bool,
+    /// Whether other hosts write to it too.
+    pub is_shared: bool,
+    /// The most bytes that pins may hold.
+    pub pin_limit: u64,
 }
 
 /// One tier's part of the index.
@@ -30,6 +40,8 @@ pub struct Space {
     pub(crate) deadlines: Option<Deadlines>,
     /// The low halves of the model's and the tenant's ids, and the id, of each chunk.
     pub(crate) by_owner: Option<BTreeSet<(u32, u32, u32)>>,
+    pub(crate) pinned: PinnedChunks,
+    pub(crate) is_shared: bool,
     footprint: Footprint,
     stored: StoredRanks,
     shares: Option<Shares>,
@@ -42,9 +54,14 @@ pub struct Space {
 
 impl Space {
     pub(crate) fn new(options: SpaceOptions) -> Self {
-        let SpaceOptions { policy, footprint, capacity, quotas, ttl, is_listed } = options;
+        let SpaceOptions { policy, footprint, capacity, quotas, ttl, is_listed, is_shared, .. } =
+            options;
+        let mut pinned = PinnedChunks::default();
+        pinned.limit = options.pin_limit;
         Self {
             policy,
+            pinned,
+            is_shared,
             deadlines: ttl.map(Deadlines::new),
             by_owner: is_listed.then(BTreeSet::new),
             footprint,
@@ -70,6 +87,32 @@ impl Space {
     /// How many records it holds. Each rank of a chunk is one.
     pub fn records(&self) -> u64 {
         self.records
+    }
+
+    /// The chunks that it keeps for pins.
+    pub fn pinned(&self) -> &PinnedChunks {
+        &self.pinned
+    }
+
+    pub(crate) fn holding(&self) -> Holding {
+        Holding { bytes: self.used, records: self.records }
+    }
+
+    /// Keeps a chunk that it holds from eviction and from expiry, if that is within its limit.
+    pub(crate) fn pin(&mut self, id: ChunkId, meta: &Meta) {
+        if self.pinned.add(id, self.bytes_of_chunk(meta)) {
+            self.deadlines.iter_mut().for_each(|deadlines| deadlines.suspend(id));
+        }
+    }
+
+    /// The chunk's time to live starts again.
+    pub(crate) fn unpin(&mut self, id: ChunkId, now: Duration) {
+        if self.pinned.remove(id)
+            && let Some(deadlines) = &mut self.deadlines
+        {
+            deadlines.remove(id);
+            deadlines.start(id, now, Duration::ZERO);
+        }
     }
 
     /// How it holds a rank.
@@ -156,11 +199,12 @@ impl Space {
             by_owner.remove(&(meta.owner.model as u32, tenant, id.0));
         }
         self.deadlines.iter_mut().for_each(|deadlines| deadlines.remove(id));
+        self.pinned.remove(id);
         self.policy.remove(id, why, now);
     }
 
-    /// The policy's choice among the chunks that are `evictable`, within the quotas. Any other
-    /// answer is passed over, since a policy can be anyone's.
+    /// The policy's choice among the chunks that are `evictable` and not pinned, within the quotas.
+    /// Any other answer is passed over, since a policy can be anyone's.
     pub(crate) fn victim(
         &mut self,
         entries: &Entries,
@@ -168,10 +212,23 @@ impl Space {
         evictable: impl Fn(ChunkId) -> bool,
         now: Duration,
     ) -> Option<ChunkId> {
-        let Self { policy, shares, footprint, stored, .. } = self;
+        let Self { policy, shares, footprint, stored, pinned, .. } = self;
         let mut among = |may_go: &dyn Fn(ChunkId) -> bool| {
-            let is_choice = |id| evictable(id) && may_go(id);
-            policy.victim(&is_choice, now).filter(|id| is_choice(*id))
+            let passed = RefCell::new(Vec::new());
+            let is_choice = |id| {
+                if pinned.contains(id) {
+                    passed.borrow_mut().push(id);
+                    return false;
+                }
+                evictable(id) && may_go(id)
+            };
+            let victim = policy.victim(&is_choice, now).filter(|id| is_choice(*id));
+            let mut passed = passed.into_inner();
+            if passed.len() > MAX_PASSED_PINS {
+                passed.reverse();
+                policy.touch(&passed, now);
+            }
+            victim
         };
         let Some(shares) = shares else { return among(&|_| true) };
         let newcomer = newcomer.map(|id| tenant(entries, id));

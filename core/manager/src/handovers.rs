@@ -37,7 +37,7 @@ impl Handovers {
         let earlier = self.places.insert(id, self.next_place);
         match earlier.and_then(|place| self.pinned.remove(&place)) {
             Some((.., bytes)) => self.pinned_bytes -= bytes,
-            None => index.pin(id),
+            None => index.add_lease(id),
         }
         self.pinned.insert(self.next_place, (index.now().real + PIN_TIME, id, bytes));
         self.next_place += 1;
@@ -53,7 +53,7 @@ impl Handovers {
             let (_, id, bytes) = oldest.remove();
             self.places.remove(&id);
             self.pinned_bytes -= bytes;
-            index.unpin(id);
+            index.end_lease(id);
         }
     }
 

@@ -7,6 +7,8 @@
 //! | `marks` | What has been cleared, as plain data and as files |
 //! | `tier` | One tier: its backend, and its write queue, health and counters as plain data |
 //! | `handovers` | The chunks that RAM keeps for another engine to load, as plain data |
+//! | `pins`, `departures`, `activity` | The pinned prompts, why chunks have left, and who has asked for what, as plain data |
+//! | `catalog` | The namespaces that have been used, by their fields |
 //! | `placement` | The one function that says which tiers get a chunk |
 //! | `state` | Carries a placement out, on the index and the queues, under the one `lock` |
 //! | `outage`, `expiry` | What failing calls, and time, do to that state |
@@ -15,12 +17,16 @@
 //! | `api`, `builder` | What a program holds, and how it opens one |
 #![forbid(unsafe_code)]
 
+mod activity;
 mod api;
 mod builder;
+mod catalog;
 mod clock;
+mod departures;
 mod embedded;
 mod events;
 mod expiry;
+mod explanation;
 mod handovers;
 mod hub;
 mod io;
@@ -28,20 +34,24 @@ mod lock;
 mod marks;
 mod outage;
 mod params;
+mod pins;
 mod placement;
 #[doc(hidden)]
 pub mod service;
 mod state;
+mod state_files;
 mod status;
 mod tier;
 
 pub use api::{Lease, Load, Manager, Store};
 pub use builder::{Builder, Checked, CheckedListener, CheckedTier, Migrated};
 pub use clock::{Clock, ManualClock};
+pub use explanation::{Explanation, Miss, MissCause, Source};
 pub use kvrack_audit::AuditStatus;
 pub use kvrack_chunk::{Chain, Namespace, NamespaceBuilder};
 pub use kvrack_config::{self as config, Config};
 pub use params::{Scope, Slot, Wait};
 pub use status::{
-    Latency, PoolStatus, RecentError, Resized, Status, TierState, TierStatus, Verified,
+    Latency, PinStatus, PoolStatus, RecentError, Resized, Status, TierState, TierStatus, Usage,
+    Verified,
 };

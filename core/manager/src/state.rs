@@ -21,9 +21,13 @@ use kvrack_config::WriteMode;
 use kvrack_index::{Index, RankId, RankState, TierSet};
 
 use crate::{
+    activity::{Activity, Tokens},
+    departures::Departures,
     events::{Events, Holding},
+    explanation::MissCause,
     handovers::Handovers,
     marks::{Marks, Stamps},
+    pins::Pins,
     placement::{Cause, place},
     status::Status,
     tier::{
@@ -57,6 +61,9 @@ pub(crate) struct State {
     pub(crate) clearing: Vec<Arc<BTreeSet<Target>>>,
     pub(crate) stamps: Stamps,
     pub(crate) handovers: Handovers,
+    pub(crate) pins: Pins,
+    pub(crate) departures: Departures,
+    pub(crate) activity: Activity,
     pub(crate) events: Events,
     pub(crate) totals: Status,
     pub(crate) errors: Errors,
@@ -108,6 +115,9 @@ impl State {
             marks: marks.into(),
             clearing: Vec::new(),
             handovers: Handovers::default(),
+            pins: Pins::default(),
+            departures: Departures::new(),
+            activity: Activity::default(),
             totals: Status::default(),
             errors: Errors::default(),
             lock_holds: Histogram::default(),
@@ -137,6 +147,24 @@ impl State {
     /// The readable tiers whose writes work too.
     pub(crate) fn writable(&self) -> TierSet {
         self.writable
+    }
+
+    /// The tiers that keep pinned chunks.
+    pub(crate) fn pinning(&self) -> TierSet {
+        self.all().filter(|tier| self.index.space(tier).pinned().limit() > 0)
+    }
+
+    /// Counts tokens whose KV the cache has supplied. An older client does not say to whom.
+    pub(crate) fn count_loaded(&mut self, owner: Option<Owner>, loaded: u64) {
+        self.totals.loaded_tokens = self.totals.loaded_tokens.saturating_add(loaded);
+        if let Some(owner) = owner.filter(|_| loaded > 0) {
+            self.activity.add(owner, Tokens { loaded, ..Tokens::default() });
+        }
+    }
+
+    /// Remembers why a chunk has left a tier, or has not got there.
+    pub(crate) fn note_departure(&mut self, key: &Key, cause: MissCause, tier: Option<usize>) {
+        self.departures.add(key, cause, tier, self.index.now().real);
     }
 
     /// The tiers that hold the rank with this key.
@@ -271,6 +299,14 @@ impl State {
     /// Gives a rank to the `wanted` tiers. Only the `open` ones have room to queue it, or what it
     /// pushes out of RAM, but any can be owed it while RAM holds it.
     pub(crate) fn put(&mut self, chunk: &Arc<Chunk>, wanted: TierSet, open: TierSet) {
+        let Meta { key, len, .. } = &chunk.meta;
+        // A pinned chunk goes to every tier that keeps such chunks, whatever its write mode.
+        let mut wanted = wanted;
+        if self.index.is_wanted_by_pin(key) && !chunk.is_on_device() {
+            let rank = self.index.entries().get(key);
+            let lacking = self.pinning() - rank.holders() - rank.owed;
+            wanted = wanted | lacking.filter(|tier| self.tiers[tier].fits(*len));
+        }
         self.put_leaving(chunk, wanted, open, TierSet::NONE);
     }
 
@@ -347,7 +383,14 @@ impl State {
             return was_stale;
         };
         self.index.set_stored(tier, id, stored);
+        while self.is_overfull(tier)
+            && self.index.space(tier).pinned().contains(id.chunk)
+            && let Some(victim) = self.index.surplus(tier)
+        {
+            self.evict(tier, victim, TierSet::NONE);
+        }
         if self.is_overfull(tier) {
+            self.note_departure(&meta.key, MissCause::Evicted, Some(tier));
             self.index.remove(tier, id, Reason::Evicted);
             self.traffic[tier].counters.removed(Reason::Evicted);
             return false;
@@ -432,6 +475,7 @@ impl State {
         let is_able = open.contains(tier) && self.can_take(tier, meta);
         let refusal = match is_able {
             true if chunk.is_handover && self.ram.contains(tier) => None,
+            true if self.index.is_wanted_by_pin(&meta.key) && self.pinning().contains(tier) => None,
             true => self.standing_refusal(tier, meta),
             false => Some(Refusal::Dropped),
         };
@@ -461,8 +505,9 @@ impl State {
                 .ok_or(Refusal::Dropped);
         };
         let is_handover = chunk.is_handover && self.ram.contains(tier);
+        let is_kept = is_handover || self.index.space(tier).pinned().contains(id.chunk);
         while self.is_overfull(tier) {
-            let victim = match is_handover {
+            let victim = match is_kept {
                 true => self.index.victim_for(tier, id.chunk),
                 false => self.index.victim(tier, Some(id.chunk), None),
             };
@@ -533,6 +578,8 @@ impl State {
     }
 
     fn note_refusal(&mut self, tier: usize, meta: &Meta, why: Refusal) {
+        let cause = if why == Refusal::Dropped { MissCause::Dropped } else { MissCause::Evicted };
+        self.note_departure(&meta.key, cause, Some(tier));
         let (entries, refusals) = (self.index.entries(), &mut self.traffic[tier].refusals);
         let is_first = refusals.awaiting(&meta.key).is_none();
         let is_to_come = |key: &Key| {
@@ -689,6 +736,10 @@ impl State {
         }
         traffic.reads.forget(&key);
         traffic.counters.removed(reason);
+        // A shared tier still has a record that the index has only forgotten.
+        if !(reason == Reason::Expired && self.shared.contains(tier)) {
+            self.note_departure(&key, reason.into(), Some(tier));
+        }
         if reason == Reason::Damaged {
             self.found_damaged(tier, key);
         }

@@ -38,6 +38,55 @@ pub struct Status {
     pub pool: PoolStatus,
     /// The tiers, the fastest first.
     pub tiers: Vec<TierStatus>,
+    /// Each model that has chunks or has been asked for, the largest first.
+    pub models: Vec<Usage>,
+    /// The same for tenants.
+    pub tenants: Vec<Usage>,
+    /// The prompts that are pinned.
+    pub pins: Vec<PinStatus>,
+}
+
+/// What one model or one tenant holds, and what it has got from the cache.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Usage {
+    /// A model's name, or eight hexadecimal digits of a hash of a tenant's salt.
+    pub name: String,
+    /// What it takes in this host's own tiers together.
+    pub bytes: u64,
+    /// Its chunks there. Each rank counts, in each tier that holds it.
+    pub chunks: u64,
+    /// Its part of [`Status::looked_up_tokens`].
+    pub looked_up_tokens: u64,
+    /// Its part of [`Status::hit_tokens`].
+    pub hit_tokens: u64,
+    /// Its part of [`Status::loaded_tokens`], which is the prefill that the cache has saved it.
+    pub loaded_tokens: u64,
+}
+
+impl Usage {
+    /// The name of the last row, if there are more than 64. It has the sums of the rest.
+    pub const OTHERS: &str = "(others)";
+}
+
+/// A prompt that is pinned.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PinStatus {
+    /// What `kvrack unpin --id` takes.
+    pub id: String,
+    /// Its model, as [`Status::models`] names it.
+    pub model: String,
+    /// Its tenant, as [`Status::tenants`] names it.
+    pub tenant: String,
+    /// The tokens of its full chunks.
+    pub tokens: u64,
+    /// Those that a tier keeps for it now. The rest are not stored yet, or are over the limit.
+    pub held_tokens: u64,
+    /// When it ends, in seconds since 1970.
+    pub expires: Option<u64>,
 }
 
 /// Something that went wrong in a tier, once or more.
@@ -126,6 +175,10 @@ pub struct TierStatus {
     pub used_bytes: u64,
     /// The chunks that it holds.
     pub chunks: u64,
+    /// What pins hold of it, before compression.
+    pub pinned_bytes: u64,
+    /// The most that they may.
+    pub pin_limit_bytes: u64,
     /// Chunks that loads got from it.
     pub hit_chunks: u64,
     /// Their length.

@@ -24,8 +24,14 @@ pub struct Report {
     pub status: Status,
     /// Its clients, but for the one that asks.
     pub clients: Vec<ClientStatus>,
-    /// The models that clients have named since it started, the latest first.
-    pub models: Vec<String>,
+}
+
+impl Report {
+    /// Whether a connected client has used the namespace with these fields lately.
+    pub fn is_in_use(&self, fields: &BTreeMap<String, String>) -> bool {
+        let fields = abridge(fields);
+        self.clients.iter().any(|client| client.connected && client.namespaces.contains(&fields))
+    }
 }
 
 /// What stays the same for as long as a server runs.

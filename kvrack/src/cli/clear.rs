@@ -78,7 +78,8 @@ pub(super) async fn run(Args { which, shared, place }: Args, json: bool) -> Resu
     }
     notes.iter().for_each(output::note);
     let (socket, model) = (socket.display().to_string(), which.model);
-    let known_models = (cleared_chunks == 0).then_some(server.models);
+    let known_models = (cleared_chunks == 0)
+        .then(|| server.status.models.into_iter().map(|model| model.name).collect());
     output::report(
         &Report { cleared, model, shared, socket, cleared_chunks, notes, known_models },
         json,
@@ -100,7 +101,7 @@ impl fmt::Display for Report {
         };
         writeln!(f, "Nothing matched: the server at {socket} knew of no chunks{whose}.")?;
         if models.is_empty() {
-            return writeln!(f, "No client has named a model since the server started.");
+            return writeln!(f, "It has no chunks of any model.");
         }
         let models: Vec<_> = models.iter().map(|model| format!("{model:?}")).collect();
         writeln!(f, "The models that it knows: {}.", models.join(", "))

@@ -6,16 +6,20 @@ mod clear;
 mod completions;
 mod escape;
 mod events;
+mod explain;
 mod import;
 mod interrupt;
 mod logs;
 mod migrate;
 mod outcome;
 mod output;
+mod pin;
 mod place;
 mod plan;
 mod plugin;
+mod prefetch;
 mod progress;
+mod prompt;
 mod replay;
 mod resize;
 mod serve;
@@ -58,6 +62,14 @@ enum Command {
     Events(events::Args),
     /// Drop a running server's chunks: all, one model's or one tenant's
     Clear(clear::Args),
+    /// Keep a prompt's chunks from eviction
+    Pin(pin::PinArgs),
+    /// End a prompt's pin
+    Unpin(pin::UnpinArgs),
+    /// Bring a prompt's chunks into RAM
+    Prefetch(prefetch::Args),
+    /// Say how far a prompt is cached, and why no further
+    Explain(explain::Args),
     /// Change the capacity of a running server's tier
     Resize(resize::Args),
     /// Run a trace through the real tiers and check every byte
@@ -106,6 +118,10 @@ fn run(Cli { command, json }: Cli) -> Result<()> {
             Command::Status(place) => status::run(place, json).await,
             Command::Events(args) => events::run(args, json).await,
             Command::Clear(args) => clear::run(args, json).await,
+            Command::Pin(args) => pin::pin(args, json).await,
+            Command::Unpin(args) => pin::unpin(args, json).await,
+            Command::Prefetch(args) => prefetch::run(args, json).await,
+            Command::Explain(args) => explain::run(args, json).await,
             Command::Resize(args) => resize::run(args, json).await,
             Command::Replay(args) => replay::run(args, json).await,
             Command::Plan(args) => plan::run(&args, json),

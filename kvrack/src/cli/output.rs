@@ -70,3 +70,10 @@ pub(super) fn capacity(bytes: Option<u64>, shared: bool, read_only: bool) -> Str
     };
     bytes.map_or(word.to_owned(), kvrack_backend::show_size)
 }
+
+/// `2.5 h` or `140 µs`, as the status page has it.
+pub(super) fn roughly(seconds: f64) -> String {
+    let units = [("d", 86_400.0), ("h", 3600.0), ("min", 60.0), ("s", 1.0), ("ms", 1e-3)];
+    let (unit, length) = units.into_iter().find(|unit| seconds >= unit.1).unwrap_or(("µs", 1e-6));
+    format!("{} {unit}", (seconds / length * 10.0).round() / 10.0)
+}

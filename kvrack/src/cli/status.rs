@@ -12,7 +12,7 @@ use kvrack_server::Report;
 use serde::Serialize;
 
 use super::{
-    output::{self, count, percent, plain},
+    output::{self, count, percent, plain, roughly},
     place::Place,
     table::Table,
 };
@@ -191,11 +191,4 @@ fn namespaces(known: &[&Fields]) -> Table {
         }
     }
     table
-}
-
-/// `2.5 h` or `140 µs`, as the status page has it.
-fn roughly(seconds: f64) -> String {
-    let units = [("d", 86_400.0), ("h", 3600.0), ("min", 60.0), ("s", 1.0), ("ms", 1e-3)];
-    let (unit, length) = units.into_iter().find(|unit| seconds >= unit.1).unwrap_or(("µs", 1e-6));
-    format!("{} {unit}", (seconds / length * 10.0).round() / 10.0)
 }

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from kvrack._hashing import content_hash
 from kvrack.vllm import _compat
+from kvrack.vllm._hints import Hint, Hints
 
 Input = tuple[int, int, bytes | None]
 
@@ -33,14 +34,16 @@ class Prompt(NamedTuple):
     load: bool
     store: bool
     handover: Handover | None
+    hint: Hint | None
 
 
 class Prompts:
-    def __init__(self, vllm_config: Any, chunk_tokens: int, is_enabled: bool) -> None:
+    def __init__(self, vllm_config: Any, chunk_tokens: int, is_enabled: bool, hints: Hints) -> None:
         transfer = vllm_config.kv_transfer_config
         self.loads = is_enabled and transfer.is_kv_consumer
         self.stores = is_enabled and transfer.is_kv_producer
         self._chunk_tokens = chunk_tokens
+        self._hints = hints
 
     def describe(self, request: Any, terms: Terms, handover: Handover | None) -> Prompt | None:
         """`None` for a request that must pass the cache by."""
@@ -54,14 +57,19 @@ class Prompts:
             for place, content in zip(places, terms.media, strict=True)
         ]
         is_barred = handover is not None and handover.timeout_ms is None and not terms.may_store
+        load = self.loads and _compat.may_read(request)
+        store = self.stores and terms.may_store and wants_storing(request)
+        # A request that was preempted has its reply so far among its tokens.
+        is_new = request.num_tokens == request.num_prompt_tokens
         return Prompt(
             tokens=request.all_token_ids[:],
             salt=(request.cache_salt or "").encode(errors="surrogatepass"),
             adapter=terms.adapter,
             inputs=[*media, *self._embeddings(request)],
-            load=self.loads and _compat.may_read(request),
-            store=self.stores and terms.may_store and wants_storing(request),
+            load=load,
+            store=store,
             handover=None if is_barred else handover,
+            hint=self._hints.of(request, may_store=store, may_load=load) if is_new else None,
         )
 
     def _embeddings(self, request: Any) -> list[Input]:

@@ -10,6 +10,7 @@ from kvrack.vllm._adapters import Adapters
 from kvrack.vllm._blocks import Blocks, Boundary
 from kvrack.vllm._core import Core
 from kvrack.vllm._handover import Handovers
+from kvrack.vllm._hints import Hints
 from kvrack.vllm._log import log
 from kvrack.vllm._media import Media
 from kvrack.vllm._messages import Greeting, RankState, Step
@@ -65,7 +66,7 @@ class SchedulerHooks:
             self._server.store, geometry, self._model, self._namespace.fields
         )
         is_enabled = may_reuse_prefixes(config, self._settings)
-        self._prompts = Prompts(config, chunk_tokens, is_enabled)
+        self._prompts = Prompts(config, chunk_tokens, is_enabled, Hints(self._settings.allow_hints))
         hashed_tokens = self._kv_cache_manager.block_pool.hash_block_size
         self._handovers = Handovers(
             self._core.vllm.vllm_config, self._settings, geometry, self._scheduler, hashed_tokens

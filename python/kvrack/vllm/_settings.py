@@ -18,6 +18,7 @@ _TYPES = {
     "multiprocessors": int,
     "cache_media": bool,
     "keep_tokens": bool,
+    "allow_hints": bool,
     "handover": bool,
     "handover_timeout_ms": int,
 }
@@ -38,6 +39,7 @@ class Settings:
     multiprocessors: int | None = None
     cache_media: bool = True
     keep_tokens: bool = False
+    allow_hints: bool = False
     handover: bool | None = None
     handover_timeout_ms: int = 5000
     is_prefix_caching_declined: bool = False

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use kvrack_connector::engine::{self, Boundary, Handover, Input, Prompt, Report, Role, Supply};
+use kvrack_connector::engine::{
+    self, Boundary, Handover, Hint, Input, Prompt, Report, Role, Supply,
+};
 use pyo3::prelude::*;
 
 use super::describe::{Fields, Geometry, namespace};
@@ -23,6 +25,9 @@ struct Described<'py> {
     store: bool,
     #[pyo3(default)]
     handover: Option<DescribedHandover>,
+    /// `pin`, `unpin` or `prefetch`, and a pin's seconds.
+    #[pyo3(default)]
+    hint: Option<(String, u64)>,
 }
 
 /// The same. Only a decoder has a timeout.
@@ -43,6 +48,12 @@ impl Described<'_> {
         prompt.handover = self.handover.map(|DescribedHandover { tokens, nonce, timeout_ms }| {
             let role = timeout_ms.map(Duration::from_millis).map_or(Role::Prefiller, Role::Decoder);
             Handover { role, tokens, nonce }
+        });
+        prompt.hint = self.hint.and_then(|(name, seconds)| match name.as_str() {
+            "pin" => Some(Hint::Pin(Duration::from_secs(seconds))),
+            "unpin" => Some(Hint::Unpin),
+            "prefetch" => Some(Hint::Prefetch),
+            _ => None,
         });
         Ok(prompt)
     }

@@ -17,13 +17,14 @@ use std::{
 
 use kvrack_manager::{
     Chain, Lease, Manager,
-    service::{self, Claim},
+    service::{self, Claim, Owner},
 };
 use tokio::runtime::Handle;
 
 use super::{
     Geometry,
-    plan::{Expected, Plan, RemoteLookup, Report},
+    hints::{self, Hint},
+    plan::{Expected, Plan, RemoteHint, RemoteLookup, Report},
     waiting,
 };
 
@@ -218,11 +219,25 @@ impl Lookups {
     }
 
     /// Counts tokens as loaded on every host, as each has counted them as looked up.
-    pub(super) fn count_loaded(&mut self, tokens: u64) {
+    pub(super) fn count_loaded(&mut self, owner: Owner, tokens: u64) {
         for delegate in &self.delegates {
             match *delegate {
-                Some(rank) => self.remote.loaded_tokens.push((rank, tokens)),
-                None => service::of(&self.manager).count_loaded(tokens),
+                Some(rank) => self.remote.loaded_tokens.push((rank, owner, tokens)),
+                None => service::of(&self.manager).count_loaded(Some(owner), tokens),
+            }
+        }
+    }
+
+    /// Passes a hint to every host. `chains` has one for each.
+    pub(super) fn hint(&mut self, chains: Vec<Chain>, hint: Hint) {
+        for (delegate, chain) in self.delegates.iter().zip(chains) {
+            match *delegate {
+                Some(rank) => {
+                    let (fields, chain) =
+                        (chain.namespace().fields().clone(), service::encode(&chain));
+                    self.remote.hints.push(RemoteHint { rank, chain, fields, hint });
+                }
+                None => hints::start(&self.manager, &self.runtime, chain, hint),
             }
         }
     }
@@ -232,6 +247,7 @@ impl Lookups {
         self.step = Step::default();
         plan.lookups = mem::take(&mut self.remote.unsent);
         plan.loaded_tokens = mem::take(&mut self.remote.loaded_tokens);
+        plan.hints = mem::take(&mut self.remote.hints);
         plan.released.extend(self.remote.released.try_iter());
     }
 }
@@ -244,14 +260,15 @@ struct Remote {
     awaited: HashMap<u64, (mpsc::Sender<Answer>, bool)>,
     release: mpsc::Sender<u64>,
     released: mpsc::Receiver<u64>,
-    loaded_tokens: Vec<(usize, u64)>,
+    loaded_tokens: Vec<(usize, Owner, u64)>,
+    hints: Vec<RemoteHint>,
 }
 
 impl Remote {
     fn new() -> Self {
         let (release, released) = mpsc::channel();
-        let (unsent, awaited, loaded_tokens) = Default::default();
-        Self { next_id: FIRST_REMOTE_ID, unsent, awaited, release, released, loaded_tokens }
+        let (unsent, awaited, loaded_tokens, hints) = Default::default();
+        Self { next_id: FIRST_REMOTE_ID, unsent, awaited, release, released, loaded_tokens, hints }
     }
 
     fn ask(

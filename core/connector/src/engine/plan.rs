@@ -7,7 +7,10 @@ use std::{
 };
 
 use kvrack_backend::{Error, Result};
+use kvrack_manager::service::Owner;
 use serde::{Deserialize, Serialize};
+
+use super::hints::Hint;
 
 /// The lookups, loads and saves that begin in one step. It is the same for every rank.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -20,14 +23,15 @@ pub struct Plan {
     /// Lookups of earlier plans, whose leases are no longer needed.
     pub(super) released: Vec<u64>,
     /// Ranks that are to count so many tokens as loaded, on their hosts.
-    pub(super) loaded_tokens: Vec<(usize, u64)>,
+    pub(super) loaded_tokens: Vec<(usize, Owner, u64)>,
+    pub(super) hints: Vec<RemoteHint>,
 }
 
 impl Plan {
     /// Whether it has nothing for the workers.
     pub fn is_empty(&self) -> bool {
-        let Self { loads, saves, cancelled, lookups, released, loaded_tokens } = self;
-        let jobs = loads.len() + saves.len() + lookups.len();
+        let Self { loads, saves, cancelled, lookups, released, loaded_tokens, hints } = self;
+        let jobs = loads.len() + saves.len() + lookups.len() + hints.len();
         jobs + cancelled.len() + released.len() + loaded_tokens.len() == 0
     }
 
@@ -74,6 +78,15 @@ pub(super) struct RemoteLookup {
     /// Those of the chain's namespace, for the server's status.
     pub(super) fields: BTreeMap<String, String>,
     pub(super) expected: Option<Expected>,
+}
+
+/// A request's hint, which one rank passes to its host's manager. It is not reported.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct RemoteHint {
+    pub(super) rank: usize,
+    pub(super) chain: Vec<u8>,
+    pub(super) fields: BTreeMap<String, String>,
+    pub(super) hint: Hint,
 }
 
 /// The records of a handover that a decoder's lookup waits for, on one host.

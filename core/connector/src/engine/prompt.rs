@@ -5,8 +5,10 @@
 use std::{ops::Range, time::Duration};
 
 use kvrack_backend::{Key, Result};
-use kvrack_chunk::{Chain, Namespace, chain_of_keys, key_of_hash};
+use kvrack_chunk::{Chain, Namespace, Owner, chain_of_keys, key_of_hash};
 use sha2::{Digest, Sha256};
+
+use super::hints::Hint;
 
 /// What decides a request's KV, beside the engine's namespace, and what it may do with the cache.
 #[derive(Clone, Debug)]
@@ -26,6 +28,8 @@ pub struct Prompt {
     pub store: bool,
     /// Set if one engine computes its prompt, and another its reply.
     pub handover: Option<Handover>,
+    /// What it asks to be done with its chunks.
+    pub hint: Option<Hint>,
 }
 
 /// A request's part in the handover of its prompt's KV, from a prefiller to a decoder.
@@ -53,7 +57,7 @@ impl Prompt {
     /// Plain text that is loaded and stored.
     pub fn new(tokens: Vec<u32>) -> Self {
         let (salt, adapter, inputs) = Default::default();
-        Self { tokens, salt, adapter, inputs, load: true, store: true, handover: None }
+        Self { tokens, salt, adapter, inputs, load: true, store: true, handover: None, hint: None }
     }
 }
 
@@ -64,6 +68,20 @@ pub struct Input {
     pub tokens: Range<usize>,
     /// A hash of the content. Without one, no chunk from here on is loaded or stored.
     pub content: Option<Vec<u8>>,
+}
+
+/// The keys of a prompt of plain text, made as the users of this namespace make them: as an engine
+/// does if it has the fields of a [`Geometry`](super::Geometry), and else from the tokens alone.
+pub fn chain_of_text(namespace: &Namespace, tokens: &[u32]) -> Result<Chain> {
+    let fields = namespace.fields();
+    if !["field.blocks", "field.parallel"].iter().all(|name| fields.contains_key(*name)) {
+        return namespace.chain(tokens);
+    }
+    let lookahead = fields.get("field.lookahead").and_then(|it| it.parse::<u16>().ok());
+    let mut sequence =
+        Sequence::new(vec![namespace.clone()], lookahead.unwrap_or(0).into(), Vec::new());
+    sequence.extend(tokens);
+    chain_of_keys(namespace, 0, &sequence.keys[0].1)
 }
 
 /// A key for each full chunk of a sequence that grows, in the namespace of each host.
@@ -98,6 +116,11 @@ impl Sequence {
     /// What is stored under its chains stays in RAM for a decoder.
     pub(super) fn for_handover(self) -> Self {
         Self { is_handover: true, ..self }
+    }
+
+    /// Whose its chunks are. An engine none of whose hosts stores anything has none.
+    pub(super) fn owner(&self) -> Option<Owner> {
+        self.keys.first().map(|(namespace, _)| namespace.owner)
     }
 
     pub(super) fn tokens(&self) -> usize {

@@ -85,7 +85,8 @@ impl Scheduler {
     pub fn arrive(&mut self, id: &str, prompt: Option<Prompt>) -> Result<()> {
         self.ledger.set_holding(true);
         self.requests.insert(id.into(), None);
-        let Some(Prompt { tokens, salt, adapter, inputs, load, mut store, handover }) = prompt
+        let Some(Prompt { tokens, salt, adapter, inputs, load, mut store, handover, hint }) =
+            prompt
         else {
             return Ok(());
         };
@@ -103,10 +104,13 @@ impl Scheduler {
             }
         }
         let mut sequence = Sequence::new(namespaces, geometry.lookahead, inputs);
+        sequence.extend(&tokens);
+        if let Some(hint) = hint {
+            self.lookups.hint(sequence.chains(0..sequence.chunks())?, hint);
+        }
         if outgoing.is_some() {
             sequence = sequence.for_handover();
         }
-        sequence.extend(&tokens);
         let chunks = useful_chunks(geometry, &sequence);
         sequence.chains(0..chunks)?;
         let may_hit = load && (chunks > 0 || incoming.is_some());
@@ -369,7 +373,9 @@ impl Scheduler {
                     (request.load, request.stored, request.offered) = (false, 0, 0);
                     request.lookup = None;
                 }
-                self.lookups.count_loaded(tokens as u64);
+                if let Some(owner) = request.sequence.owner() {
+                    self.lookups.count_loaded(owner, tokens as u64);
+                }
                 supplies.retain_mut(|supply| {
                     supply.tokens = supply.tokens.min(tokens);
                     tokens -= supply.tokens;

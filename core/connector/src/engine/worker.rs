@@ -18,9 +18,9 @@ use tokio::{
 };
 
 use super::{
-    Plan, Report, SharedMemory,
+    Plan, Report, SharedMemory, hints,
     lookup::{self, Found},
-    plan::{Job, Part, RemoteLookup, Run},
+    plan::{Job, Part, RemoteHint, RemoteLookup, Run},
     shared::EngineStream,
 };
 use crate::{Connector, PagedMemory, PinnedPool};
@@ -136,8 +136,15 @@ impl Worker {
         self.computed();
         self.waiting = plan.saves;
         plan.released.iter().for_each(|id| drop(self.leases.remove(id)));
-        for (_, tokens) in plan.loaded_tokens.iter().filter(|(rank, _)| *rank == self.rank) {
-            service::of(self.connector.manager()).count_loaded(*tokens);
+        for (_, owner, tokens) in plan.loaded_tokens.iter().filter(|(rank, ..)| *rank == self.rank)
+        {
+            service::of(self.connector.manager()).count_loaded(Some(*owner), *tokens);
+        }
+        for RemoteHint { rank, chain, fields, hint } in plan.hints {
+            if let Some(chain) = service::decode(&chain).ok().filter(|_| rank == self.rank) {
+                let chain = with_fields(chain, fields);
+                hints::start(self.connector.manager(), &self.runtime, chain, hint);
+            }
         }
         plan.lookups.into_iter().for_each(|lookup| self.look_up(lookup));
         for job in plan.loads {

@@ -7,9 +7,11 @@ use kvrack_chunk::Chain;
 
 use super::{lease::Lease, store::Store};
 use crate::{
+    explanation::Explanation,
     params::{Scope, Wait},
+    pins::pin_id,
     service::{Claim, Service},
-    status::{Resized, Status, Verified},
+    status::{PinStatus, Resized, Status, Verified},
 };
 
 /// A cache of chunks over some tiers, in this process or behind a server. A clone is another
@@ -113,6 +115,31 @@ impl Manager {
     /// read-only. Every host that can reach such a tier drops its own copies within 10 seconds.
     pub async fn clear_shared(&self, scope: Scope) -> Result<()> {
         self.0.clear(scope, true).await.map(drop)
+    }
+
+    /// Keeps a prompt's chunks from eviction and from expiry in this host's own tiers, for `time` or
+    /// else until it is unpinned or cleared. The pin outlasts a restart, and also holds for chunks
+    /// that are stored later. Pinning a prompt again replaces its time.
+    ///
+    /// It fails if the pins of a tier would go over its `pin_limit`.
+    pub async fn pin(&self, chain: &Chain, time: Option<Duration>) -> Result<PinStatus> {
+        self.0.pin(chain, time).await
+    }
+
+    /// Ends the pin of this prompt, and says whether it had one. The chunks stay cached.
+    pub async fn unpin(&self, chain: &Chain) -> Result<bool> {
+        self.0.unpin(&pin_id(chain)).await
+    }
+
+    /// Brings the cached prefix of a prompt into RAM, and gives its length in chunks. It counts as no
+    /// lookup and no hit.
+    pub async fn prefetch(&self, chain: &Chain) -> Result<usize> {
+        self.0.prefetch(chain).await
+    }
+
+    /// How far a prompt is cached, and why no further. It counts as no lookup and no use.
+    pub async fn explain(&self, chain: &Chain) -> Result<Explanation> {
+        self.0.explain(chain).await
     }
 
     /// Changes the capacity of the tier with this name, for as long as the cache runs.

@@ -235,6 +235,7 @@ impl Builder {
             policy,
             quotas: tier.quotas.clone(),
             shares,
+            pin_limit: tier.pin_limit,
             write: tier.write,
             ttl: tier.ttl,
             lookup_timeout,
@@ -287,6 +288,7 @@ fn refuse_misplaced_keys(tier: &TierConfig, description: &Description) -> Result
         ("capacity", tier.capacity.is_some()),
         ("eviction", tier.eviction.is_some()),
         ("quotas", tier.quotas.is_some()),
+        ("pin_limit", tier.pin_limit.is_some()),
         ("ttl", tier.ttl.is_some()),
     ];
     let (keys, problem) = match description.storage == Storage::Shared {

@@ -19,7 +19,8 @@ use super::{
 };
 use crate::{
     api::Manager,
-    embedded::{Embedded, close_backends},
+    catalog::Catalog,
+    embedded::{Embedded, Pinner, close_backends},
     events::Events,
     hub::Hub,
     io::{
@@ -111,7 +112,13 @@ impl Builder {
         tokio::spawn(follow_state_dir(hub.clone()));
         tokio::spawn(follow_handovers(hub.clone()));
         let absent = Arc::new(Absent::new(self));
-        let manager = service::manager(Embedded::new(hub.clone(), absent.clone(), listeners));
+        let (state_dir, runtime) = (self.config.state_dir.clone(), Handle::current());
+        let is_persistent = hub.tiers.iter().any(|tier| tier.is_persistent() || tier.is_shared());
+        let catalog = blocking(move || Catalog::open(&state_dir, is_persistent, runtime));
+        let catalog = Arc::new(catalog.await?);
+        let pinner = Pinner::open(hub.clone(), catalog.clone(), &self.config.state_dir).await?;
+        let embedded = Embedded::new(hub.clone(), absent.clone(), listeners, catalog, pinner);
+        let manager = service::manager(embedded);
         let recovered = async {
             // A mark that came after a scan would take all of its target, even what is younger.
             let stores = hub.tiers_where(Tier::is_persistent);
@@ -148,6 +155,8 @@ impl Builder {
             quotas: plan.shares.clone(),
             ttl: tier.ttl,
             is_listed: tier.can_be_listed(),
+            is_shared: tier.is_shared(),
+            pin_limit: tier.pin_limit(plan.capacity),
         }
     }
 
@@ -240,6 +249,7 @@ async fn open_tier(plan: &Plan, keys: &Keyring, migrate_command: String) -> Resu
         audited,
         capacity: plan.capacity.into(),
         quotas: plan.quotas.clone(),
+        pin_limit: plan.pin_limit,
         write: plan.write,
         ttl: plan.ttl,
         timeout,

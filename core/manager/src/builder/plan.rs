@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use kvrack_backend::{Description, Factory, Settings};
-use kvrack_config::{AuditConfig, Compression, Quotas, WriteMode};
+use kvrack_config::{AuditConfig, Compression, Quotas, Share, WriteMode};
 use kvrack_policy::MakePolicy;
 
 /// Opening may have a large index to read, so it gets more time than a tier's other calls.
@@ -21,6 +21,7 @@ pub(super) struct Plan {
     pub(super) policy: MakePolicy,
     pub(super) quotas: Option<Quotas>,
     pub(super) shares: Option<kvrack_index::Quotas>,
+    pub(super) pin_limit: Option<Share>,
     pub(super) write: WriteMode,
     pub(super) ttl: Option<Duration>,
     pub(super) lookup_timeout: Duration,

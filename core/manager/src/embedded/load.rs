@@ -31,6 +31,9 @@ pub(super) struct Request {
     pub(super) origin: Origin,
     /// What each chunk that is loaded adds to the count of loaded tokens.
     pub(super) counted_tokens: u64,
+    /// Whether nobody wants the bytes yet. Its chunks then count as no hits, and RAM takes them as
+    /// it takes those of a handover.
+    pub(super) is_prefetch: bool,
 }
 
 /// Where a chunk in the window comes from.
@@ -232,7 +235,7 @@ impl ChainLoad {
 
     /// Gives out the first chunk of the window if it is there and sound, and counts the hit.
     fn deliver(&mut self) -> Option<Buffer> {
-        let Request { hub, chain, origin, counted_tokens } = &self.request;
+        let Request { hub, chain, origin, counted_tokens, is_prefetch } = &self.request;
         let (from, payload, generation, read) = match &self.window.front()?.0 {
             Source::Memory { tier, payload, generation } => {
                 (*tier, payload.clone(), *generation, None)
@@ -248,21 +251,30 @@ impl ChainLoad {
         if state.is_void(chain.namespace().owner, *origin) {
             return None;
         }
-        state.totals.loaded_tokens = state.totals.loaded_tokens.saturating_add(*counted_tokens);
-        let totals = &mut state.traffic[from].counters.totals;
-        totals.hit_chunks += 1;
-        totals.hit_bytes += len as u64;
-        totals.direct_chunks += u64::from(is_on_device);
-        state.emit(Change::Hit, from, key, len);
+        if !is_prefetch {
+            state.count_loaded(Some(chain.namespace().owner), *counted_tokens);
+            let totals = &mut state.traffic[from].counters.totals;
+            totals.hit_chunks += 1;
+            totals.hit_bytes += len as u64;
+            totals.direct_chunks += u64::from(is_on_device);
+            state.emit(Change::Hit, from, key, len);
+        }
         // Doing this on delivery, in the chain's order, lets each tier see a parent before its child.
         let may_stay = !is_on_device && !is_transient(&chain.namespace().root);
         if hub.tiers.len() > 1 && !self.lenders.contains(from) && may_stay {
-            let wanted = state.wanted(Cause::Load { from }, state.index.entries().get(&key), len);
-            if !wanted.is_empty() {
-                let origin = Origin { generation, ..*origin };
-                let in_memory =
-                    || Chunk::new(chain, self.rest.start, origin, payload.clone(), None);
-                promote(hub, &mut state, &read.unwrap_or_else(in_memory), wanted);
+            let rank = state.index.entries().get(&key);
+            let wanted = state.wanted(Cause::Load { from }, rank, len);
+            let chunk_of =
+                |origin| Chunk::new(chain, self.rest.start, origin, payload.clone(), None);
+            let in_memory = Origin { generation, ..*origin };
+            if *is_prefetch {
+                let ram = (state.ram() - rank.holders()).filter(|tier| hub.tiers[tier].fits(len));
+                let chunk = chunk_of(read.map_or(in_memory, |chunk| chunk.meta.origin));
+                let open = state.open_for(&key, len);
+                state.put(&chunk, wanted | ram, open);
+                hub.note_cached(&payload);
+            } else if !wanted.is_empty() {
+                promote(hub, &mut state, &read.unwrap_or_else(|| chunk_of(in_memory)), wanted);
                 hub.note_cached(&payload);
             }
         }

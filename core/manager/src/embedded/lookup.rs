@@ -8,6 +8,7 @@ use kvrack_index::{LeaseId, RankId, TierSet};
 
 use super::load::{ChainLoad, Request};
 use crate::{
+    activity::Tokens,
     expiry,
     hub::Hub,
     io::{self, SharedLookup},
@@ -37,7 +38,19 @@ impl ChainLease {
             totals.hit_chunks += chunks as u64;
             totals.looked_up_tokens += (chain.len() * tokens) as u64;
             totals.hit_tokens += (chunks * tokens) as u64;
+            let (looked_up, hit) = ((chain.len() * tokens) as u64, (chunks * tokens) as u64);
+            state.activity.add(chain.namespace().owner, Tokens { looked_up, hit, loaded: 0 });
             (chunks, id)
+        })
+    }
+
+    /// What a lookup would find. It leases nothing, and counts as no lookup and no use.
+    pub(super) async fn peek(hub: &Arc<Hub>, chain: &Chain) -> Self {
+        if let Some(shared) = SharedLookup::begin(hub, chain) {
+            shared.of_prefix().await;
+        }
+        Self::take(hub, chain, Claim::default(), |state| {
+            (state.index.peek(chain, state.responsive()).0, None)
         })
     }
 
@@ -84,8 +97,16 @@ impl ChainLease {
             chain: chain.clone(),
             origin: state.next_origin(),
             counted_tokens: if is_counted { chain.namespace().chunk_tokens() as u64 } else { 0 },
+            is_prefetch: false,
         };
         Self { request, id, chunks, unread }
+    }
+
+    /// A load of chunks of one part, whose only purpose is to promote them.
+    pub(super) fn prefetch(&self, range: Range<usize>) -> Box<dyn Loading> {
+        let chain = self.request.chain.clone().for_handover();
+        let request = Request { chain, is_prefetch: true, ..self.request.clone() };
+        Box::new(ChainLoad::new(request, range, TierSet::NONE))
     }
 
     fn begin(&self, range: Range<usize>, lenders: TierSet) -> Box<dyn Loading> {

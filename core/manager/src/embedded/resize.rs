@@ -16,7 +16,7 @@ use std::{
     time::Duration,
 };
 
-use kvrack_backend::{Error, ErrorKind, Key, Result, Storage, did_you_mean};
+use kvrack_backend::{Error, ErrorKind, Key, Result, Storage, did_you_mean, show_size};
 use kvrack_config::check_memory;
 use kvrack_index::TierSet;
 use kvrack_memory::Usage;
@@ -207,6 +207,13 @@ fn check(hub: &Hub, number: usize, capacity: u64, growing: &[u64]) -> Result<()>
     }
     let state = hub.state.lock();
     state.check_open()?;
+    let (pinned, limit) = (state.index.space(number).pinned().bytes(), tier.pin_limit(capacity));
+    if pinned > limit {
+        let [pinned, limit] = [pinned, limit].map(show_size);
+        return Err(Error::input(format!(
+            "pins hold {pinned} of it, and at that capacity they may hold {limit}; unpin some"
+        )));
+    }
     if state.writable().contains(number) {
         Ok(())
     } else {
@@ -316,6 +323,7 @@ fn set_capacity(hub: &Hub, tier: usize, capacity: u64) -> Result<()> {
     let mut state = hub.state.lock();
     hub.tiers[tier].set_capacity(capacity);
     state.index.resize(tier, capacity, quotas);
+    state.index.limit_pins(tier, hub.tiers[tier].pin_limit(capacity));
     state.size_queues(hub.window);
     Ok(())
 }

@@ -3,34 +3,41 @@
 use std::{collections::HashSet, mem, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Hint, Key, Result, Segment, async_trait};
-use kvrack_chunk::{Chain, Namespace};
+use kvrack_chunk::{Chain, Namespace, Owner};
 use kvrack_lock::Mutex;
 use kvrack_memory::Pool;
 use tokio::sync::{OnceCell, oneshot};
 
 use super::{
     clear::{self, AbsentStores},
+    explain::explain,
     feed::Feed,
     flush,
     lending::{self, Listing},
     lookup::ChainLease,
+    pin::Pinner,
+    prefetch::prefetch,
     resize::Resizer,
     status,
     store::ChainStore,
     verify,
 };
 use crate::{
+    catalog::{Catalog, Fields},
+    explanation::Explanation,
     hub::Hub,
     params::{Scope, Wait},
     service::{Claim, Cleared, Generation, Leased, RecordHead, Service, Storing},
     state::closed,
-    status::{Resized, Status, Verified},
+    status::{PinStatus, Resized, Status, Verified},
 };
 
 pub(crate) struct Embedded {
     hub: Arc<Hub>,
     resizer: Arc<Resizer>,
     absent: Arc<dyn AbsentStores>,
+    catalog: Arc<Catalog>,
+    pinner: Arc<Pinner>,
     /// Each resolves when a listener has ended.
     listeners: Mutex<Vec<oneshot::Receiver<()>>>,
     closed: OnceCell<Result<()>>,
@@ -41,11 +48,15 @@ impl Embedded {
         hub: Arc<Hub>,
         absent: Arc<dyn AbsentStores>,
         listeners: Vec<oneshot::Receiver<()>>,
+        catalog: Arc<Catalog>,
+        pinner: Arc<Pinner>,
     ) -> Self {
         Self {
             resizer: Resizer::new(hub.clone()),
             hub,
             absent,
+            catalog,
+            pinner,
             listeners: listeners.into(),
             closed: OnceCell::new(),
         }
@@ -61,6 +72,7 @@ impl Drop for Embedded {
 #[async_trait]
 impl Service for Embedded {
     async fn lookup(&self, chain: &Chain) -> Box<dyn Leased> {
+        self.describe(chain.namespace().fields());
         Box::new(ChainLease::look_up(&self.hub, chain).await)
     }
 
@@ -75,6 +87,7 @@ impl Service for Embedded {
         chunk_bytes: usize,
         wait: Wait,
     ) -> Result<Box<dyn Storing>> {
+        self.describe(part.namespace().fields());
         Ok(Box::new(ChainStore::begin(&self.hub, part, range, chunk_bytes, wait)?))
     }
 
@@ -84,7 +97,37 @@ impl Service for Embedded {
     }
 
     async fn clear(&self, scope: Scope, shared: bool) -> Result<Cleared> {
-        clear::clear(&self.hub, &*self.absent, &scope, shared).await
+        let cleared = clear::clear(&self.hub, &*self.absent, &scope, shared).await;
+        let unpinned = self.pinner.end_cleared().await;
+        cleared.and_then(|cleared| unpinned.map(|()| cleared))
+    }
+
+    async fn pin(&self, chain: &Chain, time: Option<Duration>) -> Result<PinStatus> {
+        self.describe(chain.namespace().fields());
+        self.pinner.pin(chain, time).await
+    }
+
+    async fn unpin(&self, id: &str) -> Result<bool> {
+        self.pinner.unpin(id).await
+    }
+
+    async fn prefetch(&self, chain: &Chain) -> Result<usize> {
+        self.hub.state.lock().check_open()?;
+        Ok(prefetch(&self.hub, chain).await)
+    }
+
+    async fn explain(&self, chain: &Chain) -> Result<Explanation> {
+        explain(&self.hub, chain).await
+    }
+
+    async fn namespaces(&self, model: &str) -> Result<Vec<Fields>> {
+        let all = self.catalog.all().into_iter();
+        let of_model = all.filter(|fields| fields.get("model").is_some_and(|name| name == model));
+        Ok(of_model.map(Arc::unwrap_or_clone).collect())
+    }
+
+    fn describe(&self, fields: &Fields) {
+        self.catalog.note(fields);
     }
 
     async fn resize(&self, tier: &str, capacity: u64, timeout: Duration) -> Result<Resized> {
@@ -96,7 +139,7 @@ impl Service for Embedded {
     }
 
     async fn status(&self) -> Result<Status> {
-        status::status(&self.hub)
+        status::status(&self.hub, &self.catalog)
     }
 
     async fn close(&self) -> Result<()> {
@@ -114,9 +157,8 @@ impl Service for Embedded {
         Some(Generation { epoch: self.hub.pool.epoch(), cleared })
     }
 
-    fn count_loaded(&self, tokens: u64) {
-        let totals = &mut self.hub.state.lock().totals;
-        totals.loaded_tokens = totals.loaded_tokens.saturating_add(tokens);
+    fn count_loaded(&self, owner: Option<Owner>, tokens: u64) {
+        self.hub.state.lock().count_loaded(owner, tokens);
     }
 
     async fn hint(&self, keys: &[Key], hint: Hint) {

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use kvrack_backend::Result;
 use kvrack_index::TierSet;
 
+use super::usage;
 use crate::{
+    catalog::Catalog,
     expiry,
     hub::Hub,
     placement::{Cause, place},
@@ -14,7 +16,13 @@ use crate::{
     tier::Tier,
 };
 
-pub(super) fn status(hub: &Hub) -> Result<Status> {
+pub(super) fn status(hub: &Hub, catalog: &Catalog) -> Result<Status> {
+    let mut status = counters(hub)?;
+    usage::add_to(&mut status, hub, catalog);
+    Ok(status)
+}
+
+fn counters(hub: &Hub) -> Result<Status> {
     let own: Vec<_> =
         hub.tiers.iter().map(|tier| (tier.backend.info().notices, metrics_of(tier))).collect();
     let mut state = hub.state.lock();
@@ -39,7 +47,7 @@ pub(super) fn status(hub: &Hub) -> Result<Status> {
         recent_errors: state.errors.status(),
         pool,
         tiers,
-        ..state.totals
+        ..state.totals.clone()
     })
 }
 
@@ -67,6 +75,8 @@ fn tier_status(hub: &Hub, state: &mut State, number: usize) -> TierStatus {
         read_only: tier.read_only && !tier.is_peers,
         used_bytes,
         chunks: state.index.space(number).records(),
+        pinned_bytes: state.index.space(number).pinned().bytes(),
+        pin_limit_bytes: state.index.space(number).pinned().limit(),
         queued_chunks: traffic.queue.chunks() + traffic.debts.ranks,
         queued_bytes: traffic.queue.bytes() + traffic.debts.bytes,
         direct: detour.as_ref().map(Option::is_none),

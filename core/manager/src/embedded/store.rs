@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{
     expiry,
+    explanation::MissCause,
     hub::Hub,
     io::{self, Need},
     params::{Slot, Wait},
@@ -130,9 +131,18 @@ impl ChainStore {
             let meta = Meta::of(&self.chain, index, self.origin, self.len);
             wanted.iter().for_each(|tier| state.drop_write(tier, &meta, false));
         }
+        if let Some(first) = self.rest.clone().next().filter(|_| wanted.is_empty()) {
+            self.note_drop(state, first);
+        }
         state.saw(&self.chain.keys()[self.rest.clone()], self.len);
         state.totals.dropped_chunks += self.rest.len() as u64;
         self.rest.start = self.rest.end;
+    }
+
+    fn note_drop(&self, state: &mut State, index: usize) {
+        let is_cleared = state.is_cleared(self.chain.namespace().owner, self.origin);
+        let cause = if is_cleared { MissCause::Cleared } else { MissCause::Dropped };
+        self.chain.keys().get(index).iter().for_each(|key| state.note_departure(key, cause, None));
     }
 
     /// Device memory for a chunk, if every tier that takes it can do so from there.
@@ -200,6 +210,7 @@ impl Storing for ChainStore {
             route.filter(|_| !state.is_void(self.chain.namespace().owner, self.origin))
         else {
             state.totals.dropped_chunks += 1;
+            self.note_drop(&mut state, index);
             return;
         };
         let chunk =

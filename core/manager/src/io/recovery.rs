@@ -13,6 +13,7 @@ use kvrack_collections::KeyMap;
 
 use super::marks::read_marks;
 use crate::{
+    explanation::MissCause,
     hub::Hub,
     state::{BATCH, State},
     tier::{Scanned, blocking, scan},
@@ -81,8 +82,12 @@ fn restore(state: &mut State, tier: usize, meta: &Meta, stored: Stored, wall_clo
     let age = wall_clock.saturating_sub(Duration::from_nanos(meta.origin.stamp));
     if state.is_cleared(meta.owner, meta.origin) {
         state.traffic[tier].counters.removed(Reason::Cleared);
+        state.note_departure(&meta.key, MissCause::Cleared, Some(tier));
         state.sweep(tier, meta.key);
     } else if !state.enter(tier, meta, stored, Some(age)) {
+        if state.tiers[tier].ttl.is_some_and(|ttl| age >= ttl) {
+            state.note_departure(&meta.key, MissCause::Expired, Some(tier));
+        }
         state.sweep(tier, meta.key);
     }
 }

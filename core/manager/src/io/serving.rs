@@ -80,7 +80,7 @@ impl Serving {
         // A chunk that RAM has lost meanwhile is asked for again, and then waits for the other budget.
         let (id, from, _) =
             find(&state).filter(|(_, now, _)| !is_in_place || hub.tiers[*now].is_ram())?;
-        state.index.pin(id.chunk);
+        state.index.add_lease(id.chunk);
         Some((Loan { hub: hub.clone(), chunk: id.chunk, _permit: permit }, id, from))
     }
 }
@@ -202,7 +202,7 @@ impl Budget {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.hub.state.lock().index.unpin(self.chunk);
+        self.hub.state.lock().index.end_lease(self.chunk);
         self.hub.released.notify_waiters();
     }
 }

@@ -8,18 +8,21 @@ use std::{ops::Range, sync::Arc};
 use kvrack_audit::Audit;
 use kvrack_backend::{Backend, BufferMut, Key, Result};
 use kvrack_chunk::{Chain, Namespace};
-pub use kvrack_chunk::{Staging, chain_after, decode, encode, key_after, with_tail};
+pub use kvrack_chunk::{Owner, Staging, chain_after, decode, encode, key_after, with_tail};
 use kvrack_config::TierConfig;
 pub use kvrack_index::LEASE_TIME;
 pub use kvrack_policy::{Simulation, policies};
 
-pub use self::traits::{
-    Claim, Cleared, Generation, Leased, Loading, RecordHead, Service, Source, Storing,
-};
-pub use crate::embedded::{Feed, Notice, Placement};
+pub use self::traits::{Claim, Cleared, Generation, Leased, Loading, RecordHead, Service, Storing};
 use crate::{
     api::{Lease, Load, Manager, Store},
     params::Slot,
+};
+pub use crate::{
+    catalog::{Fields, MAX_FIELDS_BYTES, fields_bytes},
+    embedded::{Feed, Notice, Placement, tenant_name},
+    explanation::Source,
+    pins::pin_id,
 };
 
 pub fn manager(service: impl Service) -> Manager {

@@ -5,14 +5,15 @@
 use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Buffer, Hint, Key, Result, Segment, async_trait};
-use kvrack_chunk::{Chain, Namespace, Staging};
+use kvrack_chunk::{Chain, Namespace, Owner, Staging};
 use kvrack_memory::Pool;
-use serde::{Deserialize, Serialize};
 
 use crate::{
+    catalog::Fields,
     embedded::Feed,
+    explanation::{Explanation, Source},
     params::{Scope, Slot, Wait},
-    status::{Resized, Status, Verified},
+    status::{PinStatus, Resized, Status, Verified},
 };
 
 #[async_trait]
@@ -31,14 +32,25 @@ pub trait Service: Send + Sync + 'static {
     async fn clear(&self, scope: Scope, shared: bool) -> Result<Cleared>;
     async fn resize(&self, tier: &str, capacity: u64, timeout: Duration) -> Result<Resized>;
     async fn verify(&self, progress: &mut (dyn FnMut(u64, u64) + Send)) -> Result<Vec<Verified>>;
+    async fn pin(&self, chain: &Chain, time: Option<Duration>) -> Result<PinStatus>;
+    /// Ends the pin with this [id](PinStatus::id).
+    async fn unpin(&self, id: &str) -> Result<bool>;
+    async fn prefetch(&self, chain: &Chain) -> Result<usize>;
+    async fn explain(&self, chain: &Chain) -> Result<Explanation>;
     async fn status(&self) -> Result<Status>;
     async fn close(&self) -> Result<()>;
 
     /// That of `chain`'s namespace, or `None` if there is no one to ask.
     async fn generation(&self, chain: &Chain) -> Option<Generation>;
 
+    /// The fields of a model's known namespaces, the latest used first.
+    async fn namespaces(&self, model: &str) -> Result<Vec<Fields>>;
+
+    /// Hears of a namespace whose chains come without their fields, as those of a client do.
+    fn describe(&self, _fields: &Fields) {}
+
     /// Adds to [`Status::loaded_tokens`], for loads that were [uncounted](Claim::is_uncounted).
-    fn count_loaded(&self, tokens: u64);
+    fn count_loaded(&self, owner: Option<Owner>, tokens: u64);
 
     async fn hint(&self, _keys: &[Key], _hint: Hint) {}
 
@@ -100,17 +112,6 @@ pub struct Claim {
     pub is_uncounted: bool,
     /// It takes only what the index knows of, and asks no shared tier for the rest.
     pub skips_shared_tiers: bool,
-}
-
-/// The fastest tier that had a run of a lease's chunks.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Source {
-    /// The tier's name.
-    pub tier: String,
-    pub is_ram: bool,
-    pub is_shared: bool,
-    /// The run's positions in the chain.
-    pub chunks: Range<usize>,
 }
 
 /// While a namespace's stays the same, no clear has taken it.

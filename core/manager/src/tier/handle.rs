@@ -14,7 +14,7 @@ use kvrack_backend::{
     Backend, Buffer, Error, ErrorKind, Header, Info, Key, Record, Result, Storage, show_size,
 };
 use kvrack_chunk::{Codec, Owner};
-use kvrack_config::{Quotas, WriteMode};
+use kvrack_config::{Quotas, Share, WriteMode};
 use tokio::runtime::Handle;
 
 use super::{
@@ -28,6 +28,7 @@ pub(crate) const PROBE_KEY: Key = Key::new([0; 32]);
 /// Stands in where a name depends on no owner, and for the owner of the marks.
 pub(super) const NO_OWNER: Owner = Owner { model: u64::MAX, tenant: u64::MAX };
 
+const PIN_LIMIT: Share = Share::Percent(25.0);
 const WIPING_TIME: Duration = Duration::from_secs(300);
 
 /// What is known of a tier without the lock.
@@ -45,6 +46,7 @@ pub(crate) struct Tier {
     /// It changes only under the lock.
     pub(crate) capacity: AtomicU64,
     pub(crate) quotas: Option<Quotas>,
+    pub(crate) pin_limit: Option<Share>,
     pub(crate) write: WriteMode,
     pub(crate) ttl: Option<Duration>,
     pub(crate) timeout: Duration,
@@ -99,6 +101,13 @@ impl Tier {
 
     pub(crate) fn capacity(&self) -> u64 {
         self.capacity.load(Relaxed)
+    }
+
+    /// The most bytes that pins may hold, at this capacity. kvrack evicts nothing from a shared tier,
+    /// so it cannot keep anything there either.
+    pub(crate) fn pin_limit(&self, capacity: u64) -> u64 {
+        let limit = self.pin_limit.unwrap_or(PIN_LIMIT).of(capacity).min(capacity);
+        if self.is_shared() { 0 } else { limit }
     }
 
     pub(crate) fn set_capacity(&self, capacity: u64) {

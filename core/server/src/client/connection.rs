@@ -8,14 +8,17 @@ use std::{
 
 use kvrack_backend::{Error, ErrorKind, Result, Segment};
 use kvrack_lock::Mutex;
-use kvrack_manager::Namespace;
+use kvrack_manager::{
+    Namespace,
+    service::{MAX_FIELDS_BYTES, fields_bytes},
+};
 use kvrack_memory::View;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::grant::{Granted, Holder};
 use crate::{
     protocol::{Inbox, NO_EXCHANGE, Outbox, Reply, Request, Welcome},
-    report::{Fields, MAX_NAMESPACES, abridge},
+    report::{Fields, MAX_NAMESPACES},
 };
 
 pub(super) enum Answer {
@@ -123,10 +126,14 @@ impl Connection {
     pub(super) fn describe(&self, namespace: &Namespace) {
         let fields = namespace.fields();
         self.with(|open| {
-            if !open.described.contains(fields) {
+            // A chain that has come from another process has no fields.
+            if !fields.is_empty() && !open.described.contains(fields) {
                 open.described.truncate(MAX_NAMESPACES - 1);
                 open.described.push_front(fields.clone());
-                self.outbox.send_soon(NO_EXCHANGE, &Request::Describe { fields: abridge(fields) });
+                if fields_bytes(fields) <= MAX_FIELDS_BYTES {
+                    let fields = fields.clone();
+                    self.outbox.send_soon(NO_EXCHANGE, &Request::Describe { fields });
+                }
             }
         });
     }

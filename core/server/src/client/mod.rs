@@ -14,8 +14,8 @@ use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, Result, Segment, async_trait, show_size};
 use kvrack_manager::{
-    Chain, Manager, Resized, Scope, Status, Verified, Wait,
-    service::{self, Claim, Cleared, Generation, Leased, Service, Storing},
+    Chain, Explanation, Manager, PinStatus, Resized, Scope, Status, Verified, Wait,
+    service::{self, Claim, Cleared, Fields, Generation, Leased, Owner, Service, Storing},
 };
 
 pub(crate) use self::dial::reach;
@@ -81,6 +81,15 @@ impl Client {
 
     async fn order(&self, request: Request, limit: Duration) -> Result<()> {
         self.open(&request).await?.answer(limit).await.map(drop)
+    }
+
+    /// Asks what an operator asks, for which a server may have to read its tiers.
+    async fn control(&self, request: Request, chain: Option<&Chain>) -> Result<Reply> {
+        let mut exchange = Exchange::open(self.0.connection().await?, &request, chain)?;
+        match exchange.answer(LONG).await? {
+            Answer::Reply(reply) => Ok(reply),
+            _ => Err(unexpected()),
+        }
     }
 
     async fn report(&self) -> Result<Report> {
@@ -167,6 +176,41 @@ impl Service for Client {
         }
     }
 
+    async fn pin(&self, chain: &Chain, time: Option<Duration>) -> Result<PinStatus> {
+        match self.control(Request::Pin { for_ms: time.map(millis) }, Some(chain)).await? {
+            Reply::Pinned(pin) => Ok(pin),
+            _ => Err(unexpected()),
+        }
+    }
+
+    async fn unpin(&self, id: &str) -> Result<bool> {
+        match self.control(Request::Unpin { id: id.into() }, None).await? {
+            Reply::Unpinned { was_pinned } => Ok(was_pinned),
+            _ => Err(unexpected()),
+        }
+    }
+
+    async fn prefetch(&self, chain: &Chain) -> Result<usize> {
+        match self.control(Request::Prefetch {}, Some(chain)).await? {
+            Reply::Prefetched { chunks } => Ok(chunks),
+            _ => Err(unexpected()),
+        }
+    }
+
+    async fn explain(&self, chain: &Chain) -> Result<Explanation> {
+        match self.control(Request::Explain {}, Some(chain)).await? {
+            Reply::Explained(explanation) => Ok(explanation),
+            _ => Err(unexpected()),
+        }
+    }
+
+    async fn namespaces(&self, model: &str) -> Result<Vec<Fields>> {
+        match self.control(Request::Namespaces { model: model.into() }, None).await? {
+            Reply::Namespaces { fields } => Ok(fields),
+            _ => Err(unexpected()),
+        }
+    }
+
     async fn status(&self) -> Result<Status> {
         Ok(self.report().await?.status)
     }
@@ -177,9 +221,9 @@ impl Service for Client {
         Some(Generation { epoch: exchange.connection.welcome.epoch, cleared })
     }
 
-    fn count_loaded(&self, tokens: u64) {
+    fn count_loaded(&self, owner: Option<Owner>, tokens: u64) {
         if let Ok(Some(connection)) = self.0.current() {
-            connection.outbox.send(NO_EXCHANGE, &Request::Loaded { tokens });
+            connection.outbox.send(NO_EXCHANGE, &Request::Loaded { tokens, owner });
         }
     }
 

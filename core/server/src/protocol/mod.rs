@@ -1,6 +1,6 @@
 //! The messages. Old clients must keep working, so none is ever renamed or removed, and a field
 //! that is added has a default. A new reply, kind of event or form of a chain needs a new version,
-//! and goes only to a peer that has agreed on that.
+//! and goes only to a peer that has agreed on that, unless it answers a request that is new too.
 //!
 //! A client opens an exchange by sending a request under a new number, and [ends](Request::End) it
 //! when it has no more use for it. Replies carry that number, and come in any order.
@@ -16,8 +16,8 @@ use std::{
 pub(crate) use inbox::Inbox;
 use kvrack_backend::{Error, ErrorKind};
 use kvrack_manager::{
-    Resized, Scope, Verified, Wait,
-    service::{Notice, Source},
+    Explanation, PinStatus, Resized, Scope, Verified, Wait,
+    service::{Notice, Owner, Source},
 };
 pub(crate) use outbox::Outbox;
 use serde::{Deserialize, Serialize};
@@ -93,6 +93,18 @@ pub(crate) enum Request {
         patience_ms: u64,
     },
     Verify {},
+    /// A chain follows the JSON of this and the next two.
+    Pin {
+        for_ms: Option<u64>,
+    },
+    Prefetch {},
+    Explain {},
+    Unpin {
+        id: String,
+    },
+    Namespaces {
+        model: String,
+    },
     Status {},
     /// Opens a feed, or asks the open one for its next batch.
     Events {
@@ -113,6 +125,8 @@ pub(crate) enum Request {
     /// Counts tokens that uncounted claims have supplied.
     Loaded {
         tokens: u64,
+        #[serde(default)]
+        owner: Option<Owner>,
     },
     /// Names a namespace that the client uses, for reports.
     Describe {
@@ -167,6 +181,17 @@ pub(crate) enum Reply {
         events: Vec<Notice>,
     },
     Resized(Resized),
+    Pinned(PinStatus),
+    Unpinned {
+        was_pinned: bool,
+    },
+    Prefetched {
+        chunks: usize,
+    },
+    Explained(Explanation),
+    Namespaces {
+        fields: Vec<Fields>,
+    },
     Status(Box<Report>),
     Error(Failure),
     /// Comes with the segment's file, when it is asked for or before the first grant in it.

@@ -130,6 +130,26 @@ impl Exchanges {
                 Ok(Reply::Resized(resized))
             }),
             Request::Verify {} => self.answer(id, verify(client, id)),
+            Request::Pin { for_ms } => {
+                let (chain, time) = (decode(tail)?, for_ms.map(Duration::from_millis));
+                self.answer(id, async move { manager.pin(&chain, time).await.map(Reply::Pinned) });
+            }
+            Request::Unpin { id: pin } => self.answer(id, async move {
+                Ok(Reply::Unpinned { was_pinned: service::of(&manager).unpin(&pin).await? })
+            }),
+            Request::Prefetch {} => {
+                let chain = decode(tail)?;
+                self.answer(id, async move {
+                    Ok(Reply::Prefetched { chunks: manager.prefetch(&chain).await? })
+                });
+            }
+            Request::Explain {} => {
+                let chain = decode(tail)?;
+                self.answer(id, async move { manager.explain(&chain).await.map(Reply::Explained) });
+            }
+            Request::Namespaces { model } => self.answer(id, async move {
+                Ok(Reply::Namespaces { fields: service::of(&manager).namespaces(&model).await? })
+            }),
             Request::Status {} => self.answer(id, async move {
                 Ok(Reply::Status(client.host.report(Some(client.number)).await?.into()))
             }),
@@ -156,11 +176,11 @@ impl Exchanges {
             Request::GiveWay {} => {
                 return Err(Error::input("only a server that an engine has started gives way"));
             }
-            Request::Loaded { tokens } => service::of(&manager).count_loaded(tokens),
+            Request::Loaded { tokens, owner } => service::of(&manager).count_loaded(owner, tokens),
             Request::End {} => self.end(id),
             Request::Describe { fields } => {
                 client.account.describe(&fields);
-                client.host.note_model(&fields);
+                service::of(&manager).describe(&fields);
             }
             Request::Unmapped { segment } => client.account.forget_segment(segment),
             Request::Hello { .. } | Request::Goodbye {} => {

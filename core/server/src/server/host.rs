@@ -20,14 +20,12 @@ use crate::{
     About, Report, Socket,
     digest::digest,
     protocol::{RELEASE, Welcome, millis},
-    report::{Fields, abridge},
 };
 
 /// A client that keeps all its grants for this long counts as stalled.
 const STALL_TIME: Duration = Duration::from_secs(1);
 /// The most that the pool grows by for stalled clients, in multiples of `pool.staging`.
 const MAX_REPLACED: u64 = 4;
-const MAX_MODELS: usize = 64;
 
 pub(crate) struct Host {
     pub(super) manager: Manager,
@@ -41,8 +39,6 @@ pub(crate) struct Host {
     pub(super) connected: watch::Sender<usize>,
     /// Another server wants the socket.
     pub(super) displaced: Notify,
-    /// The latest first.
-    models: Mutex<Vec<String>>,
     tiers: u32,
     config_digest: String,
     /// Held from the start of a flush until every account knows how it went.
@@ -73,7 +69,6 @@ impl Host {
             accounts: Mutex::default(),
             connected: watch::Sender::new(0),
             displaced: Notify::new(),
-            models: Mutex::default(),
             tiers: config.tiers.len() as u32,
             config_digest: digest(config),
             flushing: ().into(),
@@ -138,15 +133,6 @@ impl Host {
         }
     }
 
-    /// Remembers the model of a namespace, even after its client has left.
-    pub(super) fn note_model(&self, fields: &Fields) {
-        let Some(model) = abridge(fields).remove("model") else { return };
-        let mut models = self.models.lock();
-        models.retain(|known| *known != model);
-        models.insert(0, model);
-        models.truncate(MAX_MODELS);
-    }
-
     /// The manager tells only one flush of a loss, and the chunks may be any client's.
     pub(super) async fn flush(&self, asker: &Account) -> Result<()> {
         let _alone = self.flushing.lock().await;
@@ -164,6 +150,6 @@ impl Host {
         let accounts = self.accounts.lock();
         let others = accounts.iter().filter(|(number, _)| Some(**number) != asker);
         let clients = others.map(|(_, account)| account.status()).collect();
-        Ok(Report { server: self.about(), status, clients, models: self.models.lock().clone() })
+        Ok(Report { server: self.about(), status, clients })
     }
 }

@@ -1,0 +1,81 @@
+//! Why the latest chunks have left a tier, or have never got there.
+
+use std::{collections::HashSet, time::Duration};
+
+use kvrack_backend::Key;
+
+use crate::explanation::MissCause;
+
+/// They take 4 MiB.
+const REMEMBERED: usize = 1 << 18;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Departure {
+    /// The first bytes of the key, which all ranks and layer groups of a chunk share.
+    stem: u64,
+    /// Since the manager was opened.
+    pub(crate) second: u32,
+    pub(crate) cause: MissCause,
+    pub(crate) tier: Option<u8>,
+}
+
+/// A ring. To add is cheap, since every eviction does, and to search reads all of it.
+#[derive(Clone)]
+pub(crate) struct Departures {
+    ring: Vec<Departure>,
+    /// Where the next one goes, and so the oldest, once the ring is full.
+    next: usize,
+}
+
+impl Departures {
+    pub(crate) fn new() -> Self {
+        Self { ring: Vec::with_capacity(REMEMBERED), next: 0 }
+    }
+
+    pub(crate) fn add(&mut self, key: &Key, cause: MissCause, tier: Option<usize>, now: Duration) {
+        let (second, tier) = (now.as_secs() as u32, tier.map(|tier| tier as u8));
+        let departure = Departure { stem: stem(key), second, cause, tier };
+        match self.ring.get_mut(self.next) {
+            Some(oldest) => *oldest = departure,
+            None => self.ring.push(departure),
+        }
+        self.next = (self.next + 1) % REMEMBERED;
+    }
+
+    /// The latest of any of these chunks.
+    pub(crate) fn latest_of(&self, keys: &[Key]) -> Option<Departure> {
+        let stems: HashSet<_> = keys.iter().map(stem).collect();
+        let (newer, older) = self.ring.split_at(self.next);
+        older.iter().chain(newer).rfind(|it| stems.contains(&it.stem)).copied()
+    }
+
+    /// The second since which none has been forgotten.
+    pub(crate) fn complete_since(&self) -> u32 {
+        self.ring.get(self.next).map_or(0, |oldest| oldest.second)
+    }
+}
+
+fn stem(key: &Key) -> u64 {
+    u64::from_le_bytes(key.as_bytes().as_chunks().0[0])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_latest_departure_counts_and_the_oldest_are_forgotten() {
+        let (mut departures, [old, busy]) =
+            (Departures::new(), [1, 2].map(|it| Key::new([it; 32])));
+        departures.add(&old, MissCause::Dropped, None, Duration::from_secs(3));
+        departures.add(&old, MissCause::Cleared, None, Duration::from_secs(4));
+        assert_eq!(departures.latest_of(&[old]).map(|it| it.cause), Some(MissCause::Cleared));
+        assert_eq!(departures.complete_since(), 0);
+        for second in 10..10 + REMEMBERED as u64 {
+            departures.add(&busy, MissCause::Evicted, Some(0), Duration::from_secs(second));
+        }
+        assert!(departures.latest_of(&[old]).is_none());
+        assert_eq!(departures.latest_of(&[busy]).map(|it| it.second), Some(9 + REMEMBERED as u32));
+        assert_eq!(departures.complete_since(), 10);
+    }
+}
