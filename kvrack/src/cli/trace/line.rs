@@ -1,14 +1,14 @@
-//! One line of a trace in the Mooncake format.
+//! One request of a trace in the Mooncake format.
 
 use std::{fmt, time::Duration};
 
 use kvrack_backend::{Error, Result};
 use serde::{
     Deserialize, Deserializer,
-    de::{self, Unexpected, Visitor},
+    de::{self, IgnoredAny, Unexpected, Visitor},
 };
 
-use super::{CHUNK_TOKENS, Request};
+use super::{CHUNK_TOKENS, Request, blocks::Blocks};
 
 const MAX_TOKENS: u64 = 16 << 20;
 const FORM: &str =
@@ -23,15 +23,11 @@ struct Written {
     #[serde(default)]
     output_length: serde_json::Value,
     hash_ids: Vec<Number>,
+    /// Alibaba's traces have this key, and count their time in seconds.
+    parent_chat_id: Option<IgnoredAny>,
 }
 
-pub(super) struct Line {
-    pub(super) request: Request,
-    /// There are more ids than the tokens explain, as in a trace of smaller blocks.
-    pub(super) has_spare_ids: bool,
-}
-
-pub(super) fn parse(text: &[u8]) -> Result<Line> {
+pub(super) fn parse(text: &[u8], blocks: Blocks) -> Result<Request> {
     if text.iter().take(2).any(|byte| *byte == 0) {
         return Err(Error::input("has NUL bytes, as UTF-16 does; save the trace as UTF-8"));
     }
@@ -39,29 +35,24 @@ pub(super) fn parse(text: &[u8]) -> Result<Line> {
         return Err(Error::input(format!("not a JSON object; {FORM}")));
     }
     let written: Written = serde_json::from_slice(text).map_err(|error| syntax(&error, text))?;
-    let at = Duration::try_from_secs_f64(written.timestamp.as_f64() / 1e3)
+    let per_second = if written.parent_chat_id.is_some() { 1.0 } else { 1e3 };
+    let at = Duration::try_from_secs_f64(written.timestamp.as_f64() / per_second)
         .map_err(|_| Error::input("timestamp: out of range; write milliseconds from 0"))?;
     let tokens = written.input_length.whole().and_then(|tokens| u64::try_from(tokens).ok());
     let tokens = tokens.filter(|tokens| *tokens <= MAX_TOKENS).ok_or_else(|| {
         Error::input("input_length: write a whole number of tokens, within the limit of 16 Mi")
     })?;
 
-    let chunks = tokens as usize / CHUNK_TOKENS;
-    let given = written.hash_ids.len();
-    let ids = written.hash_ids.get(..chunks).ok_or_else(|| {
-        Error::input(format!(
-            "hash_ids: {given} are too few for {tokens} tokens; give one for every {CHUNK_TOKENS}"
-        ))
-    })?;
     // A signed hash is the same 64 bits as an unsigned one.
-    let ids = ids.iter().map(|id| id.whole().map(|id| id as u64)).collect::<Option<_>>();
+    let ids =
+        written.hash_ids.iter().map(|id| Some(id.whole()? as u64)).collect::<Option<Vec<_>>>();
     let ids =
         ids.ok_or_else(|| Error::input("hash_ids: write whole numbers of at most 64 bits"))?;
     let output = Number::deserialize(written.output_length).map_or(0, |it| it.as_f64() as u64);
     let output_tokens = output.min(MAX_TOKENS - tokens) as usize;
     let partial_tokens = tokens as usize % CHUNK_TOKENS;
-    let request = Request { at, ids, partial_tokens, output_tokens, read: None };
-    Ok(Line { request, has_spare_ids: given > chunks + 1 })
+    let ids = blocks.chunk_ids(&ids, tokens as usize, output_tokens)?;
+    Ok(Request { at, ids, partial_tokens, output_tokens, read: None })
 }
 
 fn syntax(error: &serde_json::Error, text: &[u8]) -> Error {
@@ -74,7 +65,9 @@ fn syntax(error: &serde_json::Error, text: &[u8]) -> Error {
     // The parser counts lines within this one, and may quote megabytes of it.
     let message = error.to_string();
     let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
-    Error::input(format!("column {}: {problem:.120}; {FORM}", error.column()))
+    let place =
+        if error.line() == 1 { format!("column {}: ", error.column()) } else { String::new() };
+    Error::input(format!("{place}{problem:.120}; {FORM}"))
 }
 
 /// A number as data tools write it: `7`, `7.0` or `"7"`.

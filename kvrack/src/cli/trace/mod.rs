@@ -1,8 +1,10 @@
 //! Requests to replay, from a trace file or from a generated workload.
 
+mod blocks;
 mod chat;
 mod line;
 mod reader;
+mod sequence;
 mod source;
 
 use std::time::Duration;
@@ -10,7 +12,7 @@ use std::time::Duration;
 pub(super) use chat::Chat;
 pub(super) use source::{Requests, Source};
 
-/// The tokens that one id of a trace stands for.
+/// The tokens of a chunk, and by default those that one id of a trace stands for.
 pub(super) const CHUNK_TOKENS: usize = 512;
 
 /// One prompt.

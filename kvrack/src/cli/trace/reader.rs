@@ -2,14 +2,14 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, Cursor, Read},
+    mem,
     path::Path,
 };
 
 use kvrack_backend::{Error, Result};
 
-use super::{CHUNK_TOKENS, Request, line};
-use crate::cli::output;
+use super::{Request, blocks::Blocks, line, sequence::Sequence};
 
 const MAX_LINE: usize = 16 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -33,12 +33,15 @@ pub(super) struct Reader {
     offset: u64,
     line_number: u64,
     line: Vec<u8>,
-    has_warned: bool,
+    blocks: Blocks,
+    has_begun: bool,
+    /// It reads on from the first line, if that shows that the trace is not one request a line.
+    sequence: Option<Sequence>,
 }
 
 impl Reader {
     /// Opens a file, or standard input for `-`.
-    pub(super) fn open(path: &Path, command: &'static str) -> Result<Self> {
+    pub(super) fn open(path: &Path, command: &'static str, blocks: Blocks) -> Result<Self> {
         let (name, input, size): (_, Box<dyn Read + Send>, _) = if path == Path::new("-") {
             ("standard input".to_owned(), Box::new(io::stdin()), None)
         } else {
@@ -51,7 +54,18 @@ impl Reader {
             (name, Box::new(file), Some(metadata.len()).filter(|size| *size > 0))
         };
         let (input, line) = (BufReader::with_capacity(64 << 10, input), Vec::new());
-        Ok(Self { command, name, input, size, offset: 0, line_number: 0, line, has_warned: false })
+        Ok(Self {
+            command,
+            name,
+            input,
+            size,
+            offset: 0,
+            line_number: 0,
+            line,
+            blocks,
+            has_begun: false,
+            sequence: None,
+        })
     }
 
     /// Reads the next line, and says whether there was one.
@@ -67,36 +81,58 @@ impl Reader {
             let fix = format!("pipe it in: {unpack} TRACE | kvrack {} -", self.command);
             return Err(Error::input(format!("not UTF-8 text; {fix}")));
         }
-        let text = self.line.strip_suffix(b"\n").unwrap_or(&self.line);
-        if text.strip_suffix(b"\r").unwrap_or(text).len() > MAX_LINE {
-            return Err(Error::input("over the limit of 16 MiB; write one request a line"));
-        }
         Ok(length > 0)
     }
 
-    fn read_request(&mut self) -> Result<Option<Request>> {
-        while self.read_line()? {
-            // Joined files have a mark wherever one of them began.
-            let text = self.line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.line).trim_ascii();
-            if text.is_empty() {
+    /// Leaves the next request's text in `line`, and says whether there was one.
+    fn read_text(&mut self) -> Result<bool> {
+        loop {
+            if let Some(sequence) = &mut self.sequence {
+                return sequence.read(&mut self.input, &mut self.line, MAX_LINE);
+            }
+            if !self.read_line()? {
+                return Ok(false);
+            }
+            let text = unmarked(&self.line).trim_ascii();
+            if !self.has_begun && (text.starts_with(b"[") || text == b"{") {
+                self.read_again_as_sequence();
                 continue;
             }
-            let line = line::parse(text)?;
-            if line.has_spare_ids && !std::mem::replace(&mut self.has_warned, true) {
-                output::note(format_args!(
-                    "warning: {}: hash_ids past input_length are left out; \
-                     each id must stand for {CHUNK_TOKENS} tokens",
-                    self.place()
-                ));
+            let line = self.line.strip_suffix(b"\n").unwrap_or(&self.line);
+            if line.strip_suffix(b"\r").unwrap_or(line).len() > MAX_LINE {
+                return Err(Error::input("over the limit of 16 MiB; write one request a line"));
             }
-            let read = self.size.map(|size| self.offset as f64 / size as f64);
-            return Ok(Some(Request { read, ..line.request }));
+            if !text.is_empty() {
+                self.has_begun = true;
+                return Ok(true);
+            }
         }
-        Ok(None)
+    }
+
+    fn read_again_as_sequence(&mut self) {
+        let start = Cursor::new(unmarked(&self.line).to_vec());
+        self.offset -= start.get_ref().len() as u64;
+        let rest = mem::replace(&mut self.input, BufReader::new(Box::new(io::empty())));
+        self.input = BufReader::new(Box::new(start.chain(rest)));
+        self.sequence = Some(Sequence::new(self.line_number));
+    }
+
+    fn read_request(&mut self) -> Result<Option<Request>> {
+        if !self.read_text()? {
+            return Ok(None);
+        }
+        let request = line::parse(unmarked(&self.line).trim_ascii(), self.blocks)?;
+        let offset = self.offset + self.sequence.as_ref().map_or(0, |it| it.offset);
+        Ok(Some(Request { read: self.size.map(|size| offset as f64 / size as f64), ..request }))
     }
 
     fn place(&self) -> String {
-        format!("{}: line {}", self.name, self.line_number)
+        match &self.sequence {
+            Some(Sequence { line_number, request_number, .. }) => {
+                format!("{}: line {line_number}: request {request_number}", self.name)
+            }
+            None => format!("{}: line {}", self.name, self.line_number),
+        }
     }
 }
 
@@ -106,6 +142,11 @@ impl Iterator for Reader {
     fn next(&mut self) -> Option<Result<Request>> {
         self.read_request().map_err(|error| error.context(self.place())).transpose()
     }
+}
+
+/// Joined files have a byte-order mark wherever one of them began.
+fn unmarked(line: &[u8]) -> &[u8] {
+    line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line)
 }
 
 fn unreadable(error: &io::Error) -> Error {

@@ -4,7 +4,11 @@ use std::path::{Path, PathBuf};
 
 use kvrack_backend::Result;
 
-use super::{Chat, Request, reader::Reader};
+use super::{
+    Chat, Request,
+    blocks::{Blocks, MAX_BLOCK_TOKENS},
+    reader::Reader,
+};
 
 const CHAT_REQUESTS: usize = 2_000;
 
@@ -15,6 +19,10 @@ pub(crate) type Requests = Box<dyn Iterator<Item = Result<Request>> + Send>;
 pub(crate) struct Source {
     /// A trace in the Mooncake format, or - for standard input [default: generated chats]
     trace: Option<PathBuf>,
+    /// The tokens that one of the trace's hash_ids stands for [default: 512]
+    #[arg(long, value_name = "N", requires = "trace")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_BLOCK_TOKENS)))]
+    block_tokens: Option<u32>,
     /// Stop after this many requests [default: all of a trace, or 2000 generated]
     #[arg(long, value_name = "N")]
     requests: Option<usize>,
@@ -37,7 +45,9 @@ impl Source {
     pub(crate) fn open(&self, command: &'static str) -> Result<Requests> {
         let limit = self.limit().unwrap_or(usize::MAX);
         Ok(match &self.trace {
-            Some(path) => Box::new(Reader::open(path, command)?.take(limit)),
+            Some(path) => {
+                Box::new(Reader::open(path, command, Blocks(self.block_tokens))?.take(limit))
+            }
             None => Box::new(Chat::new(self.seed).map(Ok).take(limit)),
         })
     }
