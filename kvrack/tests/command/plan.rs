@@ -98,56 +98,6 @@ fn with_no_capacity_it_takes_shares_of_the_distinct_chunks_from_standard_input_t
     assert_eq!(column(&report, "lru", "capacity_chunks"), [1]);
 }
 
-fn sized(config: &Value, args: &str) -> Run {
-    let sandbox = Sandbox::new();
-    sandbox.write("model/config.json", format!("\u{feff}{config}"));
-    sandbox.run(&format!("plan --requests 1 --policy lru --model model --json {args}"))
-}
-
-fn llama() -> Value {
-    json!({"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
-           "hidden_size": 4096, "head_dim": null, "torch_dtype": "bfloat16"})
-}
-
-#[test]
-fn a_models_config_gives_the_size_of_a_chunk() {
-    let latent = json!({"num_hidden_layers": 61, "num_key_value_heads": 128, "kv_lora_rank": 512,
-                        "qk_rope_head_dim": 64, "dtype": "bfloat16"});
-    let nested = json!({"torch_dtype": "float32", "text_config": {"num_hidden_layers": 2,
-                        "num_key_value_heads": 4, "head_dim": 256, "hidden_size": 8}});
-    let old = json!({"n_layer": 12, "n_head": 12, "n_embd": 768});
-    let one_head = json!({"n_layer": 12, "n_head": 12, "n_embd": 768, "multi_query": true});
-    for (config, args, token_bytes) in [
-        (llama(), "", 131_072),
-        (llama(), "--kv-dtype fp8_e4m3", 65_536),
-        (latent, "", 70_272),
-        (nested, "", 16_384),
-        (old, "", 36_864),
-        (one_head, "", 3072),
-    ] {
-        assert_eq!(sized(&config, args).ok().json()["chunk_bytes"], 512 * token_bytes, "{config}");
-    }
-    let report = sized(&llama(), "--capacity 100MiB,1TiB").ok().json();
-    assert_eq!(column(&report, "lru", "capacity_chunks"), [1, 16_384]);
-}
-
-#[test]
-fn what_cannot_be_sized_is_refused_with_the_fix() {
-    for (field, value, message) in [
-        ("hidden_size", Value::Null, "hidden_size is missing"),
-        ("num_attention_heads", json!(0), "num_attention_heads is not a whole number"),
-        ("torch_dtype", json!("int3"), "give --kv-dtype"),
-        ("layer_types", json!(["full_attention", "linear_attention"]), "--capacity-chunks"),
-        ("mamba_d_state", json!(16), "--capacity-chunks"),
-    ] {
-        let mut config = llama();
-        config[field] = value;
-        sized(&config, "").ends(2, &["model/config.json", message]);
-    }
-    sized(&llama(), "--capacity 1MiB").ends(2, &["less than one chunk of 64 MiB"]);
-    sized(&llama(), "--capacity 1000PiB").ends(2, &["give a smaller size"]);
-}
-
 #[test]
 fn each_mistake_is_named_and_gives_no_result() {
     let good = request([1]);

@@ -24,12 +24,18 @@ const STORAGE: &[&str] = &[
     "blocking_timeout_secs",
     "cache_policy",
     "extra_config",
+    "--l1-size-gb",
+    "--l1-manager",
+    "--l2-adapter",
 ];
 
 /// A reason, and the parts of keys that it is for. The first that fits is given.
 const REASONS: &[(&str, &str)] = &[
     ("Kubernetes sets it for a service, and it is no setting", "_service_ _tcp _udp"),
-    ("the engine sets it; put chunk_tokens in vLLM's kv_connector_extra_config", "chunk_size"),
+    (
+        "the engine sets it; put chunk_tokens in vLLM's kv_connector_extra_config",
+        "chunk_size chunk-size",
+    ),
     ("kvrack gives back the exact bytes; a tier can have `compression: lossless`", "remote_serde"),
     ("a nixl tier has a capacity, and its own params", "extra_config.nixl_"),
     ("kvrack sizes its own buffers; see pool.staging", "gds_buffer cufile_buffer nixl_buffer"),
@@ -48,13 +54,21 @@ const REASONS: &[(&str, &str)] = &[
         "a peers tier has one port and its own timeout, and needs no controller; see docs/fleet.md",
         "p2p controller worker instance_id distributed_url lookup_url",
     ),
-    ("engines find kvrack's server by server.socket", "mp_host mp_port"),
+    ("engines find kvrack's server by server.socket", "mp_host mp_port mp."),
     ("an fs tier places its temporary files, and reads a record at once", "fs_connector_re"),
     ("kvrack spreads a tier's chunks over all of its folders", "path_sharding"),
     ("the pool is shared by all ranks; see pool.numa", "numa"),
     ("the pool grows on demand, unless pool.preallocate is set", "lazy_memory reserve_local_cpu"),
     ("kvrack's keys are SHA-256, the same in every process", "hash_algorithm"),
     ("kvrack stores whole chunks, each with its header", "save_unfull_chunk save_chunk_meta"),
+    ("kvrack always stores the chunks of a reply", "save_decode"),
+    (
+        "a lookup keeps its chunks from eviction for at most 60 s, which is fixed, and kvrack \
+         cannot pin a prompt",
+        "pin_timeout pin_check",
+    ),
+    ("each tier has a write mode; see docs/eviction.md", "store-policy"),
+    ("write a tier for it by hand; see docs/backends.md", "l1-manager l1-path devdax-path"),
     ("set server.http for metrics and a status page", "internal_api statistics prometheus"),
     ("`kvrack events` has the stores and removals", "kv_events"),
     ("set KVRACK_LOG", "log_level"),
@@ -63,8 +77,8 @@ const REASONS: &[(&str, &str)] = &[
     ("LMCache's plugins do not load in kvrack", "plugins plugin. plugin_locations external_ maru_"),
     (
         "it tunes LMCache's own code",
-        "use_experimental layerwise save_decode async_loading py_enable_gc gpu_connector lookup \
-         pin_ _threads http2 s3express hidden_state retrieve priority_limit script_",
+        "use_experimental layerwise async_loading py_enable_gc gpu_connector lookup \
+         _threads http2 s3express hidden_state retrieve priority_limit script_",
     ),
 ];
 
@@ -84,7 +98,7 @@ pub(super) fn is_storage(key: &str) -> bool {
 
 /// Whether a file with this key can be taken for LMCache's.
 pub(super) fn is_lmcaches(key: &str) -> bool {
-    key == "config_file" || is_storage(key) || known_reason(key).is_some()
+    key == "config_file" || key.starts_with("--") || is_storage(key) || known_reason(key).is_some()
 }
 
 fn reason(key: &str, setting: &Setting) -> String {
@@ -92,7 +106,7 @@ fn reason(key: &str, setting: &Setting) -> String {
         return "cachegen is lossy, and kvrack gives back the exact bytes, which take more room"
             .into();
     }
-    if is_storage(key) {
+    if is_storage(key) && !key.starts_with("--") {
         return "the tier that it is for is not turned on".into();
     }
     known_reason(key).map(str::to_owned).unwrap_or_else(|| match did_you_mean(key, STORAGE) {

@@ -4,6 +4,7 @@ use kvrack_backend::Result;
 use serde_json::{Value, json};
 
 use super::{
+    flags::{ADAPTERS, SERVER_RAM},
     setting::{Setting, Settings, note},
     yaml,
 };
@@ -13,8 +14,10 @@ const CHOSEN_CAPACITY: &str = "100GiB";
 const CHOSEN_FOLDER: &str = "~/.cache/kvrack";
 
 pub(super) fn tiers(settings: &mut Settings, ranks: u32) -> Result<Vec<Value>> {
-    let (cpu, disk) = (cpu(settings, ranks)?, disk(settings, ranks)?);
-    if cpu.is_some() || disk.is_some() {
+    let is_server = is_server(settings);
+    let cpu = if is_server { server_cpu(settings)? } else { cpu(settings, ranks)? };
+    let disk = disk(settings, ranks)?;
+    if (cpu.is_some() && !is_server) || disk.is_some() {
         let what = match ranks {
             1 => "these are for one, so give --ranks N if this host runs more".to_owned(),
             _ => format!("these are {ranks} times as large"),
@@ -22,6 +25,17 @@ pub(super) fn tiers(settings: &mut Settings, ranks: u32) -> Result<Vec<Value>> {
         note(format_args!("LMCache's sizes are for each rank and kvrack's for the host; {what}"));
     }
     Ok([cpu, nixl(settings)?, disk, gds(settings)?].into_iter().flatten().collect())
+}
+
+/// Whether these are the settings of `lmcache server`, and not of LMCache inside an engine.
+pub(super) fn is_server(settings: &Settings) -> bool {
+    [SERVER_RAM, ADAPTERS, "--l1-manager"].iter().any(|flag| settings.0.contains_key(*flag))
+}
+
+/// The server's size is for the whole host already.
+fn server_cpu(settings: &mut Settings) -> Result<Option<Value>> {
+    let gib = settings.number(SERVER_RAM)?.filter(|gib| *gib > 0.0);
+    Ok(gib.map(|gib| json!({"type": "cpu", "capacity": size(gib)})))
 }
 
 fn cpu(settings: &mut Settings, ranks: u32) -> Result<Option<Value>> {

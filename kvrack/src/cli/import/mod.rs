@@ -3,9 +3,16 @@
 //! Each translation takes the settings that it uses, and whatever is left gets a note. A note names a
 //! setting and does not quote its value, which may be a secret.
 
+mod adapters;
+mod compose;
+mod container;
+mod files;
+mod flags;
+mod kubernetes;
 mod left_out;
 mod local;
 mod peers;
+mod plain;
 mod remote;
 mod s3;
 mod setting;
@@ -26,10 +33,14 @@ use setting::{Setting, Settings, note};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// LMCache's YAML, a .env file, or - for standard input. Later files override earlier ones, and
+    /// LMCache's YAML, a .env file, a script, a Compose file, Kubernetes manifests, vLLM's
+    /// --kv-transfer-config, or - for standard input. Later files override earlier ones, and
     /// LMCACHE_* variables override all [default: $LMCACHE_CONFIG_FILE]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// The service, container or ConfigMap to import, if several have different settings
+    #[arg(long, value_name = "NAME", requires = "files")]
+    container: Option<String>,
     /// How many LMCache workers this host runs, usually one for each GPU. Its sizes are for each
     #[arg(long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1024))]
@@ -37,13 +48,17 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args, json: bool) -> Result<()> {
-    let mut settings = sources::read(&args.files)?;
+    let mut settings = sources::read(&args.files, args.container.as_deref())?;
+    require_storage(&mut settings)?;
     let mut tiers = local::tiers(&mut settings, args.ranks)?;
     tiers.extend(peers::tier(&mut settings)?);
     tiers.extend(remote::tiers(&mut settings)?);
+    let adapters = adapters::read(&mut settings)?;
+    tiers.extend(adapters.tiers);
     share_keys(&mut settings, &mut tiers)?;
     separate_folders(&mut tiers);
     let hugepages = settings.flag("local_cpu_use_hugepages")?;
+    note_unfull_chunks(&mut settings)?;
     left_out::report(settings);
     if tiers.is_empty() {
         return Err(Error::config(
@@ -55,14 +70,56 @@ pub(super) fn run(args: &Args, json: bool) -> Result<()> {
     if hugepages == Some(true) {
         config["pool"] = json!({"hugepages": true});
     }
+    if !adapters.key_files.is_empty() {
+        config["encryption"] = json!({"key_files": adapters.key_files});
+    }
     check(config.clone()).map_err(|error| error.context("the imported config"))?;
     note("kvrack cannot read LMCache's chunks, so the cache starts empty");
     output::report(&yaml::Document(config), json)
 }
 
+/// An engine that joins `lmcache server` has no storage of its own, so the defaults would mislead.
+fn require_storage(settings: &mut Settings) -> Result<()> {
+    match settings.take(flags::TRANSFER) {
+        Some(flag) if flag.value == flags::SERVER_CONNECTOR && !local::is_server(settings) => {
+            Err(flag.mistake(
+                "the storage is that of `lmcache server`; give the file with its command too",
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// LMCache stores a prompt's last, short chunk. kvrack gets as far with its small default chunks.
+fn note_unfull_chunks(settings: &mut Settings) -> Result<()> {
+    let Some(setting) = settings.take("save_unfull_chunk") else { return Ok(()) };
+    if setting.flag()? {
+        setting.note(
+            "leave chunk_tokens unset in vLLM; a chunk is then one of its blocks, so a hit reaches \
+             the last whole block of a prompt",
+        );
+        if let Some(size) = settings.take("chunk_size") {
+            size.note(
+                "not carried over: with chunk_tokens, a hit would end at the last whole chunk",
+            );
+        }
+    } else {
+        setting.note("needs nothing: kvrack too stores only whole chunks");
+    }
+    Ok(())
+}
+
 /// Carries over the settings that LMCache has once and kvrack has for each tier.
 fn share_keys(settings: &mut Settings, tiers: &mut [Value]) -> Result<()> {
-    let policy = settings.take("cache_policy").as_ref().map(policy).transpose()?;
+    let server_policy = settings.take("--eviction-policy").filter(|it| {
+        let is_lru = it.value == "LRU";
+        if !is_lru {
+            it.note("not carried over: kvrack has no such policy; see docs/eviction.md");
+        }
+        is_lru
+    });
+    let policy =
+        server_policy.or_else(|| settings.take("cache_policy")).as_ref().map(policy).transpose()?;
     let is_audited = settings.flag("extra_config.audit_backend_enabled")? == Some(true);
     if policy.is_none() && tiers.iter().any(|tier| tier.get("capacity").is_some()) {
         note("eviction is learned and not LMCache's LRU; to keep that, give tiers `eviction: lru`");

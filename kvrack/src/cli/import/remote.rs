@@ -10,6 +10,9 @@ use super::{
     valkey,
 };
 
+pub(super) const UNBOUNDED_FOLDER: &str =
+    "the fs tier fills up to nine tenths of its mount; to take less, set options.max_size";
+
 pub(super) fn tiers(settings: &mut Settings) -> Result<Vec<Value>> {
     let mut tiers = Vec::new();
     if let Some(plugins) = settings.take("remote_storage_plugins") {
@@ -80,9 +83,7 @@ fn files(settings: &mut Settings, place: &Setting, paths: &[String]) -> Result<V
         place.note("only its first folder is carried over, since an fs tier has one");
     }
     let tier = json!({"type": "fs", "options": {"path": local::folders(place, first)?}});
-    place.note(
-        "the fs tier fills up to nine tenths of its mount; to take less, set options.max_size",
-    );
+    place.note(UNBOUNDED_FOLDER);
     local::with_direct(tier, settings, "extra_config.fs_connector_use_odirect")
 }
 

@@ -8,6 +8,10 @@ use serde_json::Value;
 use crate::cli::output;
 
 pub(super) const PREFIX: &str = "LMCACHE_";
+/// What LMCache's keys start with in vLLM's flag.
+pub(super) const FLAG_PREFIX: &str = "lmcache.";
+/// The only key of a value that Kubernetes takes from a place that is not in the files.
+pub(super) const ELSEWHERE: &str = "valueFrom";
 /// The characters, other than control characters, that a YAML file cannot hold.
 const NOT_IN_YAML: [char; 2] = ['\u{fffe}', '\u{ffff}'];
 
@@ -43,11 +47,16 @@ pub(super) struct Setting {
 impl Setting {
     pub(super) fn key(&self) -> String {
         let name = self.name.to_lowercase();
-        name.strip_prefix("lmcache_").unwrap_or(&name).to_owned()
+        name.strip_prefix("lmcache_").or(name.strip_prefix(FLAG_PREFIX)).unwrap_or(&name).to_owned()
     }
 
+    /// LMCache converts a value in vLLM's flag as it does a variable.
     pub(super) fn is_variable(&self) -> bool {
-        self.name.starts_with(PREFIX)
+        self.name.starts_with(PREFIX) || self.name.starts_with(FLAG_PREFIX)
+    }
+
+    pub(super) fn is_from_yaml(&self) -> bool {
+        !self.is_variable() && !self.name.starts_with("--")
     }
 
     pub(super) fn note(&self, text: impl Display) {
@@ -116,7 +125,7 @@ impl Setting {
     }
 
     pub(super) fn number(&self) -> Result<f64> {
-        amount(&self.text()?).ok_or_else(|| {
+        amount(self.literal(&self.text()?)?).ok_or_else(|| {
             self.mistake("write a number from 0 to a billion with no unit, such as 5 or 0.5")
         })
     }
@@ -124,7 +133,7 @@ impl Setting {
     /// A part of the value that goes into the config, where it must mean what it meant here.
     pub(super) fn literal<'a>(&self, part: &'a str) -> Result<&'a str> {
         if part.contains('$') {
-            let fix = "write it out, or export the variables and give no file";
+            let fix = "write it out, import `docker compose config`, or export the variables and give no file";
             Err(self.mistake(format_args!("has a $, which only a shell expands; {fix}")))
         } else if output::plain(part) != part || part.contains(NOT_IN_YAML) {
             Err(self.mistake("has a line break or another control character; check its quotes"))

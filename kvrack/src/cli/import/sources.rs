@@ -7,13 +7,13 @@ use std::{
 };
 
 use kvrack_backend::{Error, Result};
-use kvrack_manager::config::read_text;
 use serde_json::Value;
 
 use super::{
-    left_out,
-    setting::{PREFIX, Setting, Settings},
-    variables, yaml,
+    files, left_out,
+    plain::{self, entries},
+    setting::{ELSEWHERE, FLAG_PREFIX, PREFIX, Setting, Settings},
+    yaml,
 };
 
 /// These are true by default, and LMCache takes one with no value for false.
@@ -21,13 +21,12 @@ const TRUE_BY_DEFAULT: [&str; 2] = ["local_cpu", "use_gds"];
 /// LMCache passes over a variable for one of these that has no value, and keeps the file's.
 const NUMBERS: [&str; 3] = ["max_local_cpu_size", "max_local_disk_size", "blocking_timeout_secs"];
 
-pub(super) fn read(files: &[PathBuf]) -> Result<Settings> {
-    let mut written = Vec::new();
-    for file in files {
-        written.extend(read_file(if file == "-" { Path::new("/dev/stdin") } else { file })?);
-    }
+pub(super) fn read(files: &[PathBuf], container: Option<&str>) -> Result<Settings> {
+    let mut written = files::read(files, container)?;
     written.extend(environment());
-    if written.iter().all(Setting::is_variable) {
+    // LMCache applies vLLM's flag last.
+    written.sort_by_key(|setting| setting.name.starts_with(FLAG_PREFIX));
+    if !written.iter().any(Setting::is_from_yaml) {
         written.splice(0..0, read_named_file(&written)?);
     }
     if written.is_empty() {
@@ -42,7 +41,8 @@ pub(super) fn read(files: &[PathBuf]) -> Result<Settings> {
         if setting.is_variable() && setting.is_unset() && NUMBERS.contains(&key.as_str()) {
             continue;
         }
-        let spellings = [key.clone(), PREFIX.to_owned() + &key.to_uppercase()];
+        let spellings =
+            [key.clone(), PREFIX.to_owned() + &key.to_uppercase(), FLAG_PREFIX.to_owned() + &key];
         if left_out::is_storage(&key) && !spellings.contains(&setting.name) {
             setting.note(format_args!("counts as {key}, though LMCache ignores this spelling"));
         }
@@ -52,12 +52,31 @@ pub(super) fn read(files: &[PathBuf]) -> Result<Settings> {
         }
         settings.0.insert(key, setting);
     }
+    drop_unknown_values(&mut settings)?;
     if let Some(extra) = settings.take("extra_config").filter(|extra| !extra.is_unset()) {
         settings.0.extend(read_extra(&extra)?.into_iter().map(|it| (it.key(), it)));
     }
     settings.0.retain(|key, it| !it.is_unset() || TRUE_BY_DEFAULT.contains(&key.as_str()));
     settings.take("config_file");
     Ok(settings)
+}
+
+/// Refuses to guess a value that shapes a tier. A password's is never needed.
+fn drop_unknown_values(settings: &mut Settings) -> Result<()> {
+    let problem = "its value is in a Secret, a field of the pod, or a ConfigMap that is not given";
+    for (key, setting) in settings.0.iter_mut().filter(|(_, it)| it.value[ELSEWHERE] == true) {
+        if left_out::is_storage(key) || key == "config_file" {
+            let fix = "give that ConfigMap too, or set the variable for this command";
+            return Err(setting.mistake(format_args!("{problem}; {fix}")));
+        }
+        setting.value = if key.ends_with("password") {
+            "unknown".into()
+        } else {
+            setting.note(format_args!("not read: {problem}"));
+            Value::Null
+        };
+    }
+    Ok(())
 }
 
 fn environment() -> impl Iterator<Item = Setting> {
@@ -71,32 +90,16 @@ fn environment() -> impl Iterator<Item = Setting> {
 /// The file that `LMCACHE_CONFIG_FILE` names, if any.
 fn read_named_file(variables: &[Setting]) -> Result<Vec<Setting>> {
     let named = variables.iter().rfind(|setting| setting.key() == "config_file");
-    let Some(named) = named.filter(|named| !named.is_unset()) else { return Ok(Vec::new()) };
+    let Some(named) = named.filter(|it| !it.is_unset() && !it.value.is_object()) else {
+        return Ok(Vec::new());
+    };
     let text = named.text()?;
     let file = Path::new(named.literal(&text)?);
     if !file.exists() {
         let fix = "give a copy of it as the first argument";
         return Err(named.mistake(format_args!("there is no {file:?} here; {fix}")));
     }
-    read_file(file)
-}
-
-fn read_file(file: &Path) -> Result<Vec<Setting>> {
-    let origin = file.display().to_string();
-    // Text pasted from a web page has no-break spaces.
-    let text = read_text(file).map_err(|error| error.context(&origin))?.replace('\u{a0}', " ");
-    let in_yaml = yaml::parse(&text).and_then(|value| entries(value, "", &origin));
-    // A value in LMCache's own YAML may look like an assignment.
-    let is_yaml = in_yaml.iter().flatten().any(|setting| left_out::is_storage(&setting.name));
-    let mut found = if is_yaml { Vec::new() } else { variables::find(&text, &origin)? };
-    if found.is_empty() {
-        found = in_yaml.map_err(|error| error.context(&origin))?;
-    }
-    if !found.iter().any(|setting| left_out::is_lmcaches(&setting.key())) {
-        let fix = "give a file with keys such as local_cpu at its top, or with LMCACHE_NAME=value";
-        return Err(Error::config(format!("{origin}: has none of LMCache's settings; {fix}")));
-    }
-    Ok(found)
+    plain::settings(&plain::read(file)?, &text)
 }
 
 /// A variable holds the section as JSON, which is YAML too.
@@ -107,18 +110,4 @@ fn read_extra(extra: &Setting) -> Result<Vec<Setting>> {
     };
     (value.and_then(|value| entries(value, "extra_config.", &extra.origin)))
         .map_err(|error| extra.mistake(error))
-}
-
-fn entries(value: Value, section: &str, origin: &str) -> Result<Vec<Setting>> {
-    let map = match value {
-        Value::Object(map) => map,
-        Value::Null => return Ok(Vec::new()),
-        _ => return Err(Error::config("expected keys with values; write `key: value`")),
-    };
-    let entry = |(key, value): (String, Value)| Setting {
-        name: section.to_owned() + key.trim(),
-        origin: origin.to_owned(),
-        value,
-    };
-    Ok(map.into_iter().map(entry).collect())
 }

@@ -6,6 +6,9 @@ use kvrack_backend::{Error, Result};
 
 use super::setting::{PREFIX, Setting};
 
+/// What may follow an assignment in a script, without being taken for more of its value.
+const COMMANDS: [&str; 7] = ["export ", "&&", "exec ", "vllm ", "python ", "python3 ", "lmcache "];
+
 /// Every assignment outside a comment, whatever leads up to it: `export`, `-e`, `ENV`.
 pub(super) fn find(text: &str, file: &str) -> Result<Vec<Setting>> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
@@ -61,12 +64,12 @@ fn value(text: &str, before: char) -> Result<(String, &str), &'static str> {
     }
 }
 
-/// Whether `text` starts with what may follow a value: a comment, a flag or another assignment.
+/// Whether `text` starts with what may follow a value: a comment, a flag, a command or an assignment.
 fn ends_value(text: &str) -> bool {
     text.is_empty()
         || text.starts_with(['\n', '#', '\\', ';'])
         || text.strip_prefix('-').is_some_and(|flag| !flag.starts_with(char::is_numeric))
-        || text.starts_with("export ")
+        || COMMANDS.iter().any(|command| text.starts_with(command))
         || assignment(text).is_some()
 }
 

@@ -47,7 +47,7 @@ pub(super) struct Args {
     /// The model's config.json or its folder, which gives the size of a chunk
     #[arg(long, value_name = "PATH")]
     model: Option<PathBuf>,
-    /// The type of the KV cache [default: that of the model]
+    /// The type of the KV cache [default: what the checkpoint asks for, or the type of the model]
     #[arg(long, value_name = "TYPE", requires = "model", ignore_case = true)]
     kv_dtype: Option<Dtype>,
     /// Also draw the result into this SVG file
@@ -69,8 +69,9 @@ fn capacity_chunks(text: &str) -> Result<u64> {
 }
 
 pub(super) fn run(args: &Args, json: bool) -> Result<()> {
-    let sized = |path| model::chunk_bytes(path, args.kv_dtype);
-    let chunk_bytes = args.model.as_deref().map(sized).transpose()?;
+    let sized = |path| model::sizes(path, args.kv_dtype);
+    let kept = args.model.as_deref().map(sized).transpose()?;
+    let chunk_bytes = kept.map(|sizes| sizes.chunk_bytes);
     let mut capacities = args.capacity_chunks.clone();
     for bytes in &args.capacity {
         capacities.push(chunks_in(*bytes, chunk_bytes)?);
@@ -100,9 +101,13 @@ pub(super) fn run(args: &Args, json: bool) -> Result<()> {
         distinct_chunks: distinct,
         unbounded_hit_ratio: (chunks - distinct) as f64 / chunks as f64,
         chunk_bytes,
+        kept,
         results: cells::run(&workload, &policies, &capacities, chunk_bytes),
     };
     output::report(&report, json)?;
+    if kept.is_some_and(|sizes| sizes.state_bytes > 0) {
+        output::note("warning: the capacities count only chunks; the states need room besides");
+    }
     args.plot.iter().try_for_each(|plot| draw(&report, args.source.path(), plot))
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use kvrack_backend::show_size;
 use serde::Serialize;
 
-use super::{cells::Cell, optimal::OPTIMAL};
+use super::{cells::Cell, model::Sizes, optimal::OPTIMAL};
 use crate::cli::{output::count, table::Table};
 
 #[derive(Serialize)]
@@ -15,6 +15,8 @@ pub(super) struct Report {
     pub(super) distinct_chunks: u64,
     pub(super) unbounded_hit_ratio: f64,
     pub(super) chunk_bytes: Option<u64>,
+    /// What a tier really holds of a chunk, and besides it.
+    pub(super) kept: Option<Sizes>,
     /// By policy, and then by capacity.
     pub(super) results: Vec<Cell>,
 }
@@ -43,6 +45,18 @@ impl fmt::Display for Report {
         let size = self.chunk_bytes.map(|it| format!(" of {}", show_size(it))).unwrap_or_default();
         let distinct = count(self.distinct_chunks);
         summary.row(["chunks", &format!("{}{size}, {distinct} distinct", count(self.chunks))]);
+        if let Some(kept) =
+            self.kept.filter(|it| it.full_attention_bytes < it.chunk_bytes || it.state_bytes > 0)
+        {
+            let always = show_size(kept.full_attention_bytes);
+            summary.row(["kept", &format!("{always} of each chunk")]);
+            for (what, bytes) in [("windows", kept.window_bytes), ("states", kept.state_bytes)] {
+                if bytes > 0 {
+                    let size = show_size(bytes);
+                    summary.row(["", &format!("{size} of {what} wherever a prompt ends or forks")]);
+                }
+            }
+        }
         summary.row(["unbounded", &format!("{} hits", percent(self.unbounded_hit_ratio))]);
 
         let curves = self.curves();
