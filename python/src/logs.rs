@@ -4,6 +4,7 @@
 use std::{
     fs::File,
     io::Write,
+    mem::ManuallyDrop,
     sync::atomic::{AtomicU64, Ordering},
 };
 
@@ -22,7 +23,8 @@ const WARNING: u8 = 30;
 
 /// One process's pipe.
 pub(crate) struct Logs {
-    pipe: File,
+    /// `_logs.py` writes to it at exit, also if another thread's pipe has taken this one's place.
+    pipe: ManuallyDrop<File>,
     dropped: AtomicU64,
 }
 
@@ -35,7 +37,7 @@ impl Logs {
         let pipe = unsafe { std::os::fd::FromRawFd::from_raw_fd(descriptor) };
         // A forked child has its parent's, which serves it as well.
         let _ = tracing::subscriber::set_global_default(ToPython(current));
-        Ok(Self { pipe, dropped: AtomicU64::new(0) })
+        Ok(Self { pipe: ManuallyDrop::new(pipe), dropped: AtomicU64::new(0) })
     }
 
     fn send(&self, level: u8, message: &str) {
@@ -53,7 +55,7 @@ impl Logs {
         if line.len() > PIPE_BUF {
             line = encode(&format!("{message:.CHARACTERS_THAT_FIT$}..."));
         }
-        (&self.pipe).write(line.as_bytes()).is_ok()
+        (&*self.pipe).write(line.as_bytes()).is_ok()
     }
 }
 

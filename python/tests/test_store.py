@@ -158,3 +158,15 @@ def test_clients_share_a_server_and_miss_while_it_is_gone(serve):
             kvrack.connect(server.socket)
         serve(RAM)
         until(lambda: cache.put(TOKENS, CHUNKS) == 3)
+
+
+def test_a_prompt_is_pinned_prefetched_and_unpinned(store, cache):
+    cache.put(TOKENS[:8], CHUNKS[:2])
+    assert cache.pin(TOKENS, seconds=3600) == 8
+    [pin] = store.status()["pins"]
+    assert pin["tokens"] == 12 and pin["expires"] is not None
+    assert cache.prefetch(TOKENS) == 8
+    assert [cache.unpin(TOKENS), cache.unpin(TOKENS)] == [True, False]
+    for seconds in (0, -1, float("nan"), float("inf")):
+        with pytest.raises(kvrack.InputError, match="give a positive number"):
+            cache.pin(TOKENS, seconds)

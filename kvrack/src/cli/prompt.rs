@@ -11,7 +11,7 @@ use std::{
 use clap::builder::NonEmptyStringValueParser;
 use kvrack_backend::{Error, Result, did_you_mean};
 use kvrack_chunk::with_fields;
-use kvrack_connector::engine::chain_of_text;
+use kvrack_connector::engine::{chain_of_text, is_keyed_by_tokens};
 use kvrack_manager::{
     Chain, Manager, Namespace,
     service::{self, Fields},
@@ -51,7 +51,15 @@ impl Prompt {
     pub(super) async fn locate(self, socket: &Path) -> Result<Located> {
         let tokens = read_tokens(&self.tokens).map_err(|it| it.context(self.tokens.display()))?;
         let manager = crate::connect(socket).await?;
-        let known = service::of(&manager).namespaces(&self.model).await?;
+        let mut known = service::of(&manager).namespaces(&self.model).await?;
+        if !known.is_empty() && !known.iter().any(is_keyed_by_tokens) {
+            return Err(Error::input(format!(
+                "the engine of {:?} names its chunks by hashes of its own, as SGLang and LMCache \
+                 do, so kvrack cannot find a prompt's",
+                self.model
+            )));
+        }
+        known.retain(is_keyed_by_tokens);
         let server = kvrack_server::inspect(socket).await?;
         let Some(latest) = known.first() else { return Err(unknown_model(&self.model, &server)) };
         let mut current = known.clone();

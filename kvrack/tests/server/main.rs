@@ -15,6 +15,7 @@ mod logs;
 mod metrics;
 mod page;
 mod pressure;
+mod prompts;
 mod protocol;
 mod puppet;
 mod raw;

@@ -19,7 +19,7 @@ def test_opt_outs_aborts_and_embeddings_leave_the_right_chunks_and_no_lease(engi
             cached.forget()
         assert store.status()["stored_chunks"] == 0
 
-        cached.ask(PROMPT, params={"lmcache.skip_save": False})
+        cached.ask(PROMPT, params={"lmcache.skip_save": False, "kvrack_pin_seconds": 600})
         own = cached.ask(PROMPT)
         cached.forget()
         assert cached.ask(PROMPT, prompt_logprobs=1).cached == 0
@@ -42,6 +42,8 @@ def test_opt_outs_aborts_and_embeddings_leave_the_right_chunks_and_no_lease(engi
         embeddings[CHUNK + 1, 0] += 1
         assert cached.ask(embeddings).cached == CHUNK
         until(lambda: store.status()["leases"] == 0)
+        # The operator has not allowed hints.
+        assert store.status()["pins"] == []
 
 
 def test_a_save_delays_no_preemption_and_one_by_priority_ends_storing(engine, serve):

@@ -42,7 +42,7 @@ pub use hints::Hint;
 pub use ledger::Pins;
 pub use lookup::Supply;
 pub use plan::{Plan, Report};
-pub use prompt::{Handover, Input, Prompt, Role, chain_of_text};
+pub use prompt::{Handover, Input, Prompt, Role, chain_of_text, is_keyed_by_tokens};
 pub use ranks::Ranks;
 pub use scheduler::Scheduler;
 pub use shared::SharedMemory;

@@ -6,6 +6,7 @@ use std::{ops::Range, time::Duration};
 
 use kvrack_backend::{Key, Result};
 use kvrack_chunk::{Chain, Namespace, Owner, chain_of_keys, key_of_hash};
+use kvrack_manager::service::Fields;
 use sha2::{Digest, Sha256};
 
 use super::hints::Hint;
@@ -74,7 +75,7 @@ pub struct Input {
 /// does if it has the fields of a [`Geometry`](super::Geometry), and else from the tokens alone.
 pub fn chain_of_text(namespace: &Namespace, tokens: &[u32]) -> Result<Chain> {
     let fields = namespace.fields();
-    if !["field.blocks", "field.parallel"].iter().all(|name| fields.contains_key(*name)) {
+    if !has_geometry(fields) {
         return namespace.chain(tokens);
     }
     let lookahead = fields.get("field.lookahead").and_then(|it| it.parse::<u16>().ok());
@@ -82,6 +83,16 @@ pub fn chain_of_text(namespace: &Namespace, tokens: &[u32]) -> Result<Chain> {
         Sequence::new(vec![namespace.clone()], lookahead.unwrap_or(0).into(), Vec::new());
     sequence.extend(tokens);
     chain_of_keys(namespace, 0, &sequence.keys[0].1)
+}
+
+/// Whether [`chain_of_text`] gives the keys of this namespace. The adapters for other engines than
+/// those with a geometry store chunks under names that the engine makes.
+pub fn is_keyed_by_tokens(fields: &Fields) -> bool {
+    has_geometry(fields) || !fields.contains_key("field.engine")
+}
+
+fn has_geometry(fields: &Fields) -> bool {
+    ["field.blocks", "field.parallel"].iter().all(|name| fields.contains_key(*name))
 }
 
 /// A key for each full chunk of a sequence that grows, in the namespace of each host.

@@ -63,8 +63,8 @@ const REASONS: &[(&str, &str)] = &[
     ("kvrack stores whole chunks, each with its header", "save_unfull_chunk save_chunk_meta"),
     ("kvrack always stores the chunks of a reply", "save_decode"),
     (
-        "a lookup keeps its chunks from eviction for at most 60 s, which is fixed, and kvrack \
-         cannot pin a prompt",
+        "each pin has its own time, so give it to `kvrack pin --for`; a lookup keeps its chunks \
+         from eviction for at most 60 s",
         "pin_timeout pin_check",
     ),
     ("each tier has a write mode; see docs/eviction.md", "store-policy"),
