@@ -7,7 +7,7 @@ use std::{
 };
 
 use kvrack_backend::{Result, show_size};
-use kvrack_manager::{Latency, RecentError, Status};
+use kvrack_manager::{Latency, PinStatus, RecentError, Status, Usage};
 use kvrack_server::Report;
 use serde::Serialize;
 
@@ -36,6 +36,10 @@ impl fmt::Display for Shown {
                 let way = "behind a server, chunks reach a GPU through the pool and not directly";
                 writeln!(f, "note: tier {:?}: {way}", tier.name)?;
             }
+            if tier.pinned_bytes > 0 {
+                let [held, limit] = [tier.pinned_bytes, tier.pin_limit_bytes].map(show_size);
+                writeln!(f, "pins: tier {:?}: {held} of {limit}", tier.name)?;
+            }
             if let Some(audit) = &tier.audit {
                 let (name, path) = (&tier.name, plain(&audit.path));
                 let [lines, lost, wrong] =
@@ -54,6 +58,13 @@ impl fmt::Display for Shown {
                 writeln!(f, "{kind}: tier {:?}: {}", tier.name, plain(text))?;
             }
         }
+        let Status { models, tenants, pins: pinned, .. } = &report.status;
+        if !models.is_empty() {
+            write!(f, "\n{}\n{}", usage("model", models), usage("tenant", tenants))?;
+        }
+        if !pinned.is_empty() {
+            write!(f, "\n{}", pins(pinned))?;
+        }
         if !errors.is_empty() {
             write!(f, "\n{}", recent(errors))?;
         }
@@ -66,7 +77,7 @@ impl fmt::Display for Shown {
     }
 }
 
-fn summary(Report { server, status, clients, .. }: &Report) -> Table {
+fn summary(Report { server, status, .. }: &Report) -> Table {
     let about = format!("kvrack {}, pid {}, at {}", server.version, server.pid, server.socket);
     let mut table = Table::new(&["server", &about], &[]);
     table.row(["up", &roughly(status.uptime_seconds)]);
@@ -76,11 +87,6 @@ fn summary(Report { server, status, clients, .. }: &Report) -> Table {
     }
     if let Some(address) = server.http {
         table.row(["page", &format!("http://{address}/")]);
-    }
-    let namespaces = clients.iter().flat_map(|client| &client.namespaces);
-    let models: BTreeSet<_> = namespaces.filter_map(|it| Some(it.get("model")?.as_str())).collect();
-    if !models.is_empty() {
-        table.row(["models", &Vec::from_iter(models).join(", ")]);
     }
     let (loaded, asked) = (status.loaded_tokens, status.looked_up_tokens);
     let mut supplied = format!("{} tokens", count(loaded));
@@ -139,11 +145,42 @@ fn tiers(report: &Report) -> Table {
     table
 }
 
+fn usage(kind: &str, rows: &[Usage]) -> Table {
+    let mut table = Table::new(&[kind], &["size", "looked up", "hits", "tokens saved"]);
+    for row in rows {
+        let (asked, saved) = (count(row.looked_up_tokens), count(row.loaded_tokens));
+        let hits = percent(row.hit_tokens, row.looked_up_tokens);
+        table.row([&row.name, &show_size(row.bytes), &asked, &hits, &saved]);
+    }
+    table
+}
+
+fn pins(pins: &[PinStatus]) -> Table {
+    let mut table = Table::new(&["pin", "model", "tenant"], &["tokens", "held", "time left"]);
+    for pin in pins {
+        let left =
+            pin.expires.map_or("-".into(), |end| roughly(end.saturating_sub(now()).max(1) as f64));
+        table.row([
+            &pin.id,
+            &pin.model,
+            &pin.tenant,
+            &count(pin.tokens),
+            &count(pin.held_tokens),
+            &left,
+        ]);
+    }
+    table
+}
+
+/// In seconds since 1970.
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
 fn recent(errors: &[RecentError]) -> Table {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let mut table = Table::new(&["last", "tier", "times", "error"], &[]);
     for error in errors {
-        let ago = format!("{} ago", roughly(now.saturating_sub(error.time).max(1) as f64));
+        let ago = format!("{} ago", roughly(now().saturating_sub(error.time).max(1) as f64));
         table.row([&ago, &error.tier, &count(error.count), &error.message]);
     }
     table

@@ -35,7 +35,7 @@ async fn expect(address: SocketAddr, expected: &[(&str, usize)]) {
 
 /// With four tokens to a chunk, and three that fill none.
 fn prompt(token: u32, chunks: usize) -> Chain {
-    let namespace = Namespace::builder("secret-model").chunk_tokens(4).build().unwrap();
+    let namespace = Namespace::builder("a \"model\"\n").chunk_tokens(4).build().unwrap();
     namespace.chain(&vec![token; 4 * chunks + 3]).unwrap()
 }
 
@@ -63,6 +63,10 @@ async fn they_equal_what_a_known_workload_did() {
         ("hit_chunks_total", 6 + 6),
         ("hit_tokens_total", 4 * (6 + 6)),
         ("stored_chunks_total", 6 + 5),
+        ("model_bytes{model=\"a \\\"model\\\"\\n\"}", 8 * CHUNK),
+        ("tenant_looked_up_tokens_total{tenant=\"(no salt)\"}", 4 * (8 + 5 + 6)),
+        ("tenant_hit_tokens_total{tenant=\"(no salt)\"}", 4 * (6 + 6)),
+        ("tenant_loaded_tokens_total{tenant=\"(no salt)\"}", 4 * (6 + 5)),
         ("tier_capacity_bytes", 8 * CHUNK),
         ("tier_used_bytes", 8 * CHUNK),
         ("tier_chunks", 8),
@@ -95,7 +99,6 @@ async fn they_equal_what_a_known_workload_did() {
         ("tier_state{state=\"bypassed\"}", 1),
     ];
     expect(address, &counts).await;
-    assert!(!fetch(address, "/metrics").await.body.contains("secret-model"));
 }
 
 #[tokio::test]
@@ -149,7 +152,8 @@ fn names(text: &str) -> impl Iterator<Item = &str> {
 
 #[tokio::test]
 async fn the_dashboard_and_the_alerts_use_only_those_that_exist_and_the_manual_has_all() {
-    let (_rig, address) = serve_odd_tiers().await;
+    let (rig, address) = serve_odd_tiers().await;
+    put(&rig.connect().await, &prompt(1, 1), CHUNK).await;
     let text = fetch(address, "/metrics").await.body;
     for file in ["dashboard.json", "alerts.yaml"] {
         let used = example(file);

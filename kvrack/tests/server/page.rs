@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::{
     browser::Browser,
-    rig::{CHUNK, Process, Rig, prompt, put},
+    rig::{CHUNK, Process, Rig, get, prompt, put},
 };
 
 const NO_LOOKUPS: &str = "0 of 0 looked up since the start – of those looked up, last 10 s";
@@ -36,7 +36,8 @@ async fn its_figures_follow_a_replay() {
     page.until("#ratio", |text| text.starts_with("6,144 of 8,192 looked up since the start"));
     let tier = "cpu cpu ready 256 KiB of 8 MiB · 3.1% full Chunks 4 Hits 12 Evicted 0 Queued 0 B";
     page.until("#tiers", |text| text.starts_with(tier));
-    assert!(page.text("#models").contains("kvrack-replay"));
+    assert!(page.text("#models").ends_with("kvrack-replay 256 KiB 75.0% 6,144"));
+    assert!(page.text("#tenants").ends_with("(no salt) 256 KiB 75.0% 6,144"));
     assert!(page.text("#clients").contains(&format!("pid {}", replay.0.id())));
 
     // From here on all is a hit and nothing is written, which the recent figures come to show.
@@ -77,7 +78,7 @@ async fn names_stay_text_and_a_failing_tier_shows_even_on_a_phone() {
     page.until("#models", |text| text.contains("wwww"));
     page.until("#state", |state| state == "degraded");
     let names =
-        page.evaluate("[...document.querySelectorAll('#models b')].map(it => it.innerText)");
+        page.evaluate("[...document.querySelectorAll('#models b')].map(it => it.innerText).sort()");
     assert_eq!(names, json!([MARKUP, "__proto__", "a\\u{202e}b\\u{1b}", "w".repeat(400)]));
     assert_eq!(page.evaluate("document.images.length"), 0);
 
@@ -85,6 +86,30 @@ async fn names_stay_text_and_a_failing_tier_shows_even_on_a_phone() {
     page.until("#errors", |text| text.contains(&format!("{} flaky · last at", error.message)));
     page.until("#tiers", |text| text.contains("flaky flaky bypassed"));
     assert_eq!(page.evaluate("document.documentElement.scrollWidth <= innerWidth"), true);
+    assert!(page.complaints.is_empty(), "{:?}", page.complaints);
+}
+
+#[tokio::test]
+async fn it_opens_with_the_traffic_from_before_and_shows_pins_and_peers() {
+    let rig = Rig::new();
+    std::fs::write(rig.path("secret"), "s".repeat(64)).unwrap();
+    let [own, absent] = [free_port(), free_port()].map(|port| format!("127.0.0.1:{port}"));
+    let peers = json!({"listen": own, "secret_file": "secret", "members": [absent]});
+    let tiers = json!([{"type": "cpu", "capacity": "8MiB"}, {"type": "peers", "options": peers}]);
+    rig.write_config("kv.yaml", json!({"tiers": tiers}));
+    let _server = rig.start("kvrack serve --config kv.yaml --http 127.0.0.1:0");
+    let client = rig.connect().await;
+    put(&client, &prompt("m", 2), CHUNK).await;
+    client.pin(&prompt("m", 3), None).await.unwrap();
+    assert_eq!(get(&client, &prompt("m", 2)).await, 2);
+    client.close().await.unwrap();
+
+    // Nothing happens from here on, so only the server's history can give the ratio a line.
+    let mut page = open(&rig).await;
+    page.until("#pins", |text| text.contains("tenant (no salt) 2 of 3"));
+    assert_ne!(page.evaluate("document.querySelector('#ratio-chart .line').getAttribute('d')"), "");
+    assert!(page.text("#models").ends_with("m 128 KiB 100.0% 2"));
+    page.until("#peers", |text| text.starts_with("0 of 1 other hosts answer"));
     assert!(page.complaints.is_empty(), "{:?}", page.complaints);
 }
 

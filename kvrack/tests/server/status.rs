@@ -32,6 +32,8 @@ fn a_replay_reports_its_own_counts_and_the_status_all_of_them() {
     let text = status(&rig);
     for line in [
         "loaded 6,144 tokens, 75.0% of the 8,192 looked up\n",
+        "kvrack-replay 256 KiB 8,192 75.0% 6,144\n",
+        "(no salt) 256 KiB 8,192 75.0% 6,144\n",
         "traffic 768 KiB loaded, 256 KiB written\n",
         "cpu cpu ready 4 256 KiB 8 MiB 3.1% 12 0 0 B ",
     ] {

@@ -13,7 +13,7 @@ PROMPT = prompt(1)
 
 def test_commands_and_hints_pin_an_engines_prompts(engine, serve, home):
     server = serve(RAM)
-    cached = engine({"socket": str(server.socket), "allow_hints": True}, model="gemma3")
+    cached = engine({"socket": str(server.socket), "allow_hints": True}, model="windows first")
     with kvrack.connect(server.socket) as store:
 
         def run(command, *more):

@@ -1,11 +1,12 @@
 //! A report in Prometheus's text format.
 //!
-//! Labels come from the config and from fixed lists, and never from a client.
+//! Labels come from the config and from fixed lists, but for the [bounded](super::labels) names
+//! of models and tenants.
 
 use std::fmt;
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use kvrack_manager::{AuditStatus, Latency, TierState, TierStatus};
+use kvrack_manager::{AuditStatus, Latency, TierState, TierStatus, Usage};
 pub(super) use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use prometheus_client::{
     collector::Collector,
@@ -39,6 +40,8 @@ impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let mut out = Writer { encoder, tiers: &self.0.status.tiers };
         of_server(&mut out, &self.0)?;
+        of_usage(&mut out, "model", &self.0.status.models)?;
+        of_usage(&mut out, "tenant", &self.0.status.tenants)?;
         of_tiers(&mut out)
     }
 }
@@ -59,11 +62,28 @@ fn of_server(out: &mut Writer, Report { server, status, clients, .. }: &Report) 
     out.one("lost_events", "Events that listeners were too slow for.", counter(status.lost_events))?;
     out.one("clients", "Open connections to the socket.", gauge(connected))?;
     out.one("leases", "Leases that hold now.", gauge(status.leases))?;
+    out.one("pins", "Prompts that are pinned.", gauge(status.pins.len() as u64))?;
     out.one("lock_hold_seconds", "How long the index's lock is held at a time.", Histogram(&status.lock_holds))?;
     out.one("pool_capacity_bytes", "What the pool may grow to.", gauge(pool.capacity_bytes))?;
     out.one("pool_mapped_bytes", "What the pool takes from the system.", gauge(pool.mapped_bytes))?;
     out.one("pool_used_bytes", "What is cached in the pool or in flight.", gauge(pool.used_bytes))?;
     out.one("pool_granted_bytes", "What clients may read or fill now.", gauge(granted))
+}
+
+/// The row of the others has no counters, since who is among them changes.
+fn of_usage(out: &mut Writer, label: &str, rows: &[Usage]) -> fmt::Result {
+    let bytes = rows.iter().map(|row| (vec![(label, &*row.name)], gauge(row.bytes)));
+    out.family(&format!("{label}_bytes"), "What it takes in this host's own tiers.", bytes)?;
+    let mut count = |name, help, tokens: fn(&Usage) -> u64| {
+        let named = rows.iter().filter(|row| row.name != Usage::OTHERS);
+        let series = named.map(|row| (vec![(label, &*row.name)], counter(tokens(row))));
+        out.family(&format!("{label}_{name}"), help, series)
+    };
+    count("looked_up_tokens", "Tokens that its lookups asked for.", |row| row.looked_up_tokens)?;
+    count("hit_tokens", "Tokens that its lookups found.", |row| row.hit_tokens)?;
+    count("loaded_tokens", "Tokens of prefill that the cache has saved it.", |row| {
+        row.loaded_tokens
+    })
 }
 
 #[rustfmt::skip]
@@ -77,6 +97,8 @@ fn of_tiers(out: &mut Writer) -> fmt::Result {
     out.each("tier_capacity_bytes", "The most that the tier may take.", |tier| tier.capacity_bytes.map(gauge))?;
     out.each("tier_used_bytes", "What the tier takes.", |tier| [gauge(tier.used_bytes)])?;
     out.each("tier_chunks", "Chunks that the tier holds.", |tier| [gauge(tier.chunks)])?;
+    out.each("tier_pinned_bytes", "What pins hold of the tier.", |tier| [gauge(tier.pinned_bytes)])?;
+    out.each("tier_pin_limit_bytes", "The most that pins may hold of the tier.", |tier| [gauge(tier.pin_limit_bytes)])?;
     out.each("tier_hit_chunks", "Chunks that loads got from the tier.", |tier| [counter(tier.hit_chunks)])?;
     out.each("tier_hit_bytes", "Bytes that loads got from the tier.", |tier| [counter(tier.hit_bytes)])?;
     out.each("tier_written_chunks", "Chunks that the backend has taken.", |tier| [counter(tier.written_chunks)])?;

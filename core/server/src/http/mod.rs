@@ -4,6 +4,8 @@
 //! tiers open and ends after they have closed, so a probe gets an answer throughout.
 
 mod connection;
+mod history;
+mod labels;
 mod metrics;
 mod routes;
 mod source;
@@ -54,6 +56,7 @@ impl Http {
         let listener = TcpListener::bind(address).await?.into_std()?;
         let (address, source) = (listener.local_addr()?, Arc::new(Source::new()));
         let router = routes::router(source.clone(), address);
+        let history = source.clone().keep_history();
         let ((ready, readiness), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
         let thread = thread::Builder::new().name("kvrack-http".into()).spawn(move || {
             let adopt = || {
@@ -64,6 +67,7 @@ impl Http {
                 Ok((listener, runtime)) => {
                     let _ = ready.send(Ok(()));
                     runtime.spawn(accept(listener, router));
+                    runtime.spawn(history);
                     let _ = runtime.block_on(stopped);
                 }
                 Err(error) => drop(ready.send(Err(error))),

@@ -5,7 +5,9 @@
 const POLL_MS = 1000;
 const PATIENCE_MS = 5000;
 /** In seconds: what a large figure covers, and the least and the most that a chart does. */
-const [RECENT, SHORTEST_CHART, LONGEST_CHART] = [10, 60, 600];
+const [RECENT, SHORTEST_CHART, LONGEST_CHART] = [10, 60, 3600];
+/** A line has about this many points, so that a long chart is no noisier than a short one. */
+const CHART_POINTS = 180;
 const NONE = "–";
 
 // Words and numbers
@@ -75,6 +77,10 @@ function pill(state) {
   return html(`span.pill.${{ ready: "good", recovering: "warn" }[state] ?? "bad"}`, state);
 }
 
+function figure(name, value, caption) {
+  return html("p", html(name, value), html("small", caption));
+}
+
 function table(headings, rows, whenEmpty) {
   if (!rows.length) return html("p.quiet", whenEmpty);
   const row = (tag, cells) => html("tr", ...cells.map((cell) => html(tag, cell)));
@@ -88,14 +94,28 @@ const samples = [];
 
 const now = () => performance.now() / 1000;
 
+/** Takes up the samples that the server has kept, from before the page was opened. */
+function recall(report, history) {
+  for (const sample of history.filter((it) => it.uptime_seconds < report.uptime_seconds)) {
+    samples.push({
+      at: now() - (report.uptime_seconds - sample.uptime_seconds),
+      uptime: sample.uptime_seconds,
+      follows: true,
+      asked: sample.looked_up_tokens,
+      hit: sample.loaded_tokens,
+      loaded: sample.loaded_bytes,
+      written: sample.written_bytes,
+    });
+  }
+}
+
 function record(report, askedAt, follows) {
   const [last, uptime] = [samples.at(-1), report.uptime_seconds];
-  // In a container a new server has the old one's pid. Its age tells: it began after the last answer.
-  const isNew = last && (report.server.pid !== last.pid || uptime < Math.max(last.uptime, askedAt - last.at));
+  // A pid does not tell a new server, in a container or after a take-over. Its age does.
+  const isNew = last && (uptime < Math.max(last.uptime, askedAt - last.at - 1));
   samples.push({
     at: now(),
     date: new Date(),
-    pid: report.server.pid,
     uptime,
     follows: follows && !isNew,
     restart: isNew && new Date(Date.now() - uptime * 1000),
@@ -112,7 +132,8 @@ function traffic(last, seconds) {
   let first = last;
   while (first > 0 && samples[first].follows && samples[last].at - samples[first].at < seconds) first--;
   const gain = (key) => samples[last][key] - samples[first][key];
-  const [loaded, written] = ["loaded", "written"].map((key) => gain(key) / gain("at"));
+  // A reload that removes a tier takes its counts away.
+  const [loaded, written] = ["loaded", "written"].map((key) => Math.max(gain(key), 0) / gain("at"));
   // A load can end within these seconds though its lookup came before them.
   return { ratio: Math.min(gain("hit") / gain("asked"), 1), loaded, written };
 }
@@ -142,7 +163,6 @@ function chart(id, points, keys, top, label) {
 }
 
 function showTraffic({ loaded_tokens: hit, looked_up_tokens: asked }) {
-  const figure = (name, value, caption) => html("p", html(name, value), html("small", caption));
   const { ratio, loaded, written } = traffic(samples.length - 1, RECENT);
   fill("ratio",
     figure("b", count(hit), `of ${count(asked)} looked up since the start`),
@@ -151,7 +171,8 @@ function showTraffic({ loaded_tokens: hit, looked_up_tokens: asked }) {
     figure("b.first", rate(loaded), `loaded, last ${RECENT} s`),
     figure("b.second", rate(written), "written to all tiers"));
 
-  const points = samples.map(({ at }, index) => ({ at, ...traffic(index, RECENT / 4) }));
+  const each = Math.max(RECENT / 4, (samples.at(-1).at - samples[0].at) / CHART_POINTS);
+  const points = samples.map(({ at }, index) => ({ at, ...traffic(index, each) }));
   const peak = Math.max(2 ** 20, ...points.flatMap((it) => [it.loaded || 0, it.written || 0]));
   chart("ratio-chart", points, ["ratio"], 1, (share) => `${share * 100}%`);
   chart("throughput-chart", points, ["loaded", "written"], 2 ** Math.ceil(Math.log2(peak)), rate);
@@ -182,25 +203,29 @@ function tierRow(tier) {
   return html("div.tier",
     html("div", title, bar, html("small", room)),
     html("dl", ...facts.map(([name, value]) => html("div", html("dt", name), html("dd", value)))),
+    tier.pinned_bytes > 0 && html("p.quiet", `Pins hold ${size(tier.pinned_bytes)} of the ${size(tier.pin_limit_bytes)} that they may.`),
     ...tier.notices.map((notice) => html("p.quiet", notice)),
     tier.state === "bypassed" && html("p.bad", tier.last_error));
 }
 
-/** Each model, with a line for each of its namespaces. */
-function modelRows(clients) {
-  const models = new Map();
-  for (const client of clients) {
-    for (const { model, ...fields } of client.namespaces) {
-      if (!models.has(model)) models.set(model, { users: new Set(), namespaces: new Set() });
-      models.get(model).users.add(client);
-      models.get(model).namespaces.add(Object.entries(fields).map((field) => field.join(" ")).join(" · "));
-    }
-  }
-  return [...models.keys()].sort().map((model) => {
-    const { users, namespaces } = models.get(model);
-    const lines = [...namespaces].sort().map((fields) => html("p.quiet", fields));
-    return [html("div", html("b", model), ...lines), count(users.size)];
-  });
+function usageRow({ name, bytes, hit_tokens, looked_up_tokens, loaded_tokens }) {
+  return [html("b", name), size(bytes), percent(hit_tokens / looked_up_tokens), count(loaded_tokens)];
+}
+
+function pinRow({ id, model, tenant, tokens, held_tokens, expires }) {
+  const name = html("div", html("b", model), html("p.quiet", `${id} · tenant ${tenant}`));
+  const held = held_tokens < tokens ? html("span.warn", `${count(held_tokens)} of ${count(tokens)}`) : count(tokens);
+  return [name, held, expires === null ? NONE : `${duration(Math.max(1, expires - Date.now() / 1000))} from now`];
+}
+
+function showPeers(tier) {
+  document.getElementById("peers").parentElement.hidden = !tier;
+  if (!tier) return;
+  const { members = 0, unreachable_members: away = 0, served_bytes: served = 0 } = tier.metrics;
+  fill("peers",
+    figure(away ? "b.bad" : "b", `${count(members - away)} of ${count(members)}`, "other hosts answer"),
+    figure("b.first", size(tier.hit_bytes), "loaded from them"),
+    figure("b.second", size(served), "served to them"));
 }
 
 function clientRow({ pid, connected, user, leases, granted_bytes }) {
@@ -222,7 +247,11 @@ function show(report) {
   fill("pool",
     `Pool: ${size(pool.used_bytes)} of ${size(pool.capacity_bytes)} in use. `,
     `${some(report.stored_chunks, "chunk")} stored, ${count(report.dropped_chunks)} dropped.`);
-  fill("models", table(["Name", "Clients"], modelRows(clients), "No client is using a model."));
+  showPeers(tiers.find((tier) => tier.type === "peers"));
+  const headings = ["Name", "Size", "Hits", "Tokens saved"];
+  fill("models", table(headings, report.models.map(usageRow), "No model has chunks."));
+  fill("tenants", table(headings, report.tenants.map(usageRow), "No tenant has chunks."));
+  fill("pins", table(["Model", "Tokens held", "Until"], report.pins.map(pinRow), "No prompt is pinned."));
   fill("clients", table(["Process", "User", "Leases", "Granted"], clients.map(clientRow), "There are none."));
   fill("errors", table(["Error", "Times"], report.recent_errors.map(errorRow), "None since the start."));
 }
@@ -240,10 +269,10 @@ function showState(word, notice) {
 
 // Polling
 
-/** The server's report, or null if it is away. */
-async function ask() {
+/** The server's answer, or null if it is away. */
+async function ask(path) {
   try {
-    const response = await fetch("status", { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+    const response = await fetch(path, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
     return response.ok ? await response.json() : null;
   } catch {
     return null;
@@ -252,10 +281,12 @@ async function ask() {
 
 const main = document.querySelector("main");
 for (let follows = false; ; await new Promise((resolve) => setTimeout(resolve, POLL_MS))) {
+  const history = samples.length ? null : await ask("history");
   const askedAt = now();
-  const report = await ask();
+  const report = await ask("status");
   if (report) {
-    record(report, askedAt, follows);
+    if (history) recall(report, history);
+    record(report, askedAt, follows || Boolean(history));
     show(report);
     const restart = samples.findLast((sample) => sample.restart)?.restart;
     showState(health(report.tiers), restart && `The server restarted at ${moment(restart)}. Its counts begin there.`);

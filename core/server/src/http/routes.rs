@@ -16,6 +16,7 @@ use axum::{
     routing::{MethodRouter, get},
 };
 use kvrack_backend::Result;
+use serde::Serialize;
 
 use super::{metrics, source::Source};
 
@@ -32,7 +33,7 @@ const HEADERS: [(&str, &str); 3] = [
 ];
 
 pub(super) fn router(source: Arc<Source>, bound: SocketAddr) -> Router {
-    let unknown = "there is no such path; try /, /status, /metrics, /healthz or /readyz";
+    let unknown = "there is no such path; try /, /status, /history, /metrics, /healthz or /readyz";
     Router::new()
         .route("/", file("text/html; charset=utf-8", include_str!("page.html")))
         .route("/page.css", file("text/css; charset=utf-8", include_str!("page.css")))
@@ -41,6 +42,7 @@ pub(super) fn router(source: Arc<Source>, bound: SocketAddr) -> Router {
         .route("/readyz", get(readyz))
         .route("/metrics", get(scrape))
         .route("/status", get(status))
+        .route("/history", get(history))
         .fallback(async move || refuse(StatusCode::NOT_FOUND, unknown))
         .layer(middleware::from_fn_with_state(bound, guard))
         .with_state(source)
@@ -55,12 +57,24 @@ async fn readyz(source: State<Arc<Source>>) -> Response {
 }
 
 async fn scrape(source: State<Arc<Source>>) -> Response {
-    answer(metrics::CONTENT_TYPE, source.report().await.and_then(metrics::encode))
+    let report = source.report().await.map(|mut report| {
+        source.labels.lock().bound(&mut report.status);
+        report
+    });
+    answer(metrics::CONTENT_TYPE, report.and_then(metrics::encode))
 }
 
 async fn status(source: State<Arc<Source>>) -> Response {
-    let encode = |report| Ok(serde_json::to_string(&report).map_err(std::io::Error::from)? + "\n");
-    answer("application/json", source.report().await.and_then(encode))
+    json(source.report().await)
+}
+
+async fn history(source: State<Arc<Source>>) -> Response {
+    json(Ok(source.history.lock().clone()))
+}
+
+fn json(value: Result<impl Serialize>) -> Response {
+    let encode = |value| Ok(serde_json::to_string(&value).map_err(std::io::Error::from)? + "\n");
+    answer("application/json", value.and_then(encode))
 }
 
 fn answer(content_type: &'static str, text: Result<String>) -> Response {

@@ -12,9 +12,13 @@ use kvrack_backend::{Error, ErrorKind, Result, async_trait};
 use kvrack_manager::TierState;
 use tokio::{
     sync::Mutex,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep, sleep_until},
 };
 
+use super::{
+    history::{self, History},
+    labels::Labels,
+};
 use crate::Report;
 
 /// A report takes the manager's lock for a moment. With this between two of them, no number of
@@ -31,12 +35,15 @@ pub(crate) struct Source {
     host: OnceLock<Arc<dyn Reporter>>,
     is_stopping: AtomicBool,
     next_report: Mutex<Instant>,
+    pub(super) history: kvrack_lock::Mutex<History>,
+    pub(super) labels: kvrack_lock::Mutex<Labels>,
 }
 
 impl Source {
     pub(super) fn new() -> Self {
         let next_report = Instant::now().into();
-        Self { host: OnceLock::new(), is_stopping: false.into(), next_report }
+        let (history, labels) = Default::default();
+        Self { host: OnceLock::new(), is_stopping: false.into(), next_report, history, labels }
     }
 
     pub(crate) fn started(&self, host: Arc<dyn Reporter>) {
@@ -54,6 +61,15 @@ impl Source {
         let report = host.report().await;
         *next = Instant::now() + PAUSE;
         report
+    }
+
+    pub(super) async fn keep_history(self: Arc<Self>) {
+        loop {
+            sleep(history::INTERVAL).await;
+            if let Ok(report) = self.report().await {
+                self.history.lock().add(&report.status);
+            }
+        }
     }
 
     /// A bypassed tier does not count: the cache serves without it, and a restart would not help.
