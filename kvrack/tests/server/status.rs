@@ -71,7 +71,7 @@ async fn it_lists_errors_and_models_with_nothing_for_a_terminal_to_obey() {
     let report = rig.until(|it| !it.status.recent_errors.is_empty()).await;
 
     let text = status(&rig);
-    assert!(text.contains("models a\\u{1b}[2J\\nb\\u{202e}\n"), "{text}");
+    assert!(text.contains("\na\\u{1b}[2J\\nb\\u{202e} 0 B 1 "), "{text}");
     assert!(!text.contains(['\u{1b}', '\u{202e}']));
     let json = rig.run("kvrack status --config kv.yaml --json", 0);
     assert!(json.contains(r#""a\u001b[2J\nb\u202e""#), "{json}");

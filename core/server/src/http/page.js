@@ -221,7 +221,7 @@ function pinRow({ id, model, tenant, tokens, held_tokens, expires }) {
 function showPeers(tier) {
   document.getElementById("peers").parentElement.hidden = !tier;
   if (!tier) return;
-  const { members = 0, unreachable_members: away = 0, served_bytes: served = 0 } = tier.metrics;
+  const { members = 0, unreachable_members: away = 0, served_bytes_total: served = 0 } = tier.metrics;
   fill("peers",
     figure(away ? "b.bad" : "b", `${count(members - away)} of ${count(members)}`, "other hosts answer"),
     figure("b.first", size(tier.hit_bytes), "loaded from them"),
