@@ -67,7 +67,9 @@ async fn it_lists_errors_and_models_with_nothing_for_a_terminal_to_obey() {
     rig.until(|it| it.status.tiers[0].state == kvrack::TierState::Ready).await;
     mock.fail(Op::Put, Fault::Error);
     let client = rig.connect().await;
-    put(&client, &prompt("a\u{1b}[2J\nb\u{202e}", 1), CHUNK).await;
+    let odd = prompt("a\u{1b}[2J\nb\u{202e}", 1);
+    client.lookup(&odd).await;
+    put(&client, &odd, CHUNK).await;
     let report = rig.until(|it| !it.status.recent_errors.is_empty()).await;
 
     let text = status(&rig);
