@@ -22,7 +22,7 @@ priorityClassName: ""
 ram:
   capacity: 4GiB
 
-# The `disk` tier of each node. It also takes a tier's eviction, quotas, ttl, write, timeout and
+# The `disk` tier of each node. It also takes a tier's eviction, quotas, ttl, write, write_budget, timeout and
 # compression, and the options direct and io.
 disk:
   enabled: true

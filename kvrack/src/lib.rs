@@ -56,9 +56,9 @@ pub use kvrack_backend as backend;
 pub use kvrack_backend::{Buffer, BufferMut, Error, ErrorKind, Key, Result};
 pub use kvrack_connector::{Connector, Layout, PagedMemory, PinnedPool, PrefixKeeper};
 pub use kvrack_manager::{
-    AuditStatus, Builder, Chain, Clock, Config, Latency, Lease, Load, Manager, ManualClock,
-    Namespace, NamespaceBuilder, PoolStatus, RecentError, Resized, Scope, Slot, Status, Store,
-    TierState, TierStatus, Verified, Wait, config::default_socket,
+    AuditStatus, BudgetStatus, Builder, Chain, Clock, Config, Latency, Lease, Load, Manager,
+    ManualClock, Namespace, NamespaceBuilder, PoolStatus, RecentError, Resized, Scope, Slot,
+    Status, Store, TierState, TierStatus, Verified, Wait, config::default_socket,
 };
 #[doc(inline)]
 pub use kvrack_memory::elastic;

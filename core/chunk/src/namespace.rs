@@ -203,6 +203,12 @@ impl Namespace {
         self.chunk_tokens
     }
 
+    /// How many layer groups it has.
+    #[doc(hidden)]
+    pub fn group_count(&self) -> usize {
+        self.groups.len()
+    }
+
     /// A namespace of the same owner for one request, named by a `nonce`. Its chunks stay in the RAM
     /// of the host that stores them, where peers can read them, and expire after a minute.
     #[doc(hidden)]

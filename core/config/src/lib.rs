@@ -121,6 +121,8 @@ pub struct TierConfig {
     pub quotas: Option<Quotas>,
     /// When it takes a chunk.
     pub write: WriteMode,
+    /// The most bytes that are written to it in a day.
+    pub write_budget: Option<u64>,
     /// How long it keeps a chunk that is neither stored nor hit.
     pub ttl: Option<Duration>,
     /// The deadline of each operation on it.

@@ -19,6 +19,7 @@ pub(super) const KEYS: &[&str] = &[
     "eviction",
     "quotas",
     "write",
+    "write_budget",
     "ttl",
     "timeout",
     "lookup_timeout",
@@ -66,6 +67,7 @@ fn read(section: &str, value: &Value, base_dir: &Path, name: String) -> Result<T
     let lookup_timeout = optional_duration(keys, "lookup_timeout")?;
     let modes = [WriteMode::Always, WriteMode::OnEvict, WriteMode::OnReuse];
     let write = keys.choice("write", &modes.map(|mode| (mode.name(), mode)))?;
+    let write_budget = positive_size(keys, "write_budget")?;
     let ttl = optional_duration(keys, "ttl")?;
     let read_only = keys.bool("read_only", false)?;
     let methods = [("none", Compression::None), ("lossless", Compression::Lossless)];
@@ -101,6 +103,7 @@ fn read(section: &str, value: &Value, base_dir: &Path, name: String) -> Result<T
         capacity,
         eviction,
         write,
+        write_budget,
         ttl,
         timeout,
         lookup_timeout,

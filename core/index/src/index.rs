@@ -108,6 +108,30 @@ impl Index {
         Some(id)
     }
 
+    /// Lets a tier have chunks on probation. `order` is a second instance of its policy, for those.
+    pub fn allow_probation(&mut self, tier: usize, order: Box<dyn EvictionPolicy>) {
+        self.spaces[tier].policy.allow_probation(order);
+    }
+
+    /// Says which rank, if any, goes on probation if it is the next to be inserted in a tier.
+    pub fn expect_on_probation(&mut self, tier: usize, key: Option<Key>) {
+        self.spaces[tier].policy.expect(key);
+    }
+
+    /// Hands a chunk to the tier's own policy, if it is on probation there.
+    pub fn end_probation(&mut self, tier: usize, meta: &Meta) {
+        let id = self.entries.find(&meta.key).map(|id| id.chunk);
+        let Some(id) = id.filter(|id| self.spaces[tier].policy.is_on_probation(*id)) else {
+            return;
+        };
+        let bytes = self.spaces[tier].bytes_of_chunk(meta);
+        let chunk = Candidate::new(id, meta.key, self.parent_in(tier, id), bytes);
+        let policy = &mut self.spaces[tier].policy;
+        policy.remove(id, Reason::Evicted, self.now.policy);
+        policy.expect(None);
+        policy.insert(&chunk, self.now.policy);
+    }
+
     /// Says how a tier holds a rank. One that is inserted counts at its full length until then.
     pub fn set_stored(&mut self, tier: usize, id: RankId, stored: Stored) {
         if self.spaces[tier].stored(id) != stored
@@ -240,6 +264,11 @@ impl Index {
         self.leases.len()
     }
 
+    /// The chunks of all leases.
+    pub fn all_leased(&self) -> impl Iterator<Item = ChunkId> {
+        self.leases.values().flatten().copied()
+    }
+
     /// Ends a lease, unless it has ended already.
     pub fn release(&mut self, lease: LeaseId) {
         let ids = self.leases.remove(&lease).unwrap_or_default();
@@ -302,6 +331,12 @@ impl Index {
             self.entries.holders(id).contains(tier)
                 && deadlines.is_some_and(|it| it.is_overdue(id, self.now.policy))
         })
+    }
+
+    /// How much of a tier's time to live a chunk has used up. Without one that is nothing.
+    pub fn age_in(&self, tier: usize, id: ChunkId) -> Duration {
+        let deadlines = self.spaces[tier].deadlines.as_ref();
+        deadlines.map_or(Duration::ZERO, |it| it.age(id, self.now.policy))
     }
 
     /// The chunks that have outlived a tier's time to live and have no lease.
@@ -379,7 +414,7 @@ impl Index {
             held.clear();
             held.extend(ids.iter().filter(|id| self.entries.holders(**id).contains(tier)));
             if !held.is_empty() {
-                tell(&mut *space.policy, &held, self.now.policy);
+                tell(&mut space.policy, &held, self.now.policy);
             }
         }
     }

@@ -7,6 +7,7 @@ mod deadlines;
 mod entries;
 mod index;
 mod prefix;
+mod probation;
 mod shares;
 mod space;
 mod stored;

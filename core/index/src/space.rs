@@ -8,6 +8,7 @@ use kvrack_chunk::{Meta, Stored};
 use crate::{
     deadlines::Deadlines,
     entries::{Entries, RankId},
+    probation::Policies,
     shares::{Quotas, Shares},
     stored::StoredRanks,
 };
@@ -26,7 +27,7 @@ pub struct SpaceOptions {
 
 /// One tier's part of the index.
 pub struct Space {
-    pub(crate) policy: Box<dyn EvictionPolicy>,
+    pub(crate) policy: Policies,
     pub(crate) deadlines: Option<Deadlines>,
     /// The low halves of the model's and the tenant's ids, and the id, of each chunk.
     pub(crate) by_owner: Option<BTreeSet<(u32, u32, u32)>>,
@@ -44,7 +45,7 @@ impl Space {
     pub(crate) fn new(options: SpaceOptions) -> Self {
         let SpaceOptions { policy, footprint, capacity, quotas, ttl, is_listed } = options;
         Self {
-            policy,
+            policy: Policies::new(policy),
             deadlines: ttl.map(Deadlines::new),
             by_owner: is_listed.then(BTreeSet::new),
             footprint,
@@ -168,10 +169,10 @@ impl Space {
         evictable: impl Fn(ChunkId) -> bool,
         now: Duration,
     ) -> Option<ChunkId> {
-        let Self { policy, shares, footprint, stored, .. } = self;
+        let Self { policy, shares, footprint, stored, limit, .. } = self;
         let mut among = |may_go: &dyn Fn(ChunkId) -> bool| {
             let is_choice = |id| evictable(id) && may_go(id);
-            policy.victim(&is_choice, now).filter(|id| is_choice(*id))
+            policy.victim_within(*limit, &is_choice, now).filter(|id| is_choice(*id))
         };
         let Some(shares) = shares else { return among(&|_| true) };
         let newcomer = newcomer.map(|id| tenant(entries, id));

@@ -8,6 +8,7 @@
 //! | `tier` | One tier: its backend, and its write queue, health and counters as plain data |
 //! | `handovers` | The chunks that RAM keeps for another engine to load, as plain data |
 //! | `placement` | The one function that says which tiers get a chunk |
+//! | `budgets`, `credit_file` | Which of those tiers' write budgets decline it, and their credit over a restart |
 //! | `state` | Carries a placement out, on the index and the queues, under the one `lock` |
 //! | `outage`, `expiry` | What failing calls, and time, do to that state |
 //! | `io` | The tasks that make the backends follow the index |
@@ -16,8 +17,10 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod budgets;
 mod builder;
 mod clock;
+mod credit_file;
 mod embedded;
 mod events;
 mod expiry;
@@ -29,6 +32,7 @@ mod marks;
 mod outage;
 mod params;
 mod placement;
+mod saved;
 #[doc(hidden)]
 pub mod service;
 mod state;
@@ -36,6 +40,8 @@ mod status;
 mod tier;
 
 pub use api::{Lease, Load, Manager, Store};
+#[doc(hidden)]
+pub use builder::{Restored, Successor};
 pub use builder::{Builder, Checked, CheckedListener, CheckedTier, Migrated};
 pub use clock::{Clock, ManualClock};
 pub use kvrack_audit::AuditStatus;
@@ -43,5 +49,6 @@ pub use kvrack_chunk::{Chain, Namespace, NamespaceBuilder};
 pub use kvrack_config::{self as config, Config};
 pub use params::{Scope, Slot, Wait};
 pub use status::{
-    Latency, PoolStatus, RecentError, Resized, Status, TierState, TierStatus, Verified,
+    BudgetStatus, Latency, PoolStatus, RecentError, Resized, Status, TierState, TierStatus,
+    Verified,
 };

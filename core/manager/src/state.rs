@@ -14,13 +14,17 @@ use std::{
     time::Duration,
 };
 
-use kvrack_backend::{Change, ChunkId, Error, ErrorKind, Key, Reason, Result};
-use kvrack_chunk::{Chunk, Generation, Meta, Origin, Owner, Stamp, Stored, Target, is_transient};
+use kvrack_backend::{Buffer, Change, ChunkId, Error, ErrorKind, Key, Reason, Result};
+use kvrack_chunk::{
+    Chain, Chunk, Generation, Meta, Origin, Owner, Stamp, Stored, Target, is_transient,
+};
 use kvrack_collections::SparseArray;
 use kvrack_config::WriteMode;
 use kvrack_index::{Index, RankId, RankState, TierSet};
+use kvrack_policy::Offer;
 
 use crate::{
+    budgets::Budgets,
     events::{Events, Holding},
     handovers::Handovers,
     marks::{Marks, Stamps},
@@ -45,6 +49,10 @@ pub(crate) struct State {
     shared: TierSet,
     readable: TierSet,
     writable: TierSet,
+    /// The tiers that are about to close. They take no chunk and no lookup, and still serve leases.
+    pub(crate) draining: TierSet,
+    /// The tiers that have closed, so that another manager can open them.
+    pub(crate) released: TierSet,
     /// By id, the origins of the chunks in RAM, for the headers that slower tiers need. The
     /// generations take no memory while all are 0.
     ram_stamps: SparseArray<Stamp>,
@@ -57,6 +65,7 @@ pub(crate) struct State {
     pub(crate) clearing: Vec<Arc<BTreeSet<Target>>>,
     pub(crate) stamps: Stamps,
     pub(crate) handovers: Handovers,
+    pub(crate) budgets: Budgets,
     pub(crate) events: Events,
     pub(crate) totals: Status,
     pub(crate) errors: Errors,
@@ -102,12 +111,15 @@ impl State {
             shared: TierSet::above(tiers.len()).filter(|tier| tiers[tier].is_shared()),
             readable: TierSet::NONE,
             writable: TierSet::NONE,
+            draining: TierSet::NONE,
+            released: TierSet::NONE,
             ram_stamps: SparseArray::default(),
             ram_generations: SparseArray::default(),
             stamps: Stamps::after(marks.latest_stamp()),
             marks: marks.into(),
             clearing: Vec::new(),
             handovers: Handovers::default(),
+            budgets: Budgets::default(),
             totals: Status::default(),
             errors: Errors::default(),
             lock_holds: Histogram::default(),
@@ -169,6 +181,21 @@ impl State {
         if matches!(cause, Cause::Eviction { .. }) { wanted } else { wanted - rank.owed }
     }
 
+    /// Tells the write budgets of a lookup or a store of the first `end` chunks of `chain`.
+    pub(crate) fn hear(&mut self, chain: &Chain, end: usize, is_lookup: bool) {
+        self.budgets.hear(&self.index, chain, end, is_lookup);
+    }
+
+    /// Those of the `wanted` tiers whose write budgets decline a rank.
+    pub(crate) fn declined(&mut self, wanted: TierSet, meta: &Meta, offer: Offer) -> TierSet {
+        self.budgets.decline(&self.index, wanted, meta, offer)
+    }
+
+    /// Counts a stored rank that the budgets of these tiers have declined.
+    pub(crate) fn count_declined(&mut self, tiers: TierSet) {
+        tiers.iter().for_each(|tier| self.traffic[tier].counters.totals.declined_writes += 1);
+    }
+
     /// The cause for a store of this key.
     pub(crate) fn store_of(&self, key: &Key) -> Cause {
         let has_seen =
@@ -194,6 +221,7 @@ impl State {
     pub(crate) fn lacking(&self, key: &Key) -> TierSet {
         let rank = self.index.entries().get(key);
         let takers = if self.is_closed { TierSet::NONE } else { self.writable - self.ram };
+        let takers = takers - self.budgets.unchosen(&self.index, key);
         let wanted = self.wanted(Cause::Hit, rank, rank.bytes()) & takers;
         wanted.filter(|tier| self.traffic[tier].refusals.of(key) != Some(Refusal::TurnedAway))
     }
@@ -243,7 +271,7 @@ impl State {
 
     /// Whether a tier could take a rank now, were there room in its queue.
     pub(crate) fn can_take(&self, tier: usize, meta: &Meta) -> bool {
-        self.writable.contains(tier)
+        (self.writable - self.draining).contains(tier)
             && self.tiers[tier].fits(meta.len)
             && !self.traffic[tier].queue.is_stuck(&meta.key)
     }
@@ -302,6 +330,10 @@ impl State {
                 let wanted = self.wanted(Cause::Hit, rank, rank.bytes());
                 if wanted.is_empty() {
                     complete = rank;
+                }
+                let wanted = self.within_budgets(id, wanted);
+                if wanted.is_empty() {
+                    continue;
                 } else if rank.holders().meets(self.ram) {
                     self.replicate(id, wanted, self.empty_queues());
                 } else if rank.holders().meets(self.readable - self.shared) {
@@ -310,6 +342,14 @@ impl State {
             }
         }
         elsewhere
+    }
+
+    /// Those of the `wanted` tiers whose write budgets do not decline a rank that is in use.
+    fn within_budgets(&mut self, id: RankId, wanted: TierSet) -> TierSet {
+        let entries = self.index.entries();
+        let is_judged = self.budgets.limit(wanted) && !entries.rank(id).holders().is_empty();
+        let meta = is_judged.then(|| entries.describe(id)).flatten();
+        meta.map_or(wanted, |meta| wanted - self.declined(wanted, &meta, Offer::Hit))
     }
 
     /// Admits the chunks that a tier is owed, as far as its queue has room, and says how many.
@@ -430,12 +470,27 @@ impl State {
             return self.index.stored_again(id);
         }
         let is_able = open.contains(tier) && self.can_take(tier, meta);
+        let is_on_probation = self.budgets.is_left_to(&self.index, tier, meta);
         let refusal = match is_able {
             true if chunk.is_handover && self.ram.contains(tier) => None,
+            // No other tier gets it, so it is enough that one has its parent.
+            true if is_on_probation
+                && meta.parent.is_some_and(|it| !self.holders(&it).is_empty()) =>
+            {
+                self.standing_refusal(tier, meta).filter(|why| *why == Refusal::Dropped)
+            }
             true => self.standing_refusal(tier, meta),
             false => Some(Refusal::Dropped),
         };
-        match refusal.map_or_else(|| self.admit(tier, chunk, open), Err) {
+        if refusal.is_none() && !self.budgets.pay(&self.index, tier, meta) {
+            return self.count_declined(TierSet::only(tier));
+        }
+        self.index.expect_on_probation(tier, is_on_probation.then_some(meta.key));
+        let outcome = refusal.map_or_else(|| self.admit(tier, chunk, open), Err);
+        if refusal.is_none() {
+            self.budgets.settle(&mut self.index, tier, meta, outcome.is_ok());
+        }
+        match outcome {
             Ok(()) => self.traffic[tier].refusals.remove(&meta.key),
             Err(Refusal::Dropped) => {
                 self.drop_write(tier, meta, true);
@@ -483,14 +538,8 @@ impl State {
             self.handovers.add_transient(meta.key, self.index.now().real);
         }
         if self.ram.contains(tier) {
-            self.tiers[tier].keep(meta.key, chunk.payload.clone());
+            self.keep_in_ram(tier, id.chunk, meta, chunk.payload.clone());
             self.traffic[tier].counters.written(meta.len);
-            if self.tiers.len() > 1 {
-                self.ram_stamps[id.chunk.0] = meta.origin.stamp;
-                if self.ram_generations[id.chunk.0] != meta.origin.generation {
-                    self.ram_generations[id.chunk.0] = meta.origin.generation;
-                }
-            }
         } else {
             self.retry_leftovers(tier, 2);
             self.traffic[tier].queue.put(chunk.clone());
@@ -498,6 +547,17 @@ impl State {
         }
         self.announce(tier, meta);
         Ok(())
+    }
+
+    /// Gives a RAM tier the buffer of a rank that the index has entered for it.
+    pub(crate) fn keep_in_ram(&mut self, tier: usize, id: ChunkId, meta: &Meta, payload: Buffer) {
+        self.tiers[tier].keep(meta.key, payload);
+        if self.tiers.len() > 1 {
+            self.ram_stamps[id.0] = meta.origin.stamp;
+            if self.ram_generations[id.0] != meta.origin.generation {
+                self.ram_generations[id.0] = meta.origin.generation;
+            }
+        }
     }
 
     /// Keeps those of these chunks that RAM holds for a handover.
@@ -588,7 +648,8 @@ impl State {
     }
 
     fn has_time_for(&self, tier: usize, len: usize) -> bool {
-        self.writable.contains(tier) && self.traffic[tier].queue.has_room_for_debt(len)
+        (self.writable - self.draining).contains(tier)
+            && self.traffic[tier].queue.has_room_for_debt(len)
     }
 
     // ---- Eviction ----
@@ -721,7 +782,8 @@ impl State {
     /// Uses each tier, or bypasses it, as its health says.
     pub(crate) fn follow_health(&mut self) {
         let works = |test: fn(&Health) -> bool| {
-            self.all().filter(|tier| !self.has_failed && test(&self.traffic[tier].health))
+            let open = self.all() - self.released;
+            open.filter(|tier| !self.has_failed && test(&self.traffic[tier].health))
         };
         (self.readable, self.writable) = (works(Health::can_read), works(Health::can_write));
     }
@@ -763,6 +825,12 @@ impl State {
         let meta = self.index.entries().meta(id, origin)?;
         let payload = self.tiers[tier].peek_unaudited(&meta.key)?;
         Some(Chunk::with(meta, payload, None))
+    }
+
+    /// The origin of a chunk that RAM holds. A manager with one tier keeps none.
+    pub(crate) fn origin_in_ram(&self, id: ChunkId) -> Option<Origin> {
+        let (stamp, generation) = (self.ram_stamps[id.0], self.ram_generations[id.0]);
+        (self.tiers.len() > 1).then_some(Origin { stamp, generation })
     }
 
     /// The generation of a rank that RAM holds.

@@ -149,6 +149,10 @@ pub struct TierStatus {
     /// Stored chunks that it did not get, because it was too small for them, or was behind or
     /// bypassed until RAM no longer held them.
     pub dropped_writes: u64,
+    /// Stored chunks that its write budget declined. They are no loss to a flush.
+    pub declined_writes: u64,
+    /// Its write budget, if it has one.
+    pub write_budget: Option<BudgetStatus>,
     /// Chunks whose write failed or missed its deadline.
     pub failed_writes: u64,
     /// Chunks whose read failed or missed its deadline.
@@ -171,6 +175,17 @@ pub struct TierStatus {
     pub audit: Option<AuditStatus>,
     /// The latest thing that went wrong.
     pub last_error: Option<String>,
+}
+
+/// How a tier's `write_budget` stands.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct BudgetStatus {
+    /// The budget.
+    pub bytes_a_day: u64,
+    /// What the tier could write at once now.
+    pub credit_bytes: u64,
 }
 
 /// How far a [`Manager::resize`](crate::Manager::resize) got.

@@ -1,6 +1,7 @@
-//! The eviction policies that come with kvrack.
+//! The eviction policies that come with kvrack, and the choice of what a write budget is spent on.
 #![forbid(unsafe_code)]
 
+mod budget;
 mod learned;
 mod lfu;
 mod lineage;
@@ -13,7 +14,10 @@ use std::sync::Arc;
 
 use kvrack_backend::EvictionPolicy;
 
-pub use self::simulation::{Simulation, policies};
+pub use self::{
+    budget::{Credit, Offer, Request, WriteBudget},
+    simulation::{Simulation, policies},
+};
 use self::{
     learned::Learned,
     lfu::Lfu,

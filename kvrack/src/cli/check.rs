@@ -98,6 +98,8 @@ impl fmt::Display for Report {
             });
             let write = Some(tier.write).filter(|mode| *mode != WriteMode::Always);
             let write = write.map(|mode| format!("(write: {})", mode.name()));
+            let budget = tier.write_budget_bytes.map(show_size);
+            let write = write.or(budget.map(|size| format!("(write_budget: {size} a day)")));
             let ttl = tier.ttl_seconds.map(|seconds| format!("(ttl: {seconds}s)"));
             let compression = (tier.compression == Compression::Lossless)
                 .then(|| "(compression: lossless)".into());

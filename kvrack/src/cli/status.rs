@@ -36,6 +36,13 @@ impl fmt::Display for Shown {
                 let way = "behind a server, chunks reach a GPU through the pool and not directly";
                 writeln!(f, "note: tier {:?}: {way}", tier.name)?;
             }
+            if let Some(budget) = &tier.write_budget {
+                let [a_day, credit] = [budget.bytes_a_day, budget.credit_bytes].map(show_size);
+                let declined = count(tier.declined_writes);
+                let counts =
+                    format!("{a_day} a day, {credit} of credit, {declined} writes declined");
+                writeln!(f, "budget: tier {:?}: {counts}", tier.name)?;
+            }
             if let Some(audit) = &tier.audit {
                 let (name, path) = (&tier.name, plain(&audit.path));
                 let [lines, lost, wrong] =

@@ -48,6 +48,8 @@ pub struct CheckedTier {
     pub eviction: Option<String>,
     /// When it takes a chunk.
     pub write: WriteMode,
+    /// The most that is written to it in a day.
+    pub write_budget_bytes: Option<u64>,
     /// How long it keeps a chunk that is neither stored nor hit.
     pub ttl_seconds: Option<f64>,
     /// Whether other hosts write to it too.
@@ -85,7 +87,7 @@ impl Builder {
         }
     }
 
-    fn resolve(&self) -> Result<(Checked, Vec<Plan>)> {
+    pub(super) fn resolve(&self) -> Result<(Checked, Vec<Plan>)> {
         if !(1..=TierSet::MAX).contains(&self.config.tiers.len()) {
             return Err(Error::config(format!("tiers: give 1 to {} of them", TierSet::MAX)));
         }
@@ -210,6 +212,7 @@ impl Builder {
         let description = factory.describe(&settings)?;
         let is_shared = description.storage == Storage::Shared;
         refuse_misplaced_keys(tier, &description)?;
+        check_write_budget(tier, &description)?;
         if description.storage == Storage::Pool && tier.compression != Compression::None {
             let problem = "engines read this tier's chunks in place, so it cannot compress them";
             return Err(Error::config(format!("compression: {problem}; remove it")));
@@ -236,6 +239,7 @@ impl Builder {
             quotas: tier.quotas.clone(),
             shares,
             write: tier.write,
+            write_budget: tier.write_budget,
             ttl: tier.ttl,
             lookup_timeout,
             audit,
@@ -282,6 +286,23 @@ fn check_write_mode(
     Err(Error::config(format!("write: {} {problem}", tier.write.name())))
 }
 
+fn check_write_budget(tier: &TierConfig, description: &Description) -> Result<()> {
+    let problem = match tier.write {
+        _ if tier.write_budget.is_none() => return Ok(()),
+        _ if description.storage == Storage::Pool => {
+            "RAM does not wear, and keeps a chunk with no write; move it to a slower tier".into()
+        }
+        _ if description.is_peers => "nothing is written to peers; remove it".into(),
+        _ if tier.read_only => "is given with read_only; keep one".into(),
+        WriteMode::Always => return Ok(()),
+        mode => format!(
+            "is given with write: {}, and a budget decides by itself when to write; keep one",
+            mode.name()
+        ),
+    };
+    Err(Error::config(format!("write_budget: {problem}")))
+}
+
 fn refuse_misplaced_keys(tier: &TierConfig, description: &Description) -> Result<()> {
     let bounds = vec![
         ("capacity", tier.capacity.is_some()),
@@ -326,6 +347,7 @@ impl CheckedTier {
             capacity_bytes: tier.capacity,
             eviction,
             write: tier.write,
+            write_budget_bytes: tier.write_budget,
             ttl_seconds: tier.ttl.map(|ttl| ttl.as_secs_f64()),
             shared: false,
             read_only: tier.read_only,

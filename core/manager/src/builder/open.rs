@@ -19,6 +19,8 @@ use super::{
 };
 use crate::{
     api::Manager,
+    budgets::{Budgets, Opening},
+    credit_file,
     embedded::{Embedded, close_backends},
     events::Events,
     hub::Hub,
@@ -27,13 +29,22 @@ use crate::{
         follow_state_dir, read_marks, recover, run_writer, store_marks,
     },
     lock::StateLock,
-    marks, outage, service,
+    marks::{self, Marks},
+    outage, service,
     state::State,
     tier::{Access, Segments, Tier, blocking, scan, within},
 };
 
 /// How long the scans wait for the marks of all stores, which mostly come at once.
 const MARKS_TIME: Duration = Duration::from_secs(1);
+
+/// A manager whose tiers are open, and have not been scanned. It serves no peer and writes no chunk.
+pub(super) struct Assembled {
+    pub(super) manager: Manager,
+    pub(super) hub: Arc<Hub>,
+    pub(super) absent: Arc<Absent>,
+    pub(super) registrations: Vec<Registration>,
+}
 
 impl Builder {
     /// Opens every tier, and returns once what they hold can be looked up.
@@ -82,42 +93,11 @@ impl Builder {
         let (options, runtime) =
             (PoolOptions { capacity, preallocate, hugepages, numa }, Handle::current());
         let pool = blocking(move || Pool::new(&options, runtime)).await??;
-        let tiers: Arc<[Tier]> = self.open_tiers(&plans).await?.into();
-        tiers.iter().flat_map(notices).for_each(|notice| tracing::warn!("{notice}"));
-
-        let mark_files: Vec<_> = (tiers.iter().zip(&plans))
-            .filter(|(tier, _)| tier.is_persistent() || tier.is_shared())
-            .map(|(tier, plan)| marks::file_of(&self.config.state_dir, &store_name(tier, plan)))
-            .collect();
-        let registrations = or_close(self.registrations(&tiers, &plans), &tiers).await?;
-        let marks = marks::adopt(&self.config.state_dir, &mark_files);
-        let marks = or_close(marks.and_then(|()| marks::load(&mark_files)), &tiers).await?;
-        let (events, names) =
-            (Events::default(), || tiers.iter().map(|it| it.name.clone()).collect());
-        let index = Index::new(tiers.iter().zip(&plans).map(|(tier, plan)| self.space(tier, plan)));
-        let state = State::new(index, tiers.clone(), marks, events.clone());
-        let listeners = mem::take(self.listeners.get_mut()).into_iter();
-        let listeners = listeners.map(|listener| events.listen(listener, names())).collect();
-        let listeners = or_close(listeners, &tiers).await?;
-        let state = StateLock::new(state, self.clock.take(), self.times_lock_in_cpu);
-        let hub = Arc::new(Hub::new(pool, self.config.pool.staging, tiers, state, mark_files));
-        for (number, tier) in hub.tiers.iter().enumerate() {
-            tier.backend
-                .peers()
-                .into_iter()
-                .for_each(|it| it.serve(Arc::new(Serving::new(&hub, number))));
-        }
-        tokio::spawn(follow_retirements(hub.clone()));
-        tokio::spawn(follow_state_dir(hub.clone()));
-        tokio::spawn(follow_handovers(hub.clone()));
-        let absent = Arc::new(Absent::new(self));
-        let manager = service::manager(Embedded::new(hub.clone(), absent.clone(), listeners));
+        let tiers = self.open_tiers(&plans).await?.into();
+        let Assembled { manager, hub, absent, registrations } =
+            self.assemble(plans, pool, tiers, Marks::default()).await?;
         let recovered = async {
-            // A mark that came after a scan would take all of its target, even what is younger.
-            let stores = hub.tiers_where(Tier::is_persistent);
-            let read = async |hub: Arc<Hub>, tier| read_marks(&hub, tier).await;
-            for_each_tier(&hub, stores, MARKS_TIME.min(scan_time), read).await?;
-            for_each_tier(&hub, hub.all_tiers(), scan_time, bring_up).await?;
+            recover_tiers(&hub, hub.all_tiers(), scan_time).await?;
             // Only now, since a config that is refused says nothing about how a store is opened.
             absent.register(registrations).await
         };
@@ -126,6 +106,46 @@ impl Builder {
             return Err(refusal);
         }
         Ok(manager)
+    }
+
+    /// `inherited` are the marks of the manager that it replaces. If it fails, it closes the tiers.
+    pub(super) async fn assemble(
+        &mut self,
+        plans: Vec<Plan>,
+        pool: Pool,
+        tiers: Arc<[Tier]>,
+        inherited: Marks,
+    ) -> Result<Assembled> {
+        tiers.iter().flat_map(notices).for_each(|notice| tracing::warn!("{notice}"));
+
+        let mark_files: Vec<_> = (tiers.iter().zip(&plans))
+            .filter(|(tier, _)| tier.is_persistent() || tier.is_shared())
+            .map(|(tier, plan)| marks::file_of(&self.config.state_dir, &store_name(tier, plan)))
+            .collect();
+        let registrations = or_close(self.registrations(&tiers, &plans), &tiers).await?;
+        let marks = marks::adopt(&self.config.state_dir, &mark_files);
+        let mut marks = or_close(marks.and_then(|()| marks::load(&mark_files)), &tiers).await?;
+        if !inherited.is_empty() {
+            marks.merge(&inherited);
+        }
+        let (events, names) =
+            (Events::default(), || tiers.iter().map(|it| it.name.clone()).collect());
+        let index = Index::new(tiers.iter().zip(&plans).map(|(tier, plan)| self.space(tier, plan)));
+        let mut state = State::new(index, tiers.clone(), marks, events.clone());
+        let credits = or_close(self.claim_credits(&tiers, &plans).await, &tiers).await?;
+        state.budgets =
+            Budgets::new(&mut state.index, &tiers, credits, |tier| (plans[tier].policy)());
+        let listeners = mem::take(self.listeners.get_mut()).into_iter();
+        let listeners = listeners.map(|listener| events.listen(listener, names())).collect();
+        let listeners = or_close(listeners, &tiers).await?;
+        let state = StateLock::new(state, self.clock.take(), self.times_lock_in_cpu);
+        let hub = Arc::new(Hub::new(pool, self.config.pool.staging, tiers, state, mark_files));
+        tokio::spawn(follow_retirements(hub.clone()));
+        tokio::spawn(follow_state_dir(hub.clone()));
+        tokio::spawn(follow_handovers(hub.clone()));
+        let absent = Arc::new(Absent::new(self));
+        let manager = service::manager(Embedded::new(hub.clone(), absent.clone(), listeners));
+        Ok(Assembled { manager, hub, absent, registrations })
     }
 
     fn registrations(&self, tiers: &[Tier], plans: &[Plan]) -> Result<Vec<Registration>> {
@@ -137,6 +157,19 @@ impl Builder {
             name => Ok(Registration::new(&self.config, plan, name)),
         };
         stores.map(register).collect()
+    }
+
+    async fn claim_credits(&self, tiers: &[Tier], plans: &[Plan]) -> Result<Vec<Opening>> {
+        let mut openings = Vec::new();
+        for (tier, plan) in plans.iter().enumerate() {
+            let Some(bytes_a_day) = plan.write_budget else { continue };
+            let file =
+                credit_file::path_of(&self.config.state_dir, &store_name(&tiers[tier], plan));
+            let claim =
+                move || Opening { tier, credit: credit_file::claim(&file, bytes_a_day), file };
+            openings.push(blocking(claim).await?);
+        }
+        Ok(openings)
     }
 
     fn space(&self, tier: &Tier, plan: &Plan) -> SpaceOptions {
@@ -151,8 +184,7 @@ impl Builder {
         }
     }
 
-    pub(super) async fn open_tiers(&self, plans: &[Plan]) -> Result<Vec<Tier>> {
-        let (keys, mut tiers) = (self.config.encryption.keyring()?, Vec::new());
+    pub(super) fn migrate_command(&self) -> String {
         let file = self.config.file.iter().map(|file| file.to_string_lossy());
         let option =
             file.filter_map(|file| Some(format!(" --config {}", shlex::try_quote(&file).ok()?)));
@@ -161,9 +193,13 @@ impl Builder {
         } else {
             String::from_iter(option)
         };
-        let migrate_command = format!("kvrack migrate{option}");
+        format!("kvrack migrate{option}")
+    }
+
+    pub(super) async fn open_tiers(&self, plans: &[Plan]) -> Result<Vec<Tier>> {
+        let (keys, mut tiers) = (self.config.encryption.keyring()?, Vec::new());
         for plan in plans {
-            let opened = open_tier(plan, &keys, migrate_command.clone()).await;
+            let opened = open_tier(plan, &keys, self.migrate_command()).await;
             let opened = opened
                 .map_err(|error| error.context(format_args!("tier {:?}", plan.settings.tier)));
             tiers.push(or_close(opened, &tiers).await?);
@@ -174,8 +210,25 @@ impl Builder {
     }
 }
 
+/// Puts `tiers` to use, and waits for their scans no longer than `scan_time`.
+pub(super) async fn recover_tiers(
+    hub: &Arc<Hub>,
+    tiers: TierSet,
+    scan_time: Duration,
+) -> Result<()> {
+    for tier in tiers.iter() {
+        let peers = hub.tiers[tier].backend.peers();
+        peers.into_iter().for_each(|it| it.serve(Arc::new(Serving::new(hub, tier))));
+    }
+    // A mark that came after a scan would take all of its target, even what is younger.
+    let stores = tiers & hub.tiers_where(Tier::is_persistent);
+    let read = async |hub: Arc<Hub>, tier| read_marks(&hub, tier).await;
+    for_each_tier(hub, stores, MARKS_TIME.min(scan_time), read).await?;
+    for_each_tier(hub, tiers, scan_time, bring_up).await
+}
+
 /// Fails as a start would, for a store that the config's keys do not fit.
-async fn check_keys(tier: &Tier) -> Result<()> {
+pub(super) async fn check_keys(tier: &Tier) -> Result<()> {
     // An encrypted store always has marks, so without keys those are enough to tell.
     let checked = match tier.codec.seals() {
         true => scan(tier).await.map(drop),
@@ -203,7 +256,11 @@ async fn for_each_tier<F: Future<Output = Result<()>> + Send + 'static>(
     })
 }
 
-async fn open_tier(plan: &Plan, keys: &Keyring, migrate_command: String) -> Result<Tier> {
+pub(super) async fn open_tier(
+    plan: &Plan,
+    keys: &Keyring,
+    migrate_command: String,
+) -> Result<Tier> {
     let Settings { timeout, read_only, .. } = plan.settings;
     let (name, config) = (plan.settings.tier.clone(), plan.audit.clone());
     let audit = match config {
@@ -241,6 +298,7 @@ async fn open_tier(plan: &Plan, keys: &Keyring, migrate_command: String) -> Resu
         capacity: plan.capacity.into(),
         quotas: plan.quotas.clone(),
         write: plan.write,
+        write_budget: plan.write_budget,
         ttl: plan.ttl,
         timeout,
         lookup_timeout: plan.lookup_timeout,

@@ -22,6 +22,7 @@ pub(super) struct Plan {
     pub(super) quotas: Option<Quotas>,
     pub(super) shares: Option<kvrack_index::Quotas>,
     pub(super) write: WriteMode,
+    pub(super) write_budget: Option<u64>,
     pub(super) ttl: Option<Duration>,
     pub(super) lookup_timeout: Duration,
     pub(super) compression: Compression,

@@ -8,7 +8,13 @@ use kvrack_collections::KeyMap;
 use kvrack_index::TierSet;
 use tokio::{sync::oneshot, time::timeout};
 
-use crate::{hub::Hub, io::most_useful_first, state::State, tier::Tier};
+use crate::{
+    credit_file,
+    hub::Hub,
+    io::most_useful_first,
+    state::State,
+    tier::{Tier, blocking},
+};
 
 pub(super) fn flush<'a>(
     hub: &'a Hub,
@@ -65,10 +71,23 @@ pub(super) async fn close(hub: Arc<Hub>, listeners: Vec<oneshot::Receiver<()>>) 
         hub.begin_closing(&mut state);
         flushed
     };
-    let outcome = flushed.await.and(close_backends(&hub.tiers).await);
+    let flushed = flushed.await;
+    leave_credits(&hub).await;
+    let outcome = flushed.and(close_backends(&hub.tiers).await);
     hub.state.lock().events.close();
     let _ = timeout(hub.longest_timeout(), join_all(listeners)).await;
     outcome
+}
+
+/// Leaves what the write budgets have not spent to the next start.
+pub(super) async fn leave_credits(hub: &Hub) {
+    let credits = {
+        let state = &mut *hub.state.lock();
+        state.budgets.close(&state.index)
+    };
+    for (file, bytes) in credits {
+        let _ = blocking(move || credit_file::leave(&file, bytes)).await;
+    }
 }
 
 /// Gives a tier that writes on eviction what only RAM has. The latest prompts go first, each from

@@ -6,6 +6,7 @@ use kvrack_backend::{Buffer, BufferMut, Change, Key, Location, Reason, async_tra
 use kvrack_chunk::{Chain, Chunk, Generation, Origin, Staging, Stored, is_transient};
 use kvrack_config::WriteMode;
 use kvrack_index::{RankState, TierSet};
+use kvrack_policy::Offer;
 use tokio::time::timeout;
 
 use crate::{
@@ -278,6 +279,7 @@ impl ChainLoad {
 /// has only this chance, so it gets the chunk or counts a dropped write.
 fn promote(hub: &Hub, state: &mut State, chunk: &Arc<Chunk>, wanted: TierSet) {
     let open = state.open_for(&chunk.meta.key, chunk.meta.len);
+    let wanted = wanted - state.declined(wanted, &chunk.meta, Offer::Hit);
     let takers = wanted.filter(|tier| {
         // A promotion is not worth the loss of a chunk that RAM could not demote.
         let is_behind = (state.reached_by(TierSet::only(tier)) - open).meets(state.writable());

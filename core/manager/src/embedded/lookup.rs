@@ -3,7 +3,7 @@
 use std::{mem, ops::Range, sync::Arc};
 
 use kvrack_backend::Key;
-use kvrack_chunk::{Chain, offset};
+use kvrack_chunk::{Chain, encode, offset};
 use kvrack_index::{LeaseId, RankId, TierSet};
 
 use super::load::{ChainLoad, Request};
@@ -11,6 +11,7 @@ use crate::{
     expiry,
     hub::Hub,
     io::{self, SharedLookup},
+    saved::SavedLease,
     service::{Claim, Leased, Loading, Source},
     state::State,
 };
@@ -31,7 +32,8 @@ impl ChainLease {
         }
         let claim = Claim { is_use: true, ..Claim::default() };
         Self::take(hub, chain, claim, |state| {
-            let (chunks, id) = state.index.look_up(chain, state.responsive());
+            state.hear(chain, chain.len(), true);
+            let (chunks, id) = state.index.look_up(chain, state.responsive() - state.draining);
             let (totals, tokens) = (&mut state.totals, chain.namespace().chunk_tokens());
             totals.looked_up_chunks += chain.len() as u64;
             totals.hit_chunks += chunks as u64;
@@ -59,6 +61,15 @@ impl ChainLease {
                 state.index.touch(part, range.start..range.start + count);
             }
             (range.start.min(part.len()) + count, id)
+        })
+    }
+
+    pub(super) fn resume(hub: &Arc<Hub>, chain: &Chain, saved: &SavedLease) -> Self {
+        let claim = Claim { is_uncounted: !saved.is_counted, ..Claim::default() };
+        Self::take(hub, chain, claim, |state| {
+            let keys = saved.leased.iter().copied().map(Key::new);
+            let keys: Vec<_> = keys.filter(|key| state.holders(key).meets(state.ram())).collect();
+            (saved.chunks.min(chain.len()), state.index.claim(&keys, state.ram()).1)
         })
     }
 
@@ -139,6 +150,20 @@ impl Leased for ChainLease {
             })
         };
         tiers.chunk_by(|a, b| a == b).filter_map(source).collect()
+    }
+
+    fn save(&self) -> Option<SavedLease> {
+        let Request { hub, chain, counted_tokens, .. } = &self.request;
+        let state = hub.state.lock();
+        let entries = state.index.entries();
+        let key_in_ram = |chunk: &_| {
+            let mut ranks = entries.rank_ids(*chunk);
+            entries.key(ranks.find(|id| entries.rank(*id).holders().meets(state.ram()))?)
+        };
+        let ids = self.id.iter().flat_map(|id| state.index.leased(*id));
+        let leased = ids.filter_map(key_in_ram).map(|key| *key.as_bytes()).collect();
+        let is_counted = *counted_tokens > 0;
+        Some(SavedLease { chain: encode(chain), chunks: self.chunks, is_counted, leased })
     }
 
     fn borrow(&self, range: Range<usize>) -> Box<dyn Loading> {

@@ -52,6 +52,8 @@ fn tier_status(hub: &Hub, state: &mut State, number: usize) -> TierStatus {
     });
     let full_early = full_early.clone().map(|(_, notice)| notice);
     let detour = tier.info.takes_device_buffers.then(|| detour(hub, state, number));
+    let budget = tier.write_budget.and_then(|it| state.budgets.status(&state.index, number, it));
+    let (write_budget, too_small) = budget.unzip();
     let traffic = &state.traffic[number];
     TierStatus {
         name: tier.name.to_string(),
@@ -70,7 +72,13 @@ fn tier_status(hub: &Hub, state: &mut State, number: usize) -> TierStatus {
         queued_chunks: traffic.queue.chunks() + traffic.debts.ranks,
         queued_bytes: traffic.queue.bytes() + traffic.debts.bytes,
         direct: detour.as_ref().map(Option::is_none),
-        notices: detour.into_iter().flatten().chain(full_early).collect(),
+        notices: detour
+            .into_iter()
+            .flatten()
+            .chain(full_early)
+            .chain(too_small.flatten())
+            .collect(),
+        write_budget,
         audit: tier.audited.as_ref().map(|audited| audited.status()),
         ..traffic.counters.status()
     }

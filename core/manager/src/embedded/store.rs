@@ -3,8 +3,9 @@
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use kvrack_backend::{BufferMut, Error, Result, async_trait, show_size};
-use kvrack_chunk::{Chain, Chunk, Meta, Origin, Staging, is_transient};
+use kvrack_chunk::{Chain, Chunk, Meta, Origin, Staging, decode, encode, is_transient};
 use kvrack_index::TierSet;
+use kvrack_policy::Offer;
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
@@ -12,6 +13,7 @@ use crate::{
     hub::Hub,
     io::{self, Need},
     params::{Slot, Wait},
+    saved::SavedStore,
     service::Storing,
     state::State,
     tier::Refusal,
@@ -25,6 +27,8 @@ struct Route {
     wanted: TierSet,
     /// The tiers whose queues had room, for it or for what it pushes out of RAM.
     open: TierSet,
+    /// The tiers that should have had it, but for their write budgets.
+    declined: TierSet,
 }
 
 enum Next {
@@ -60,6 +64,7 @@ impl ChainStore {
         let mut state = hub.state.lock();
         state.check_open()?;
         expiry::expire_all(&mut state);
+        state.hear(chain, range.end, false);
         // The new chunks are of use in a tier only after those before them.
         let prompt = state.index.extend(chain, range.end);
         let new =
@@ -84,6 +89,27 @@ impl ChainStore {
         })
     }
 
+    /// Goes on with another manager's store, under its origin. The slots that are out get new routes.
+    pub(super) fn resume(hub: &Arc<Hub>, saved: &SavedStore) -> Result<Self> {
+        let &SavedStore { len, may_wait, stamp, generation, accepted, .. } = saved;
+        let (chain, rest) = (decode(&saved.chain)?, saved.rest.clone());
+        chain.check_part(&rest)?;
+        let (mut state, origin) = (hub.state.lock(), Origin { stamp, generation });
+        let allowed = if is_transient(&chain.namespace().root) { state.ram() } else { state.all() };
+        let route = |&index: &usize| {
+            let meta = (index < chain.len()).then(|| Meta::of(&chain, index, origin, len))?;
+            let (cause, rank) = (state.store_of(&meta.key), state.index.entries().get(&meta.key));
+            let wanted = state.wanted(cause, rank, len) & allowed;
+            let declined = state.declined(wanted, &meta, Offer::Store);
+            let open = state.open_for(&meta.key, len);
+            Some(Route { index, wanted: wanted - declined, open, declined })
+        };
+        let routes = saved.slots.iter().filter_map(route).collect();
+        let wait = if may_wait { Wait::ForRoom } else { Wait::Never };
+        let hub = hub.clone();
+        Ok(Self { hub, chain, rest, len, wait, origin, accepted, routes, staging: None })
+    }
+
     /// Moves on to the first chunk whose bytes some tier needs and can take.
     fn advance(&mut self, may_wait: bool) -> Next {
         let hub = self.hub.clone();
@@ -96,11 +122,14 @@ impl ChainStore {
             known.into_iter().for_each(|id| state.index.stored_again(id));
             let allowed = if is_transient(&meta.namespace) { state.ram() } else { state.all() };
             let wanted = state.wanted(state.store_of(&meta.key), rank, len) & allowed;
+            let declined = state.declined(wanted, &meta, Offer::Store);
+            let wanted = wanted - declined;
             let open = state.open_for(&meta.key, len);
             let able = wanted.filter(|tier| {
                 state.can_take(tier, &meta)
                     && state.standing_refusal(tier, &meta) != Some(Refusal::Dropped)
             });
+            let mut is_accepted = true;
             if let Some(id) = known.filter(|_| rank.holders().meets(state.ram())) {
                 state.replicate(id, wanted, open);
             } else if may_wait && (state.reached_by(able) - open).meets(state.writable()) {
@@ -108,15 +137,18 @@ impl ChainStore {
             } else if able.meets(open) {
                 // The next chunk may be routed before this one is committed.
                 (able & open).iter().for_each(|tier| state.forget_drop(tier, &meta.key));
-                return Next::Write(Route { index, wanted, open });
+                return Next::Write(Route { index, wanted, open, declined });
             } else if rank.holders().meets(state.readable()) {
                 wanted.iter().for_each(|tier| state.drop_write(tier, &meta, true));
+            } else if wanted.is_empty() && !declined.is_empty() {
+                is_accepted = false;
             } else {
                 self.drop_rest(&mut state, wanted);
                 break;
             }
+            state.count_declined(declined);
             state.saw(&[meta.key], len);
-            self.accepted += 1;
+            self.accepted += usize::from(is_accepted);
             self.rest.start += 1;
         }
         self.drop_rest(&mut state, TierSet::NONE);
@@ -191,12 +223,25 @@ impl Storing for ChainStore {
         self.staging = Some(staging);
     }
 
+    fn save(&self) -> Option<SavedStore> {
+        Some(SavedStore {
+            chain: encode(&self.chain),
+            rest: self.rest.clone(),
+            len: self.len,
+            may_wait: self.wait == Wait::ForRoom,
+            stamp: self.origin.stamp,
+            generation: self.origin.generation,
+            accepted: self.accepted,
+            slots: self.routes.iter().map(|route| route.index).collect(),
+        })
+    }
+
     fn commit(&mut self, Slot { index, buffer, store }: Slot) {
         let is_ours = store == self.origin.stamp && buffer.len() == self.len;
         let at = self.routes.iter().position(|route| is_ours && route.index == index);
         let route = at.and_then(|at| self.routes.remove(at));
         let mut state = self.hub.state.lock();
-        let Some(Route { wanted, open, .. }) =
+        let Some(Route { wanted, open, declined, .. }) =
             route.filter(|_| !state.is_void(self.chain.namespace().owner, self.origin))
         else {
             state.totals.dropped_chunks += 1;
@@ -205,6 +250,7 @@ impl Storing for ChainStore {
         let chunk =
             Chunk::new(&self.chain, index, self.origin, buffer.seal(), self.staging.clone());
         state.put(&chunk, wanted, open);
+        state.count_declined(declined);
         state.saw(&[chunk.meta.key], self.len);
         state.totals.stored_chunks += 1;
         self.accepted += usize::from(!state.holders(&chunk.meta.key).is_empty());

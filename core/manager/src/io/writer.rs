@@ -116,6 +116,12 @@ fn end_put(hub: &Hub, state: &mut State, tier: usize, key: &Key, result: Result<
                 Put::Written(_) => traffic.counters.written(len),
                 Put::Present(_) => traffic.counters.totals.skipped_writes += 1,
             }
+            let size = |len| hub.tiers[tier].info.footprint.of(len);
+            let written = match put {
+                Put::Written(_) => size(len.saturating_sub(stored.saved as usize)),
+                Put::Present(_) => 0,
+            };
+            state.budgets.refund(tier, size(len) - written);
             if hub.tiers[tier].is_shared() || !hub.tiers[tier].codec.is_plain() {
                 state.set_stored(tier, key, stored);
             }

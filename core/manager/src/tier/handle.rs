@@ -46,6 +46,8 @@ pub(crate) struct Tier {
     pub(crate) capacity: AtomicU64,
     pub(crate) quotas: Option<Quotas>,
     pub(crate) write: WriteMode,
+    /// In bytes a day.
+    pub(crate) write_budget: Option<u64>,
     pub(crate) ttl: Option<Duration>,
     pub(crate) timeout: Duration,
     pub(crate) lookup_timeout: Duration,

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod audit;
+mod budget;
 mod clearing;
 mod compression;
 mod devices;

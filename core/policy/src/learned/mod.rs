@@ -5,6 +5,7 @@
 //! seen some reuse, and wherever worths are equal, it does about as `lru` does.
 
 mod age;
+mod forecast;
 mod forest;
 mod history;
 mod model;
@@ -20,6 +21,7 @@ use std::{cmp::Reverse, mem, time::Duration};
 
 use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason};
 
+pub(crate) use self::forecast::Forecast;
 use self::{
     age::{ages_of, span_of},
     forest::Forest,

@@ -57,6 +57,13 @@ impl Odds {
         best
     }
 
+    /// The chance of a reuse at any time from this `age` up to the `oldest`.
+    pub(super) fn chance(&self, age: u64, oldest: u64) -> f32 {
+        let (first, seen, chances) = (span_of(age), span_of(oldest), self.chances());
+        let unused = |span: usize| 1.0 - chances[span.min(seen.saturating_sub(1))];
+        1.0 - (first..seen.max(first + 1)).map(unused).product::<f32>()
+    }
+
     /// The chance of a reuse in each span. Between two knots the odds are a product of their fourth
     /// roots, which takes one exponential for each knot instead of one for each span.
     fn chances(&self) -> [f32; SPANS] {

@@ -85,6 +85,9 @@ fn of_tiers(out: &mut Writer) -> fmt::Result {
         tier.removed.iter().map(|(reason, count)| (&**reason, counter(*count)))
     })?;
     out.each("tier_dropped_writes", "Stored chunks that the tier never got.", |tier| [counter(tier.dropped_writes)])?;
+    out.each("tier_declined_writes", "Stored chunks that the tier's write budget declined.", |tier| [counter(tier.declined_writes)])?;
+    out.each("tier_write_budget_bytes", "What the tier may write in a day.", |tier| tier.write_budget.as_ref().map(|it| gauge(it.bytes_a_day)))?;
+    out.each("tier_write_credit_bytes", "What the tier's write budget allows at once now.", |tier| tier.write_budget.as_ref().map(|it| gauge(it.credit_bytes)))?;
     out.each("tier_failed_writes", "Chunks whose write failed or was late.", |tier| [counter(tier.failed_writes)])?;
     out.each("tier_failed_reads", "Chunks whose read failed or was late.", |tier| [counter(tier.failed_reads)])?;
     out.each("tier_damaged_chunks", "Records that failed their checksum.", |tier| [counter(tier.damaged_chunks)])?;

@@ -106,6 +106,7 @@ impl fmt::Display for Report {
                 ("failed reads", tier.failed_reads),
                 ("failed writes", tier.failed_writes),
                 ("dropped writes", tier.dropped_writes),
+                ("writes that the budget declined", tier.declined_writes),
                 ("damaged chunks", tier.damaged_chunks),
             ];
             let troubles = counted.iter().filter(|(_, number)| *number > 0);

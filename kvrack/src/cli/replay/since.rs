@@ -36,6 +36,7 @@ fn of_tier(now: &mut TierStatus, before: &TierStatus) {
         (&mut now.evicted_chunks, before.evicted_chunks),
         (&mut now.skipped_writes, before.skipped_writes),
         (&mut now.dropped_writes, before.dropped_writes),
+        (&mut now.declined_writes, before.declined_writes),
         (&mut now.failed_writes, before.failed_writes),
         (&mut now.failed_reads, before.failed_reads),
         (&mut now.damaged_chunks, before.damaged_chunks),
