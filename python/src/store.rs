@@ -1,6 +1,6 @@
 //! `kvrack.Store`, and the ways to get one.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use kvrack::{Namespace, Scope};
 use pyo3::{
@@ -107,11 +107,35 @@ impl Store {
         }
     }
 
+    /// Changes the capacity of the tier with this name, to a number of bytes or a size such as
+    /// "4GiB". It waits `timeout` seconds at most, and gives a dict that says how far it has got.
+    #[pyo3(signature = (tier, capacity, *, timeout=90.0))]
+    fn resize<'py>(
+        &self,
+        py: Python<'py>,
+        tier: &str,
+        capacity: &Bound<'py, PyAny>,
+        timeout: f64,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let capacity = match capacity.cast::<PyString>() {
+            Ok(size) => {
+                let size = kvrack::backend::parse_size(&size.to_cow()?);
+                size.map_err(|error| InputError::new_err(format!("capacity: {error}")))?
+            }
+            Err(_) => natural(whole(capacity)?, "capacity")? as u64,
+        };
+        let timeout = Duration::try_from_secs_f64(timeout).map_err(|_| {
+            InputError::new_err(format!("timeout is {timeout}; give 0 or more seconds"))
+        })?;
+        let resized =
+            self.0.process().wait(py, self.0.manager()?.resize(tier, capacity, timeout))?;
+        from_json(py, serde_json::to_string(&resized))
+    }
+
     /// The counters now, as a dict.
     fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let status = self.0.process().wait(py, self.0.manager()?.status())?;
-        let json = serde_json::to_string(&status).map_err(|it| Error::new_err(it.to_string()))?;
-        py.import("json")?.call_method1("loads", (json,))
+        from_json(py, serde_json::to_string(&status))
     }
 
     /// Flushes and closes the tiers, or leaves the server. It does nothing the second time, or in
@@ -132,6 +156,11 @@ impl Store {
     fn __repr__(&self) -> &'static str {
         if self.0.manager().is_ok() { "<kvrack.Store>" } else { "<kvrack.Store, closed>" }
     }
+}
+
+fn from_json(py: Python<'_>, json: serde_json::Result<String>) -> PyResult<Bound<'_, PyAny>> {
+    let json = json.map_err(|error| Error::new_err(error.to_string()))?;
+    py.import("json")?.call_method1("loads", (json,))
 }
 
 /// A tenant that happens to be `None` must not clear everyone's chunks.

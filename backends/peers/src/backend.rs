@@ -4,6 +4,8 @@
 //! cores than those, and never hold up a task of the manager or of an engine.
 
 use std::{
+    io,
+    net::{self, SocketAddr},
     path::Path,
     sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     time::Duration,
@@ -18,7 +20,7 @@ use kvrack_backend::{
 use kvrack_lock::Mutex;
 use kvrack_valkey::Commands;
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, lookup_host},
     runtime::{self, Handle, Runtime},
     sync::Semaphore,
     task::spawn_blocking,
@@ -80,14 +82,32 @@ impl Factory for PeersFactory {
             .enable_all()
             .build()?;
         let threads = Threads { handle: runtime.handle().clone(), runtime: Some(runtime).into() };
-        match threads.run(start(config, self.nixl)).await.flatten() {
-            Ok(fleet) => Ok(Arc::new(PeersTier { fleet, threads })),
+        match threads.run(start(config, self.nixl, settings.listener.clone())).await.flatten() {
+            Ok((fleet, listener)) => {
+                Ok(Arc::new(PeersTier { fleet, threads, listener: Some(listener).into() }))
+            }
             Err(error) => threads.stop().await.and(Err(error)),
         }
     }
 }
 
-async fn start(mut config: Config, open_nixl: Option<OpenMover>) -> Result<Arc<Fleet>> {
+/// The `inherited` socket if it is bound to `address`, and otherwise a new one.
+async fn listen(
+    address: &str,
+    inherited: Option<Arc<net::TcpListener>>,
+) -> io::Result<Arc<net::TcpListener>> {
+    let wanted: Vec<SocketAddr> = lookup_host(address).await?.collect();
+    match inherited.filter(|it| it.local_addr().is_ok_and(|bound| wanted.contains(&bound))) {
+        Some(listener) => Ok(listener),
+        None => TcpListener::bind(&*wanted).await?.into_std().map(Arc::new),
+    }
+}
+
+async fn start(
+    mut config: Config,
+    open_nixl: Option<OpenMover>,
+    inherited: Option<Arc<net::TcpListener>>,
+) -> Result<(Arc<Fleet>, Arc<net::TcpListener>)> {
     let (secret_file, nixl) = (config.secret_file.clone(), config.nixl.take());
     let read = spawn_blocking(move || {
         let lack = "options.mover: this kvrack was built without NIXL; build it with `--features nixl`, or remove the option";
@@ -98,7 +118,7 @@ async fn start(mut config: Config, open_nixl: Option<OpenMover>) -> Result<Arc<F
         Ok::<_, Error>((key, mover.transpose()?))
     });
     let (key, mover) = read.await.map_err(|_| closed())??;
-    let listener = TcpListener::bind(&config.listen).await.map_err(|error| {
+    let listener = listen(&config.listen, inherited).await.map_err(|error| {
         let fix =
             "give an address of this host, with a port that no other program or kvrack listens on";
         Error::config(format!("options.listen: {}: {error}; {fix}", config.listen))
@@ -123,7 +143,7 @@ async fn start(mut config: Config, open_nixl: Option<OpenMover>) -> Result<Arc<F
         idle_connections: Semaphore::new(descriptors(MAX_IDLE)).into(),
         counters: Default::default(),
     });
-    tokio::spawn(server::run(listener, local.clone()));
+    tokio::spawn(server::run(TcpListener::from_std(listener.try_clone()?)?, local.clone()));
     let fleet = Arc::new(Fleet::new(
         local.clone(),
         Members::new(local.clone(), config.members, address),
@@ -143,7 +163,7 @@ async fn start(mut config: Config, open_nixl: Option<OpenMover>) -> Result<Arc<F
     }
     fleet.check_own_address().await;
     tokio::spawn(fleet.clone().keep_up());
-    Ok(fleet)
+    Ok((fleet, listener))
 }
 
 struct Threads {
@@ -178,6 +198,7 @@ impl Drop for Threads {
 struct PeersTier {
     fleet: Arc<Fleet>,
     threads: Threads,
+    listener: Mutex<Option<Arc<net::TcpListener>>>,
 }
 
 impl PeersTier {
@@ -240,6 +261,7 @@ impl Backend for PeersTier {
     }
 
     async fn close(&self) -> Result<()> {
+        self.listener.lock().take();
         self.threads.stop().await
     }
 
@@ -260,6 +282,10 @@ impl Backend for PeersTier {
 impl Peers for PeersTier {
     fn serve(&self, host: Arc<dyn Host>) {
         let _ = self.fleet.local.host.set(host);
+    }
+
+    fn listener(&self) -> Option<Arc<net::TcpListener>> {
+        self.listener.lock().clone()
     }
 
     fn stored(&self, key: Key) {

@@ -1,6 +1,6 @@
 //! From a tier's settings to an open backend.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{net::TcpListener, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use serde_json::{Map, Value};
@@ -23,6 +23,9 @@ pub struct Settings {
     pub base_dir: PathBuf,
     /// The tier's `options`, as written. They may hold secrets.
     pub options: Value,
+    /// For a `peers` tier: the socket on which the tier that it replaces has listened.
+    #[doc(hidden)]
+    pub listener: Option<Arc<TcpListener>>,
 }
 
 impl Settings {
@@ -32,7 +35,8 @@ impl Settings {
     /// Settings whose relative paths start at the working folder.
     pub fn new(tier: impl Into<String>, capacity: Option<u64>, options: Value) -> Self {
         let (tier, base_dir) = (tier.into(), PathBuf::from("."));
-        Self { tier, capacity, timeout: Self::TIMEOUT, read_only: false, base_dir, options }
+        let (timeout, listener) = (Self::TIMEOUT, None);
+        Self { tier, capacity, timeout, read_only: false, base_dir, options, listener }
     }
 
     /// A typed reader over the options.

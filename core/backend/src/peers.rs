@@ -3,7 +3,7 @@
 //! A `peers` tier stores nothing. It reads what other hosts hold, and serves them what its own
 //! [`Host`] holds. So unlike any other backend, it calls its manager.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, net::TcpListener, sync::Arc};
 
 use async_trait::async_trait;
 
@@ -48,6 +48,11 @@ pub trait Host: Send + Sync + 'static {
 pub trait Peers: Send + Sync + 'static {
     /// Starts to answer other hosts. It is called once, before any other call.
     fn serve(&self, host: Arc<dyn Host>);
+
+    /// The socket on which it listens, until it is closed.
+    fn listener(&self) -> Option<Arc<TcpListener>> {
+        None
+    }
 
     /// A local tier has taken this key. It is called under the manager's lock.
     fn stored(&self, key: Key);

@@ -33,6 +33,11 @@ impl Deadlines {
         self.by_id[id.0] <= nanos(now)
     }
 
+    /// How much of its time a chunk that the tier holds has used up.
+    pub(crate) fn age(&self, id: ChunkId, now: Duration) -> Duration {
+        self.ttl.saturating_sub(Duration::from_nanos(self.by_id[id.0]).saturating_sub(now))
+    }
+
     pub(crate) fn overdue(&self, now: Duration) -> impl Iterator<Item = ChunkId> {
         self.in_order.range(..=(nanos(now), ChunkId(u32::MAX))).map(|(_, id)| *id)
     }

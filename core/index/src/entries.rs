@@ -175,7 +175,8 @@ impl Entries {
         self.map.end()
     }
 
-    pub(crate) fn parent(&self, id: ChunkId) -> Option<ChunkId> {
+    /// The chunk before a held one in its prompt.
+    pub fn parent(&self, id: ChunkId) -> Option<ChunkId> {
         self.entry(id)?.parent.checked_sub(1).map(ChunkId)
     }
 

@@ -61,6 +61,21 @@ impl Handovers {
         self.transient.push_back((now + TRANSIENT_TIME, key));
     }
 
+    /// The chunks that are pinned, the oldest pin first.
+    pub(crate) fn pinned(&self) -> impl Iterator<Item = ChunkId> {
+        self.pinned.values().map(|(_, id, _)| *id)
+    }
+
+    /// Each transient rank with the time that it has left, the shortest first.
+    pub(crate) fn transient(&self, now: Duration) -> impl Iterator<Item = (Duration, Key)> {
+        self.transient.iter().map(move |(until, key)| (until.saturating_sub(now), *key))
+    }
+
+    /// Adds what [`transient`](Self::transient) has given in another manager, in that order.
+    pub(crate) fn resume_transient(&mut self, key: Key, now: Duration, left: Duration) {
+        self.transient.push_back((now + left.min(TRANSIENT_TIME), key));
+    }
+
     /// The next transient rank whose time has run out. It may have left the index already.
     pub(crate) fn pop_expired(&mut self, now: Duration) -> Option<Key> {
         self.transient.pop_front_if(|(until, _)| *until <= now).map(|(_, key)| key)

@@ -6,6 +6,7 @@
 mod block;
 pub mod elastic;
 mod fence;
+mod image;
 mod mapping;
 mod placement;
 mod pool;
@@ -17,6 +18,7 @@ mod view;
 mod wipe;
 
 pub use fence::Fence;
+pub use image::{Adopted, Extent, PoolImage};
 pub use placement::Numa;
 pub use pool::{Pool, PoolOptions, Shortage, Usage};
 pub use ram::memory_limit;

@@ -86,7 +86,7 @@ pub(crate) struct Shared {
 
 pub(crate) struct State {
     pub(crate) space: Space,
-    segments_made: u64,
+    pub(crate) segments_made: u64,
     /// How many segments are on their way.
     coming: usize,
     /// The segments that a shrink has retired, and their lengths.
@@ -98,13 +98,29 @@ impl Pool {
     /// A pool that grows on the blocking threads of `runtime`. It blocks while it preallocates.
     pub fn new(options: &PoolOptions, runtime: Handle) -> Result<Self> {
         let paging = Paging::resolve(options.hugepages, options.numa, options.capacity)?;
+        let epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let pool = Self::empty(options, paging, epoch, runtime)?;
+        pool.0.preallocate().map_err(|error| {
+            let size = show_size(options.capacity);
+            Error::config(format!("pool.preallocate: cannot get {size} of memory: {error}"))
+        })?;
+        Ok(pool)
+    }
+
+    /// A pool with no segment yet.
+    pub(crate) fn empty(
+        options: &PoolOptions,
+        paging: Paging,
+        epoch: u64,
+        runtime: Handle,
+    ) -> Result<Self> {
         let granule = paging.granule() as usize;
         let space =
             Space::new(PageBudget::with_page_size(options.capacity as usize / granule, granule)?);
         let state =
             State { space, segments_made: 0, coming: 0, retired: Vec::new(), refused_at: None };
         let shared = Arc::new(Shared {
-            epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
+            epoch,
             preallocates: options.preallocate,
             paging,
             runtime,
@@ -113,10 +129,6 @@ impl Pool {
             retirements: watch::Sender::new(()),
             wiping: Arc::default(),
         });
-        shared.preallocate().map_err(|error| {
-            let size = show_size(options.capacity);
-            Error::config(format!("pool.preallocate: cannot get {size} of memory: {error}"))
-        })?;
         Ok(Self(shared))
     }
 
@@ -126,6 +138,9 @@ impl Pool {
             return Err(Shortage::Full);
         }
         let mut state = self.0.state.lock();
+        if state.space.is_frozen() {
+            return Err(Shortage::Growing);
+        }
         let block = state.space.allocate(len);
         let awaits_wipe = block.is_none() && state.space.awaits_wipe(padded(len));
         let is_needed = block.is_none() && !awaits_wipe;
@@ -192,6 +207,11 @@ impl Pool {
     pub fn export(&self, segment: u64) -> io::Result<OwnedFd> {
         let segment = self.0.state.lock().space.segment(segment);
         segment.ok_or(io::ErrorKind::NotFound)?.file.try_clone()
+    }
+
+    /// A handle to a segment, even one that is leaving.
+    pub fn segment(&self, id: u64) -> Option<kvrack_backend::Segment> {
+        self.0.state.lock().space.segment(id).map(|segment| segment.handle())
     }
 
     /// Whether the segment is part of the pool now. One that has retired never is again.

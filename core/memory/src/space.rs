@@ -50,6 +50,8 @@ pub(crate) struct Space {
     pub(crate) quarantine: Quarantine,
     /// Segments that have been taken out, and may still have their pages.
     taken_out: Vec<Weak<Segment>>,
+    /// While the pool is frozen, the buffers that have dropped. Another process may be using them.
+    deferred: Option<Vec<Range<u64>>>,
 }
 
 /// A segment, one of its granules, and the free parts of that.
@@ -74,6 +76,7 @@ impl Space {
             marked,
             quarantine,
             taken_out,
+            deferred: None,
         }
     }
 
@@ -86,6 +89,50 @@ impl Space {
         self.fit();
     }
 
+    /// Adds another process's segment with all of it in use. None of its bytes is known to be zero.
+    pub(crate) fn add_used(&mut self, segment: Segment, is_leaving: bool) {
+        let pages = self.budget.try_take(self.count(segment.len())).ok().filter(|_| !is_leaving);
+        self.pages.extend(pages.map(|pages| (segment.id, pages)));
+        self.used += segment.len();
+        self.dirty.add(segment.id, segment.len());
+        self.dirty.mark(&segment.addresses());
+        self.segments.insert(segment.id, Arc::new(segment));
+    }
+
+    /// From now on no byte of a segment is written, given out or discarded, until [`thaw`](Self::thaw).
+    pub(crate) fn freeze(&mut self) {
+        self.deferred.get_or_insert_default();
+    }
+
+    /// Gives the buffers that have dropped meanwhile, which are yet to be released.
+    pub(crate) fn thaw(&mut self) -> Vec<Range<u64>> {
+        self.deferred.take().unwrap_or_default()
+    }
+
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.deferred.is_some()
+    }
+
+    /// Whether a wipe is writing to free memory now.
+    pub(crate) fn is_zeroing(&self) -> bool {
+        !self.zeroing.is_empty()
+    }
+
+    /// Every range that no buffer has, whether or not it can be given out.
+    pub(crate) fn unused_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.free.by_len().chain(self.vacated.by_len()).chain(self.withheld.iter().cloned())
+    }
+
+    /// The starts of the buffers that are to be zeroed when they drop.
+    pub(crate) fn marked(&self) -> impl Iterator<Item = u64> {
+        self.marked.iter().copied()
+    }
+
+    /// All segments, leaving or not, oldest first.
+    pub(crate) fn segments(&self) -> impl Iterator<Item = &Arc<Segment>> {
+        self.segments.values()
+    }
+
     pub(crate) fn segment(&self, id: u64) -> Option<Arc<Segment>> {
         self.segments.get(&id).cloned()
     }
@@ -93,7 +140,7 @@ impl Space {
     /// Takes out empty segments that add up to `bytes`, if there are as many.
     pub(crate) fn retire(&mut self, bytes: u64) -> Option<Vec<Arc<Segment>>> {
         let (mut retired, mut total) = (Vec::new(), 0);
-        for segment in self.segments.values() {
+        for segment in self.segments.values().filter(|_| self.deferred.is_none()) {
             let is_wanted = total < bytes && !overlaps(&self.zeroing, &segment.addresses());
             if is_wanted && self.free.take(segment.addresses()) {
                 total += segment.len();
@@ -163,7 +210,10 @@ impl Space {
 
     /// Says whether the caller must start a thread that zeroes the quarantine.
     pub(crate) fn release(&mut self, range: Range<u64>) -> bool {
-        if self.marked.remove(&range.start) {
+        if let Some(deferred) = &mut self.deferred {
+            deferred.push(range);
+            return false;
+        } else if self.marked.remove(&range.start) {
             return self.quarantine.push(range);
         }
         self.dirty.mark(&range);
@@ -194,7 +244,8 @@ impl Space {
     /// Takes the next dirty granule of a segment out of use, from the address `from` on, until
     /// [`end_zeroing`](Self::end_zeroing).
     pub(crate) fn begin_zeroing(&mut self, from: u64) -> Option<Zeroing> {
-        let (segment, granule) = (self.segment(from >> 32)?, self.dirty.take_next(from)?);
+        let segment = self.segment(from >> 32).filter(|_| !self.is_frozen())?;
+        let granule = self.dirty.take_next(from)?;
         let free = (self.free.overlapping(granule.clone()))
             .chain(self.vacated.overlapping(granule.clone()))
             .chain(self.withheld.iter().cloned())
@@ -209,7 +260,7 @@ impl Space {
         self.zeroing.retain(|other| other != granule);
     }
 
-    fn make_free(&mut self, range: Range<u64>) {
+    pub(crate) fn make_free(&mut self, range: Range<u64>) {
         self.used -= range.end - range.start;
         if self.is_leaving(range.start >> 32) {
             self.vacated.free(range);
@@ -330,7 +381,9 @@ impl Space {
     /// Takes out the leaving segments that are empty.
     pub(crate) fn take_vacated(&mut self) -> Vec<Arc<Segment>> {
         let is_vacated = |_: &u64, it: &mut Arc<Segment>| {
-            !overlaps(&self.zeroing, &it.addresses()) && self.vacated.take(it.addresses())
+            self.deferred.is_none()
+                && !overlaps(&self.zeroing, &it.addresses())
+                && self.vacated.take(it.addresses())
         };
         let vacated: Vec<_> = self.segments.extract_if(.., is_vacated).map(|(_, it)| it).collect();
         self.note_taken_out(&vacated);

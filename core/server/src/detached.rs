@@ -28,6 +28,10 @@ impl Detached {
         Ok(Self(Some(unsafe { command.pre_exec(detach) }.spawn()?)))
     }
 
+    pub(crate) fn id(&self) -> Option<u32> {
+        self.0.as_ref().map(Child::id)
+    }
+
     pub(crate) fn ended(&mut self) -> io::Result<Option<ExitStatus>> {
         self.0.as_mut().map_or(Ok(None), Child::try_wait)
     }

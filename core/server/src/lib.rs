@@ -15,8 +15,9 @@ mod server;
 mod socket;
 mod socket_path;
 
-pub use client::{Follower, connect, inspect};
+pub use client::{Follower, connect, connect_if_serving, inspect, reload, upgrade};
 pub use launch::{Ensured, ensure_server};
+pub use protocol::Reloaded;
 pub use report::{About, ClientStatus, Report};
-pub use server::Server;
+pub use server::{Program, Server};
 pub use socket::Socket;

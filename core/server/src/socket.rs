@@ -33,11 +33,11 @@ pub(crate) const POLL: Duration = Duration::from_millis(10);
 /// before it opens its tiers.
 pub struct Socket {
     path: PathBuf,
-    group: Option<u32>,
+    pub(crate) group: Option<u32>,
     pub(crate) is_for_engine: bool,
     /// It drops before the lock, so the next server finds the port free.
     pub(crate) http: Option<Http>,
-    _lock: File,
+    pub(crate) lock: File,
 }
 
 impl Socket {
@@ -76,12 +76,22 @@ impl Socket {
                     Some(address) => Some(Http::start(address).await?),
                     None => None,
                 };
-                return Ok(Self { path: path.clone(), group, is_for_engine, http, _lock: lock });
+                return Ok(Self { path: path.clone(), group, is_for_engine, http, lock });
             } else if Instant::now() > deadline {
                 return Err(busy(path));
             }
             sleep(POLL).await;
         }
+    }
+
+    /// The socket of a server that gives way, by the file through which that has locked it.
+    pub(crate) fn inherit(
+        config: &ServerConfig,
+        lock: File,
+        http: Option<Http>,
+        is_for_engine: bool,
+    ) -> Result<Self> {
+        Ok(Self { path: config.socket.clone(), group: prepare(config)?, is_for_engine, http, lock })
     }
 
     pub(crate) fn path(&self) -> &Path {

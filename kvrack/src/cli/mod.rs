@@ -16,6 +16,7 @@ mod place;
 mod plan;
 mod plugin;
 mod progress;
+mod reload;
 mod replay;
 mod resize;
 mod serve;
@@ -60,6 +61,8 @@ enum Command {
     Clear(clear::Args),
     /// Change the capacity of a running server's tier
     Resize(resize::Args),
+    /// Have a running server apply its changed config, or its upgraded program
+    Reload(reload::Args),
     /// Run a trace through the real tiers and check every byte
     Replay(replay::Args),
     /// Show a trace's hit ratio by capacity and eviction policy
@@ -69,7 +72,7 @@ enum Command {
     /// Print the config that matches an LMCache one
     ImportLmcache(import::Args),
     /// Read every stored chunk, and drop those that are damaged
-    Verify(place::ConfigFile),
+    Verify(place::Place),
     /// Encrypt the stored chunks with the first key, or erase those that no key opens
     Migrate(migrate::Args),
     /// List the backends and plugins, or hold them to their contract
@@ -107,11 +110,12 @@ fn run(Cli { command, json }: Cli) -> Result<()> {
             Command::Events(args) => events::run(args, json).await,
             Command::Clear(args) => clear::run(args, json).await,
             Command::Resize(args) => resize::run(args, json).await,
+            Command::Reload(args) => reload::run(args, json).await,
             Command::Replay(args) => replay::run(args, json).await,
             Command::Plan(args) => plan::run(&args, json),
             Command::Check(args) => check::run(args, json).await,
             Command::ImportLmcache(args) => import::run(&args, json),
-            Command::Verify(file) => verify::run(&file, json).await,
+            Command::Verify(place) => verify::run(place, json).await,
             Command::Migrate(args) => migrate::run(args, json).await,
             Command::Plugin(command) => plugin::run(command, json).await,
             Command::Bench(args) => bench::run(args, json).await,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use kvrack_backend::Result;
 use kvrack_manager::Config;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(super) struct ConfigFile {
     /// The config, in YAML or TOML [default: $KVRACK_CONFIG, or else the default config]
     #[arg(long, short, value_name = "FILE")]
@@ -18,7 +18,7 @@ impl ConfigFile {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(super) struct Place {
     #[command(flatten)]
     file: ConfigFile,
@@ -34,6 +34,10 @@ impl Place {
             Some(socket) => Ok(socket),
             None => Ok(self.file.load()?.server.socket),
         }
+    }
+
+    pub(super) fn names_socket(&self) -> bool {
+        self.socket.is_some()
     }
 
     pub(super) fn config(self) -> Result<Config> {

@@ -3,14 +3,14 @@
 use std::fmt;
 
 use kvrack_backend::{Result, show_size};
-use kvrack_manager::Verified;
+use kvrack_manager::{Manager, Verified};
 use serde::Serialize;
 
 use super::{
     interrupt::Interrupt,
     outcome::{damaged, gravest},
     output::{self, count},
-    place::ConfigFile,
+    place::Place,
     progress::{self, Progress},
     table::Table,
 };
@@ -22,8 +22,20 @@ struct Report {
     tiers: Vec<Verified>,
 }
 
-pub(super) async fn run(file: &ConfigFile, json: bool) -> Result<()> {
-    let manager = progress::open(crate::builder(file.load()?)).await?;
+/// The server at `--socket`, or the one that runs the config, or else the config's own tiers.
+async fn open(place: Place) -> Result<Manager> {
+    if place.names_socket() {
+        return crate::connect(place.socket()?).await;
+    }
+    let config = place.config()?;
+    match kvrack_server::connect_if_serving(&config).await {
+        Some(server) => Ok(server),
+        None => progress::open(crate::builder(config)).await,
+    }
+}
+
+pub(super) async fn run(place: Place, json: bool) -> Result<()> {
+    let manager = open(place).await?;
     let mut interrupt = Interrupt::listen()?;
     let mut progress = Progress::new("verifying");
     let verify = manager.verify(move |done, total| progress.count_chunks(done, total));

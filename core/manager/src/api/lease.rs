@@ -18,7 +18,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub(super) fn new(chain: &Chain, held: Box<dyn Leased>) -> Self {
+    pub(crate) fn new(chain: &Chain, held: Box<dyn Leased>) -> Self {
         Self { chain: chain.clone(), chunks: held.chunks().min(chain.len()), held }
     }
 

@@ -9,6 +9,7 @@ mod migrate;
 mod open;
 mod plan;
 mod registry;
+mod successor;
 
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ pub use self::{
     check::{Checked, CheckedTier},
     listeners::CheckedListener,
     migrate::Migrated,
+    successor::{Restored, Successor},
 };
 use crate::{api::Manager, clock::Clock};
 

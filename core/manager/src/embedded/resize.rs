@@ -107,12 +107,20 @@ impl Resizer {
         Ok(())
     }
 
+    /// For a pool that has come from another manager.
+    pub(super) async fn fit_pool(&self) -> Result<()> {
+        let _pool = self.pool.lock().await;
+        self.resize_pool(None).await
+    }
+
     /// Makes the pool as large as it has to be, if one RAM tier takes these bytes.
     async fn resize_pool(&self, changed: Option<(usize, u64)>) -> Result<()> {
         let (hub, pool) = (&self.hub, self.hub.pool.clone());
         if changed.is_some_and(|(tier, _)| !hub.tiers[tier].is_ram()) {
             return Ok(());
         }
+        // The pool may be another manager's by now.
+        hub.state.lock().check_open()?;
         let size = |tier: usize| match changed {
             Some((changed, bytes)) if changed == tier => bytes,
             _ => hub.state.lock().index.space(tier).limit(),

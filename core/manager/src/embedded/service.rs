@@ -1,6 +1,6 @@
 //! The calls of a [`Service`], each passed to the file that does it.
 
-use std::{collections::HashSet, mem, ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashSet, mem, net::TcpListener, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Hint, Key, Result, Segment, async_trait};
 use kvrack_chunk::{Chain, Namespace};
@@ -9,11 +9,13 @@ use kvrack_memory::Pool;
 use tokio::sync::{OnceCell, oneshot};
 
 use super::{
+    checkpoint,
     clear::{self, AbsentStores},
     feed::Feed,
     flush,
     lending::{self, Listing},
     lookup::ChainLease,
+    release,
     resize::Resizer,
     status,
     store::ChainStore,
@@ -22,7 +24,8 @@ use super::{
 use crate::{
     hub::Hub,
     params::{Scope, Wait},
-    service::{Claim, Cleared, Generation, Leased, RecordHead, Service, Storing},
+    saved::{Checkpoint, SavedLease, SavedStore},
+    service::{Claim, Cleared, Generation, Leased, RecordHead, Restart, Service, Storing},
     state::closed,
     status::{Resized, Status, Verified},
 };
@@ -158,7 +161,48 @@ impl Service for Embedded {
         self.resizer.replace_memory(bytes).await
     }
 
+    fn restart(&self) -> Option<&dyn Restart> {
+        Some(self)
+    }
+
     fn wants_staging(&self) -> bool {
         self.hub.tiers.iter().any(|tier| tier.info.takes_device_buffers)
+    }
+}
+
+#[async_trait]
+impl Restart for Embedded {
+    fn peers_listener(&self) -> Option<Arc<TcpListener>> {
+        self.hub.tiers.iter().find_map(|tier| tier.backend.peers()?.listener())
+    }
+
+    async fn close_stores(&self) {
+        release::close_stores(&self.hub).await;
+    }
+
+    fn check_quiet(&self) -> Result<()> {
+        release::check_quiet(&self.hub)
+    }
+
+    fn checkpoint(&self) -> Result<Checkpoint> {
+        checkpoint::take(&self.hub)
+    }
+
+    async fn retire(&self) {
+        let listeners = mem::take(&mut *self.listeners.lock());
+        self.absent.release();
+        release::retire(&self.hub, listeners).await;
+    }
+
+    async fn fit_pool(&self) -> Result<()> {
+        self.resizer.fit_pool().await
+    }
+
+    fn resume_lease(&self, chain: &Chain, saved: &SavedLease) -> Box<dyn Leased> {
+        Box::new(ChainLease::resume(&self.hub, chain, saved))
+    }
+
+    fn resume_store(&self, saved: &SavedStore) -> Result<Box<dyn Storing>> {
+        Ok(Box::new(ChainStore::resume(&self.hub, saved)?))
     }
 }

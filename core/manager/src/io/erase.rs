@@ -87,7 +87,7 @@ impl Drop for Clearing<'_> {
     }
 }
 
-async fn wipe_pool_later(hub: Arc<Hub>) {
+pub(crate) async fn wipe_pool_later(hub: Arc<Hub>) {
     for pause in PAUSES {
         if timeout(pause, hub.closing.wait()).await.is_ok() {
             return;

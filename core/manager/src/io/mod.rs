@@ -16,7 +16,7 @@ mod upload;
 mod writer;
 
 pub(crate) use self::{
-    erase::mark,
+    erase::{mark, wipe_pool_later},
     marks::{follow_marks, follow_state_dir, publish_marks, read_marks, save_marks, store_marks},
     moves::{movable, relocate},
     probe::forget_shared,

@@ -14,9 +14,10 @@ pub use kvrack_index::LEASE_TIME;
 pub use kvrack_policy::{Simulation, policies};
 
 pub use self::traits::{
-    Claim, Cleared, Generation, Leased, Loading, RecordHead, Service, Source, Storing,
+    Claim, Cleared, Generation, Leased, Loading, RecordHead, Restart, Service, Source, Storing,
 };
 pub use crate::embedded::{Feed, Notice, Placement};
+pub use crate::saved::{Checkpoint, SavedCache, SavedLease, SavedStore};
 use crate::{
     api::{Lease, Load, Manager, Store},
     params::Slot,
@@ -65,6 +66,21 @@ pub fn loading(load: Load) -> Box<dyn Loading> {
 
 pub fn storing(store: Store) -> Box<dyn Storing> {
     store.0
+}
+
+pub fn save_lease(lease: &Lease) -> Option<SavedLease> {
+    lease.held.save()
+}
+
+/// A lease that keeps what a `saved` one kept, as far as RAM has it. It counts as no lookup.
+pub fn resume_lease(manager: &dyn Restart, saved: &SavedLease) -> Result<Lease> {
+    let chain = decode(&saved.chain)?;
+    Ok(Lease::new(&chain, manager.resume_lease(&chain, saved)))
+}
+
+/// The number of a slot's store.
+pub fn store_of(slot: &Slot) -> u64 {
+    slot.store
 }
 
 /// A slot of the store with this number.

@@ -2,7 +2,7 @@
 //!
 //! Each method does what the one of the same name on the public type does.
 
-use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashSet, net::TcpListener, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Buffer, Hint, Key, Result, Segment, async_trait};
 use kvrack_chunk::{Chain, Namespace, Staging};
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     embedded::Feed,
     params::{Scope, Slot, Wait},
+    saved::{Checkpoint, SavedLease, SavedStore},
     status::{Resized, Status, Verified},
 };
 
@@ -84,10 +85,40 @@ pub trait Service: Send + Sync + 'static {
         Ok(())
     }
 
+    /// The way to replace it while it serves, if the cache is this process's own.
+    fn restart(&self) -> Option<&dyn Restart> {
+        None
+    }
+
     /// Whether a [`Staging`] could ever be used.
     fn wants_staging(&self) -> bool {
         false
     }
+}
+
+/// What a server needs of a manager that it replaces, and of the one that it replaces it with.
+#[async_trait]
+pub trait Restart: Send + Sync {
+    /// The socket of its `peers` tier.
+    fn peers_listener(&self) -> Option<Arc<TcpListener>>;
+
+    /// Closes every tier but RAM, and goes on serving from that.
+    async fn close_stores(&self);
+
+    /// An error if a call to a closed tier has not ended, and so may still touch the pool.
+    fn check_quiet(&self) -> Result<()>;
+
+    /// It holds the lock for a time that grows with the number of chunks in RAM.
+    fn checkpoint(&self) -> Result<Checkpoint>;
+
+    /// Ends a manager that has been replaced. It writes nothing.
+    async fn retire(&self);
+
+    /// Gives a pool that it has inherited the size that its own tiers need.
+    async fn fit_pool(&self) -> Result<()>;
+
+    fn resume_lease(&self, chain: &Chain, saved: &SavedLease) -> Box<dyn Leased>;
+    fn resume_store(&self, saved: &SavedStore) -> Result<Box<dyn Storing>>;
 }
 
 /// Where a claim looks, and how it shows in eviction and in the counters.
@@ -139,6 +170,11 @@ pub trait Leased: Send + Sync {
     /// Where the chunks of a lookup are, in order.
     fn sources(&self) -> Vec<Source>;
 
+    /// What another manager needs to [resume](Restart::resume_lease) it.
+    fn save(&self) -> Option<SavedLease> {
+        None
+    }
+
     /// It may give pool buffers, which the caller copies.
     fn borrow(&self, range: Range<usize>) -> Box<dyn Loading> {
         self.load(range)
@@ -180,6 +216,11 @@ pub trait Storing: Send {
 
     /// From now on it may give slots that lie in `staging`.
     fn stage(&mut self, _staging: Arc<dyn Staging>) {}
+
+    /// What another manager needs to [resume](Restart::resume_store) it.
+    fn save(&self) -> Option<SavedStore> {
+        None
+    }
 
     fn commit(&mut self, slot: Slot);
     async fn finish(&mut self) -> Result<usize>;

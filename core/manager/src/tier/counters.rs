@@ -6,6 +6,7 @@ use std::{
 };
 
 use kvrack_backend::Reason;
+use serde::{Deserialize, Serialize};
 
 use crate::status::{Latency, RecentError, TierStatus};
 
@@ -25,7 +26,7 @@ const MAX_ERRORS: usize = 16;
 const MAX_MESSAGE_BYTES: usize = 1024;
 
 /// How long calls have taken.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Histogram {
     /// The last is for those beyond every bound.
     counts: [u64; BOUNDS_IN_MICROS.len() + 1],
@@ -62,7 +63,8 @@ pub(crate) fn name_of(reason: Reason) -> &'static str {
 }
 
 /// One tier's counts.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Counters {
     /// Those that a status gives as they are.
     pub(crate) totals: TierStatus,

@@ -7,6 +7,7 @@ mod exchange;
 mod follower;
 mod grant;
 mod link;
+mod orders;
 mod transfer;
 mod unflushed;
 
@@ -14,20 +15,24 @@ use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, Result, Segment, async_trait, show_size};
 use kvrack_manager::{
-    Chain, Manager, Resized, Scope, Status, Verified, Wait,
+    Chain, Config, Manager, Resized, Scope, Status, Verified, Wait,
     service::{self, Claim, Cleared, Generation, Leased, Service, Storing},
 };
 
 pub(crate) use self::dial::reach;
-pub use self::follower::Follower;
 use self::{
     connection::{Answer, unexpected},
     exchange::{Exchange, PROMPT},
     link::Link,
     transfer::{ClientPut, Lease},
 };
+pub use self::{
+    follower::Follower,
+    orders::{reload, upgrade},
+};
 use crate::{
     Report,
+    digest::digest,
     protocol::{NO_EXCHANGE, Reply, Request, millis},
 };
 
@@ -40,6 +45,13 @@ const LONG: Duration = Duration::from_secs(3600);
 /// [`close`](Manager::close) ends only this client. It needs a tokio runtime with I/O and timers.
 pub async fn connect(socket: impl AsRef<Path>) -> Result<Manager> {
     Ok(service::manager(Client::new(socket.as_ref()).await?))
+}
+
+/// Joins the server that runs the tiers of `config` at its socket, if there is one.
+pub async fn connect_if_serving(config: &Config) -> Option<Manager> {
+    let client = Client::new(&config.server.socket).await.ok()?;
+    let is_same = client.0.current().ok()??.welcome.config_digest == digest(config);
+    is_same.then(|| service::manager(client))
 }
 
 /// The state of the server at `socket`, and of its clients.

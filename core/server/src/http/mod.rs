@@ -11,7 +11,7 @@ mod source;
 use std::{
     collections::VecDeque,
     io,
-    net::SocketAddr,
+    net::{self, SocketAddr},
     sync::Arc,
     thread::{self, JoinHandle},
     time::Duration,
@@ -19,7 +19,13 @@ use std::{
 
 use axum::Router;
 use kvrack_backend::{Error, ErrorKind, Result};
-use tokio::{net::TcpListener, runtime, sync::oneshot, task, time::sleep};
+use tokio::{
+    net::TcpListener,
+    runtime,
+    sync::{Notify, oneshot},
+    task,
+    time::sleep,
+};
 
 pub(crate) use self::source::Reporter;
 use self::source::Source;
@@ -33,6 +39,9 @@ pub(crate) struct Http {
     /// The one that was bound, so its port is never 0.
     pub(crate) address: SocketAddr,
     pub(crate) source: Arc<Source>,
+    /// For the process that takes over.
+    pub(crate) listener: net::TcpListener,
+    replaced: Arc<Notify>,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -51,7 +60,18 @@ impl Http {
     }
 
     async fn bind(address: SocketAddr) -> io::Result<Self> {
-        let listener = TcpListener::bind(address).await?.into_std()?;
+        Self::adopt(TcpListener::bind(address).await?.into_std()?).await
+    }
+
+    /// Leaves new connections to the process that has taken over, and still answers those it has.
+    pub(crate) fn stop_accepting(&self) {
+        self.replaced.notify_one();
+    }
+
+    /// Answers on a socket that listens already, and does not block.
+    pub(crate) async fn adopt(listener: net::TcpListener) -> io::Result<Self> {
+        let (kept, replaced) = (listener.try_clone()?, Arc::new(Notify::new()));
+        let is_replaced = replaced.clone().notified_owned();
         let (address, source) = (listener.local_addr()?, Arc::new(Source::new()));
         let router = routes::router(source.clone(), address);
         let ((ready, readiness), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
@@ -63,13 +83,19 @@ impl Http {
             match adopt() {
                 Ok((listener, runtime)) => {
                     let _ = ready.send(Ok(()));
-                    runtime.spawn(accept(listener, router));
+                    runtime.spawn(async {
+                        tokio::select! {
+                            () = accept(listener, router) => {}
+                            () = is_replaced => {}
+                        }
+                    });
                     let _ = runtime.block_on(stopped);
                 }
                 Err(error) => drop(ready.send(Err(error))),
             }
         })?;
-        let http = Self { address, source, running: Some((stop, thread)) };
+        let http =
+            Self { address, source, listener: kept, replaced, running: Some((stop, thread)) };
         readiness.await.unwrap_or_else(|error| Err(io::Error::other(error))).map(|()| http)
     }
 }

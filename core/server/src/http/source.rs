@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::Duration,
@@ -28,7 +28,8 @@ pub(crate) trait Reporter: Send + Sync {
 }
 
 pub(crate) struct Source {
-    host: OnceLock<Arc<dyn Reporter>>,
+    /// A reload replaces it.
+    host: kvrack_lock::Mutex<Option<Arc<dyn Reporter>>>,
     is_stopping: AtomicBool,
     next_report: Mutex<Instant>,
 }
@@ -36,11 +37,11 @@ pub(crate) struct Source {
 impl Source {
     pub(super) fn new() -> Self {
         let next_report = Instant::now().into();
-        Self { host: OnceLock::new(), is_stopping: false.into(), next_report }
+        Self { host: None.into(), is_stopping: false.into(), next_report }
     }
 
     pub(crate) fn started(&self, host: Arc<dyn Reporter>) {
-        let _ = self.host.set(host);
+        *self.host.lock() = Some(host);
     }
 
     pub(crate) fn stopping(&self) {
@@ -48,7 +49,7 @@ impl Source {
     }
 
     pub(super) async fn report(&self) -> Result<Report> {
-        let host = self.host.get().ok_or_else(|| not_ready("the server is starting"))?;
+        let host = self.host.lock().clone().ok_or_else(|| not_ready("the server is starting"))?;
         let mut next = self.next_report.lock().await;
         sleep_until(*next).await;
         let report = host.report().await;

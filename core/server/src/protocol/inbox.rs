@@ -33,12 +33,38 @@ pub(crate) struct Message<T> {
     pub(crate) id: u64,
     /// An error if it is well-formed, but not one that this side knows.
     pub(crate) body: Result<T>,
-    pub(crate) tail: Vec<u8>,
+    /// All of it as it came, and where the bytes after its JSON start.
+    frame: (Vec<u8>, usize),
+}
+
+impl<T> Message<T> {
+    /// The body, the bytes that it came as, and where its tail starts in those.
+    pub(crate) fn into_parts(self) -> (Result<T>, Vec<u8>, usize) {
+        (self.body, self.frame.0, self.frame.1)
+    }
+
+    /// Its body as another kind of message.
+    pub(crate) fn read_as<U: DeserializeOwned>(&self) -> Option<U> {
+        let envelope = serde_json::from_slice::<Envelope<U>>(&self.frame.0[HEADER..self.frame.1]);
+        envelope.ok().map(|envelope| envelope.body)
+    }
 }
 
 impl Inbox {
     pub(super) fn new(stream: Arc<UnixStream>) -> Self {
         Self { stream, buffer: vec![0; BUFFER], unread: 0..0, files: VecDeque::new() }
+    }
+
+    /// What has arrived and has not been given out as a message.
+    pub(crate) fn unread(&self) -> &[u8] {
+        &self.buffer[self.unread.clone()]
+    }
+
+    /// Has a new inbox start with these bytes.
+    pub(crate) fn start_with(&mut self, mut unread: Vec<u8>) {
+        self.unread = 0..unread.len();
+        unread.resize(unread.len().max(BUFFER), 0);
+        self.buffer = unread;
     }
 
     /// The next message, or `None` once the peer has hung up. After an error the stream makes no
@@ -71,7 +97,8 @@ impl Inbox {
             return Err(oversize(head + tail).context("not kvrack's protocol"));
         }
         let Some(message) = rest.get(..head + tail) else { return Ok(None) };
-        let (head, tail) = message.split_at(head);
+        let frame = (unread[..HEADER + message.len()].to_vec(), HEADER + head);
+        let head = &message[..head];
         self.unread.start += HEADER + message.len();
         let (id, body) = match serde_json::from_slice::<Envelope<T>>(head) {
             Ok(Envelope { id, body }) => (id, Ok(body)),
@@ -84,7 +111,7 @@ impl Inbox {
                 (envelope.id, Err(Error::new(ErrorKind::Unsupported, why)))
             }
         };
-        Ok(Some(Message { id, body, tail: tail.to_vec() }))
+        Ok(Some(Message { id, body, frame }))
     }
 
     fn make_room(&mut self) {

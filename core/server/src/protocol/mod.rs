@@ -5,7 +5,9 @@
 //! A client opens an exchange by sending a request under a new number, and [ends](Request::End) it
 //! when it has no more use for it. Replies carry that number, and come in any order.
 
+mod channel;
 mod inbox;
+mod orders;
 mod outbox;
 
 use std::{
@@ -13,12 +15,15 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use inbox::Inbox;
+pub(crate) use channel::Channel;
+pub(crate) use inbox::{Inbox, Message};
 use kvrack_backend::{Error, ErrorKind};
 use kvrack_manager::{
     Resized, Scope, Verified, Wait,
     service::{Notice, Source},
 };
+pub use orders::Reloaded;
+pub(crate) use orders::{Offer, Order, Step, TAKE_OVER_VERSION};
 pub(crate) use outbox::Outbox;
 use serde::{Deserialize, Serialize};
 
@@ -231,9 +236,15 @@ const KINDS: [(ErrorKind, &str); 9] = [
 
 impl From<Error> for Reply {
     fn from(error: Error) -> Self {
+        Self::Error(error.into())
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
         let name = KINDS.iter().find(|(kind, _)| *kind == error.kind());
         let kind = name.map_or("internal", |(_, name)| name).to_owned();
-        Self::Error(Failure { kind, message: error.to_string(), retryable: error.is_retryable() })
+        Self { kind, message: error.to_string(), retryable: error.is_retryable() }
     }
 }
 

@@ -78,6 +78,29 @@ impl Outbox {
         Ok(())
     }
 
+    /// Sends a short message now or never, and says which. Nothing else may be waiting.
+    pub(crate) fn send_now(&self, id: u64, body: &impl Serialize) -> Result<()> {
+        let mut packet = Packet { bytes: encode(id, body, &[])?, sent: 0, file: None };
+        Ok(packet.write(&self.stream)?)
+    }
+
+    /// The socket, for another outbox to go on with.
+    pub(crate) fn socket(&self) -> io::Result<OwnedFd> {
+        self.stream.as_fd().try_clone_to_owned()
+    }
+
+    /// Takes out what has not been written, with the descriptor that goes with each part.
+    pub(crate) fn take_unsent(&self) -> Vec<(Vec<u8>, Option<OwnedFd>)> {
+        let rest = |mut packet: Packet| (packet.bytes.split_off(packet.sent), packet.file);
+        self.queue.lock().drain(..).map(rest).collect()
+    }
+
+    /// Queues a part that another outbox has left [unsent](Self::take_unsent).
+    pub(crate) fn resend(&self, bytes: Vec<u8>, file: Option<OwnedFd>) {
+        self.push(bytes, file);
+        self.filled.notify_one();
+    }
+
     /// Sends a short message along with the next one, or in a moment.
     pub(crate) fn send_soon(&self, id: u64, body: &impl Serialize) {
         if let (false, Ok(bytes)) = (self.is_inherited(), encode(id, body, &[])) {

@@ -8,10 +8,13 @@ use std::{
 
 use kvrack_backend::{Buffer, Error, Placement, Segment};
 use kvrack_lock::Mutex;
-use kvrack_manager::Slot;
+use kvrack_manager::{Slot, service};
 use kvrack_memory::Pool;
 
-use super::budget::{Budget, Charge};
+use super::{
+    budget::{Budget, Charge},
+    saved::{SavedAccount, SavedGrant},
+};
 use crate::{
     ClientStatus,
     protocol::{Grant, NO_EXCHANGE, Outbox, Reply},
@@ -59,12 +62,32 @@ pub(super) enum Memory {
     Slot(Slot),
 }
 
+/// The memory of a paused client's grants. Like an account's, it is never freed by being dropped.
+#[derive(Default)]
+pub(super) struct Granted(pub(super) Vec<Memory>);
+
+impl Drop for Granted {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(mem::forget);
+    }
+}
+
 impl Memory {
+    /// Its place in the pool, and its length.
+    pub(super) fn placement(&self) -> (Option<Placement>, usize) {
+        match self {
+            Self::Chunk { buffer, .. } => (buffer.placement(), buffer.len()),
+            Self::Slot(Slot { buffer, .. }) => (buffer.placement(), buffer.len()),
+        }
+    }
+
+    fn index(&self) -> usize {
+        let (Self::Chunk { index, .. } | Self::Slot(Slot { index, .. })) = self;
+        *index
+    }
+
     fn locate(&self, id: u64) -> Option<Grant> {
-        let (index, at, len) = match self {
-            Self::Chunk { index, buffer } => (*index, buffer.placement(), buffer.len()),
-            Self::Slot(Slot { index, buffer, .. }) => (*index, buffer.placement(), buffer.len()),
-        };
+        let (index, (at, len)) = (self.index(), self.placement());
         at.map(|Placement { segment, offset, .. }| Grant { id, index, segment, offset, len })
     }
 
@@ -79,6 +102,53 @@ impl Memory {
 impl Account {
     pub(super) fn new(status: ClientStatus, budget: Arc<Budget>, pool_bytes: u64) -> Self {
         Self { budget, books: Mutex::new(Books { status, pool_bytes, ..Books::default() }) }
+    }
+
+    /// Takes out all that the client has, for another account to go on with.
+    pub(super) fn save(&self) -> (SavedAccount, Granted) {
+        let books =
+            mem::replace(&mut *self.books.lock(), Books { is_settled: true, ..Books::default() });
+        let describe = |(id, (memory, _)): (u64, (Memory, Charge))| {
+            let store = match &memory {
+                Memory::Slot(slot) => Some(service::store_of(slot)),
+                Memory::Chunk { .. } => None,
+            };
+            (SavedGrant { id, index: memory.index(), store }, memory)
+        };
+        let (grants, memory) = books.grants.into_iter().map(describe).unzip();
+        let saved = SavedAccount {
+            status: serde_json::to_string(&books.status).unwrap_or_default(),
+            grants,
+            granted: books.granted,
+            segments: books.segments.into_keys().collect(),
+            pool_bytes: books.pool_bytes,
+            loss: books.loss.map(Into::into),
+        };
+        (saved, Granted(memory))
+    }
+
+    /// Undoes [`save`](Self::save). It also gives the client's segments that have retired meanwhile.
+    pub(super) fn resume(
+        saved: SavedAccount,
+        mut memory: Granted,
+        budget: Arc<Budget>,
+        pool: &Pool,
+    ) -> (Self, Vec<u64>) {
+        let mut books = Books {
+            status: serde_json::from_str(&saved.status).unwrap_or_default(),
+            granted: saved.granted,
+            pool_bytes: saved.pool_bytes,
+            loss: saved.loss.map(Into::into),
+            ..Books::default()
+        };
+        for (grant, memory) in saved.grants.iter().zip(memory.0.drain(..)) {
+            let charge = budget.charge_anyway(memory.placement().1);
+            books.grants.insert(grant.id, (memory, charge));
+        }
+        let mut retired = saved.segments;
+        books.segments.extend(retired.iter().filter_map(|id| Some((*id, pool.segment(*id)?))));
+        retired.retain(|id| !books.segments.contains_key(id));
+        (Self { budget, books: Mutex::new(books) }, retired)
     }
 
     pub(super) fn status(&self) -> ClientStatus {

@@ -96,17 +96,24 @@ impl Budget {
         self.charge_if(len, |held, bytes| held.bytes + bytes <= self.limits.ahead())
     }
 
+    /// Room for a grant that the client has already.
+    pub(super) fn charge_anyway(self: &Arc<Self>, len: usize) -> Charge {
+        self.book(&mut self.held.lock(), len.next_multiple_of(ALIGNMENT) as u64)
+    }
+
     fn charge_if(
         self: &Arc<Self>,
         len: usize,
         fits: impl Fn(&Held, u64) -> bool,
     ) -> Option<Charge> {
         let (mut held, bytes) = (self.held.lock(), len.next_multiple_of(ALIGNMENT) as u64);
-        fits(&held, bytes).then(|| {
-            held.grants += 1;
-            held.bytes += bytes;
-            Charge { budget: self.clone(), bytes }
-        })
+        fits(&held, bytes).then(|| self.book(&mut held, bytes))
+    }
+
+    fn book(self: &Arc<Self>, held: &mut Held, bytes: u64) -> Charge {
+        held.grants += 1;
+        held.bytes += bytes;
+        Charge { budget: self.clone(), bytes }
     }
 }
 

@@ -8,22 +8,23 @@ use std::{
     time::Duration,
 };
 
-use kvrack_backend::{Error, Result};
+use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_manager::{
     Lease,
     service::{self, Claim, Feed, Source, decode},
 };
 use tokio::{
     sync::Mutex,
-    task::{AbortHandle, coop::unconstrained},
+    task::{JoinHandle, coop::unconstrained},
 };
 
 use super::{
     Host,
     account::{Account, Memory},
+    saved::SavedConnection,
     transfer::Transfer,
 };
-use crate::protocol::{Outbox, Reply, Request};
+use crate::protocol::{Message, NO_EXCHANGE, Outbox, Reply, Request};
 
 /// A verify reports about this many times.
 const PROGRESS_STEPS: u64 = 1000;
@@ -42,20 +43,87 @@ pub(super) struct Exchanges {
     /// The lock is fair, so the requests to one transfer take effect in the order that they came.
     transfers: HashMap<u64, Arc<Mutex<Transfer>>>,
     feeds: HashMap<u64, Arc<Mutex<Feed>>>,
+    /// The feeds that were open on an earlier manager, whose events this one does not continue.
+    ended_feeds: Vec<u64>,
     /// The work that had to wait, for an exchange's end to cancel.
-    tasks: HashMap<u64, Vec<AbortHandle>>,
+    tasks: HashMap<u64, Vec<Task>>,
+    /// The same for work that goes on whether or not the client stays to hear of it.
+    lasting: Vec<Task>,
+    /// What the request that is being handled has started, and whether that is lasting.
+    started: Option<(JoinHandle<()>, bool)>,
+    requests: u64,
+}
+
+/// A request that has had to wait. If the session is paused meanwhile, it is made again.
+struct Task {
+    work: JoinHandle<()>,
+    /// Its place among the session's requests.
+    turn: u64,
+    frame: Vec<u8>,
 }
 
 impl Exchanges {
     pub(super) fn new(client: Arc<Client>) -> Self {
-        let (leases, transfers, feeds, tasks) = Default::default();
-        Self { client, leases, transfers, feeds, tasks }
+        let (leases, transfers, feeds, ended_feeds) = Default::default();
+        let (tasks, lasting, started, requests) = Default::default();
+        Self { client, leases, transfers, feeds, ended_feeds, tasks, lasting, started, requests }
+    }
+
+    /// Stops all work, and gives what is open. The caller holds [`Host::stores`], so no request that
+    /// has begun to change a store is among those that it stops.
+    pub(super) async fn save(mut self) -> SavedConnection {
+        let tasks = self.tasks.drain().flat_map(|(_, tasks)| tasks);
+        let mut tasks: Vec<_> = tasks.chain(self.lasting.drain(..)).collect();
+        tasks.sort_unstable_by_key(|task| task.turn);
+        tasks.iter().rev().for_each(|task| task.work.abort());
+        let mut saved = SavedConnection::default();
+        for Task { work, frame, .. } in tasks {
+            // A task answers in its last poll, so one that was cancelled has not.
+            if work.await.is_err_and(|error| error.is_cancelled()) {
+                saved.unread.extend(frame);
+            }
+        }
+        for (id, transfer) in &self.transfers {
+            // The commits that wait for this lock come first.
+            saved.transfers.extend(transfer.lock().await.save().map(|it| (*id, it)));
+        }
+        let leases = self.leases.iter().filter_map(|(id, place)| Some((*id, place.get()?)));
+        saved.leases.extend(leases.filter_map(|(id, it)| Some((id, service::save_lease(it)?))));
+        saved.feeds.extend(self.feeds.keys().chain(&self.ended_feeds));
+        saved
+    }
+
+    /// Undoes [`save`](Self::save), but for the requests that have to be made again.
+    pub(super) fn resume(client: Arc<Client>, saved: &mut SavedConnection) -> Self {
+        let mut exchanges = Self::new(client.clone());
+        exchanges.ended_feeds.append(&mut saved.feeds);
+        // A client names each namespace once, and this manager has not heard it.
+        for fields in client.account.status().namespaces.into_iter().rev() {
+            let _ = exchanges.try_handle(NO_EXCHANGE, Request::Describe { fields }, &[]);
+        }
+        let Some(manager) = service::of(&client.host.manager).restart() else { return exchanges };
+        for (id, lease) in &saved.leases {
+            let lease = service::resume_lease(manager, lease).ok();
+            exchanges.leases.extend(lease.map(|it| (*id, Arc::new(Arc::new(it).into()))));
+        }
+        for (id, transfer) in saved.transfers.drain(..) {
+            exchanges.open(id, Transfer::resume(manager, transfer));
+        }
+        exchanges
     }
 
     /// Never waits, so no request is held up by an earlier one.
-    pub(super) fn handle(&mut self, id: u64, request: Request, tail: &[u8]) {
-        if let Err(error) = self.try_handle(id, request, tail) {
+    pub(super) fn handle(&mut self, message: Message<Request>) {
+        let (id, (request, frame, tail)) = (message.id, message.into_parts());
+        if let Err(error) = request.and_then(|it| self.try_handle(id, it, &frame[tail..])) {
             self.client.outbox.send(id, &Reply::from(error));
+        }
+        if let Some((work, is_lasting)) = self.started.take() {
+            self.requests += 1;
+            let tasks =
+                if is_lasting { &mut self.lasting } else { self.tasks.entry(id).or_default() };
+            tasks.retain(|task| !task.work.is_finished());
+            tasks.push(Task { work, turn: self.requests, frame });
         }
     }
 
@@ -111,7 +179,8 @@ impl Exchanges {
                 });
             }
             Request::Flush {} => {
-                self.answer(id, async move { client.host.flush(&client.account).await.map(done) });
+                let flush = async move { client.host.flush(&client.account).await.map(done) };
+                self.answer_with_stores(id, flush);
             }
             Request::Clear { scope, shared } => {
                 // It must reach the disk, whether or not the client stays to hear of it.
@@ -120,16 +189,20 @@ impl Exchanges {
                         service::of(&manager).clear(scope, shared).await?;
                     Ok(Reply::Done { chunks: Some(chunks), notes })
                 };
-                start(reply(client, id, clear));
+                let clear = with_stores(client.host.clone(), clear);
+                self.started = start(reply(client, id, clear)).map(|work| (work, true));
             }
-            Request::Resize { tier, capacity, patience_ms } => self.answer(id, async move {
-                let resized = manager.resize(&tier, capacity, Duration::from_millis(patience_ms));
-                let resized = resized.await?;
-                // The client's next store must find the new capacity.
-                client.account.follow_pool(&client.host.pool, &client.outbox);
-                Ok(Reply::Resized(resized))
-            }),
-            Request::Verify {} => self.answer(id, verify(client, id)),
+            Request::Resize { tier, capacity, patience_ms } => {
+                self.answer_with_stores(id, async move {
+                    let resized =
+                        manager.resize(&tier, capacity, Duration::from_millis(patience_ms));
+                    let resized = resized.await?;
+                    // The client's next store must find the new capacity.
+                    client.account.follow_pool(&client.host.pool, &client.outbox);
+                    Ok(Reply::Resized(resized))
+                })
+            }
+            Request::Verify {} => self.answer_with_stores(id, verify(client, id)),
             Request::Status {} => self.answer(id, async move {
                 Ok(Reply::Status(client.host.report(Some(client.number)).await?.into()))
             }),
@@ -171,11 +244,15 @@ impl Exchanges {
     }
 
     fn answer(&mut self, id: u64, work: impl Future<Output = Result<Reply>> + Send + 'static) {
-        if let Some(task) = start(reply(self.client.clone(), id, work)) {
-            let tasks = self.tasks.entry(id).or_default();
-            tasks.retain(|task| !task.is_finished());
-            tasks.push(task);
-        }
+        self.started = start(reply(self.client.clone(), id, work)).map(|work| (work, false));
+    }
+
+    fn answer_with_stores(
+        &mut self,
+        id: u64,
+        work: impl Future<Output = Result<Reply>> + Send + 'static,
+    ) {
+        self.answer(id, with_stores(self.client.host.clone(), work));
     }
 
     fn lease(
@@ -210,6 +287,9 @@ impl Exchanges {
     fn feed(&mut self, id: u64, snapshot: bool) -> Result<Arc<Mutex<Feed>>> {
         if let Some(feed) = self.feeds.get(&id) {
             return Ok(feed.clone());
+        } else if self.ended_feeds.contains(&id) {
+            let message = "the server has been reloaded or replaced; follow its events again";
+            return Err(Error::new(ErrorKind::Io, message));
         }
         let feed = service::of(&self.client.host.manager).follow(snapshot);
         let feed = feed.ok_or_else(|| Error::input("this server has no events"))?;
@@ -225,7 +305,8 @@ impl Exchanges {
     }
 
     fn end(&mut self, id: u64) {
-        self.tasks.remove(&id).iter().flatten().for_each(AbortHandle::abort);
+        self.tasks.remove(&id).iter().flatten().for_each(|task| task.work.abort());
+        self.ended_feeds.retain(|feed| *feed != id);
         self.transfers.remove(&id);
         self.feeds.remove(&id);
         if self.leases.remove(&id).is_some() {
@@ -240,17 +321,23 @@ impl Exchanges {
 
 impl Drop for Exchanges {
     fn drop(&mut self) {
-        self.tasks.values().flatten().for_each(AbortHandle::abort);
+        self.tasks.values().flatten().for_each(|task| task.work.abort());
     }
 }
 
 /// Does `work` here and now, up to its first wait, and the rest in a task. Most requests never
 /// wait, and so cost no hop to another thread and keep their order.
-fn start(work: impl Future<Output = ()> + Send + 'static) -> Option<AbortHandle> {
+fn start(work: impl Future<Output = ()> + Send + 'static) -> Option<JoinHandle<()>> {
     let mut work = Box::pin(work);
     let first =
         std::pin::pin!(unconstrained(&mut work)).poll(&mut Context::from_waker(Waker::noop()));
-    first.is_pending().then(|| tokio::spawn(work).abort_handle())
+    first.is_pending().then(|| tokio::spawn(work))
+}
+
+/// Does `work` once no reload or take-over has the stores closed, and keeps the next one waiting.
+async fn with_stores<T>(host: Arc<Host>, work: impl Future<Output = T>) -> T {
+    let _open = host.stores.read().await;
+    work.await
 }
 
 async fn reply(client: Arc<Client>, id: u64, work: impl Future<Output = Result<Reply>>) {

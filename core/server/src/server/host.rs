@@ -7,7 +7,7 @@ use kvrack_lock::Mutex;
 use kvrack_manager::{Config, Manager, service};
 use kvrack_memory::Pool;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, RwLock, watch},
     time::{sleep, timeout},
 };
 
@@ -41,6 +41,9 @@ pub(crate) struct Host {
     pub(super) connected: watch::Sender<usize>,
     /// Another server wants the socket.
     pub(super) displaced: Notify,
+    /// A request that needs the stores holds it to read. A reload or a take-over holds it to write,
+    /// from before the stores close until the next manager has scanned them.
+    pub(super) stores: Arc<RwLock<()>>,
     /// The latest first.
     models: Mutex<Vec<String>>,
     tiers: u32,
@@ -73,6 +76,7 @@ impl Host {
             accounts: Mutex::default(),
             connected: watch::Sender::new(0),
             displaced: Notify::new(),
+            stores: Arc::default(),
             models: Mutex::default(),
             tiers: config.tiers.len() as u32,
             config_digest: digest(config),

@@ -4,48 +4,69 @@ mod account;
 mod budget;
 mod exchanges;
 mod host;
+mod image;
+mod orders;
 mod peer;
 mod recorder;
+mod reload;
+mod running;
+mod saved;
 mod session;
+mod sessions;
+mod take_over;
 mod transfer;
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, ErrorKind, Result, async_trait};
-use kvrack_manager::{Config, Manager, Status};
-use tokio::{
-    net::UnixListener,
-    task::JoinSet,
-    time::{sleep, timeout},
-};
+use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_manager::{Builder, Config, Manager, Status};
+use tokio::time::{sleep, timeout};
 
-use self::host::Host;
-use crate::{
-    About, Report, Socket,
-    http::{ACCEPT_PAUSE, Reporter},
+pub use self::running::Program;
+use self::{
+    host::Host,
+    orders::Orders,
+    running::{Running, retire},
+    sessions::Sessions,
 };
+use crate::{About, Socket};
+
+/// How long a server that is told to stop lets a reload or a take-over go on.
+const ORDER_GRACE: Duration = Duration::from_secs(5);
+/// How long a server that has been replaced goes on with the HTTP requests that it has accepted.
+const HTTP_GRACE: Duration = Duration::from_millis(250);
 
 /// A manager that listens on a socket.
 pub struct Server {
-    host: Arc<Host>,
-    socket: Socket,
-    listener: UnixListener,
+    running: Running,
+    orders: Orders,
     idle_limit: Option<Duration>,
     flush_limit: Duration,
+    lingers: bool,
 }
 
 impl Server {
     /// Listens for the clients of `manager`, which was opened in this process from `config`.
     pub fn new(socket: Socket, manager: Manager, config: &Config) -> Result<Self> {
-        let host = Arc::new(Host::new(&socket, manager, config)?);
-        let listener = socket.listen()?;
-        socket.http.iter().for_each(|http| http.source.started(host.clone()));
-        Ok(Self { host, socket, listener, idle_limit: None, flush_limit: Duration::MAX })
+        let (host, keys) = (Host::new(&socket, manager, config)?, config.encryption.keyring()?);
+        let sessions = Sessions::new(socket.listen()?, 0);
+        Ok(Self::of(Running::new(Arc::new(host), socket, sessions, config.clone(), keys)))
+    }
+
+    /// Replaces the server at the socket of `builder`'s config, and keeps its RAM and its clients.
+    /// With no server there it gives `None`. If it fails, that server goes on.
+    pub async fn take_over(builder: Builder, is_for_engine: bool) -> Result<Option<Self>> {
+        Ok(take_over::take_over(builder, is_for_engine).await?.map(Self::of))
+    }
+
+    fn of(running: Running) -> Self {
+        let (orders, idle_limit, lingers) = Default::default();
+        Self { running, orders, idle_limit, flush_limit: Duration::MAX, lingers }
     }
 
     /// Which server this is.
     pub fn about(&self) -> &About {
-        &self.host.about
+        &self.running.host.about
     }
 
     /// Makes it stop once it has had no client for this long.
@@ -60,37 +81,63 @@ impl Server {
         Self { flush_limit: limit, ..self }
     }
 
-    /// Serves until `stop` resolves, and then flushes and closes the manager.
+    /// Lets it reload, and give way to a take-over. If it `lingers`, it still waits for its stop then.
+    #[must_use]
+    pub fn restartable(mut self, program: impl Program + 'static, lingers: bool) -> Self {
+        self.orders.program = Some(Box::new(program));
+        Self { lingers, ..self }
+    }
+
+    /// Serves until `stop` resolves, and then flushes and closes the manager. If another process
+    /// takes over, it returns with neither, and this process has to exit.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let Self { host, socket, listener, idle_limit, flush_limit } = self;
-        let (mut sessions, mut accepted) = (JoinSet::new(), 0);
-        let (mut stop, mut idle) = (pin!(stop), pin!(host.idle(idle_limit)));
-        let mut panicked = pin!(host.watch());
-        loop {
-            tokio::select! {
+        let Self { mut running, mut orders, idle_limit, flush_limit, lingers } = self;
+        let (mut stop, mut is_stopped) = (pin!(stop), false);
+        while !is_stopped && !orders.is_replaced {
+            let host = running.host.clone();
+            let job = tokio::select! {
                 () = &mut stop => break,
-                () = &mut panicked => break,
-                () = &mut idle => break,
+                () = host.watch() => break,
+                () = host.idle(idle_limit) => break,
                 () = host.displaced.notified() => {
                     tracing::info!("giving way to another server");
                     break;
                 }
-                Some(_) = sessions.join_next() => {}
-                connection = listener.accept() => match connection {
-                    Ok((stream, _)) => {
-                        accepted += 1;
-                        sessions.spawn(session::run(host.clone(), accepted, stream));
-                    }
-                    Err(error) => {
-                        tracing::warn!("cannot accept a client: {error}");
-                        sleep(ACCEPT_PAUSE).await;
-                    }
-                },
+                job = orders.next(&mut running) => job,
+            };
+            let pool = host.pool.clone();
+            drop(host);
+            let grace = async {
+                (&mut stop).await;
+                is_stopped = true;
+                sleep(ORDER_GRACE).await;
+                // While the pool is frozen, only the take-over itself can tell who the server is.
+                if pool.is_frozen() {
+                    std::future::pending().await
+                }
+            };
+            tokio::select! {
+                () = orders.run(job, &mut running) => {}
+                () = grace => {}
             }
+        }
+        let Running { host, socket, sessions, peers_listener, .. } = running;
+        drop(peers_listener);
+        if orders.is_replaced {
+            sessions.shutdown().await;
+            if let Some(http) = &socket.http {
+                http.stop_accepting();
+                sleep(HTTP_GRACE).await;
+            }
+            drop(socket);
+            retire(host).await;
+            if lingers && !is_stopped {
+                stop.await;
+            }
+            return Ok(());
         }
         socket.http.iter().for_each(|http| http.source.stopping());
         socket.remove();
-        drop(listener);
         sessions.shutdown().await;
         if let Some(recorder) = &host.recorder {
             recorder.finish().await;
@@ -99,13 +146,6 @@ impl Server {
             let message = format!("the flush did not end in {flush_limit:?}, so chunks were lost");
             Err(Error::new(ErrorKind::Timeout, message))
         })
-    }
-}
-
-#[async_trait]
-impl Reporter for Host {
-    async fn report(&self) -> Result<Report> {
-        self.report(None).await
     }
 }
 

@@ -42,6 +42,10 @@ impl Lifeline {
         })
     }
 
+    pub(super) fn into_file(self) -> OwnedFd {
+        self.0.into_inner()
+    }
+
     pub(super) async fn cut(&self) {
         if self.0.readable().await.is_err() {
             std::future::pending().await

@@ -5,12 +5,13 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use kvrack_backend::{Buffer, Error, Result};
 use kvrack_manager::{
     Lease, Slot, Store, Wait,
-    service::{self, Loading, Storing},
+    service::{self, Loading, Restart, Storing},
 };
 
 use super::{
     account::Memory,
     budget::{Budget, Charge},
+    saved::{SavedTransfer, SavedWay},
 };
 
 /// Copying a batch takes several times as long as asking for the next.
@@ -55,6 +56,30 @@ impl Transfer {
 
     pub(super) fn refused(error: Error) -> Self {
         Self { way: Way::Refused(error), rest: 0..0, chunk_bytes: 0, max_wait: Duration::ZERO }
+    }
+
+    /// What a load has read ahead is left behind, and is read again.
+    pub(super) fn save(&self) -> Option<SavedTransfer> {
+        let way = match &self.way {
+            Way::Load { lease, .. } => SavedWay::Load(service::save_lease(lease)?),
+            Way::Store(storing) => SavedWay::Store(storing.save()?),
+            Way::Refused(error) => SavedWay::Refused(error.clone().into()),
+        };
+        let Self { chunk_bytes, max_wait, .. } = *self;
+        Some(SavedTransfer { way, rest: self.rest.clone(), chunk_bytes, max_wait })
+    }
+
+    pub(super) fn resume(manager: &dyn Restart, saved: SavedTransfer) -> Result<Self> {
+        let SavedTransfer { way, rest, chunk_bytes, max_wait } = saved;
+        let way = match way {
+            SavedWay::Load(lease) => {
+                let lease = service::resume_lease(manager, &lease)?.into();
+                Way::Load { lease, loading: None, was_used: true }
+            }
+            SavedWay::Store(store) => Way::Store(manager.resume_store(&store)?),
+            SavedWay::Refused(error) => Way::Refused(error.into()),
+        };
+        Ok(Self { way, rest, chunk_bytes, max_wait })
     }
 
     pub(super) fn is_over(&self) -> bool {
