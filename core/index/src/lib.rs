@@ -9,6 +9,7 @@ mod holdings;
 mod index;
 mod pins;
 mod prefix;
+mod probation;
 mod shares;
 mod space;
 mod stored;

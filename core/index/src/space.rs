@@ -10,6 +10,7 @@ use crate::{
     entries::{Entries, RankId},
     holdings::Holding,
     pins::PinnedChunks,
+    probation::Policies,
     shares::{Quotas, Shares},
     stored::StoredRanks,
 };
@@ -36,7 +37,7 @@ pub struct SpaceOptions {
 
 /// One tier's part of the index.
 pub struct Space {
-    pub(crate) policy: Box<dyn EvictionPolicy>,
+    pub(crate) policy: Policies,
     pub(crate) deadlines: Option<Deadlines>,
     /// The low halves of the model's and the tenant's ids, and the id, of each chunk.
     pub(crate) by_owner: Option<BTreeSet<(u32, u32, u32)>>,
@@ -59,7 +60,7 @@ impl Space {
         let mut pinned = PinnedChunks::default();
         pinned.limit = options.pin_limit;
         Self {
-            policy,
+            policy: Policies::new(policy),
             pinned,
             is_shared,
             deadlines: ttl.map(Deadlines::new),
@@ -212,7 +213,7 @@ impl Space {
         evictable: impl Fn(ChunkId) -> bool,
         now: Duration,
     ) -> Option<ChunkId> {
-        let Self { policy, shares, footprint, stored, pinned, .. } = self;
+        let Self { policy, shares, footprint, stored, pinned, limit, .. } = self;
         let mut among = |may_go: &dyn Fn(ChunkId) -> bool| {
             let passed = RefCell::new(Vec::new());
             let is_choice = |id| {
@@ -222,7 +223,7 @@ impl Space {
                 }
                 evictable(id) && may_go(id)
             };
-            let victim = policy.victim(&is_choice, now).filter(|id| is_choice(*id));
+            let victim = policy.victim_within(*limit, &is_choice, now).filter(|id| is_choice(*id));
             let mut passed = passed.into_inner();
             if passed.len() > MAX_PASSED_PINS {
                 passed.reverse();

@@ -10,6 +10,7 @@
 //! | `pins`, `departures`, `activity` | The pinned prompts, why chunks have left, and who has asked for what, as plain data |
 //! | `catalog` | The namespaces that have been used, by their fields |
 //! | `placement` | The one function that says which tiers get a chunk |
+//! | `budgets`, `credit_file` | Which of those tiers' write budgets decline it, and their credit over a restart |
 //! | `state` | Carries a placement out, on the index and the queues, under the one `lock` |
 //! | `outage`, `expiry` | What failing calls, and time, do to that state |
 //! | `io` | The tasks that make the backends follow the index |
@@ -19,9 +20,11 @@
 
 mod activity;
 mod api;
+mod budgets;
 mod builder;
 mod catalog;
 mod clock;
+mod credit_file;
 mod departures;
 mod embedded;
 mod events;
@@ -36,6 +39,7 @@ mod outage;
 mod params;
 mod pins;
 mod placement;
+mod saved;
 #[doc(hidden)]
 pub mod service;
 mod state;
@@ -45,6 +49,8 @@ mod tier;
 
 pub use api::{Lease, Load, Manager, Store};
 pub use builder::{Builder, Checked, CheckedListener, CheckedTier, Migrated};
+#[doc(hidden)]
+pub use builder::{Restored, Successor};
 pub use clock::{Clock, ManualClock};
 pub use explanation::{Explanation, Miss, MissCause, Source};
 pub use kvrack_audit::AuditStatus;
@@ -52,6 +58,6 @@ pub use kvrack_chunk::{Chain, Namespace, NamespaceBuilder};
 pub use kvrack_config::{self as config, Config};
 pub use params::{Scope, Slot, Wait};
 pub use status::{
-    Latency, PinStatus, PoolStatus, RecentError, Resized, Status, TierState, TierStatus, Usage,
-    Verified,
+    BudgetStatus, Latency, PinStatus, PoolStatus, RecentError, Resized, Status, TierState,
+    TierStatus, Usage, Verified,
 };

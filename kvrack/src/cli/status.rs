@@ -40,6 +40,13 @@ impl fmt::Display for Shown {
                 let [held, limit] = [tier.pinned_bytes, tier.pin_limit_bytes].map(show_size);
                 writeln!(f, "pins: tier {:?}: {held} of {limit}", tier.name)?;
             }
+            if let Some(budget) = &tier.write_budget {
+                let [a_day, credit] = [budget.bytes_a_day, budget.credit_bytes].map(show_size);
+                let declined = count(tier.declined_writes);
+                let counts =
+                    format!("{a_day} a day, {credit} of credit, {declined} writes declined");
+                writeln!(f, "budget: tier {:?}: {counts}", tier.name)?;
+            }
             if let Some(audit) = &tier.audit {
                 let (name, path) = (&tier.name, plain(&audit.path));
                 let [lines, lost, wrong] =

@@ -23,6 +23,7 @@ pub(super) struct Plan {
     pub(super) shares: Option<kvrack_index::Quotas>,
     pub(super) pin_limit: Option<Share>,
     pub(super) write: WriteMode,
+    pub(super) write_budget: Option<u64>,
     pub(super) ttl: Option<Duration>,
     pub(super) lookup_timeout: Duration,
     pub(super) compression: Compression,

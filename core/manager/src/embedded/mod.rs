@@ -1,5 +1,6 @@
 //! The manager in this process: one file for each thing that a caller can ask of it.
 
+mod checkpoint;
 mod clear;
 mod explain;
 mod feed;
@@ -9,6 +10,7 @@ mod load;
 mod lookup;
 mod pin;
 mod prefetch;
+mod release;
 mod resize;
 mod service;
 mod snapshot;
@@ -17,7 +19,9 @@ mod store;
 mod usage;
 mod verify;
 
-pub(crate) use self::{clear::AbsentStores, flush::close_backends, pin::Pinner, service::Embedded};
+pub(crate) use self::{
+    checkpoint::restore, clear::AbsentStores, flush::close_backends, pin::Pinner, service::Embedded,
+};
 pub use self::{
     feed::{Feed, Notice, Placement},
     usage::tenant_name,

@@ -1,6 +1,6 @@
 //! The calls of a [`Service`], each passed to the file that does it.
 
-use std::{collections::HashSet, mem, ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashSet, mem, net::TcpListener, ops::Range, sync::Arc, time::Duration};
 
 use kvrack_backend::{Hint, Key, Result, Segment, async_trait};
 use kvrack_chunk::{Chain, Namespace, Owner};
@@ -9,6 +9,7 @@ use kvrack_memory::Pool;
 use tokio::sync::{OnceCell, oneshot};
 
 use super::{
+    checkpoint,
     clear::{self, AbsentStores},
     explain::explain,
     feed::Feed,
@@ -17,6 +18,7 @@ use super::{
     lookup::ChainLease,
     pin::Pinner,
     prefetch::prefetch,
+    release,
     resize::Resizer,
     status,
     store::ChainStore,
@@ -27,7 +29,8 @@ use crate::{
     explanation::Explanation,
     hub::Hub,
     params::{Scope, Wait},
-    service::{Claim, Cleared, Generation, Leased, RecordHead, Service, Storing},
+    saved::{Checkpoint, SavedLease, SavedStore},
+    service::{Claim, Cleared, Generation, Leased, RecordHead, Restart, Service, Storing},
     state::closed,
     status::{PinStatus, Resized, Status, Verified},
 };
@@ -200,7 +203,48 @@ impl Service for Embedded {
         self.resizer.replace_memory(bytes).await
     }
 
+    fn restart(&self) -> Option<&dyn Restart> {
+        Some(self)
+    }
+
     fn wants_staging(&self) -> bool {
         self.hub.tiers.iter().any(|tier| tier.info.takes_device_buffers)
+    }
+}
+
+#[async_trait]
+impl Restart for Embedded {
+    fn peers_listener(&self) -> Option<Arc<TcpListener>> {
+        self.hub.tiers.iter().find_map(|tier| tier.backend.peers()?.listener())
+    }
+
+    async fn close_stores(&self) {
+        release::close_stores(&self.hub).await;
+    }
+
+    fn check_quiet(&self) -> Result<()> {
+        release::check_quiet(&self.hub)
+    }
+
+    fn checkpoint(&self) -> Result<Checkpoint> {
+        checkpoint::take(&self.hub)
+    }
+
+    async fn retire(&self) {
+        let listeners = mem::take(&mut *self.listeners.lock());
+        self.absent.release();
+        release::retire(&self.hub, listeners).await;
+    }
+
+    async fn fit_pool(&self) -> Result<()> {
+        self.resizer.fit_pool().await
+    }
+
+    fn resume_lease(&self, chain: &Chain, saved: &SavedLease) -> Box<dyn Leased> {
+        Box::new(ChainLease::resume(&self.hub, chain, saved))
+    }
+
+    fn resume_store(&self, saved: &SavedStore) -> Result<Box<dyn Storing>> {
+        Ok(Box::new(ChainStore::resume(&self.hub, saved)?))
     }
 }

@@ -48,6 +48,8 @@ pub(crate) struct Tier {
     pub(crate) quotas: Option<Quotas>,
     pub(crate) pin_limit: Option<Share>,
     pub(crate) write: WriteMode,
+    /// In bytes a day.
+    pub(crate) write_budget: Option<u64>,
     pub(crate) ttl: Option<Duration>,
     pub(crate) timeout: Duration,
     pub(crate) lookup_timeout: Duration,

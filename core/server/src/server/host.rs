@@ -7,7 +7,7 @@ use kvrack_lock::Mutex;
 use kvrack_manager::{Config, Manager, service};
 use kvrack_memory::Pool;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, RwLock, watch},
     time::{sleep, timeout},
 };
 
@@ -39,6 +39,9 @@ pub(crate) struct Host {
     pub(super) connected: watch::Sender<usize>,
     /// Another server wants the socket.
     pub(super) displaced: Notify,
+    /// A request that needs the stores holds it to read. A reload or a take-over holds it to write,
+    /// from before the stores close until the next manager has scanned them.
+    pub(super) stores: Arc<RwLock<()>>,
     tiers: u32,
     config_digest: String,
     /// Held from the start of a flush until every account knows how it went.
@@ -69,6 +72,7 @@ impl Host {
             accounts: Mutex::default(),
             connected: watch::Sender::new(0),
             displaced: Notify::new(),
+            stores: Arc::default(),
             tiers: config.tiers.len() as u32,
             config_digest: digest(config),
             flushing: ().into(),
