@@ -92,7 +92,9 @@ impl Budgets {
         for budget in self.all.iter_mut().filter(|budget| wanted.contains(budget.tier)) {
             let bytes = index.space(budget.tier).bytes_of_chunk(meta);
             budget.largest = budget.largest.max(bytes);
-            let offer = if budget.has_begun(index, &meta.key) { Offer::Required } else { offer };
+            let is_required =
+                budget.has_begun(index, &meta.key) || index.is_wanted_by_pin(&meta.key);
+            let offer = if is_required { Offer::Required } else { offer };
             let is_chosen = budget.has_parent(index, meta)
                 && budget.plan.choose(&meta.key, bytes, offer, index.now().policy);
             if !is_chosen {
@@ -125,7 +127,8 @@ impl Budgets {
         let is_paid = match budget.has_begun(index, &meta.key) {
             true => budget.plan.pay_further(&meta.key, bytes, now),
             false => {
-                budget.choice(index, &meta.key) != Some(false)
+                (budget.choice(index, &meta.key) != Some(false)
+                    || index.is_wanted_by_pin(&meta.key))
                     && budget.has_parent(index, meta)
                     && budget.plan.pay_first(&meta.key, bytes, all - bytes, now)
             }

@@ -3,6 +3,7 @@
 use std::{collections::HashSet, time::Duration};
 
 use kvrack_backend::Key;
+use kvrack_index::TierSet;
 
 use crate::explanation::MissCause;
 
@@ -45,13 +46,28 @@ impl Departures {
     /// The latest of any of these chunks.
     pub(crate) fn latest_of(&self, keys: &[Key]) -> Option<Departure> {
         let stems: HashSet<_> = keys.iter().map(stem).collect();
-        let (newer, older) = self.ring.split_at(self.next);
-        older.iter().chain(newer).rfind(|it| stems.contains(&it.stem)).copied()
+        self.oldest_first().rfind(|it| stems.contains(&it.stem)).copied()
+    }
+
+    /// What to blame for a `latest` departure. An eviction from the `ram` tiers has lost the chunk only
+    /// because of a write budget, if the last that a slower tier did was to decline it.
+    pub(crate) fn behind(&self, latest: Departure, ram: TierSet) -> Departure {
+        let is_from_ram = |it: &Departure| it.tier.is_some_and(|tier| ram.contains(tier.into()));
+        if latest.cause != MissCause::Evicted || !is_from_ram(&latest) {
+            return latest;
+        }
+        let slower = self.oldest_first().rfind(|it| it.stem == latest.stem && !is_from_ram(it));
+        slower.filter(|it| it.cause == MissCause::Declined).map_or(latest, |it| *it)
     }
 
     /// The second since which none has been forgotten.
     pub(crate) fn complete_since(&self) -> u32 {
         self.ring.get(self.next).map_or(0, |oldest| oldest.second)
+    }
+
+    fn oldest_first(&self) -> impl DoubleEndedIterator<Item = &Departure> {
+        let (newer, older) = self.ring.split_at(self.next);
+        older.iter().chain(newer)
     }
 }
 

@@ -58,6 +58,8 @@ pub enum MissCause {
     Dropped,
     /// A full tier has evicted it, or its policy has turned it away.
     Evicted,
+    /// A tier's `write_budget` has declined it, and RAM no longer has it.
+    Declined,
     /// It has outlived a tier's `ttl`.
     Expired,
     /// A clear has taken it.

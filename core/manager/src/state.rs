@@ -220,8 +220,11 @@ impl State {
     }
 
     /// Counts a stored rank that the budgets of these tiers have declined.
-    pub(crate) fn count_declined(&mut self, tiers: TierSet) {
-        tiers.iter().for_each(|tier| self.traffic[tier].counters.totals.declined_writes += 1);
+    pub(crate) fn count_declined(&mut self, tiers: TierSet, key: &Key) {
+        for tier in tiers.iter() {
+            self.traffic[tier].counters.totals.declined_writes += 1;
+            self.note_departure(key, MissCause::Declined, Some(tier));
+        }
     }
 
     /// The cause for a store of this key.
@@ -527,7 +530,7 @@ impl State {
             false => Some(Refusal::Dropped),
         };
         if refusal.is_none() && !self.budgets.pay(&self.index, tier, meta) {
-            return self.count_declined(TierSet::only(tier));
+            return self.count_declined(TierSet::only(tier), &meta.key);
         }
         self.index.expect_on_probation(tier, is_on_probation.then_some(meta.key));
         let outcome = refusal.map_or_else(|| self.admit(tier, chunk, open), Err);

@@ -143,6 +143,7 @@ fn describe(Miss { cause, tier, seconds_ago, .. }: &Miss) -> String {
             format!("was dropped{by}{ago}, since the pool was full or a tier was behind or down")
         }
         MissCause::Evicted => format!("was evicted{from}{ago}, since that was full"),
+        MissCause::Declined => format!("was declined{by}{ago}, to keep within its write_budget"),
         MissCause::Expired => format!("expired{from}{ago}, since it was not used within the ttl"),
         MissCause::Cleared => format!("was cleared{ago}"),
         MissCause::Lost => {

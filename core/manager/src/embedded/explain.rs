@@ -37,9 +37,11 @@ fn miss(hub: &Hub, chain: &Chain, rest: &[Key]) -> Miss {
     }
     // The search would take too long under the lock.
     let (departures, now) = (state.departures.clone(), state.index.now().real.as_secs());
+    let ram = state.ram();
     drop(state);
     let ago = |second: u32| Some(now.saturating_sub(second.into()));
-    match departures.latest_of(&rest[..1]).or_else(|| departures.latest_of(rest)) {
+    let latest = departures.latest_of(&rest[..1]).or_else(|| departures.latest_of(rest));
+    match latest.map(|latest| departures.behind(latest, ram)) {
         Some(Departure { cause, tier, second, .. }) => {
             Miss { cause, tier: tier.map(|tier| name(tier.into())), seconds_ago: ago(second) }
         }

@@ -147,7 +147,7 @@ impl ChainStore {
                 self.drop_rest(&mut state, wanted);
                 break;
             }
-            state.count_declined(declined);
+            state.count_declined(declined, &meta.key);
             state.saw(&[meta.key], len);
             self.accepted += usize::from(is_accepted);
             self.rest.start += 1;
@@ -261,7 +261,7 @@ impl Storing for ChainStore {
         let chunk =
             Chunk::new(&self.chain, index, self.origin, buffer.seal(), self.staging.clone());
         state.put(&chunk, wanted, open);
-        state.count_declined(declined);
+        state.count_declined(declined, &chunk.meta.key);
         state.saw(&[chunk.meta.key], self.len);
         state.totals.stored_chunks += 1;
         self.accepted += usize::from(!state.holders(&chunk.meta.key).is_empty());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvrack_manager::{Chain, Config, Manager, ManualClock, Namespace, TierStatus};
+use kvrack_manager::{Chain, Config, Manager, ManualClock, MissCause, Namespace, TierStatus};
 use kvrack_mock::{Mock, Op};
 use serde_json::{Value, json};
 
@@ -202,6 +202,42 @@ async fn ram_gives_up_a_declined_chunk_that_nothing_uses() {
         put(&manager, &chain(prompt, 4), PAGE).await;
     }
     assert_eq!(hits(&manager, &chain(2, 8)).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pinned_prompt_needs_only_the_credit() {
+    let (manager, _) = open(&Rig::new(), &two(100)).await;
+    put(&manager, &chain(1, 8), PAGE).await;
+    put(&manager, &chain(2, 3), PAGE).await;
+    assert_eq!(flushed(&manager).await.written_chunks, 8);
+    manager.pin(&chain(2, 3), None).await.unwrap();
+    assert_eq!((flushed(&manager).await.written_chunks, credit(&manager)), (11, 4));
+    manager.pin(&chain(3, 6), None).await.unwrap();
+    put(&manager, &chain(3, 6), PAGE).await;
+    assert_eq!((flushed(&manager).await.written_chunks, credit(&manager)), (15, 0));
+    assert_eq!(get(&manager, &chain(3, 6), PAGE).await, 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn explain_names_the_budget_unless_the_chunk_was_written_later() {
+    let miss = async |manager: &Manager| {
+        let miss = manager.explain(&chain(2, 2)).await.unwrap().miss.unwrap();
+        (miss.cause, miss.tier.unwrap())
+    };
+    let tiers = [cpu(4 * PAGE), limited(slow(8 * PAGE), A_DAY)];
+    let tiers = tiers.map(|tier| with(tier, "eviction", json!("lru")));
+    for tiers in [&tiers[..], &tiers[1..]] {
+        let (manager, clock) = open(&Rig::new(), tiers).await;
+        for (prompt, chunks) in [(1, 8), (2, 2), (3, 4)] {
+            put(&manager, &chain(prompt, chunks), PAGE).await;
+        }
+        assert_eq!(miss(&manager).await, (MissCause::Declined, "slow".into()));
+        clock.set(minutes(60));
+        for (prompt, chunks) in [(2, 2), (4, 4), (5, 4)] {
+            put(&manager, &chain(prompt, chunks), PAGE).await;
+        }
+        assert_eq!(miss(&manager).await, (MissCause::Evicted, "slow".into()));
+    }
 }
 
 #[tokio::test(start_paused = true)]
