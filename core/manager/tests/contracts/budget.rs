@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvrack_manager::{Chain, Config, Manager, ManualClock, MissCause, Namespace, TierStatus};
+use kvrack_manager::{Chain, Config, Manager, ManualClock, MissCause, Namespace, TierStatus, Wait};
 use kvrack_mock::{Mock, Op};
 use serde_json::{Value, json};
 
@@ -189,6 +189,34 @@ async fn ram_keeps_what_was_declined_and_a_hit_writes_it() {
     let slow = flushed(&manager).await;
     assert_eq!((slow.written_chunks, slow.hit_chunks), (28, 0));
     assert_at_rest(&rig, &manager).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_chunk_that_is_written_after_all_is_kept_no_longer_than_others() {
+    let tiers = [with(cpu(16 * PAGE), "eviction", json!("lru")), two(16)[1].clone()];
+    let (manager, clock) = open(&Rig::new(), &tiers).await;
+    for (prompt, chunks) in [(1, 8), (2, 4), (3, 4)] {
+        put(&manager, &chain(prompt, chunks), PAGE).await;
+    }
+    clock.set(minutes(60));
+    hits(&manager, &chain(3, 4)).await;
+    assert_eq!(flushed(&manager).await.written_chunks, 12);
+    put(&manager, &chain(4, 12), PAGE).await;
+    for (prompt, tier) in [(2, "cpu"), (3, "slow")] {
+        assert_eq!(manager.explain(&chain(prompt, 4)).await.unwrap().sources[0].tier, tier);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_chunk_is_not_written_without_its_declined_parent() {
+    let (manager, clock) = open(&Rig::new(), &two(0)[1..]).await;
+    put(&manager, &chain(1, 8), PAGE).await;
+    assert_eq!(put(&manager, &chain(2, 2), PAGE).await, 0);
+    clock.set(minutes(60));
+    let mut rest = manager.store(&chain(2, 4), 2..4, PAGE, Wait::ForRoom).unwrap();
+    assert!(rest.next().await.is_none());
+    assert_eq!(flushed(&manager).await.declined_writes, 4);
+    assert_eq!(put(&manager, &chain(2, 4), PAGE).await, 4);
 }
 
 #[tokio::test(start_paused = true)]
