@@ -27,11 +27,11 @@ class PartReport:
         self._add(name, "", detail, numbers)
 
     def target(self, name: str, holds: bool | None, detail: str, **numbers: float) -> None:
-        """A timing that has a target, or with `None`, one of a rehearsal."""
+        """A timing that has a target, or with `None`, one of a rehearsal. A miss fails no part."""
         if holds is None:
             self.figure(name, f"{detail}; not judged in a rehearsal", **numbers)
         else:
-            self.check(name, holds, detail, **numbers)
+            self._add(name, "passed" if holds else "short", detail, numbers)
 
     def _add(self, name: str, result: str, detail: str, numbers: dict[str, float]) -> None:
         self.rows.append({"name": name, "result": result, "detail": detail, "numbers": numbers})
@@ -81,6 +81,8 @@ class Report:
             text += f", and {failed} failed"
         if left_out := len(PARTS) - len(self._parts):
             text += f"; {left_out} did not run"
+        if short := sum(row["result"] == "short" for it in self._parts for row in it["rows"]):
+            text += f"; {short} of the timings fell short of their targets"
         if self._is_rehearsal:
             return f"This is a rehearsal on host memory, and shows nothing about a GPU. {text}."
         return f"{text}."

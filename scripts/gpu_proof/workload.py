@@ -15,10 +15,16 @@ class PageSize(NamedTuple):
     kib: int
     chunk_blocks: int
 
+    def __str__(self) -> str:
+        chunks = f" in chunks of {self.chunk_blocks} blocks" if self.chunk_blocks > 1 else ""
+        return f"{self.kib} KiB{chunks}"
 
-# Llama-3-8B on eight ranks and on two with blocks of 16 tokens, and on one rank with blocks of 64.
-# A chunk is 256 tokens of 32 layers: 4, 16 and 32 MiB.
-SMALL, MEDIUM, LARGE = PageSize(8, 16), PageSize(32, 16), PageSize(256, 4)
+
+# Llama-3-8B on eight ranks with blocks of 16 and of 64 tokens, and on one rank with blocks of 64.
+# As by default, a chunk is one block of 32 layers: 256 KiB, 1 MiB and 8 MiB.
+SMALL, MEDIUM, LARGE = PageSize(8, 1), PageSize(32, 1), PageSize(256, 1)
+# The first with `chunk_tokens: 256`, which makes 4 MiB.
+SMALL_IN_LONG_CHUNKS = PageSize(8, 16)
 
 
 class Workload:

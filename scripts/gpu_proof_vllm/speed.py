@@ -40,10 +40,11 @@ _ON_A_GPU = _Plan(
         "gpu_memory_utilization": 0.05,
     },
     cache_bytes=8 * GIB,
-    prompt_tokens=[8192, 32768],
+    # Like nearly all prompts, they end inside a block.
+    prompt_tokens=[8200, 32800],
     batch=64,
     new_tokens=128,
-    rounds=3,
+    rounds=7,
 )
 _REHEARSAL = _Plan("llama", small(), GIB, [1024], batch=2, new_tokens=8, rounds=1)
 
@@ -97,7 +98,8 @@ def _miss_and_hit(engine: Engine, tokens: int, block_tokens: int) -> tuple[float
     miss = _time(engine, asked, tokens=1, cached=0)
     if engine.name != _PLAIN:
         engine.call(inside.forget)
-    return miss, _time(engine, asked, tokens=1, cached=tokens - block_tokens)
+    whole_blocks = (tokens - 1) // block_tokens
+    return miss, _time(engine, asked, tokens=1, cached=whole_blocks * block_tokens)
 
 
 def _decode(engine: Engine, plan: _Plan) -> float:

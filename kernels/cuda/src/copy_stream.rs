@@ -1,17 +1,21 @@
-//! One gather or scatter at a time, by the copy engine or by a kernel.
+//! Gathers and scatters, by the copy engine alone or with a kernel's help.
+//!
+//! A kernel never touches host memory, since its slow accesses hold up the model's own: on an H100
+//! they made a decode step take up to several times as long. So it packs pages into a bounce buffer
+//! on the device, or unpacks them from there, and the copy engine moves that across the link.
 
-use std::{any::Any, mem};
+use std::{any::Any, mem, ops::Range};
 
 use crate::{
     Device, DeviceMemory, DevicePages, Direction, PinnedMemory, Place, Result, Stream, Task,
     kernel::{Kernel, THREADS, parameter},
     memory::host,
-    task::TABLE,
+    task::{BOUNCE_BYTES, TABLE},
 };
 
 const PTX: &str = concat!(include_str!("paged.ptx"), "\0");
 
-/// A stream, with all that a copy needs, so that none allocates.
+/// A stream, with all the memory that a copy needs, so that none allocates any on the device.
 pub struct CopyStream {
     stream: Stream,
     gather: Kernel,
@@ -19,7 +23,8 @@ pub struct CopyStream {
     /// The kernel's table is written here, and copied to the device ahead of the launch.
     draft: PinnedMemory,
     table: DeviceMemory,
-    /// The owner of a chunk whose copy is not known to have ended.
+    bounce: DeviceMemory,
+    /// The owner of chunks whose copy is not known to have ended.
     stranded: Option<Box<dyn Any + Send>>,
 }
 
@@ -30,12 +35,13 @@ impl CopyStream {
         let stream = |_| {
             let (stream, len) = (device.stream()?, TABLE * size_of::<u64>());
             let (draft, table) = (device.allocate_pinned(len)?, device.allocate(len)?);
-            Ok(Self { stream, gather, scatter, draft, table, stranded: None })
+            let bounce = device.allocate(BOUNCE_BYTES)?;
+            Ok(Self { stream, gather, scatter, draft, table, bounce, stranded: None })
         };
         (0..count).map(stream).collect()
     }
 
-    /// Copies, sleeps until that has ended, and gives the chunk's `owner` back.
+    /// Copies, sleeps until that has ended, and gives the chunks' `owner` back.
     ///
     /// After an error too, the device is done with both sides, unless every way of waiting fails,
     /// as in a context that is lost. The stream then keeps `owner` and starts nothing more until a
@@ -43,18 +49,18 @@ impl CopyStream {
     ///
     /// # Safety
     ///
-    /// The pages are live memory of this stream's device. The chunk is where the task says for as
-    /// long as `owner` lives. Until the return, nothing else writes either
-    /// side, or reads the one that is written.
-    pub unsafe fn run<T: Send + 'static>(&mut self, task: &Task, owner: T) -> Result<T> {
-        task.check()?;
+    /// The pages are live memory of this stream's device. Each chunk is where its task says for as
+    /// long as `owner` lives. Until the return, nothing else writes either side, or reads the one
+    /// that is written.
+    pub unsafe fn run<T: Send + 'static>(&mut self, tasks: &[Task], owner: T) -> Result<T> {
+        tasks.iter().try_for_each(Task::check)?;
         let _bound = self.stream.device.bind()?;
         if self.stranded.is_some() {
             self.stream.drain()?;
             self.stranded = None;
         }
         // SAFETY: the caller's promise, since every way out of here waits or keeps `owner`.
-        let queued = unsafe { self.queue(task) };
+        let queued = unsafe { self.queue(tasks) };
         let ended = self.stream.finish();
         if let Err(error) = &ended
             && self.stream.drain().is_err()
@@ -65,31 +71,88 @@ impl CopyStream {
         queued.and(ended).map(|()| owner)
     }
 
-    unsafe fn queue(&mut self, task: &Task) -> Result<()> {
-        let device = self.stream.device;
-        if task.padding > 0 {
-            // SAFETY: the padding belongs to the chunk.
-            unsafe { self.stream.zero(task.chunk + task.chunk_bytes() as u64, task.padding) }?;
-        }
-        // SAFETY: the ids are checked, so all that is touched is the task's.
-        unsafe {
-            match (task.suits_kernel(&device)?, task.place) {
-                (true, Place::Pinned) => self.launch(task, device.mapped(task.chunk)?),
-                (true, _) => self.launch(task, task.chunk),
-                (false, _) => self.stream.copy_all(task.copies()?),
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run), and the tasks are checked.
+    unsafe fn queue(&mut self, tasks: &[Task]) -> Result<()> {
+        let (mut by_kernel, mut copies) = (Vec::new(), Vec::new());
+        for task in tasks {
+            if task.padding > 0 {
+                // SAFETY: the padding belongs to the chunk.
+                unsafe { self.stream.zero(task.chunk + task.chunk_bytes() as u64, task.padding) }?;
             }
+            match task.suits_kernel(&self.stream.device)? {
+                true => by_kernel.push(task),
+                false => copies.push(task.copies()?),
+            }
+        }
+        // SAFETY: the ids are checked, so all that is touched is the tasks'.
+        unsafe { self.stream.copy_all(copies.into_iter().flatten()) }?;
+
+        let alike = by_kernel.chunk_by(|one, next| one.shares_a_launch_with(next));
+        let groups = alike.flat_map(|tasks| tasks.chunks(tasks[0].chunks_in_a_launch()));
+        let launches = groups.flat_map(|tasks| tasks[0].row_ranges().map(move |it| (tasks, it)));
+        for (number, (tasks, rows)) in launches.enumerate() {
+            if number > 0 {
+                // The launch before may not have read the draft yet.
+                self.stream.finish()?;
+            }
+            // SAFETY: as above.
+            unsafe { self.through_kernel(tasks, rows) }?;
+        }
+        Ok(())
+    }
+
+    /// Queues the copy of some rows of chunks that share a launch.
+    ///
+    /// # Safety
+    ///
+    /// As for [`queue`](Self::queue). They fit the table and the bounce buffer, and no earlier launch
+    /// is under way.
+    unsafe fn through_kernel(&mut self, tasks: &[&Task], rows: Range<usize>) -> Result<()> {
+        let (first, mut copies, mut cells) = (tasks[0], Vec::new(), Vec::new());
+        let (offset, len) = ((rows.start * first.pitch()) as u64, rows.len() * first.pitch());
+        for (slot, task) in tasks.iter().enumerate() {
+            let mut start = task.chunk + offset;
+            if task.place == Place::Host {
+                let bounce = self.bounce.address() + (slot * len) as u64;
+                copies.extend(task.split(start, bounce, len));
+                start = bounce;
+            }
+            let blocks = task.skipped..task.skipped + task.block_ids.len();
+            cells.extend(blocks.map(|block| start + (block * task.cell()) as u64));
+        }
+        // SAFETY: the caller's promise. The stream runs these in order.
+        unsafe {
+            if first.direction == Direction::Scatter {
+                self.stream.copy_all(copies.drain(..))?;
+            }
+            self.launch(tasks, rows, cells)?;
+            self.stream.copy_all(copies.into_iter())
         }
     }
 
+    /// `cells` has the address of each block in the first of the `rows`.
+    ///
     /// # Safety
     ///
-    /// As for [`run`](Self::run). The task is checked, and suits the kernel.
-    unsafe fn launch(&mut self, task: &Task, chunk: u64) -> Result<()> {
-        let DevicePages { strides, starts } = &*task.pages;
-        let rows = starts.iter().flat_map(|start| strides.rows().map(move |at| start + at as u64));
-        let blocks = task.block_ids.iter().map(|&id| u64::from(id) * strides.block_stride() as u64);
-        let entries: Vec<_> =
-            rows.chain(blocks).chain(strides.pieces().map(|at| at as u64)).collect();
+    /// As for [`through_kernel`](Self::through_kernel).
+    unsafe fn launch(
+        &mut self,
+        tasks: &[&Task],
+        rows: Range<usize>,
+        cells: Vec<u64>,
+    ) -> Result<()> {
+        let (task, DevicePages { strides, starts }) = (tasks[0], &*tasks[0].pages);
+        let all = starts.iter().flat_map(|start| strides.rows().map(move |at| start + at as u64));
+        let ids = tasks.iter().flat_map(|task| &task.block_ids);
+        let counts = [rows.len(), cells.len(), strides.pieces().len()];
+        let entries: Vec<_> = (all.skip(rows.start).take(rows.len()))
+            .chain(ids.map(|&id| u64::from(id) * strides.block_stride() as u64))
+            .chain(cells)
+            .chain(strides.pieces().map(|at| at as u64))
+            .collect();
+        assert!(entries.len() <= TABLE);
         let table = self.table.address();
         // SAFETY: both tables have room for these entries, and the launch before has ended.
         unsafe {
@@ -100,17 +163,15 @@ impl CopyStream {
         // A warp for a piece, or more where each thread still gets four words.
         let words = strides.width().div_ceil(16);
         let team = (words / 4).max(words.min(32)).next_power_of_two().min(THREADS as usize);
-        let chunk = chunk + (task.skipped * task.cell()) as u64;
-        let pitch = (task.chunk_blocks * task.cell()) as u32;
-        let (rows, pieces) = (starts.len() * strides.rows().len(), strides.pieces().len());
-        let counts = [rows, task.block_ids.len(), pieces, strides.width(), team].map(|n| n as u32);
-        let mut parameters = vec![parameter(&chunk), parameter(&pitch), parameter(&table)];
-        parameters.extend(counts.iter().map(parameter));
+        let [pitch, width, team] = [task.pitch(), strides.width(), team].map(|it| it as u32);
+        let counts = counts.map(|count| count as u32);
+        let mut parameters = vec![parameter(&pitch), parameter(&table)];
+        parameters.extend(counts.iter().chain([&width, &team]).map(parameter));
         let kernel = match task.direction {
             Direction::Gather => self.gather,
             Direction::Scatter => self.scatter,
         };
-        // SAFETY: these are the parameters of both kernels, and they describe the task.
+        // SAFETY: these are the parameters of both kernels, and they describe the tasks.
         unsafe { kernel.launch(&self.stream, task.multiprocessors(), &mut parameters) }
     }
 }

@@ -24,7 +24,7 @@ pub struct Device {
     context: CUcontext,
     ordinal: u32,
     /// Whether registered memory has its host address on the device too. Under WSL2 it does not.
-    pub(crate) uses_host_addresses: bool,
+    uses_host_addresses: bool,
 }
 
 // SAFETY: a context may be current on any number of threads.

@@ -1,7 +1,7 @@
 //! Copy and checksum kernels for CUDA devices. They know nothing of storage.
 //!
 //! The driver is loaded by the first [`Device::open`], so a program starts without one. A
-//! [`CopyStream`] moves blocks of [`DevicePages`] to and from a contiguous chunk, and a [`Summer`]
+//! [`CopyStream`] moves blocks of [`DevicePages`] to and from contiguous chunks, and a [`Summer`]
 //! sums one.
 //!
 //! Any call may block. Each leaves the thread's current context as it found it.
@@ -27,4 +27,4 @@ pub use memory::{DeviceMemory, PinnedMemory, Registration, rest_of_piece};
 pub use pages::DevicePages;
 pub use reserved::VirtualMemory;
 pub use stream::{Event, Stream};
-pub use task::{Direction, Place, Task, Tuning};
+pub use task::{BOUNCE_BYTES, Direction, Place, Task, Tuning};

@@ -12,7 +12,7 @@ use cudarc::driver::sys::{
 
 use crate::{Device, Result};
 
-/// A registration holds a lock of the driver for about 0.1 ms for each MiB, and the engine's own
+/// A registration holds a lock of the driver for about 0.04 ms for each MiB, and the engine's own
 /// calls wait for that lock.
 const PIECE: u64 = 8 << 20;
 

@@ -1,7 +1,9 @@
-// Gather and scatter between paged memory and a chunk, for pieces too small for the copy engine.
+// Gather and scatter between paged memory and chunks, for pieces too small for the copy engine.
+// Both sides are device memory.
 //
-// A piece starts at rows[r] + blocks[b] + pieces[p] in paged memory. `table` has those three lists,
-// one after another. A team of neighbouring threads copies one piece, so their accesses coalesce.
+// A piece starts at rows[r] + blocks[b] + pieces[p] in paged memory, and at cells[b] + r * pitch +
+// p * width in its chunk. `table` has the lists rows, blocks, cells and pieces, one after another.
+// A team of neighbouring threads copies one piece, so their accesses coalesce.
 
 typedef unsigned long long u64;
 typedef unsigned int u32;
@@ -28,13 +30,13 @@ static __device__ __forceinline__ void copy_words(u64 to, u64 from, u32 bytes, u
 
 template <bool GATHER>
 static __device__ __forceinline__ void copy_pieces(
-    u64 chunk, u32 pitch, const u64* table, u32 rows, u32 blocks, u32 pieces, u32 width, u32 team) {
+    u32 pitch, const u64* table, u32 rows, u32 blocks, u32 pieces, u32 width, u32 team) {
     const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, member = thread % team;
     const u32 teams = gridDim.x * blockDim.x / team, in_row = blocks * pieces;
     for (u32 piece = thread / team; piece < rows * in_row; piece += teams) {
-        const u32 row = piece / in_row, rest = piece % in_row;
-        const u64 paged = table[row] + table[rows + rest / pieces] + table[rows + blocks + rest % pieces];
-        const u64 packed = chunk + row * pitch + rest * width;
+        const u32 row = piece / in_row, block = piece % in_row / pieces, within = piece % pieces;
+        const u64 paged = table[row] + table[rows + block] + table[rows + 2 * blocks + within];
+        const u64 packed = table[rows + blocks + block] + row * pitch + within * width;
         const u64 to = GATHER ? packed : paged, from = GATHER ? paged : packed;
         const u64 low = to | from | width;
         if (low % 16 == 0) copy_words<uint4>(to, from, width, member, team);
@@ -45,13 +47,13 @@ static __device__ __forceinline__ void copy_pieces(
     }
 }
 
-// Rows of the chunk are `pitch` bytes apart, and all of it is under 2 GiB. `team` divides the number of threads.
+// One launch copies under 2 GiB. `team` divides the number of threads.
 extern "C" __global__ void __launch_bounds__(1024, 1) kvrack_gather(
-    u64 chunk, u32 pitch, const u64* table, u32 rows, u32 blocks, u32 pieces, u32 width, u32 team) {
-    copy_pieces<true>(chunk, pitch, table, rows, blocks, pieces, width, team);
+    u32 pitch, const u64* table, u32 rows, u32 blocks, u32 pieces, u32 width, u32 team) {
+    copy_pieces<true>(pitch, table, rows, blocks, pieces, width, team);
 }
 
 extern "C" __global__ void __launch_bounds__(1024, 1) kvrack_scatter(
-    u64 chunk, u32 pitch, const u64* table, u32 rows, u32 blocks, u32 pieces, u32 width, u32 team) {
-    copy_pieces<false>(chunk, pitch, table, rows, blocks, pieces, width, team);
+    u32 pitch, const u64* table, u32 rows, u32 blocks, u32 pieces, u32 width, u32 team) {
+    copy_pieces<false>(pitch, table, rows, blocks, pieces, width, team);
 }

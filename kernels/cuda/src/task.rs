@@ -1,19 +1,21 @@
 //! One gather or scatter, and whether the copy engine or a kernel should make it.
 
-use std::{iter, sync::Arc};
+use std::{iter, ops::Range, sync::Arc};
 
 use kvrack_kernels::Run;
 
 use crate::{Cause, Device, DevicePages, Error, Result, memory::rest_of_piece};
 
-/// The most rows, blocks and pieces of a launch, added up. Engines have some hundreds.
+/// The most entries in a launch's table: one for each row and piece, and two for each block.
 pub(crate) const TABLE: usize = 32 << 10;
-/// The kernels count a chunk's bytes in 32 bits.
-const KERNEL_BYTES: usize = 1 << 31;
+/// The most that one launch copies, and the size of each stream's bounce buffer.
+pub const BOUNCE_BYTES: usize = 16 << 20;
+/// With two launches at a time, this keeps a PCIe 5 link busy.
+const MULTIPROCESSORS: u32 = 4;
 
 /// The choice between the copy engine and a kernel. What is `None` has a default for each direction.
 ///
-/// The defaults follow vLLM's tuning on an H100: a kernel pays only for loads of short runs.
+/// The defaults were measured on an H100, where the copy engine is slow only with short runs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tuning {
     /// Runs that are shorter than this on average go through a kernel, where one can reach them.
@@ -35,9 +37,7 @@ pub enum Direction {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     /// Host memory of which any part may or may not be [registered](Device::register).
-    Pageable,
-    /// Host memory that is all registered.
-    Pinned,
+    Host,
     /// Memory of the device with this ordinal.
     Device(u32),
 }
@@ -66,13 +66,23 @@ pub struct Task {
 }
 
 impl Task {
-    pub(crate) fn chunk_bytes(&self) -> usize {
+    /// The length of the chunk, without its padding.
+    pub fn chunk_bytes(&self) -> usize {
         self.chunk_blocks.saturating_mul(self.pages.strides.block_bytes())
     }
 
     /// The bytes that one block takes in one row.
     pub(crate) fn cell(&self) -> usize {
         self.pages.strides.block_bytes() / self.pages.strides.rows().len() / self.pages.starts.len()
+    }
+
+    /// The bytes of one row of the chunk.
+    pub(crate) fn pitch(&self) -> usize {
+        self.chunk_blocks.saturating_mul(self.cell())
+    }
+
+    fn rows(&self) -> usize {
+        self.pages.starts.len() * self.pages.strides.rows().len()
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -89,14 +99,11 @@ impl Task {
     }
 
     pub(crate) fn multiprocessors(&self) -> u32 {
-        self.tuning.multiprocessors.unwrap_or(match self.direction {
-            Direction::Gather => 2,
-            Direction::Scatter => 12,
-        })
+        self.tuning.multiprocessors.unwrap_or(MULTIPROCESSORS)
     }
 
-    /// Nobody waits for a store, so it takes multiprocessors from the model only where the copy
-    /// engine would need tens of thousands of copies for a chunk, or a driver call for each page.
+    /// Nobody waits for a store, and a kernel costs the model four times as much for each byte. So a
+    /// store takes one only where the copy engine would fall far behind.
     fn kernel_threshold(&self, device: &Device) -> usize {
         self.tuning.kernel_threshold.unwrap_or(match self.direction {
             Direction::Gather if device.batch_copy().is_some() => 4 << 10,
@@ -104,25 +111,18 @@ impl Task {
         })
     }
 
-    /// Whether the chunk is one range of addresses for the kernels of `device`.
-    fn is_within_reach(&self, device: &Device) -> bool {
-        match self.place {
-            Place::Pageable => false,
-            Place::Pinned => {
-                device.uses_host_addresses || self.chunk_bytes() <= rest_of_piece(self.chunk)
-            }
-            Place::Device(ordinal) => ordinal == device.ordinal(),
-        }
-    }
-
     pub(crate) fn suits_kernel(&self, device: &Device) -> Result<bool> {
         let (strides, blocks) = (&self.pages.strides, self.block_ids.len());
-        let entries = self.pages.starts.len() * strides.rows().len() + strides.pieces().len();
+        let is_within_reach = match self.place {
+            // The bounce buffer would overwrite the blocks that are not gathered.
+            Place::Host => self.direction == Direction::Scatter || blocks == self.chunk_blocks,
+            Place::Device(ordinal) => ordinal == device.ordinal(),
+        };
         let threshold = self.kernel_threshold(device);
-        if !self.is_within_reach(device)
+        if !is_within_reach
             || strides.width() >= threshold
-            || entries + blocks > TABLE
-            || self.chunk_bytes() >= KERNEL_BYTES
+            || self.pitch() > BOUNCE_BYTES
+            || self.chunks_in_the_table() == 0
         {
             return Ok(false);
         }
@@ -130,28 +130,64 @@ impl Task {
         Ok(strides.runs(&self.block_ids)?.nth(most_runs).is_some())
     }
 
-    /// The longest copies of `(to, from, len)`. The driver refuses one that spans two registrations.
+    pub(crate) fn shares_a_launch_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.pages, &other.pages)
+            && (self.direction, self.chunk_blocks) == (other.direction, other.chunk_blocks)
+    }
+
+    fn chunks_in_the_table(&self) -> usize {
+        TABLE.saturating_sub(self.rows() + self.pages.strides.pieces().len())
+            / 2
+            / self.chunk_blocks
+    }
+
+    /// For a task that suits the kernel: how many like it one launch can copy.
+    pub(crate) fn chunks_in_a_launch(&self) -> usize {
+        (BOUNCE_BYTES / self.chunk_bytes()).clamp(1, self.chunks_in_the_table())
+    }
+
+    /// The rows of each launch. There is more than one if the chunk is longer than the bounce buffer.
+    pub(crate) fn row_ranges(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (rows, each) = (self.rows(), BOUNCE_BYTES / self.pitch());
+        (0..rows).step_by(each).map(move |first| first..rows.min(first + each))
+    }
+
+    /// The copies of `(to, from, len)` between a range of the chunk and one on the device. The driver
+    /// refuses a copy that spans two registrations.
+    pub(crate) fn split(
+        &self,
+        mut packed: u64,
+        mut other: u64,
+        mut len: usize,
+    ) -> impl Iterator<Item = (u64, u64, usize)> + use<> {
+        let (direction, place) = (self.direction, self.place);
+        iter::from_fn(move || {
+            let piece = if place == Place::Host { len.min(rest_of_piece(packed)) } else { len };
+            let copy = match direction {
+                Direction::Gather => (packed, other, piece),
+                Direction::Scatter => (other, packed, piece),
+            };
+            (packed, other, len) = (packed + piece as u64, other + piece as u64, len - piece);
+            (piece > 0).then_some(copy)
+        })
+    }
+
+    /// The longest copies of `(to, from, len)` between the pages and the chunk.
     pub(crate) fn copies(&self) -> Result<impl Iterator<Item = (u64, u64, usize)>> {
-        let cell = self.cell();
-        let (row, pitch) = (self.block_ids.len() * cell, self.chunk_blocks * cell);
-        Ok(self.pages.strides.runs(&self.block_ids)?.flat_map(move |mut run: Run| {
+        let (cell, pitch) = (self.cell(), self.pitch());
+        let row = self.block_ids.len() * cell;
+        let parts = move |mut run: Run| {
             iter::from_fn(move || {
                 // In a part of a chunk, one row's end is not next to the following row's start.
                 let within = run.position % row;
-                let mut len = if row == pitch { run.len } else { run.len.min(row - within) };
+                let len = if row == pitch { run.len } else { run.len.min(row - within) };
                 let packed = run.position / row * pitch + self.skipped * cell + within;
-                let packed = self.chunk + packed as u64;
-                if !matches!(self.place, Place::Device(_)) {
-                    len = len.min(rest_of_piece(packed));
-                }
                 let paged = self.pages.starts[run.allocation] + run.offset as u64;
                 (run.position, run.offset) = (run.position + len, run.offset + len);
                 run.len -= len;
-                (len > 0).then_some(match self.direction {
-                    Direction::Gather => (packed, paged, len),
-                    Direction::Scatter => (paged, packed, len),
-                })
+                (len > 0).then(|| self.split(self.chunk + packed as u64, paged, len))
             })
-        }))
+        };
+        Ok(self.pages.strides.runs(&self.block_ids)?.flat_map(parts).flatten())
     }
 }

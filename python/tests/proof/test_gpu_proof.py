@@ -43,10 +43,10 @@ def test_the_rehearsal_passes_and_calls_itself_one(prove, home, monkeypatch):
     run = prove("--rehearse")
     assert run.returncode == 0, run.stdout + run.stderr
     assert report()["rehearsal"] and report()["passed"]
-    assert [len(names) for names in rows("passed").values()][:6] == [1, 6, 6, 2, 2, 1]
+    assert [len(names) for names in rows("passed").values()][:7] == [1, 6, 6, 2, 2, 2, 1]
     assert "A round trip through `disk`" in rows("passed")["tiers"]
     table = Path("out/report.md").read_text()
-    assert table.startswith("This is a rehearsal") and "7 of the 7 parts passed." in table
+    assert table.startswith("This is a rehearsal") and "8 of the 8 parts passed." in table
     assert table in run.stdout and str(home) not in table
     assert {line.replace("\\|", "").count("|") for line in table.splitlines()[2:]} == {5}
 
@@ -69,13 +69,6 @@ def test_the_rehearsal_passes_and_calls_itself_one(prove, home, monkeypatch):
         ),
         ("dropped_saves", {"speed": "With 2 clients at once, no save is dropped"}),
         (
-            "stall",
-            {
-                "speed": "Pages of 32 KiB, by default",
-                "decode": "The step beside saves and loads, pages of 8 KiB",
-            },
-        ),
-        (
             "dead_link_and_one_stream",
             {
                 "link": "A plain pinned copy arrives each way",
@@ -91,11 +84,18 @@ def test_a_planted_fault_fails_the_check_that_is_meant_for_it(prove, fault, fail
         assert check in rows("failed")[part], run.stdout + run.stderr
 
 
+def test_a_stall_falls_short_of_the_targets(prove):
+    run = prove("--rehearse", "--parts", "speed", "decode", fault="stall")
+    assert "Pages of 32 KiB, by default" in rows("short")["speed"], run.stdout + run.stderr
+    assert "The step beside saves and loads, pages of 8 KiB" in rows("short")["decode"]
+    assert "of the timings fell short of their targets" in run.stdout
+
+
 def test_a_part_that_crashes_fails_and_loses_no_other(prove):
     assert prove("--rehearse", "--parts", "link", "exact", fault="crash").returncode == 1
     assert rows("failed") == {"link": [], "exact": ["It runs to its end"]}
     assert (
-        "1 of the 7 parts passed, and 1 failed; 5 did not run" in Path("out/report.md").read_text()
+        "1 of the 8 parts passed, and 1 failed; 6 did not run" in Path("out/report.md").read_text()
     )
 
 

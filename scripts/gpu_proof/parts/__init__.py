@@ -15,7 +15,7 @@ PARTS = [
     Part("exact", "Bytes", 60),
     Part("order", "Order", 55),
     Part("arrays", "Arrays and elastic memory", 30),
-    Part("model", "A real model", 105),
+    Part("model", "A real model", 75),
     Part("speed", "Speed", 120),
     Part("decode", "Beside a decode loop", 95),
     Part("tiers", "Sanitizer and disks", 100),

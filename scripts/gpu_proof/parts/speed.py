@@ -16,14 +16,14 @@ from gpu_proof.machine import GIB, Machine, machine_for
 from gpu_proof.plain_copy import PlainCopy
 from gpu_proof.report import PartReport
 from gpu_proof.server import ram, serving
-from gpu_proof.workload import LARGE, MEDIUM, SMALL, Workload
+from gpu_proof.workload import LARGE, MEDIUM, SMALL, SMALL_IN_LONG_CHUNKS, Workload
 
 SWEEP: dict[str, dict[str, Any]] = {"the copy engine": {"kernel_threshold": 0}} | {
     f"the kernel on {count} multiprocessors": {
         "kernel_threshold": sys.maxsize,
         "multiprocessors": count,
     }
-    for count in (2, 4, 8, 12, 16)
+    for count in (2, 4, 16)
 }
 CLIENT_ROUNDS = 8
 
@@ -45,15 +45,18 @@ def run(machine: Machine, report: PartReport) -> None:
 
 def _one_client(machine: Machine, report: PartReport, store: kvrack.Store, size: int) -> None:
     plain, rounds, failures, wrong = PlainCopy(machine, size), machine.size(5, 1), 0, 0
-    for page in (SMALL, MEDIUM, LARGE):
+    for page in (SMALL, MEDIUM, SMALL_IN_LONG_CHUNKS, LARGE):
         workload = Workload(machine, page, size)
-        # The default comes last, when the pool no longer holds chunks of another size.
+        # Until the tier has turned over, the server moves shorter chunks out of the way.
+        first = workload.engine(store)
+        for _ in range(machine.size(5, 0)):
+            workload.round(first)
         for way, tuning in {**SWEEP, "default": {}}.items():
             engine = workload.engine(store, **tuning)
             workload.wipe()
             save, load = paired(rounds, functools.partial(workload.round, engine), plain.round)
             failures, wrong = failures + engine.failures, wrong + (not workload.has_loaded())
-            name = f"Pages of {page.kib} KiB, by {way}"
+            name = f"Pages of {page}, by {way}"
             saves, loads = size / GIB / save.cost, size / GIB / load.cost
             detail = (
                 f"saves {saves:.1f} GiB/s ({save.ratio:.2f} of a plain copy), "

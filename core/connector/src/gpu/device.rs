@@ -16,8 +16,8 @@ use tokio::task::spawn_blocking;
 
 use super::{error::failed, staging};
 
-/// For each direction. One copies while the other queues its next chunk.
-const STREAMS: usize = 2;
+/// For each direction. One copies while the other queues its next copy.
+pub(super) const STREAMS: usize = 2;
 
 #[derive(derive_more::Debug)]
 #[debug("{device:?}")]

@@ -2,17 +2,21 @@
 //!
 //! A copy is given to the device only once the engine's earlier work has ended. Until then it can
 //! be called off, so nothing here ever has to wait for an engine whose stream is stalled.
+//!
+//! To wake a thread takes as long as to copy 2 MiB. So while the streams are busy, further chunks
+//! collect in a batch, which is then one copy.
 #![allow(unsafe_code)]
 
 use std::{
     collections::VecDeque,
+    mem,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, mpsc},
     time::Duration,
 };
 
 use kvrack_backend::{Error, ErrorKind, Result};
-use kvrack_cuda::{CopyStream, Task};
+use kvrack_cuda::{BOUNCE_BYTES, CopyStream, Task};
 use kvrack_lock::Mutex;
 use tokio::{
     runtime::{Handle, RuntimeFlavor},
@@ -23,21 +27,29 @@ use tokio::{
 
 use super::{
     OnDevice,
-    device::{Job, thread_lost},
+    device::{Job, STREAMS, thread_lost},
     error::failed,
 };
 use crate::memory::Owners;
 
 /// Enough to keep the streams busy while the future waits its turn on the runtime.
 const DEPTH: usize = 4;
+/// The most in one copy, unless a chunk is longer.
+const BATCH_BYTES: usize = BOUNCE_BYTES;
+const BATCH_CHUNKS: usize = 256;
 /// How long the copies that have started get to end. A sound device needs milliseconds.
 const STOP_TIME: Duration = Duration::from_secs(5);
+
+/// The chunks of one copy, which are all of one length, and their buffers. The device's thread
+/// takes them out when it starts.
+type Batch<T> = Arc<Mutex<(Vec<Task>, Vec<T>)>>;
 
 /// A copy, as its store or load sees it.
 struct Pending<T> {
     job: Arc<Job>,
+    batch: Batch<T>,
     due: Instant,
-    outcome: oneshot::Receiver<Result<(T, Owners)>>,
+    outcome: oneshot::Receiver<Result<(Vec<T>, Owners)>>,
     /// Closes with `outcome`. A thread can wait for this one under a deadline.
     ended: mpsc::Receiver<()>,
 }
@@ -49,46 +61,81 @@ pub(super) struct InFlight<'a, T> {
     owners: &'a Owners,
     deadline: Duration,
     copies: VecDeque<Pending<T>>,
+    /// The buffers of copies that have ended.
+    ended: VecDeque<T>,
+    /// How many buffers it has not given back.
+    chunks: usize,
 }
 
 impl<'a, T: Send + 'static> InFlight<'a, T> {
     pub(super) fn new(memory: &'a OnDevice, owners: &'a Owners, deadline: Duration) -> Self {
-        Self { memory, owners, deadline, copies: VecDeque::new() }
+        Self {
+            memory,
+            owners,
+            deadline,
+            copies: VecDeque::new(),
+            ended: VecDeque::new(),
+            chunks: 0,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
-        self.copies.len()
+        self.chunks
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.copies.len() < DEPTH
+        self.copies.len() < DEPTH || self.last_batch().is_some_and(|it| can_grow(&it.lock().0))
+    }
+
+    /// The first copies go out alone, so that each stream has one at once.
+    fn last_batch(&self) -> Option<&Batch<T>> {
+        self.copies.back().filter(|_| self.copies.len() > STREAMS).map(|copy| &copy.batch)
     }
 
     /// # Safety
     ///
     /// From the memory's events on, what [`CopyStream::run`] asks holds while its owners live.
     pub(super) unsafe fn start(&mut self, task: Task, buffer: T) -> Result<()> {
+        self.chunks += 1;
+        if let Some(mut batch) = self.last_batch().map(|batch| batch.lock())
+            && can_grow(&batch.0)
+        {
+            batch.0.push(task);
+            batch.1.push(buffer);
+            return Ok(());
+        }
         let OnDevice { gpu, after, .. } = self.memory;
         let (direction, ordinal) = (task.direction, gpu.device.ordinal());
         let ((sender, outcome), (running, ended)) = (oneshot::channel(), mpsc::channel());
-        let held = (buffer, self.owners.clone());
+        let batch = Arc::new(Mutex::new((vec![task], vec![buffer])));
+        let (shared, owners) = (batch.clone(), self.owners.clone());
         let work = move |stream: kvrack_cuda::Result<&mut CopyStream>| {
+            let (tasks, buffers) = mem::take(&mut *shared.lock());
+            let held = (buffers, owners);
             // SAFETY: the caller's promise, since the events have passed and the owners go along.
-            let copied = stream.and_then(|stream| unsafe { stream.run(&task, held) });
+            let copied = stream.and_then(|stream| unsafe { stream.run(&tasks, held) });
             drop(sender.send(copied.map_err(failed(ordinal))));
             drop(running);
         };
         let after = after.iter().map(|(_, event)| event.clone()).collect();
         let job = Arc::new(Job { after, work: Mutex::new(Some(Box::new(work))) });
         gpu.submit(direction, job.clone())?;
-        self.copies.push_back(Pending { job, due: Instant::now() + self.deadline, outcome, ended });
+        let due = Instant::now() + self.deadline;
+        self.copies.push_back(Pending { job, batch, due, outcome, ended });
         Ok(())
     }
 
-    /// Waits for the oldest copy, if there is one, and gives its buffer back. Dropping the future
+    /// Waits for the oldest chunk, if there is one, and gives its buffer back. Dropping the future
     /// loses nothing.
     pub(super) async fn oldest(&mut self) -> Result<Option<T>> {
-        let Some(Pending { due, outcome, .. }) = self.copies.front_mut() else { return Ok(None) };
+        if self.ended.is_empty() {
+            self.wait_for_a_copy().await?;
+        }
+        Ok(self.ended.pop_front().inspect(|_| self.chunks -= 1))
+    }
+
+    async fn wait_for_a_copy(&mut self) -> Result<()> {
+        let Some(Pending { due, outcome, .. }) = self.copies.front_mut() else { return Ok(()) };
         let Ok(outcome) = timeout_at(*due, outcome).await else {
             return Err(self.timed_out(format!(
                 "a copy was called off after {:?}, since the work ahead of it has not ended; look \
@@ -97,7 +144,7 @@ impl<'a, T: Send + 'static> InFlight<'a, T> {
             )));
         };
         self.copies.pop_front();
-        outcome.map_err(|_| thread_lost())?.map(|(buffer, _)| Some(buffer))
+        outcome.map_err(|_| thread_lost())?.map(|(buffers, _)| self.ended.extend(buffers))
     }
 
     /// Does what the drop would, without blocking. It fails if a copy is still running.
@@ -114,6 +161,12 @@ impl<'a, T: Send + 'static> InFlight<'a, T> {
         self.copies.clear();
         ended.map_err(|_| self.still_running())
     }
+}
+
+/// A batch that is empty has started.
+fn can_grow(tasks: &[Task]) -> bool {
+    let fits = |task: &Task| (tasks.len() + 1) * task.chunk_bytes() <= BATCH_BYTES;
+    tasks.len() < BATCH_CHUNKS && tasks.first().is_some_and(fits)
 }
 
 impl<T> InFlight<'_, T> {

@@ -75,19 +75,12 @@ async fn add_segments(manager: &Manager, device: Device, chunk_bytes: usize) {
 }
 
 /// Has a segment pinned, and says whether it is new.
-fn add(segment: &Segment, device: Device) -> bool {
+pub(super) fn add(segment: &Segment, device: Device) -> bool {
     let (Some(requests), start) = (requests(), address(segment.span())) else { return false };
     let mut pinned = PINNED.lock();
     let Entry::Vacant(new) = pinned.entry(start) else { return false };
     new.insert(start);
     requests.send(Request::Pin(segment.clone(), device)).is_ok()
-}
-
-/// Whether all of a buffer is pinned. If its segment is new, that is pinned for later copies.
-pub(super) fn is_pinned(buffer: NonNull<[u8]>, segment: &Segment, device: Device) -> bool {
-    add(segment, device);
-    let end = address(buffer) + buffer.len();
-    PINNED.lock().get(&address(segment.span())).is_some_and(|&pinned| end <= pinned)
 }
 
 /// Resolves once all segments seen so far are pinned or have failed to be, and those that have

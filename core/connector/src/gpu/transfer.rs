@@ -95,7 +95,7 @@ impl Transfer<'_> {
             let (buffer, blocks) =
                 (&slot.buffer, &block_ids[(slot.index - first) * each..][..each]);
             self.layout.check_chunk_len(slot.index, buffer.len())?;
-            let place = self.place(buffer.span(), buffer.location(), buffer.segment());
+            let place = self.place(buffer.location(), buffer.segment());
             let mut task = self.task(Direction::Gather, buffer.span(), place, 0, blocks);
             if buffer.location() != Location::Host {
                 task.padding = buffer.span().len() - buffer.len();
@@ -124,20 +124,24 @@ impl Transfer<'_> {
                 Step::Done => return Ok(()),
             };
             let (skipped, blocks) = parts.take(chunk.len())?;
-            let place = self.place(chunk.span(), chunk.location(), chunk.segment());
+            let place = self.place(chunk.location(), chunk.segment());
             let task = self.task(Direction::Scatter, chunk.span(), place, skipped, blocks);
             // SAFETY: the buffer is sealed, and has the chunk's length. The blocks are as above.
             unsafe { copies.start(task, chunk) }?;
         }
     }
 
-    /// A segment stays pinned until it retires, which it cannot while a copy holds a buffer of it.
-    fn place(&self, span: NonNull<[u8]>, location: Location, segment: Option<Segment>) -> Place {
-        match (location, segment.filter(|_| self.options.pins_pool)) {
-            (Location::Cuda(ordinal), _) => Place::Device(ordinal),
-            (_, Some(it)) if pinning::is_pinned(span, &it, self.memory.gpu.device) => Place::Pinned,
-            _ => Place::Pageable,
+    /// A segment that is new is pinned for later copies.
+    ///
+    /// It stays pinned until it retires, which it cannot while a copy holds a buffer of it.
+    fn place(&self, location: Location, segment: Option<Segment>) -> Place {
+        if let Location::Cuda(ordinal) = location {
+            return Place::Device(ordinal);
         }
+        if let Some(segment) = segment.filter(|_| self.options.pins_pool) {
+            pinning::add(&segment, self.memory.gpu.device);
+        }
+        Place::Host
     }
 
     fn task(

@@ -62,7 +62,7 @@ mod stand_in {
         let (mut store, pause) = (Box::pin(engine.store()), controls.pause());
         controls.delay(LATE);
         poll_until(store.as_mut(), || controls.calls("cuEventSynchronize") == waits + 2).await;
-        assert_eq!(engine.pool_bytes().await, idle + 4 * 4096);
+        assert_eq!(engine.pool_bytes().await, idle + 8 * 4096);
         drop((pause, store));
         assert_eq!(engine.pool_bytes().await, idle);
         assert_eq!(engine.load().await, Ok(0));
@@ -108,7 +108,7 @@ mod stand_in {
             (0, "cuMemcpyBatchAsync"),
             (0, "cuEventRecord"),
             (0, "cuEventSynchronize"),
-            (usize::MAX, "cuMemHostGetDevicePointer_v2"),
+            (usize::MAX, "cuMemcpyBatchAsync"),
             (usize::MAX, "cuMemcpyAsync"),
             (usize::MAX, "cuLaunchKernel"),
         ] {

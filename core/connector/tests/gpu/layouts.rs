@@ -66,18 +66,30 @@ async fn every_layout_gives_the_hosts_bytes_by_the_copy_engine_and_by_the_kernel
     let driver = driver();
     for way in WAYS {
         let connector = Engine::pinned(&driver, way).await.connector;
-        let count = |function| driver.stand_in().map(|controls| controls.calls(function));
-        let unwanted = if way == 0 { "cuLaunchKernel" } else { "cuMemcpyBatchAsync" };
-        let before = count(unwanted);
+        let launches = || driver.stand_in().map(|controls| controls.calls("cuLaunchKernel"));
         let small =
             ORDERS.map(|order| [(order, 13, 0), (order, 13, 5), (order, 16, 0), (order, 48, 16)]);
         // Each width of access, with pieces that take a thread several rounds.
         let wide = [4097, 4098, 4100, 4104, 4096, 70_000].map(|content| ("L|BC", content, 0));
         for (order, content, padding) in small.into_iter().flatten().chain(wide) {
             let id = format!("{order} of {content} bytes, padded by {padding}, threshold {way}");
+            let before = launches();
             assert_as_on_the_host(&driver, &connector, &layout(order, content, padding), &id).await;
+            // Two chunks are stored, and the loads touch five.
+            let launched = launches().zip(before).map(|(after, before)| after - before);
+            assert!(launched.is_none_or(|count| count == if way == 0 { 0 } else { 7 }), "{id}");
         }
-        assert_eq!(count(unwanted), before);
+    }
+}
+
+#[tokio::test]
+async fn many_small_chunks_and_one_over_the_bounce_buffer_arrive_whole() {
+    let driver = driver();
+    for (way, chunks, len) in [(0, 700, 4096), (usize::MAX, 700, 4096), (usize::MAX, 1, 17 << 20)] {
+        let mut engine = Engine::new(&driver, in_memory().await, chunks, len);
+        engine.connector = engine.connector.with_kernel_threshold(way);
+        engine.pin().await;
+        engine.round_trip().await;
     }
 }
 
@@ -134,16 +146,18 @@ async fn memory_blocks_and_chunks_that_cannot_be_right_are_refused() {
 
 mod stand_in {
     use super::*;
+    use crate::rig::poll_until;
 
     #[tokio::test]
     async fn adjacent_pages_are_one_copy_and_only_short_runs_take_the_kernel() {
         let driver = driver();
         let controls = controls!(driver);
         let counts = || ["batched copies", "cuLaunchKernel"].map(|name| controls.calls(name));
-        // A chunk is two pages in each of two layers. Those of the source lie apart.
+        // A chunk is two pages in each of two layers. Those of the source lie apart. With the kernel,
+        // the chunk is one copy.
         for (page, to, store, load) in [
-            (2 << 10, [1, 3], [0, 1], [0, 1]),
-            (16 << 10, [1, 3], [4, 0], [0, 1]),
+            (2 << 10, [1, 3], [1, 1], [1, 1]),
+            (16 << 10, [1, 3], [4, 0], [1, 1]),
             (16 << 10, [1, 2], [4, 0], [2, 0]),
             (28 << 10, [1, 3], [4, 0], [4, 0]),
         ] {
@@ -160,10 +174,25 @@ mod stand_in {
     }
 
     #[tokio::test]
-    async fn a_load_takes_12_multiprocessors_and_a_store_2_unless_a_number_is_given() {
+    async fn chunks_that_come_while_the_streams_are_busy_are_one_copy() {
         let driver = driver();
         let controls = controls!(driver);
-        for (given, of_store, of_load) in [(None, 2, 12), (Some(5), 5, 5)] {
+        for (way, function) in [(0, "cuMemcpyBatchAsync"), (usize::MAX, "cuLaunchKernel")] {
+            let engine = Engine::pinned(&driver, way).await;
+            let (before, waits) = (controls.calls(function), controls.calls("cuEventSynchronize"));
+            let (mut store, pause) = (Box::pin(engine.store()), controls.pause());
+            poll_until(store.as_mut(), || controls.calls("cuEventSynchronize") == waits + 2).await;
+            drop(pause);
+            assert_eq!((store.await, controls.calls(function) - before), (Ok(8), 3));
+            assert!(engine.load().await == Ok(8) && engine.holds(0..8));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_kernel_takes_4_multiprocessors_unless_a_number_is_given() {
+        let driver = driver();
+        let controls = controls!(driver);
+        for (given, of_store, of_load) in [(None, 4, 4), (Some(5), 5, 5)] {
             let mut engine = Engine::new(&driver, in_memory().await, 1, 4096);
             engine.connector =
                 given.into_iter().fold(engine.connector, Connector::with_multiprocessors);

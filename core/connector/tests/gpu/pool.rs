@@ -121,6 +121,6 @@ mod stand_in {
         let controls = controls!(driver);
         controls.fail_from("cuMemHostRegister_v2", 1, 2);
         Engine::pinned(&driver, usize::MAX).await.round_trip().await;
-        assert_eq!(["cuMemHostRegister_v2", "cuLaunchKernel"].map(|it| controls.calls(it)), [1, 0]);
+        assert_eq!(controls.calls("cuMemHostRegister_v2"), 1);
     }
 }
