@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use kvrack_chunk::Owner;
+use serde::{Deserialize, Serialize};
 
 /// Past so many models or tenants, the half that has been idle for longest is forgotten.
 const MAX_COUNTED: usize = 1024;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Tokens {
     pub(crate) looked_up: u64,
     pub(crate) hit: u64,
@@ -17,7 +19,8 @@ pub(crate) struct Tokens {
 /// By id, each with the number of the change that last touched it.
 pub(crate) type Counts = BTreeMap<u64, (u64, Tokens)>;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Activity {
     pub(crate) models: Counts,
     pub(crate) tenants: Counts,

@@ -5,7 +5,7 @@ use std::{collections::HashSet, time::Duration};
 use kvrack_backend::Key;
 use kvrack_index::TierSet;
 
-use crate::explanation::MissCause;
+use crate::{explanation::MissCause, saved::SavedDepartures};
 
 /// They take 4 MiB.
 const REMEMBERED: usize = 1 << 18;
@@ -14,7 +14,7 @@ const REMEMBERED: usize = 1 << 18;
 pub(crate) struct Departure {
     /// The first bytes of the key, which all ranks and layer groups of a chunk share.
     stem: u64,
-    /// Since the manager was opened.
+    /// On the index's clock, which goes on across a reload.
     pub(crate) second: u32,
     pub(crate) cause: MissCause,
     pub(crate) tier: Option<u8>,
@@ -35,7 +35,35 @@ impl Departures {
 
     pub(crate) fn add(&mut self, key: &Key, cause: MissCause, tier: Option<usize>, now: Duration) {
         let (second, tier) = (now.as_secs() as u32, tier.map(|tier| tier as u8));
-        let departure = Departure { stem: stem(key), second, cause, tier };
+        self.push(Departure { stem: stem(key), second, cause, tier });
+    }
+
+    pub(crate) fn save(&self) -> SavedDepartures {
+        let mut causes = Vec::new();
+        let describe = |&Departure { stem, second, cause, tier }: &Departure| {
+            let known = causes.iter().position(|other| *other == cause);
+            causes.extend(known.is_none().then_some(cause));
+            (stem, second, known.unwrap_or(causes.len() - 1) as u8, tier)
+        };
+        let oldest_first = self.oldest_first().map(describe).collect();
+        SavedDepartures { causes: serde_json::to_string(&causes).unwrap_or_default(), oldest_first }
+    }
+
+    /// Adds those of another manager, each of whose tiers may have a `successor` here.
+    pub(crate) fn restore(
+        &mut self,
+        saved: &SavedDepartures,
+        successor: impl Fn(usize) -> Option<usize>,
+    ) {
+        let causes: Vec<MissCause> = serde_json::from_str(&saved.causes).unwrap_or_default();
+        for &(stem, second, cause, tier) in &saved.oldest_first {
+            let cause = causes.get(usize::from(cause)).copied().unwrap_or(MissCause::Other);
+            let tier = tier.and_then(|tier| successor(tier.into())).map(|tier| tier as u8);
+            self.push(Departure { stem, second, cause, tier });
+        }
+    }
+
+    fn push(&mut self, departure: Departure) {
         match self.ring.get_mut(self.next) {
             Some(oldest) => *oldest = departure,
             None => self.ring.push(departure),

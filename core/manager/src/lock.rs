@@ -19,6 +19,8 @@ use crate::{clock::Clock, state::State};
 pub(crate) struct StateLock {
     state: Mutex<State>,
     opened: Instant,
+    /// How long the managers that this one has replaced were open. Policies do not see it.
+    earlier_uptime: Duration,
     policy_clock: Option<Box<dyn Clock>>,
     /// Whether holds are measured in the thread's CPU time, which costs two system calls each.
     in_cpu_time: bool,
@@ -42,7 +44,13 @@ impl StateLock {
         policy_clock: Option<Box<dyn Clock>>,
         in_cpu_time: bool,
     ) -> Self {
-        Self { state: Mutex::new(state), opened: Instant::now(), policy_clock, in_cpu_time }
+        let (opened, earlier_uptime) = (Instant::now(), Duration::ZERO);
+        Self { state: Mutex::new(state), opened, earlier_uptime, policy_clock, in_cpu_time }
+    }
+
+    /// Goes on with the clock of a manager that was open for this long.
+    pub(crate) fn after(self, earlier_uptime: Duration) -> Self {
+        Self { earlier_uptime, ..self }
     }
 
     pub(crate) fn lock(&self) -> StateGuard<'_> {
@@ -51,7 +59,7 @@ impl StateLock {
         let start = if self.in_cpu_time { cpu_time() } else { real };
         let mut guard = StateGuard { state, warnings, lock: self, start, was_panicking };
         let policy = self.policy_clock.as_ref().map_or(real, |clock| clock.now());
-        guard.index.advance(Time { real, policy });
+        guard.index.advance(Time { real: self.earlier_uptime + real, policy });
         guard
     }
 }

@@ -3,7 +3,7 @@
 //! A later kvrack reads these types from an earlier one, field by field. So a change to any of them
 //! needs a new version of the server's take-over. Counters travel as JSON, and may change freely.
 
-use std::{ops::Range, time::Duration};
+use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use kvrack_backend::Buffer;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,11 @@ pub struct SavedCache {
     /// The name and the counters of each tier.
     pub(crate) tiers: Vec<(String, String)>,
     pub(crate) totals: String,
+    pub(crate) activity: String,
+    pub(crate) uptime: Duration,
+    /// The fields of each namespace in the catalog, the latest used first.
+    pub(crate) namespaces: Vec<BTreeMap<String, String>>,
+    pub(crate) departures: SavedDepartures,
     pub(crate) marks: Vec<u8>,
     /// Later than that of every chunk, store and clear so far.
     pub(crate) stamp: u64,
@@ -34,6 +39,15 @@ pub struct SavedCache {
     pub(crate) transient: Vec<(Duration, KeyBytes)>,
     /// The chunks that are kept for a handover.
     pub(crate) handovers: Vec<KeyBytes>,
+}
+
+/// Why the latest chunks have left.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedDepartures {
+    /// A list of causes, as JSON.
+    pub(crate) causes: String,
+    /// The start of a key, the second, the position of the cause in that list, and the tier.
+    pub(crate) oldest_first: Vec<(u64, u32, u8, Option<u8>)>,
 }
 
 /// What the chunks of a prompt have in common.

@@ -26,4 +26,5 @@ mod rig;
 mod sharing;
 mod socket;
 mod status;
+mod stuck;
 mod taking_over;

@@ -2,16 +2,22 @@
 
 use std::{
     fs,
+    io::{self, Write},
+    net::Shutdown,
+    os::fd::AsFd,
     sync::Arc,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use kvrack::{Manager, Namespace, Scope, TierState, Wait};
+use kvrack::{Manager, MissCause, Namespace, Scope, TierState, Wait};
 use kvrack_server::Follower;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::rig::{CHUNK, Process, Rig, eventually, get, payload, prompt, put};
+use crate::{
+    raw::{Raw, frame, hello},
+    rig::{CHUNK, Process, Rig, eventually, get, payload, prompt, put},
+};
 
 const RELOAD: &str = "kvrack reload --socket run/kv.sock";
 pub(crate) const TAKE_OVER: &str = "kvrack serve --config kv.yaml --take-over";
@@ -271,7 +277,7 @@ async fn a_bad_config_changes_nothing_and_says_why_and_keys_can_be_rotated() {
     for (config, why) in mistakes {
         rig.write_config("kv.yaml", config);
         for command in [RELOAD, TAKE_OVER] {
-            let said = rig.run(command, 2);
+            let said = rig.run(&format!("timeout 30 {command}"), 2);
             assert!(said.contains(why), "{said}");
             assert_eq!(chunks(&rig).await, [16, 64], "{why}");
         }
@@ -317,4 +323,85 @@ async fn verify_finds_damage_in_the_tiers_of_a_running_server() {
     std::os::unix::fs::FileExt::write_all_at(&data, b"damage", 2 * CHUNK as u64 + 9).unwrap();
     assert_eq!(verify("--socket run/kv.sock", 1), json!([3, 1]));
     eventually(async || (client.status().await.unwrap().tiers[0].chunks == 2).then_some(())).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn pins_names_counters_and_the_causes_of_misses_are_kept() {
+    for way in Way::BOTH {
+        let tiers = |limit| json!({"tiers": [{"type": "cpu", "capacity": "8MiB", "eviction": "lru", "pin_limit": limit}]});
+        let rig = Rig::with(tiers("50%"));
+        let (mut server, client) = (rig.serve(), rig.connect().await);
+        let [pinned, named, cleared] = ["pinned", "named", "cleared"].map(|it| prompt(it, 32));
+        for chain in [&pinned, &named, &cleared] {
+            assert_eq!((put(&client, chain, CHUNK).await, get(&client, chain).await), (32, 32));
+        }
+        client.pin(&pinned, None).await.unwrap();
+        client.clear(Scope::Model("cleared".into())).await.unwrap();
+        let before = client.status().await.unwrap();
+        client.close().await.unwrap();
+
+        way.apply(&rig, &mut server, tiers("50%"));
+        let client = rig.connect().await;
+        let after = client.status().await.unwrap();
+        assert_eq!((after.models.len(), &after.models), (3, &before.models), "{way:?}");
+        assert_eq!((&after.tenants, &after.pins), (&before.tenants, &before.pins));
+        assert!(after.uptime_seconds > before.uptime_seconds);
+        let miss = client.explain(&cleared).await.unwrap().miss.unwrap();
+        assert_eq!((miss.cause, miss.tier.as_deref()), (MissCause::Cleared, Some("cpu")));
+        flood(&client).await;
+        assert_eq!(get(&client, &pinned).await, 32, "{way:?}");
+
+        // A lower limit keeps the head of the prompt.
+        way.apply(&rig, &mut server, tiers("12.5%"));
+        flood(&client).await;
+        assert_eq!(get(&client, &pinned).await, 16, "{way:?}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn clients_that_are_cut_off_behind_with_their_reading_or_in_mid_message_are_carried_too() {
+    const REPORTS: u64 = 400;
+    for way in Way::BOTH {
+        let rig = Rig::new();
+        let (mut server, (lifeline, alive)) = (rig.serve(), io::pipe().unwrap());
+        let cut_off = Raw::greet(&rig.socket(), Some(lifeline.as_fd())).hold();
+        cut_off.0.shutdown(Shutdown::Both).unwrap();
+        let (mut behind, mut greeting) =
+            (Raw::greet(&rig.socket(), None), Raw::connect(&rig.socket()));
+        let (hello, ping) =
+            (frame(0, &hello(1, 1), &[]), frame(REPORTS, &json!({"ping": {}}), &[]));
+        // Their answers are more than the socket holds.
+        let requests = (0..REPORTS).flat_map(|id| frame(id, &json!({"status": {}}), &[]));
+        behind.0.write_all(&[&requests.collect::<Vec<_>>(), &ping[..11]].concat()).unwrap();
+        greeting.0.write_all(&hello[..11]).unwrap();
+        rig.until(|it| it.clients.iter().any(|client| !client.connected)).await;
+
+        way.apply(&rig, &mut server, json!({}));
+        greeting.0.write_all(&hello[11..]).unwrap();
+        assert!(greeting.receive().unwrap()["welcome"].is_object(), "{way:?}");
+        behind.0.write_all(&ping[11..]).unwrap();
+        let mut ids: Vec<_> =
+            (0..=REPORTS).map(|_| behind.envelope().unwrap()["id"].as_u64().unwrap()).collect();
+        ids.sort_unstable();
+        assert!(ids.into_iter().eq(0..=REPORTS), "{way:?}");
+        drop((behind, greeting));
+        let report = rig.until(|it| it.clients.len() == 1).await;
+        assert_eq!((report.clients[0].grants, report.status.pool.used_bytes), (1, CHUNK as u64));
+        drop(alive);
+        rig.until(|it| it.clients.is_empty() && it.status.pool.used_bytes == 0).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lease_on_chunks_that_only_the_disk_has_still_loads_while_a_reload_waits_for_it() {
+    let rig = Rig::with(json!({"tiers": [disk("a")]}));
+    let (server, client, chain) = (rig.serve(), rig.connect().await, prompt("m", 4));
+    put(&client, &chain, CHUNK).await;
+    client.flush().await.unwrap();
+    let lease = client.lookup(&chain).await;
+    server.signal(Signal::HUP);
+    eventually(async || (client.lookup(&chain).await.chunks() == 0).then_some(())).await;
+    assert_eq!(lease.read_into(&mut vec![vec![0; CHUNK]; 4]).await.unwrap(), 4);
+    drop(lease);
+    eventually(async || (get(&client, &chain).await == 4).then_some(())).await;
 }

@@ -96,7 +96,7 @@ impl Builder {
         let pool = blocking(move || Pool::new(&options, runtime)).await??;
         let tiers = self.open_tiers(&plans).await?.into();
         let Assembled { manager, hub, absent, registrations } =
-            self.assemble(plans, pool, tiers, Marks::default()).await?;
+            self.assemble(plans, pool, tiers, Marks::default(), Duration::ZERO).await?;
         let recovered = async {
             recover_tiers(&hub, hub.all_tiers(), scan_time).await?;
             // Only now, since a config that is refused says nothing about how a store is opened.
@@ -109,13 +109,15 @@ impl Builder {
         Ok(manager)
     }
 
-    /// `inherited` are the marks of the manager that it replaces. If it fails, it closes the tiers.
+    /// It goes on with the marks and the uptime of the manager that it replaces. If it fails, it closes
+    /// the tiers.
     pub(super) async fn assemble(
         &mut self,
         plans: Vec<Plan>,
         pool: Pool,
         tiers: Arc<[Tier]>,
         inherited: Marks,
+        uptime: Duration,
     ) -> Result<Assembled> {
         tiers.iter().flat_map(notices).for_each(|notice| tracing::warn!("{notice}"));
 
@@ -139,7 +141,7 @@ impl Builder {
         let listeners = mem::take(self.listeners.get_mut()).into_iter();
         let listeners = listeners.map(|listener| events.listen(listener, names())).collect();
         let listeners = or_close(listeners, &tiers).await?;
-        let state = StateLock::new(state, self.clock.take(), self.times_lock_in_cpu);
+        let state = StateLock::new(state, self.clock.take(), self.times_lock_in_cpu).after(uptime);
         let hub = Arc::new(Hub::new(pool, self.config.pool.staging, tiers, state, mark_files));
         tokio::spawn(follow_retirements(hub.clone()));
         tokio::spawn(follow_state_dir(hub.clone()));

@@ -126,10 +126,11 @@ impl Successor {
             }
         };
         let Self { mut builder, plans, tiers, .. } = self;
-        let parts =
-            builder.assemble(plans, pool, tiers.into_iter().flatten().collect(), marks).await;
+        let tiers = tiers.into_iter().flatten().collect();
+        let parts = builder.assemble(plans, pool, tiers, marks, checkpoint.saved.uptime).await;
         let (parts, mut chunks) = (parts.map_err(|error| builder.blame(error))?, 0);
-        let hub = &parts.hub;
+        let (hub, namespaces) = (&parts.hub, checkpoint.saved.namespaces.iter().rev());
+        namespaces.for_each(|fields| service::of(&parts.manager).describe(fields));
         // The scan of a RAM tier expects it to be empty.
         let filled = recover_tiers(hub, hub.tiers_where(Tier::is_ram), Duration::MAX).await;
         let filled = filled.and_then(|()| embedded::restore(hub, checkpoint).map(|it| chunks = it));

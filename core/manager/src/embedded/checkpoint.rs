@@ -2,7 +2,7 @@
 //!
 //! No chunk's bytes are copied. Both run while no client is served, in one hold of the lock.
 
-use std::{cmp::Reverse, collections::HashMap, io, mem};
+use std::{cmp::Reverse, collections::HashMap, io, mem, sync::Arc};
 
 use kvrack_backend::{ChunkId, Error, ErrorKind, Key, Result};
 use kvrack_chunk::{Meta, Origin, Owner, Shard, Stored};
@@ -10,13 +10,15 @@ use kvrack_config::WriteMode;
 use kvrack_index::{RankId, TierSet};
 
 use crate::{
+    catalog::Catalog,
     hub::Hub,
     saved::{Checkpoint, Kind, SavedCache, SavedChunk},
     state::State,
     tier::Counters,
 };
 
-pub(super) fn take(hub: &Hub) -> Result<Checkpoint> {
+pub(super) fn take(hub: &Hub, catalog: &Catalog) -> Result<Checkpoint> {
+    let namespaces = catalog.all().into_iter().map(Arc::unwrap_or_clone).collect();
     let mut state = hub.state.lock();
     state.check_open()?;
     // What RAM holds has survived every clear so far, so this stands in for an unknown origin.
@@ -59,6 +61,10 @@ pub(super) fn take(hub: &Hub) -> Result<Checkpoint> {
     let saved = SavedCache {
         tiers: tiers.collect::<Result<_>>()?,
         totals: to_json(&state.totals)?,
+        activity: to_json(&state.activity)?,
+        uptime: state.index.now().real,
+        namespaces,
+        departures: state.departures.save(),
         marks: state.marks.to_json()?,
         stamp: now.stamp,
         kinds: kinds.into_iter().map(|(kind, _)| kind).collect(),
@@ -99,6 +105,8 @@ pub(crate) fn restore(hub: &Hub, Checkpoint { saved, payloads }: Checkpoint) -> 
     let successor = |tier: usize| tiers.get(tier).copied().flatten();
     state.stamps.saw(saved.stamp);
     state.totals = serde_json::from_str(&saved.totals).unwrap_or_default();
+    state.activity = serde_json::from_str(&saved.activity).unwrap_or_default();
+    state.departures.restore(&saved.departures, successor);
     for (tier, (_, counters)) in tiers.iter().zip(&saved.tiers) {
         let Some((tier, mut counters)) = tier.zip(serde_json::from_str::<Counters>(counters).ok())
         else {

@@ -416,5 +416,7 @@ async fn resize_backend(tier: &Tier, capacity: u64) -> Result<()> {
 
 /// The caller may have left by now.
 fn failed(tier: &Tier, error: &Error) {
-    tracing::warn!("tier {:?} was not resized: {error}", tier.name);
+    if error.kind() != ErrorKind::Closed {
+        tracing::warn!("tier {:?} was not resized: {error}", tier.name);
+    }
 }

@@ -227,7 +227,7 @@ impl Restart for Embedded {
     }
 
     fn checkpoint(&self) -> Result<Checkpoint> {
-        checkpoint::take(&self.hub)
+        checkpoint::take(&self.hub, &self.catalog)
     }
 
     async fn retire(&self) {

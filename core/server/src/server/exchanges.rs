@@ -24,7 +24,7 @@ use super::{
     saved::SavedConnection,
     transfer::Transfer,
 };
-use crate::protocol::{Message, NO_EXCHANGE, Outbox, Reply, Request};
+use crate::protocol::{Message, Outbox, Reply, Request};
 
 /// A verify reports about this many times.
 const PROGRESS_STEPS: u64 = 1000;
@@ -97,10 +97,6 @@ impl Exchanges {
     pub(super) fn resume(client: Arc<Client>, saved: &mut SavedConnection) -> Self {
         let mut exchanges = Self::new(client.clone());
         exchanges.ended_feeds.append(&mut saved.feeds);
-        // A client names each namespace once, and this manager has not heard it.
-        for fields in client.account.status().namespaces.into_iter().rev() {
-            let _ = exchanges.try_handle(NO_EXCHANGE, Request::Describe { fields }, &[]);
-        }
         let Some(manager) = service::of(&client.host.manager).restart() else { return exchanges };
         for (id, lease) in &saved.leases {
             let lease = service::resume_lease(manager, lease).ok();

@@ -22,7 +22,7 @@ use super::{
     session::Paused,
 };
 
-/// It is enough for 150 million chunks.
+/// It is enough for a hundred million chunks.
 const MAX_BYTES: u64 = 16 << 30;
 
 /// It is written with references to the sessions, and read with the sessions themselves.
@@ -140,4 +140,21 @@ pub(super) fn unpack(files: Vec<OwnedFd>, options: &PoolOptions) -> Result<Inher
 
 fn unsound() -> Error {
     Error::new(ErrorKind::Damaged, "its image cannot be read")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// If this fails, a type in the image has changed. Raise the version of the take-over, and go on
+    /// reading this one, or no running server could be upgraded.
+    #[test]
+    fn an_image_of_version_1_is_read_to_its_end_and_written_the_same() {
+        let bytes = include_bytes!("image-v1.bin");
+        let image: Image<SavedSession> = postcard::from_bytes(bytes).unwrap();
+        assert_eq!(postcard::to_stdvec(&image).unwrap(), bytes);
+        assert_eq!((image.cached, image.sealed.len(), image.slots.len()), (4, 7, 1));
+        let connection = image.sessions[0].0.connection.as_ref().unwrap();
+        assert_eq!([connection.leases.len(), connection.transfers.len()], [1, 3]);
+    }
 }

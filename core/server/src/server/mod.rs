@@ -121,8 +121,8 @@ impl Server {
                 () = grace => {}
             }
         }
-        let Running { host, socket, sessions, peers_listener, .. } = running;
-        drop(peers_listener);
+        let Running { host, socket, sessions, peers_listener, turn, .. } = running;
+        drop((peers_listener, turn));
         if orders.is_replaced {
             sessions.shutdown().await;
             if let Some(http) = &socket.http {
@@ -142,7 +142,12 @@ impl Server {
         if let Some(recorder) = &host.recorder {
             recorder.finish().await;
         }
-        timeout(flush_limit, close(&host.manager)).await.unwrap_or_else(|_| {
+        let flush = async {
+            // After a reload, a tier takes the writes that it has missed only once it is scanned.
+            drop(timeout(flush_limit / 2, host.stores.read()).await);
+            close(&host.manager).await
+        };
+        timeout(flush_limit, flush).await.unwrap_or_else(|_| {
             let message = format!("the flush did not end in {flush_limit:?}, so chunks were lost");
             Err(Error::new(ErrorKind::Timeout, message))
         })

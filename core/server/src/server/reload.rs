@@ -72,6 +72,7 @@ async fn replace(
     mut successor: Successor,
 ) -> Result<(u64, f64)> {
     let locked = program.builder(running.config.clone()).locked_folders();
+    running.take_turn().await?;
     running.during(successor.open_free(&locked)).await?;
     if let Err(error) = running.close_stores().await {
         running.during(successor.abandon()).await;

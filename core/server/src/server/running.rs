@@ -69,9 +69,9 @@ impl Running {
         self.sessions.during(&self.host, work).await
     }
 
-    /// Waits for the clears, flushes, resizes and verifications under way, holds later ones back,
-    /// and closes the stores.
-    pub(super) async fn close_stores(&mut self) -> Result<()> {
+    /// Waits for the requests that use the stores, and holds later ones back. It comes before any
+    /// tier opens, since a clear opens the stores that the running config does not name.
+    pub(super) async fn take_turn(&mut self) -> Result<()> {
         if self.turn.is_none() {
             let turn = timeout(TURN_TIME, self.host.stores.clone().write_owned());
             self.turn = Some(self.during(turn).await.map_err(|_| {
@@ -79,6 +79,11 @@ impl Running {
                 Error::new(ErrorKind::Timeout, busy)
             })?);
         }
+        Ok(())
+    }
+
+    /// Call it once it has [its turn](Self::take_turn).
+    pub(super) async fn close_stores(&mut self) -> Result<()> {
         let manager = self.host.manager.clone();
         let manager = restart(&manager)?;
         self.peers_listener = self.peers_listener.take().or_else(|| manager.peers_listener());

@@ -61,6 +61,7 @@ pub(super) async fn give_way(
         );
         return Err(Error::new(ErrorKind::Incompatible, message));
     }
+    running.take_turn().await?;
     let offer = Offer {
         pid: process::id(),
         folders: program.builder(running.config.clone()).locked_folders(),
