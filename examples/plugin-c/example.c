@@ -11,7 +11,11 @@
 #define OK STATUS(OK, "")
 #define NO_MEMORY STATUS(FULL, "out of memory; lower the tier's capacity")
 
-enum { BUCKETS = 1 << 16, BUCKETS_PER_PAGE = 1 << 10 };
+enum { BUCKETS_PER_PAGE = 1 << 10 };
+
+typedef struct {
+  size_t buckets, max_payload;
+} config;
 
 typedef struct record {
   struct record *next;
@@ -22,20 +26,18 @@ typedef struct record {
 
 struct kvrack_instance_t {
   const kvrack_host_t *host;
+  config config;
   atomic_size_t records, segments;  // Atomic, since reading the metrics must not block.
   pthread_mutex_t lock;             // Guards the buckets.
-  record *buckets[BUCKETS];
+  record *buckets[];
 };
-
-static int equals(kvrack_bytes_t bytes, const char *text) {
-  return bytes.len == strlen(text) && memcmp(bytes.data, text, bytes.len) == 0;
-}
 
 // ---- Records ----
 
 // The link that points at the key's record, or the null one that ends its bucket.
 static record **find(kvrack_instance_t *self, const uint8_t *key) {
-  record **link = &self->buckets[key[30] << 8 | key[31]];
+  size_t hash = key[29] << 16 | key[30] << 8 | key[31];
+  record **link = &self->buckets[hash % self->config.buckets];
   while (*link && memcmp((*link)->key, key, 32) != 0) link = &(*link)->next;
   return link;
 }
@@ -107,20 +109,20 @@ static void batch(kvrack_instance_t *self, const kvrack_request_t *request) {
 
 // A page is a run of whole buckets, so a record is listed once, whatever changes between pages.
 static void scan(kvrack_instance_t *self, const kvrack_request_t *request) {
-  uint8_t page = request->cursor.len ? request->cursor.data[0] % (BUCKETS / BUCKETS_PER_PAGE) : 0;
-  uint8_t next = page + 1;
-  record **buckets = &self->buckets[page * BUCKETS_PER_PAGE];
+  size_t first = 0;
+  if (request->cursor.len == sizeof first) memcpy(&first, request->cursor.data, sizeof first);
+  size_t next = first + BUCKETS_PER_PAGE;
   size_t room = self->records, count = 0;
   kvrack_outcome_t *outcomes = calloc(room, sizeof *outcomes);
   if (room && !outcomes) {
     finish(self, request->call, NO_MEMORY);
     return;
   }
-  for (size_t i = 0; i < BUCKETS_PER_PAGE; i++)
-    for (const record *it = buckets[i]; it; it = it->next) outcomes[count++] = listing(it);
+  for (size_t i = first; i < next && i < self->config.buckets; i++)
+    for (const record *it = self->buckets[i]; it; it = it->next) outcomes[count++] = listing(it);
   kvrack_answer_t answer = {.outcomes = outcomes, .outcome_count = count};
-  answer.more = next * BUCKETS_PER_PAGE < BUCKETS;
-  answer.cursor = (kvrack_bytes_t){&next, 1};
+  answer.more = next < self->config.buckets;
+  answer.cursor = (kvrack_bytes_t){(const uint8_t *)&next, sizeof next};
   self->host->complete(request->call, &answer);
   free(outcomes);
 }
@@ -143,38 +145,55 @@ static void submit(kvrack_instance_t *self, const kvrack_request_t *request) {
 
 // ---- An instance's life ----
 
+// The host parses each value, refuses unknown keys, and shows the values in `kvrack check`.
+static kvrack_status_t read_config(const kvrack_settings_t *settings, config *out) {
+  const kvrack_options_t *options;
+  kvrack_status_t status = kvrack_find_options(settings, &options);
+  if (status.code != KVRACK_STATUS_OK) return status;
+  out->buckets = options->integer(settings, "buckets", 1 << 16, 1, 1 << 24);
+  out->max_payload = options->size(settings, "max_payload", 1 << 30);
+  if (out->max_payload == 0) return options->error(settings, "max_payload", "must be more than 0");
+  return options->finish(settings);
+}
+
 static kvrack_status_t describe(const kvrack_settings_t *settings, kvrack_description_t *out) {
   out->storage = KVRACK_STORAGE_MEMORY;
-  if (equals(settings->options, "null") || equals(settings->options, "{}")) return OK;
-  return STATUS(CONFIG, "the example backend has no options; remove `options` from the tier");
+  return read_config(settings, &(config){0});
 }
 
 static kvrack_status_t open_instance(const kvrack_settings_t *settings, kvrack_instance_t **out) {
-  kvrack_status_t status = describe(settings, &(kvrack_description_t){0});
+  config config;
+  kvrack_status_t status = read_config(settings, &config);
   if (status.code != KVRACK_STATUS_OK) return status;
-  kvrack_instance_t *self = calloc(1, sizeof *self);
+  kvrack_instance_t *self = calloc(1, sizeof *self + config.buckets * sizeof(record *));
   if (!self) return NO_MEMORY;
   self->host = settings->host;
+  self->config = config;
   pthread_mutex_init(&self->lock, NULL);
   *out = self;
   return OK;
 }
 
 static kvrack_status_t info(kvrack_instance_t *self, kvrack_info_t *out) {
+  out->max_payload = self->config.max_payload;
   // With these the host keeps all that is allocated here within the tier's capacity.
-  out->fixed = sizeof *self;
+  out->fixed = sizeof *self + self->config.buckets * sizeof(record *);
   out->per_record = sizeof(record);
   return OK;
 }
 
 static void release(kvrack_instance_t *self) {
-  for (size_t i = 0; i < BUCKETS; i++)
+  for (size_t i = 0; i < self->config.buckets; i++)
     while (self->buckets[i]) discard(self, &self->buckets[i]);
   pthread_mutex_destroy(&self->lock);
   free(self);
 }
 
 // ---- Extensions ----
+
+static int equals(kvrack_bytes_t bytes, const char *text) {
+  return bytes.len == strlen(text) && memcmp(bytes.data, text, bytes.len) == 0;
+}
 
 // A backend that uses RDMA would call ibv_reg_mr on `whole` here, and keep the result under
 // `whole->segment`, which each later span names.

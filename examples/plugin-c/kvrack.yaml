@@ -1,3 +1,4 @@
 tiers:
   - library: ./libexample.so # paths start at this file
     capacity: 1GiB
+    options: {buckets: 16384}

@@ -26,24 +26,41 @@ pub fn example(folder: &Path) -> PathBuf {
 
 /// `tests/c/backend.c`, with one of the quirks that it lists.
 pub fn backend(folder: &Path, quirk: &str) -> PathBuf {
-    build(folder, "backend", &[&format!("-DQUIRK={quirk}"), &format!("-DIS_{quirk}")])
+    build(folder, "backend", &["-Iv1.0", &format!("-DQUIRK={quirk}"), &format!("-DIS_{quirk}")])
 }
 
 /// `tests/c/listener.c`.
 pub fn listener(folder: &Path) -> PathBuf {
-    build(folder, "listener", &[])
+    build(folder, "listener", &["-Iv1.0"])
 }
 
-/// With the kept header of interface 1.0, as a plugin that has not been rebuilt since.
+/// `tests/c/options.c`.
+pub fn options(folder: &Path) -> PathBuf {
+    build(folder, "options", &["-Iv1.2", "-pthread"])
+}
+
+/// The program `tests/c/older_host.c`, linked with `plugin`.
+pub fn older_host(plugin: &Path) -> PathBuf {
+    let program = plugin.with_file_name("older_host");
+    run(cc().args(["-Iv1.1", "older_host.c"]).arg(plugin).arg("-o").arg(&program));
+    program
+}
+
+/// `flags` name a kept header, so that it is a plugin that has not been rebuilt since.
 fn build(folder: &Path, name: &str, flags: &[&str]) -> PathBuf {
     let library = folder.join(format!("lib{name}.so"));
-    run(Command::new(env::var_os("CC").unwrap_or("cc".into()))
-        .current_dir(Path::new(ROOT).join("tests/c"))
-        .args(["-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Iv1.0", &format!("{name}.c")])
+    run(cc()
+        .args(["-shared", "-fPIC", "-fvisibility=hidden", &format!("{name}.c")])
         .args(flags)
         .arg("-o")
         .arg(&library));
     library
+}
+
+fn cc() -> Command {
+    let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
+    cc.current_dir(Path::new(ROOT).join("tests/c")).arg("-Wall");
+    cc
 }
 
 /// A warning counts as a failure.

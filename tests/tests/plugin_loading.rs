@@ -73,7 +73,7 @@ fn a_missing_dependency_is_found_at_load() {
 #[test]
 fn a_table_of_another_version_or_with_nothing_in_it_is_refused() {
     for (table, problem, fix) in [
-        ("(unsigned[64]){2, 3}", "interface 2.3, and this kvrack has 1.1", "upgrade kvrack"),
+        ("(unsigned[64]){2, 3}", "interface 2.3, and this kvrack has 1.2", "upgrade kvrack"),
         ("(unsigned[64]){0, 9}", "interface 0.9", "a build of the plugin for interface 1"),
         ("(unsigned[64]){1, 0}", "has no `name`", "its author"),
         ("0", "gave no table", "its author"),
@@ -89,7 +89,7 @@ fn a_built_plugin_is_found_by_its_name() {
     let built = kvrack_tests::plugin("kvrack-plugin-mock");
     let plugin = Plugin::load(&find("mock", &[built.parent().unwrap().into()]).unwrap()).unwrap();
     assert_eq!(plugin.name(), "mock");
-    assert_eq!((plugin.version(), plugin.interface()), (env!("CARGO_PKG_VERSION"), (1, 1)));
+    assert_eq!((plugin.version(), plugin.interface()), (env!("CARGO_PKG_VERSION"), (1, 2)));
 }
 
 #[test]

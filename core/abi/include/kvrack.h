@@ -22,7 +22,7 @@
 //
 // Within a major version no struct, parameter name or constant here changes, not even by adding
 // a field. A new feature or field comes in a new frozen table that `extension` finds by name, and
-// each side works without it. Codes are integers and not enums, and their lists may grow:
+// each side works without it, or refuses to start. Codes are integers, and their lists may grow:
 //
 // - The host sends a new KVRACK_OP_* or KVRACK_LOCATION_* only to an instance whose extension asks for it.
 // - A plugin passes over an unknown KVRACK_HINT_* or KVRACK_CHANGE_*, and takes any KVRACK_REASON_*.
@@ -88,6 +88,9 @@ typedef struct kvrack_extension_t kvrack_extension_t;
 
 // The name of kvrack_listener_t. The host asks for it with a null instance.
 #define KVRACK_EXTENSION_LISTENER "kvrack.listener.1"
+
+// The name of kvrack_options_t, which the host offers. Since version 1.2.
+#define KVRACK_EXTENSION_OPTIONS "kvrack.options.1"
 
 // Done. For a get or a contains: the key has a record.
 #define KVRACK_STATUS_OK 0
@@ -184,7 +187,7 @@ typedef struct kvrack_extension_t kvrack_extension_t;
 #define KVRACK_VERSION_MAJOR 1
 
 // Goes up when a table or a code is published.
-#define KVRACK_VERSION_MINOR 1
+#define KVRACK_VERSION_MINOR 2
 
 // Something failed.
 #define KVRACK_LOG_ERROR 1
@@ -404,6 +407,7 @@ typedef struct {
   // The folder at which relative paths start. It need not be UTF-8.
   kvrack_bytes_t base_dir;
   // The tier's options as JSON: an object, or `null`. They may hold secrets.
+  // kvrack_options_t reads them as typed values.
   kvrack_bytes_t options;
 } kvrack_settings_t;
 
@@ -602,6 +606,69 @@ typedef struct {
   // Frees a listener, after its last event.
   void (*release)(kvrack_instance_t *listener);
 } kvrack_listener_t;
+
+// Reads options as typed values, as kvrack reads those of its own backends. Since version 1.2.
+//
+// Use it within `describe` or `open`, on their thread, with the `settings` pointer that they got.
+// Ask for every key, present or not, and then call `finish`. An absent key gives `fallback`, a null
+// pointer or an empty list. So does a wrong value, which `finish` then reports.
+//
+// Every text here ends in a zero byte, and every list in a null pointer. What these functions give
+// is the host's, and is valid until `describe` or `open` returns. A status that they give may be
+// returned as it is. The host shows the values in effect, so `describe` need not write them as JSON.
+// Any that it does write are shown too.
+typedef struct {
+  // 1 for `true`, `yes` or `on`, and 0 for `false`, `no` or `off`.
+  uint32_t (*boolean)(const kvrack_settings_t *settings, const char *key, uint32_t fallback);
+  // A whole number from `min` to `max`.
+  uint64_t (*integer)(const kvrack_settings_t *settings,
+                      const char *key,
+                      uint64_t fallback,
+                      uint64_t min,
+                      uint64_t max);
+  // A number from `min` to `max`.
+  double (*number)(const kvrack_settings_t *settings,
+                   const char *key,
+                   double fallback,
+                   double min,
+                   double max);
+  // Bytes, from a value such as `4GiB`. A `fallback` of `UINT64_MAX` means none, and is not shown.
+  uint64_t (*size)(const kvrack_settings_t *settings, const char *key, uint64_t fallback);
+  // Nanoseconds, from a value such as `500ms`.
+  uint64_t (*duration_ns)(const kvrack_settings_t *settings, const char *key, uint64_t fallback);
+  // The index of the value in the list `words`, which has 1 to 1,024. The first is the default.
+  size_t (*choice)(const kvrack_settings_t *settings, const char *key, const char *const *words);
+  // Text.
+  const char *(*text)(const kvrack_settings_t *settings, const char *key);
+  // An absolute path. A relative one starts at the config's folder, and `~` is expanded.
+  const char *(*path)(const kvrack_settings_t *settings, const char *key);
+  // A list of such paths, from one or several.
+  const char *const *(*paths)(const kvrack_settings_t *settings, const char *key);
+  // A list of URLs, from one or several. They are shown without user, password and query.
+  const char *const *(*urls)(const kvrack_settings_t *settings, const char *key);
+  // Text that is never shown: the value of the key, or what is in the file that `KEY_file` names.
+  // Only `open` gets it. Within `describe` no file is read, and a secret comes as `<hidden>`.
+  const char *(*secret)(const kvrack_settings_t *settings, const char *key);
+  // The value as JSON, for a nested section. It is not shown.
+  const char *(*json)(const kvrack_settings_t *settings, const char *key);
+  // Fails for the first wrong value, or else for a key that was not asked for.
+  kvrack_status_t (*finish)(const kvrack_settings_t *settings);
+  // A mistake in the config that names the key, for a rule of the plugin's own. Call `finish`
+  // before complaining of a missing key, since a misspelt one is the better message.
+  kvrack_status_t (*error)(const kvrack_settings_t *settings, const char *key, const char *problem);
+} kvrack_options_t;
+
+// Finds the host's kvrack_options_t. On a host from before version 1.2 it fails, with a status
+// that `describe` and `open` can return.
+__attribute__((unused)) static inline kvrack_status_t kvrack_find_options(
+    const kvrack_settings_t *settings, const kvrack_options_t **out) {
+  const kvrack_bytes_t name = KVRACK_TEXT(KVRACK_EXTENSION_OPTIONS);
+  const kvrack_status_t found = {KVRACK_STATUS_OK, 0, KVRACK_TEXT("")};
+  const kvrack_status_t missing = {KVRACK_STATUS_INCOMPATIBLE, 0, KVRACK_TEXT(
+      "the plugin needs plugin interface 1.2 to read its options; upgrade kvrack")};
+  *out = (const kvrack_options_t *)settings->host->extension(name);
+  return *out ? found : missing;
+}
 
 // The one function that a plugin exports. See kvrack_entry_t.
 __attribute__((visibility("default"))) const kvrack_plugin_t *kvrack_plugin(void);

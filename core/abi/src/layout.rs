@@ -31,6 +31,7 @@ const TABLES: &[(&str, &TypeLayout)] = &[
     (EXTENSION_LISTENER, Listener::LAYOUT),
     (EXTENSION_HEADERS, Headers::LAYOUT),
     (EXTENSION_WIPE, Wipe::LAYOUT),
+    (EXTENSION_OPTIONS, Options::LAYOUT),
 ];
 
 /// A description of the table of this name and of every type that it reaches, as they are in this

@@ -22,7 +22,7 @@
 //!
 //! Within a major version no struct, parameter name or constant here changes, not even by adding
 //! a field. A new feature or field comes in a new frozen table that `extension` finds by name, and
-//! each side works without it. Codes are integers and not enums, and their lists may grow:
+//! each side works without it, or refuses to start. Codes are integers, and their lists may grow:
 //!
 //! - The host sends a new `OP_*` or `LOCATION_*` only to an instance whose extension asks for it.
 //! - A plugin passes over an unknown `HINT_*` or `CHANGE_*`, and takes any `REASON_*`.
@@ -35,6 +35,7 @@ mod call;
 mod extension;
 pub mod layout;
 mod listener;
+mod options;
 mod setup;
 mod status;
 mod table;
@@ -43,6 +44,7 @@ pub use bytes::{Bytes, view};
 pub use call::*;
 pub use extension::*;
 pub use listener::*;
+pub use options::*;
 pub use setup::*;
 pub use status::*;
 pub use table::*;

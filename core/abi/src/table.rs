@@ -13,7 +13,7 @@ pub type Entry = unsafe extern "C" fn() -> *const Plugin;
 /// A host and a plugin work together if they agree on this.
 pub const VERSION_MAJOR: u32 = 1;
 /// Goes up when a table or a code is published.
-pub const VERSION_MINOR: u32 = 1;
+pub const VERSION_MINOR: u32 = 2;
 
 /// Something failed.
 pub const LOG_ERROR: u32 = 1;
@@ -91,6 +91,7 @@ pub struct Settings {
     /// The folder at which relative paths start. It need not be UTF-8.
     pub base_dir: Bytes,
     /// The tier's options as JSON: an object, or `null`. They may hold secrets.
+    /// [`Options`](crate::Options) reads them as typed values.
     pub options: Bytes,
 }
 

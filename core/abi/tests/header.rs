@@ -11,7 +11,8 @@ use std::{
 use cbindgen::{Builder, Config, DocumentationStyle, ItemType, Language, Style};
 
 /// The files that declare the interface, in the order in which to read them.
-const MODULES: [&str; 7] = ["bytes", "status", "setup", "call", "table", "extension", "listener"];
+const MODULES: [&str; 8] =
+    ["bytes", "status", "setup", "call", "table", "extension", "listener", "options"];
 
 /// What cbindgen cannot say.
 const START: &str = r#"
@@ -32,6 +33,18 @@ extern "C" {
 "#;
 
 const END: &str = r#"
+// Finds the host's kvrack_options_t. On a host from before version 1.2 it fails, with a status
+// that `describe` and `open` can return.
+__attribute__((unused)) static inline kvrack_status_t kvrack_find_options(
+    const kvrack_settings_t *settings, const kvrack_options_t **out) {
+  const kvrack_bytes_t name = KVRACK_TEXT(KVRACK_EXTENSION_OPTIONS);
+  const kvrack_status_t found = {KVRACK_STATUS_OK, 0, KVRACK_TEXT("")};
+  const kvrack_status_t missing = {KVRACK_STATUS_INCOMPATIBLE, 0, KVRACK_TEXT(
+      "the plugin needs plugin interface 1.2 to read its options; upgrade kvrack")};
+  *out = (const kvrack_options_t *)settings->host->extension(name);
+  return *out ? found : missing;
+}
+
 // The one function that a plugin exports. See kvrack_entry_t.
 __attribute__((visibility("default"))) const kvrack_plugin_t *kvrack_plugin(void);
 

@@ -6,7 +6,7 @@ use std::ptr;
 use kvrack_abi::{self as abi, Bytes};
 use tracing::Level;
 
-use crate::{answer, calls};
+use crate::{answer, calls, options};
 
 /// What a log filter calls the messages of plugins.
 const TARGET: &str = "kvrack::plugin";
@@ -44,7 +44,9 @@ unsafe extern "C" fn log(level: u32, source: Bytes, message: Bytes) {
     at_level!(level, event, "{}: {}", text(source), text(message));
 }
 
-/// So far only plugins have extensions.
-extern "C" fn extension(_name: Bytes) -> *const abi::Extension {
-    ptr::null()
+unsafe extern "C" fn extension(name: Bytes) -> *const abi::Extension {
+    let options = abi::EXTENSION_OPTIONS.as_bytes();
+    // SAFETY: the plugin keeps the name valid until this returns.
+    let is_options = unsafe { name.get(options.len()) } == Some(options);
+    if is_options { ptr::from_ref(&options::TABLE).cast() } else { ptr::null() }
 }

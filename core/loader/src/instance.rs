@@ -14,8 +14,7 @@ use kvrack_lock::Mutex;
 use crate::{
     answer,
     extension::{Extensions, offered},
-    setup::{self, with_raw},
-    span,
+    setup, span,
     table::Table,
     threads::{self, Caller},
 };
@@ -49,7 +48,7 @@ impl Instance {
         threads::outwait_releases();
         let mut raw = ptr::null_mut();
         // SAFETY: the arguments are valid, and the status is copied before this thread's next call.
-        with_raw(host, settings, |settings| unsafe {
+        setup::open_with(host, settings, |settings| unsafe {
             answer::status((table.open)(settings, &mut raw))
         })?;
         let (extensions, segments) = Default::default();

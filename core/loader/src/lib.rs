@@ -12,6 +12,7 @@ mod instance;
 mod lending;
 mod library;
 mod listener;
+mod options;
 mod plugin;
 mod search;
 mod setup;

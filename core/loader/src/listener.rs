@@ -8,7 +8,7 @@ use kvrack_backend::{Change, Event, Listener, ListenerFactory, Reason, Result, S
 use serde_json::{Map, Value};
 use tokio::runtime::Handle;
 
-use crate::{answer, host::HOST, setup::with_raw, table::ListenerTable, threads};
+use crate::{answer, host::HOST, setup, table::ListenerTable, threads};
 
 pub(crate) struct Factory {
     pub(crate) name: String,
@@ -23,7 +23,7 @@ impl ListenerFactory for Factory {
     fn describe(&self, settings: &Settings) -> Result<Map<String, Value>> {
         let mut out = Bytes::new(b"{}");
         // SAFETY: the arguments are valid, and results are copied before this thread's next call.
-        with_raw(&HOST, settings, |settings| unsafe {
+        setup::describe_with(&HOST, settings, |settings| unsafe {
             answer::status((self.table.describe)(settings, &raw mut out))?;
             answer::options(out)
         })
@@ -33,7 +33,7 @@ impl ListenerFactory for Factory {
         threads::outwait_releases();
         let (table, mut raw) = (self.table, ptr::null_mut());
         // SAFETY: the arguments are valid, and the status is copied before this thread's next call.
-        with_raw(&HOST, settings, |settings| unsafe {
+        setup::open_with(&HOST, settings, |settings| unsafe {
             answer::status((table.open)(settings, &mut raw))
         })?;
         Ok(Box::new(Open { table, raw: AtomicPtr::new(raw) }))

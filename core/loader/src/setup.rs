@@ -1,15 +1,17 @@
 //! Writes a tier's settings for a plugin, and reads what the plugin says of itself.
 #![allow(unsafe_code)]
 
-use std::{os::unix::ffi::OsStrExt, ptr};
+use std::{cell::RefCell, os::unix::ffi::OsStrExt, ptr};
 
 use kvrack_abi::{self as abi, Bytes};
 use kvrack_backend::{
     ALIGNMENT, Description, Footprint, Info, MAX_PAYLOAD, Result, Settings, Storage,
 };
+use serde_json::{Map, Value};
 
 use crate::{
     answer::{self, wrong},
+    options::{self, Purpose, Reader},
     table::{Table, incompatible},
 };
 
@@ -43,7 +45,7 @@ pub(crate) fn describe(
         options: Bytes::new(b"{}"),
     };
     // SAFETY: the arguments are valid, and results are copied before this thread's next call.
-    let options = with_raw(host, settings, |settings| unsafe {
+    let options = describe_with(host, settings, |settings| unsafe {
         answer::status((table.describe)(settings, &raw mut out))?;
         answer::options(out.options)
     })?;
@@ -52,13 +54,34 @@ pub(crate) fn describe(
     Ok(description)
 }
 
-pub(crate) fn with_raw<T>(
+/// Runs a plugin's `describe` in `call`, and gives the options to show.
+pub(crate) fn describe_with(
     host: &'static abi::Host,
     settings: &Settings,
+    call: impl FnOnce(&abi::Settings) -> Result<Map<String, Value>>,
+) -> Result<Map<String, Value>> {
+    let reader = RefCell::new(Reader::new(settings, Purpose::Describe));
+    let own = with_raw(host, settings, &reader, call)?;
+    reader.into_inner().shown(own)
+}
+
+/// Runs a plugin's `open` in `call`.
+pub(crate) fn open_with(
+    host: &'static abi::Host,
+    settings: &Settings,
+    call: impl FnOnce(&abi::Settings) -> Result<()>,
+) -> Result<()> {
+    with_raw(host, settings, &RefCell::new(Reader::new(settings, Purpose::Open)), call)
+}
+
+fn with_raw<T>(
+    host: &'static abi::Host,
+    settings: &Settings,
+    reader: &RefCell<Reader<'_>>,
     call: impl FnOnce(&abi::Settings) -> T,
 ) -> T {
     let options = settings.options.to_string();
-    call(&abi::Settings {
+    let raw = abi::Settings {
         host,
         tier: Bytes::new(settings.tier.as_bytes()),
         capacity: settings.capacity.map_or(abi::NO_CAPACITY, |c| c.min(abi::NO_CAPACITY - 1)),
@@ -66,7 +89,8 @@ pub(crate) fn with_raw<T>(
         read_only: settings.read_only.into(),
         base_dir: Bytes::new(settings.base_dir.as_os_str().as_bytes()),
         options: Bytes::new(options.as_bytes()),
-    })
+    };
+    options::offer(&raw, reader, || call(&raw))
 }
 
 /// # Safety

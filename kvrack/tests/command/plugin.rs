@@ -186,7 +186,7 @@ fn the_list_has_what_loads_and_why_the_rest_does_not() {
     };
     assert!(plugins.iter().any(|it| it["name"] == "disk" && it["path"].is_null()));
     for plugin in [from("libkvrack_broken.so"), from("other.so")] {
-        assert_eq!([&plugin["name"], &plugin["interface"]], ["broken", "1.1"]);
+        assert_eq!([&plugin["name"], &plugin["interface"]], ["broken", "1.2"]);
         assert_eq!([&plugin["backend"], &plugin["listener"]], [true, false]);
         let capabilities = json!([
             "segments", "expiry", "purge", "metrics", "drops", "resize", "lending", "headers",
