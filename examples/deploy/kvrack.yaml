@@ -1,4 +1,4 @@
-# The config of the unit and of the image. docs/operations.md says how to install each.
+# The config of the unit and of the image. docs/server.md says how to install each.
 state_dir: /var/lib/kvrack
 server:
   socket: /run/kvrack/kvrack.sock

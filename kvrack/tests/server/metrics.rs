@@ -162,7 +162,7 @@ async fn the_dashboard_and_the_alerts_use_only_those_that_exist_and_the_manual_h
             assert!(names(&text).any(|known| known == name), "{file}: {name}");
         }
     }
-    let manual = example("../../docs/monitoring.md");
+    let manual = example("../../docs/server.md");
     for name in text.lines().filter(|line| line.starts_with("# TYPE")).flat_map(names) {
         assert!(names(&manual).any(|known| known == name), "{name}");
     }
