@@ -2,9 +2,10 @@
 """Measures how long a client waits during a reload and during a take-over.
 
 Run it in an environment that has a release build of kvrack. It fills a server's RAM and its disk,
-and looks one prompt up in a loop while the server changes. The pause is the longest time between two
-answers, and the baseline is the same while nothing changes. Every lookup has to hit, and RAM has to
-keep every chunk. No chunk's bytes move, so the chunks are small, and only their number is varied.
+and looks one prompt up in a loop while the server changes. The pause is the longest time between
+two answers, and the baseline is the same while nothing changes. Every lookup has to hit, and RAM
+has to keep every chunk. No chunk's bytes move, so the chunks are small, and only their number is
+varied.
 """
 
 import argparse
