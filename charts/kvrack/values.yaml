@@ -18,12 +18,12 @@ affinity: {}
 # A class above the engines' keeps the server's room on a full node while its pod is replaced.
 priorityClassName: ""
 
-# The `cpu` tier of each node. It also takes a tier's eviction, quotas and ttl.
+# The `cpu` tier of each node. It also takes a tier's eviction, quotas, pin_limit and ttl.
 ram:
   capacity: 4GiB
 
-# The `disk` tier of each node. It also takes a tier's eviction, quotas, ttl, write, write_budget, timeout and
-# compression, and the options direct and io.
+# The `disk` tier of each node. It also takes a tier's eviction, quotas, pin_limit, ttl, write, write_budget,
+# timeout and compression, and the options direct and io.
 disk:
   enabled: true
   capacity: 32GiB

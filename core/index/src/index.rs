@@ -289,7 +289,18 @@ impl Index {
     /// Each tier that holds the chunk with this key, now or later, keeps it if its limit allows.
     pub fn pin(&mut self, key: &Key) {
         self.pinned_keys.add(key);
-        if let Some(meta) = self.describe_held(key)
+        self.retry_pin(key);
+    }
+
+    /// Says once that a tier has room now for a chunk that its limit on pins has kept out.
+    pub fn has_new_room_for_pins(&mut self) -> bool {
+        self.spaces.iter_mut().map(|it| it.pinned.has_new_room()).filter(|has| *has).count() > 0
+    }
+
+    /// Has each tier that holds this chunk keep it, if a pin names it and there is room.
+    pub fn retry_pin(&mut self, key: &Key) {
+        if self.is_wanted_by_pin(key)
+            && let Some(meta) = self.describe_held(key)
             && let Some(id) = self.entries.find(key)
         {
             let holders = self.entries.holders(id.chunk);

@@ -37,6 +37,8 @@ pub struct PinnedChunks {
     chunks: BTreeMap<ChunkId, u64>,
     bytes: u64,
     pub(crate) limit: u64,
+    /// The length of the smallest chunk that the limit has kept out.
+    refused: Option<u64>,
 }
 
 impl PinnedChunks {
@@ -58,12 +60,20 @@ impl PinnedChunks {
 
     /// Says whether the chunk is new, and within the limit.
     pub(crate) fn add(&mut self, id: ChunkId, bytes: u64) -> bool {
-        let is_added = !self.contains(id) && self.bytes + bytes <= self.limit;
-        if is_added {
-            self.chunks.insert(id, bytes);
-            self.bytes += bytes;
+        if self.contains(id) {
+            return false;
+        } else if self.bytes + bytes > self.limit {
+            self.refused = Some(self.refused.map_or(bytes, |least| least.min(bytes)));
+            return false;
         }
-        is_added
+        self.chunks.insert(id, bytes);
+        self.bytes += bytes;
+        true
+    }
+
+    /// Says once that there is room now for a chunk that it has refused.
+    pub(crate) fn has_new_room(&mut self) -> bool {
+        self.refused.take_if(|bytes| self.bytes + *bytes <= self.limit).is_some()
     }
 
     /// Says whether it was there.

@@ -57,6 +57,9 @@ pub(crate) fn unavailable(state: &State, tier: usize) -> Error {
 }
 
 fn describe(state: &State, tier: usize) -> String {
+    if state.released.contains(tier) {
+        return "is closed after a failed reload or take-over; the server's log says why".into();
+    }
     let cause = state.traffic[tier].counters.totals.last_error.as_deref();
     let part = if state.readable().contains(tier) { ", but serves reads" } else { "" };
     format!("is bypassed until it heals{part}: {}", cause.unwrap_or("it is being scanned"))

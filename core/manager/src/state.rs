@@ -253,8 +253,18 @@ impl State {
         let rank = self.index.entries().get(key);
         let takers = if self.is_closed { TierSet::NONE } else { self.writable - self.ram };
         let takers = takers - self.budgets.unchosen(&self.index, key);
-        let wanted = self.wanted(Cause::Hit, rank, rank.bytes()) & takers;
+        let wanted = self.wanted(Cause::Hit, rank, rank.bytes());
+        let wanted = (wanted | self.lacking_for_pins(key, rank.bytes())) & takers;
         wanted.filter(|tier| self.traffic[tier].refusals.of(key) != Some(Refusal::TurnedAway))
+    }
+
+    /// A pinned chunk goes to every tier that keeps such chunks, whatever its write mode.
+    pub(crate) fn lacking_for_pins(&self, key: &Key, len: usize) -> TierSet {
+        if !self.index.is_wanted_by_pin(key) {
+            return TierSet::NONE;
+        }
+        let rank = self.index.entries().get(key);
+        (self.pinning() - rank.holders() - rank.owed).filter(|tier| self.tiers[tier].fits(len))
     }
 
     /// The tiers that write on eviction, and through which what a RAM tier gives up is passed down.
@@ -331,13 +341,10 @@ impl State {
     /// pushes out of RAM, but any can be owed it while RAM holds it.
     pub(crate) fn put(&mut self, chunk: &Arc<Chunk>, wanted: TierSet, open: TierSet) {
         let Meta { key, len, .. } = &chunk.meta;
-        // A pinned chunk goes to every tier that keeps such chunks, whatever its write mode.
-        let mut wanted = wanted;
-        if self.index.is_wanted_by_pin(key) && !chunk.is_on_device() {
-            let rank = self.index.entries().get(key);
-            let lacking = self.pinning() - rank.holders() - rank.owed;
-            wanted = wanted | lacking.filter(|tier| self.tiers[tier].fits(*len));
-        }
+        let wanted = match chunk.is_on_device() {
+            true => wanted,
+            false => wanted | self.lacking_for_pins(key, *len),
+        };
         self.put_leaving(chunk, wanted, open, TierSet::NONE);
     }
 

@@ -39,9 +39,9 @@ pub struct Status {
     /// The tiers, the fastest first.
     pub tiers: Vec<TierStatus>,
     /// Each model that has chunks or has been asked for, the largest first.
-    pub models: Vec<Usage>,
+    pub by_model: Vec<Usage>,
     /// The same for tenants.
-    pub tenants: Vec<Usage>,
+    pub by_tenant: Vec<Usage>,
     /// The prompts that are pinned.
     pub pins: Vec<PinStatus>,
 }
@@ -77,9 +77,9 @@ impl Usage {
 pub struct PinStatus {
     /// What `kvrack unpin --id` takes.
     pub id: String,
-    /// Its model, as [`Status::models`] names it.
+    /// Its model, as [`Status::by_model`] names it.
     pub model: String,
-    /// Its tenant, as [`Status::tenants`] names it.
+    /// Its tenant, as [`Status::by_tenant`] names it.
     pub tenant: String,
     /// The tokens of its full chunks.
     pub tokens: u64,

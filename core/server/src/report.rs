@@ -24,6 +24,8 @@ pub struct Report {
     pub status: Status,
     /// Its clients, but for the one that asks.
     pub clients: Vec<ClientStatus>,
+    /// The names of the models in [`Status::by_model`].
+    pub models: Vec<String>,
 }
 
 impl Report {

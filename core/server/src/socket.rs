@@ -156,7 +156,7 @@ async fn check_vacant(path: &Path) -> Result<()> {
         Err(error) if is_absent(&error) => Ok(()),
         Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(unusable(path, error)),
         _ => Err(Error::config(format!(
-            "{}: a server is already running there; stop it, or choose another server.socket",
+            "{}: a server is already running there; replace it with `kvrack serve --take-over`, or choose another server.socket",
             path.display()
         ))),
     }

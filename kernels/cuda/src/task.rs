@@ -15,7 +15,7 @@ const MULTIPROCESSORS: u32 = 4;
 
 /// The choice between the copy engine and a kernel. What is `None` has a default for each direction.
 ///
-/// The defaults were measured on an H100, where the copy engine is slow only with short runs.
+/// The defaults were measured on an H100 and an H200, where the copy engine is slow only with short runs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tuning {
     /// Runs that are shorter than this on average go through a kernel, where one can reach them.
@@ -107,7 +107,7 @@ impl Task {
     fn kernel_threshold(&self, device: &Device) -> usize {
         self.tuning.kernel_threshold.unwrap_or(match self.direction {
             Direction::Gather if device.batch_copy().is_some() => 4 << 10,
-            _ => 28 << 10,
+            _ => 48 << 10,
         })
     }
 

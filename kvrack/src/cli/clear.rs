@@ -78,8 +78,7 @@ pub(super) async fn run(Args { which, shared, place }: Args, json: bool) -> Resu
     }
     notes.iter().for_each(output::note);
     let (socket, model) = (socket.display().to_string(), which.model);
-    let known_models = (cleared_chunks == 0)
-        .then(|| server.status.models.into_iter().map(|model| model.name).collect());
+    let known_models = (cleared_chunks == 0).then_some(server.models);
     output::report(
         &Report { cleared, model, shared, socket, cleared_chunks, notes, known_models },
         json,
@@ -100,6 +99,9 @@ impl fmt::Display for Report {
             return writeln!(f, "Cleared {number} chunk{plural}{whose} at {socket}.");
         };
         writeln!(f, "Nothing matched: the server at {socket} knew of no chunks{whose}.")?;
+        if self.cleared == "tenant" {
+            writeln!(f, "--tenant takes the salt, and not the name that `kvrack status` shows.")?;
+        }
         if models.is_empty() {
             return writeln!(f, "It has no chunks of any model.");
         }

@@ -159,10 +159,13 @@ fn describe(Miss { cause, tier, seconds_ago, .. }: &Miss) -> String {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (number, Finding { explanation, elsewhere, .. }) in (1..).zip(&self.namespaces) {
+        for Finding { fields, explanation, elsewhere } in &self.namespaces {
             if self.namespaces.len() > 1 {
-                let all = self.namespaces.len();
-                writeln!(f, "In namespace {number} of the {all} in which the model is served:")?;
+                let all = self.namespaces.iter().flat_map(|it| differences(fields, &it.fields));
+                let own: BTreeSet<_> = all
+                    .map(|it| format!("{} {}", it.field, it.here.as_deref().unwrap_or("not set")))
+                    .collect();
+                writeln!(f, "In the namespace with {}:", plain(Vec::from_iter(own).join(", ")))?;
             }
             write_hit(f, explanation)?;
             if let Some(miss) = &explanation.miss {

@@ -104,7 +104,8 @@ impl fmt::Display for Pinned {
                 let held = count(*held_tokens);
                 writeln!(
                     f,
-                    "{held} of them are cached. The rest are kept once a request stores them."
+                    "It holds {held} of them. The rest are not stored yet, or a pin_limit or a \
+                     write_budget has no room for them yet."
                 )?;
             }
         }

@@ -14,10 +14,13 @@ use kvrack_chunk::with_fields;
 use kvrack_connector::engine::{chain_of_text, is_keyed_by_tokens};
 use kvrack_manager::{
     Chain, Manager, Namespace,
-    service::{self, Fields},
+    service::{self, Fields, Owner},
 };
 use kvrack_server::Report;
 use serde::Deserialize;
+use serde_json::Value;
+
+use super::output;
 
 /// More than the 16 Mi tokens that a prompt may have take as JSON.
 const MAX_FILE_BYTES: u64 = 256 << 20;
@@ -68,6 +71,7 @@ impl Prompt {
             current.push(latest.clone());
         }
         let salt = self.tenant.unwrap_or_default().into_vec();
+        note_tenant(&salt, &server);
         Ok(Located { manager, tokens, salt, known, current })
     }
 }
@@ -85,13 +89,27 @@ impl Located {
     }
 }
 
+/// A prompt is never found under the wrong salt, and nothing else would say that this is why.
+fn note_tenant(salt: &[u8], server: &Report) {
+    let (tenants, own) = (&server.status.by_tenant, service::tenant_name(Owner::tenant_id(salt)));
+    if !tenants.is_empty() && !tenants.iter().any(|tenant| tenant.name == own) {
+        output::note(
+            "note: the server knows only other tenants; --tenant takes the cache_salt of the \
+             requests, and not the name that `kvrack status` shows",
+        );
+    }
+}
+
 fn unknown_model(model: &str, server: &Report) -> Error {
-    let names: Vec<_> = server.status.models.iter().map(|model| model.name.as_str()).collect();
+    let names: Vec<_> = server.models.iter().map(String::as_str).collect();
     let advice = match names.is_empty() {
-        true => "send its engine one request first".into(),
-        false => did_you_mean(model, &names),
+        true => String::new(),
+        false => format!(", or correct the name: {}", did_you_mean(model, &names)),
     };
-    Error::input(format!("no client has used the model {model:?} with this server; {advice}"))
+    Error::input(format!(
+        "no client has used the model {model:?} with this server; send its engine one request \
+         first{advice}"
+    ))
 }
 
 fn read_tokens(path: &Path) -> Result<Vec<u32>> {
@@ -116,6 +134,10 @@ fn read_tokens(path: &Path) -> Result<Vec<u32>> {
         false => serde_json::from_str(&text),
     };
     tokens.map_err(|error| {
+        let answer: Value = serde_json::from_str(&text).unwrap_or_default();
+        if let Some(message) = answer["error"]["message"].as_str() {
+            return Error::input(format!("it is vLLM's error {message:?}, and has no tokens"));
+        }
         Error::input(format!(
             "{error}; give a JSON list of tokens, such as [1, 2, 3], or the answer of vLLM's /tokenize"
         ))

@@ -54,6 +54,9 @@ impl fmt::Display for Report {
         for (verb, names) in [("Added", added), ("Removed", removed), ("Changed", changed)] {
             names.iter().try_for_each(|name| writeln!(f, "{verb} tier {name:?}."))?;
         }
+        if [added, removed, changed].iter().all(|names| names.is_empty()) {
+            writeln!(f, "No tier has changed.")?;
+        }
         let (chunks, millis) = (output::count(*kept_chunks), pause_seconds * 1e3);
         writeln!(f, "Chunks kept in RAM: {chunks}. Clients waited {millis:.0} ms.")
     }

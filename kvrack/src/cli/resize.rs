@@ -38,7 +38,7 @@ pub(super) async fn run(Args { tier, size, timeout, place }: Args, json: bool) -
     };
     let report = Report { resized, socket: socket.display().to_string() };
     output::report(&report, json)?;
-    output::note("the config still decides the capacity at the next start");
+    output::note("the config still decides the capacity at the next start or reload");
     match report.resized.complete {
         true => Ok(()),
         false => Err(Error::new(

@@ -65,7 +65,7 @@ impl fmt::Display for Shown {
                 writeln!(f, "{kind}: tier {:?}: {}", tier.name, plain(text))?;
             }
         }
-        let Status { models, tenants, pins: pinned, .. } = &report.status;
+        let Status { by_model: models, by_tenant: tenants, pins: pinned, .. } = &report.status;
         if !models.is_empty() {
             write!(f, "\n{}\n{}", usage("model", models), usage("tenant", tenants))?;
         }

@@ -22,13 +22,18 @@ struct Report {
     tiers: Vec<Verified>,
 }
 
-/// The server at `--socket`, or the one that runs the config, or else the config's own tiers.
+/// The server at `--socket`, or the one that runs the config, or else the config's own tiers. If no
+/// config is named, any server at the default socket is meant, as it is for `status`.
 async fn open(place: Place) -> Result<Manager> {
     if place.names_socket() {
         return crate::connect(place.socket()?).await;
     }
     let config = place.config()?;
-    match kvrack_server::connect_if_serving(&config).await {
+    let server = match config.file {
+        Some(_) => kvrack_server::connect_if_serving(&config).await,
+        None => crate::connect(config.socket()).await.ok(),
+    };
+    match server {
         Some(server) => Ok(server),
         None => progress::open(crate::builder(config)).await,
     }

@@ -126,6 +126,7 @@ fn what_cannot_be_sized_is_refused_with_the_cause() {
     let nvfp4 = json!({"quant_method": "modelopt", "kv_cache_quant_algo": "NVFP4"});
     let most = 1 << 20;
     for (config, fields, message) in [
+        (json!({}), json!({"tokenizer_class": "GPT2Tokenizer"}), "give the model's config.json"),
         (llama(), json!({"hidden_size": null}), "hidden_size is missing"),
         (llama(), json!({"num_attention_heads": 0}), "num_attention_heads is not a whole number"),
         (llama(), json!({"num_key_value_heads": [8, 4]}), "num_key_value_heads is not a whole"),

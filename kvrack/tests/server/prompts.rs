@@ -52,7 +52,8 @@ async fn a_pin_outlasts_a_flood_and_a_kill_and_is_ended_by_its_prompt_or_its_id(
     assert_eq!(ended["unpinned"], json!([report.status.pins[0].id]));
     let id = json_of(&rig, &format!("pin {PROMPT}"))["pins"][0]["id"].clone();
     rig.run(&format!("kvrack unpin --config kv.yaml --id {}", id.as_str().unwrap()), 0);
-    assert_eq!(json_of(&rig, "status --config kv.yaml")["pins"], json!([]));
+    let status = json_of(&rig, "status --config kv.yaml");
+    assert_eq!([&status["pins"], &status["models"]], [&json!([]), &json!(["llama"])]);
     rig.run("kvrack unpin --config kv.yaml", 2);
 }
 
@@ -66,6 +67,7 @@ async fn explain_names_the_field_in_which_the_namespace_with_the_prompt_differs(
     rig.until(|it| it.clients.is_empty()).await;
     let said = rig.run(&format!("kvrack explain {PROMPT} --tenant secret"), 0);
     assert!(said.contains("salt: (that of tenant ") && !said.contains("secret"), "{said}");
+    assert!(said.contains("the server knows only other tenants"), "{said}");
 
     let now = rig.connect().await;
     put(&now, &prompt("fp8", "", &[1; 2]), CHUNK).await;
@@ -77,8 +79,12 @@ async fn explain_names_the_field_in_which_the_namespace_with_the_prompt_differs(
     ] {
         assert!(said.contains(line), "{said}");
     }
+    let beside = rig.connect().await;
+    put(&beside, &prompt("f16", "", &[2; 2]), CHUNK).await;
+    let said = rig.run(&format!("kvrack explain {PROMPT}"), 0);
+    assert!(said.contains("In the namespace with dtype fp8:\n2 of the 6"), "{said}");
     rig.run("kvrack clear --all --config kv.yaml", 0);
-    let found = &json_of(&rig, &format!("explain {PROMPT}"))["namespaces"][0];
+    let found = &json_of(&rig, &format!("explain {PROMPT}"))["namespaces"][1];
     assert_eq!([&found["miss"]["cause"], &found["elsewhere"]], [&json!("cleared"), &json!(null)]);
 }
 
@@ -94,6 +100,7 @@ async fn a_file_or_a_model_that_does_not_fit_is_refused_with_the_cause() {
         (b"[1]", 2, "shorter than one chunk of 2 tokens"),
         (b"[1, -1]", 2, "tokens.json: invalid value: integer `-1`"),
         (b"{\"error\": \"no such model\"}", 2, "missing field `tokens`"),
+        (br#"{"error": {"message": "no such model"}}"#, 2, "vLLM's error \"no such model\""),
         (b"", 2, "give a JSON list of tokens"),
     ] {
         fs::write(rig.path("tokens.json"), bytes).unwrap();

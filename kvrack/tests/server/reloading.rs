@@ -301,6 +301,13 @@ async fn sighup_reloads_and_the_command_names_what_has_changed() {
         json!([said["added"], said["removed"], said["changed"]]),
         json!([["b"], ["a"], ["cpu"]])
     );
+    let changed = || {
+        let said = rig.run("kvrack reload -c kv.yaml --json", 0);
+        serde_json::from_str::<Value>(&said).unwrap()["changed"].clone()
+    };
+    assert_eq!(changed(), json!([]));
+    rig.run("kvrack resize cpu 2MiB -c kv.yaml", 0);
+    assert_eq!(changed(), json!(["cpu"]));
     assert!(server.terminate().success());
     assert!(rig.run(RELOAD, 1).contains("no server is running"));
 }
@@ -326,6 +333,34 @@ async fn verify_finds_damage_in_the_tiers_of_a_running_server() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn verify_fails_while_a_tier_cannot_be_opened_again() {
+    let rig = Rig::with(json!({"tiers": [ram("8MiB"), disk("a")]}));
+    let _server = rig.serve();
+    chunks(&rig).await;
+    // A folder takes the place of each of the store's files.
+    for file in fs::read_dir(rig.path("a")).unwrap().collect::<Vec<_>>() {
+        let path = file.unwrap().path();
+        fs::remove_file(&path).unwrap();
+        fs::create_dir_all(path.join("in the way")).unwrap();
+    }
+    assert!(!rig.command(RELOAD).output().unwrap().status.success());
+    let said = rig.run("kvrack verify --socket run/kv.sock", 1);
+    assert!(said.contains("closed after a failed reload"), "{said}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn verify_without_a_config_means_the_server_at_the_default_socket() {
+    let rig = Rig::with(json!({"tiers": [disk("a")], "server": {}}));
+    let _server = rig.serve();
+    let status: Value = serde_json::from_str(&rig.run("kvrack status --json", 0)).unwrap();
+    let client = kvrack::connect(status["server"]["socket"].as_str().unwrap()).await.unwrap();
+    put(&client, &prompt("m", 3), CHUNK).await;
+    let said = rig.command("kvrack verify --json").output().unwrap();
+    let report: Value = serde_json::from_slice(&said.stdout).unwrap();
+    assert_eq!(json!([report["chunks"], report["tiers"][0]["name"]]), json!([3, "a"]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn pins_names_counters_and_the_causes_of_misses_are_kept() {
     for way in Way::BOTH {
         let tiers = |limit| json!({"tiers": [{"type": "cpu", "capacity": "8MiB", "eviction": "lru", "pin_limit": limit}]});
@@ -343,8 +378,8 @@ async fn pins_names_counters_and_the_causes_of_misses_are_kept() {
         way.apply(&rig, &mut server, tiers("50%"));
         let client = rig.connect().await;
         let after = client.status().await.unwrap();
-        assert_eq!((after.models.len(), &after.models), (3, &before.models), "{way:?}");
-        assert_eq!((&after.tenants, &after.pins), (&before.tenants, &before.pins));
+        assert_eq!((after.by_model.len(), &after.by_model), (3, &before.by_model), "{way:?}");
+        assert_eq!((&after.by_tenant, &after.pins), (&before.by_tenant, &before.pins));
         assert!(after.uptime_seconds > before.uptime_seconds);
         let miss = client.explain(&cleared).await.unwrap().miss.unwrap();
         assert_eq!((miss.cause, miss.tier.as_deref()), (MissCause::Cleared, Some("cpu")));
@@ -355,6 +390,30 @@ async fn pins_names_counters_and_the_causes_of_misses_are_kept() {
         way.apply(&rig, &mut server, tiers("12.5%"));
         flood(&client).await;
         assert_eq!(get(&client, &pinned).await, 16, "{way:?}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_new_tier_gets_the_pinned_chunks_from_ram_and_from_disk_whatever_its_write_mode() {
+    let on_reuse = |name| {
+        let mut tier = disk(name);
+        tier["write"] = json!("on_reuse");
+        tier
+    };
+    for (way, first) in Way::BOTH.into_iter().flat_map(|it| [(it, ram("8MiB")), (it, disk("a"))]) {
+        let rig = Rig::with(json!({"tiers": [first]}));
+        let (mut server, client) = (rig.serve(), rig.connect().await);
+        let [pinned, other] = ["pinned", "other"].map(|model| prompt(model, 8));
+        assert_eq!(put(&client, &pinned, CHUNK).await + put(&client, &other, CHUNK).await, 16);
+        client.pin(&pinned, None).await.unwrap();
+
+        way.apply(&rig, &mut server, json!({"tiers": [first, on_reuse("b")]}));
+        rig.until(|it| it.status.tiers[1].chunks == 8).await;
+        assert!(server.terminate().success());
+        rig.write_config("kv.yaml", json!({"tiers": [disk("b"), on_reuse("c")]}));
+        let _server = rig.serve();
+        rig.until(|it| it.status.tiers[1].chunks == 8).await;
+        assert_eq!(get(&rig.connect().await, &pinned).await, 8, "{way:?}");
     }
 }
 

@@ -206,7 +206,7 @@ async fn an_upgrade_runs_the_command_again_and_tells_systemd_of_the_new_process(
     put(&client, &chain, CHUNK).await;
     let config = fs::read(rig.path("kv.yaml")).unwrap();
     fs::write(rig.path("kv.yaml"), "tiers: 1").unwrap();
-    assert!(rig.run(UPGRADE, 1).contains("the new process has ended (exit status: 2)"));
+    assert!(rig.run(UPGRADE, 2).contains("the new process has not started: kv.yaml: tiers"));
 
     fs::write(rig.path("kv.yaml"), config).unwrap();
     let pid = serde_json::from_str::<Value>(&rig.run(UPGRADE, 0)).unwrap()["pid"].as_i64().unwrap();

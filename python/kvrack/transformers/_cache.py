@@ -68,7 +68,7 @@ class PrefixCache:
         inputs = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
         prompt = tokens_of(inputs, 0, self._model.config.model_type)
         identity = self._identify()
-        past = Past(History(identity, salt, len(prompt), tokens=[]))
+        past = Past(History(identity, salt, prompt, tokens=[]))
         with self._chunks(identity, salt).lookup(prompt[:-1]) as hit:
             seen = hit.tokens
             chunks, state = self._read(hit, identity, salt, prompt)

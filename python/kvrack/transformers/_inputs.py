@@ -60,6 +60,8 @@ def _one_sequence(ids: Any) -> list[int]:
         raise InputError(
             f'input_ids is of type {kind}; give a tensor of integers, as return_tensors="pt" does'
         )
+    if ids.dim() == 1:
+        raise InputError("input_ids has no axis for the batch; give input_ids[None]")
     if ids.dim() != 2 or len(ids) != 1 or not 0 < ids.shape[1] <= _MOST_TOKENS:
         raise InputError(
             f"input_ids has the shape {tuple(ids.shape)}; kvrack serves one sequence of 1 to "

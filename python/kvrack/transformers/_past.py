@@ -32,7 +32,8 @@ class Identity(NamedTuple):
 class History:
     identity: Identity
     salt: str
-    prompt_tokens: int
+    prompt: list[int]
+    """What it was loaded for, as far as no crop has taken that back."""
     tokens: list[int]
     states: dict[int, State] = field(default_factory=dict)
     """By length: those taken within the prompt, and the latest one after it."""
@@ -58,6 +59,7 @@ class Past(transformers.DynamicCache):
         super().crop(*args, **kwargs)
         length = int(self.get_seq_length())
         del history.tokens[length:]
+        history.prompt = history.prompt[:length]
         history.states = {at: state for at, state in history.states.items() if at <= length}
         self.note_tensors()
 
@@ -101,7 +103,17 @@ class Past(transformers.DynamicCache):
             raise InputError(
                 f"{change} has changed since this past_key_values was loaded; load it again"
             )
-        history.running = tokens_of(inputs, len(history.tokens), identity.model.config.model_type)
+        start = len(history.tokens)
+        tokens = tokens_of(inputs, start, identity.model.config.model_type)
+        # generate drops the tokens that the cache holds, so only the later ones can show a mix-up.
+        # The prompt's last one may merge with text that is added after it.
+        if any(a != b for a, b in zip(tokens, history.prompt[start:-1], strict=False)):
+            raise InputError(
+                f"these tokens are not those from position {start} of the prompt that this "
+                "past_key_values was loaded for; load it for each prompt, and give generate the "
+                "whole prompt, but the model itself only the tokens that it does not hold"
+            )
+        history.running = tokens
         # The model frees each tensor as it replaces it.
         history.left = []
 
@@ -118,7 +130,7 @@ class Past(transformers.DynamicCache):
         # Assisted generation makes layers keep more than their state, so that it can go back.
         is_plain = not any(getattr(layer, "record_past", False) for layer in self.layers)
         if layout.has_state and is_plain and length % history.identity.chunk_tokens == 0:
-            kept = {at: it for at, it in history.states.items() if at <= history.prompt_tokens}
+            kept = {at: it for at, it in history.states.items() if at <= len(history.prompt)}
             history.states = kept | {length: layout.state(self)}
 
 

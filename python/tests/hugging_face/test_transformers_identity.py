@@ -158,6 +158,7 @@ CALLS = {
     "use_cache is off": {"use_cache": False},
     "of type list": {"input_ids": [1, 2, 3]},
     "of type torch.float32": {"input_ids": IDS.float()},
+    "no axis for the batch": {"input_ids": IDS[0]},
     r"shape \(1, 0\)": {"input_ids": IDS[:, :0]},
 }
 
@@ -188,6 +189,16 @@ def test_generate_is_stopped_where_it_would_misread_a_hit(ram, options, message)
     warm(cache, model, IDS)
     with refused(message):
         generate(model, IDS, cache.load(IDS), **options)
+
+
+def test_a_hit_is_not_used_for_another_prompt_or_given_its_own_tokens_again(ram):
+    model = tiny()
+    cache = cache_of(ram, model)
+    warm(cache, model, IDS)
+    with refused("from position 16 of the prompt"):
+        generate(model, IDS.flip(1), cache.load(IDS))
+    with refused("from position 16 of the prompt"):
+        model(IDS, past_key_values=cache.load(IDS))
 
 
 @torch.no_grad()

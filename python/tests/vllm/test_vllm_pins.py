@@ -17,7 +17,7 @@ def test_commands_and_hints_pin_an_engines_prompts(engine, serve, home):
     with kvrack.connect(server.socket) as store:
 
         def run(command, *more):
-            [model] = store.status()["models"]
+            [model] = store.status()["by_model"]
             where = ["--socket", server.socket, "--model", model["name"], "--tokens", "-", "--json"]
             line = [*COMMAND, command, *where, *more]
             return json.loads(subprocess.check_output(line, input=json.dumps(PROMPT), text=True))
@@ -31,7 +31,7 @@ def test_commands_and_hints_pin_an_engines_prompts(engine, serve, home):
         assert hit == 3 * CHUNK
         assert run("explain", "--tenant", "a")["namespaces"][0]["hit_tokens"] == hit
         assert run("explain")["namespaces"][0]["miss"]["cause"] == "never_stored"
-        assert [row["loaded_tokens"] for row in store.status()["tenants"]] == [hit]
+        assert [row["loaded_tokens"] for row in store.status()["by_tenant"]] == [hit]
         assert run("pin", "--tenant", "a")["pins"][0]["held_tokens"] == hit
 
         cached.ask(PROMPT, salt="a", params={"kvrack_unpin": True})

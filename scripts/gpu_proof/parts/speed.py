@@ -47,7 +47,9 @@ def _one_client(machine: Machine, report: PartReport, store: kvrack.Store, size:
     plain, rounds, failures, wrong = PlainCopy(machine, size), machine.size(5, 1), 0, 0
     for page in (SMALL, MEDIUM, SMALL_IN_LONG_CHUNKS, LARGE):
         workload = Workload(machine, page, size)
-        # Until the tier has turned over, the server moves shorter chunks out of the way.
+        # Otherwise the time would go into moving the last workload's shorter chunks out of the way.
+        store.clear()
+        # The pool is mapped and pinned as the tier fills.
         first = workload.engine(store)
         for _ in range(machine.size(5, 0)):
             workload.round(first)

@@ -26,8 +26,8 @@ use crate::{
     events::Events,
     hub::Hub,
     io::{
-        Serving, follow_drops, follow_expiry, follow_handovers, follow_marks, follow_retirements,
-        follow_state_dir, read_marks, recover, run_writer, store_marks,
+        Serving, copy_pinned, follow_drops, follow_expiry, follow_handovers, follow_marks,
+        follow_retirements, follow_state_dir, read_marks, recover, run_writer, store_marks,
     },
     lock::StateLock,
     marks::{self, Marks},
@@ -361,6 +361,7 @@ async fn bring_up(hub: Arc<Hub>, tier: usize) -> Result<()> {
     }
     if !hub.tiers[tier].is_ram() {
         tokio::spawn(follow_marks(hub.clone(), tier));
+        copy_pinned(&hub);
     }
     scan
 }

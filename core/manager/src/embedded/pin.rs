@@ -17,7 +17,7 @@ use crate::{
     hub::Hub,
     io::SharedLookup,
     pins::Pin,
-    state::{State, closed},
+    state::{BATCH, State, closed},
     state_files::StateFiles,
     status::PinStatus,
     tier::blocking,
@@ -112,6 +112,7 @@ impl Pinner {
                 let name = id.clone();
                 pinner.change_files(move |files| files.remove(&name)).await?;
                 pinner.forget(&id);
+                pinner.use_new_room();
             }
             Ok(exists)
         });
@@ -143,13 +144,37 @@ impl Pinner {
                 *end <= state.index.now().real
                     || state.marks.voids(pin.chain.namespace().owner, pin.origin)
             };
-            state.pins.iter().filter(is_stale).map(|(pin, _)| pin.id.clone()).collect()
+            state.pins.iter().filter(is_stale).map(|(pin, _)| pin.clone()).collect()
         };
-        for id in stale {
-            self.forget(&id);
-            if let Err(error) = self.change_files(move |files| files.remove(&id)).await {
-                tracing::warn!("{error}");
+        stale.iter().for_each(|pin| self.forget(&pin.id));
+        self.use_new_room();
+        if stale.is_empty() {
+            return;
+        }
+        let removed = self.change_files(move |files| {
+            // Another manager of this host may have renewed a pin under the same id.
+            let is_stale =
+                |it: &&Pin| stale.iter().any(|pin| pin.id == it.id && pin.origin == it.origin);
+            let saved = files.read_all(Pin::from_file);
+            saved.iter().filter(is_stale).try_for_each(|pin| files.remove(&pin.id))
+        });
+        removed.await.unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+
+    /// Gives the room that pins have left to the chunks that a limit kept out, oldest pin first.
+    fn use_new_room(&self) {
+        let mut pins: Vec<_> = {
+            let mut state = self.hub.state.lock();
+            if !state.index.has_new_room_for_pins() {
+                return;
             }
+            state.pins.iter().map(|(pin, _)| pin.clone()).collect()
+        };
+        pins.sort_by_key(|pin| pin.origin.stamp);
+        let keys: Vec<_> = pins.iter().flat_map(|pin| pin.keys()).collect();
+        for batch in keys.chunks(BATCH) {
+            let mut state = self.hub.state.lock();
+            batch.iter().for_each(|key| state.index.retry_pin(key));
         }
     }
 

@@ -31,8 +31,9 @@ pub(super) fn add_to(status: &mut Status, hub: &Hub, catalog: &Catalog) {
         (state.activity.clone(), Vec::from_iter(state.pins.iter().map(|(pin, _)| pin.clone())))
     };
     let models = rows(hub, |it| &it.models, activity.models, |id| model_name(id, &names));
-    status.models = with_rest(models, status);
-    status.tenants = with_rest(rows(hub, |it| &it.tenants, activity.tenants, tenant_name), status);
+    status.by_model = with_rest(models, status);
+    status.by_tenant =
+        with_rest(rows(hub, |it| &it.tenants, activity.tenants, tenant_name), status);
     status.pins = pins.iter().map(|pin| pin_status(hub, pin, &names)).collect();
 }
 

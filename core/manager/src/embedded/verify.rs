@@ -29,7 +29,7 @@ pub(super) async fn verify(
     let mut work = Vec::new();
     for tier in tiers.iter() {
         let state = hub.state.lock();
-        if state.traffic[tier].health.is_failing(Access::Scan) {
+        if state.traffic[tier].health.is_failing(Access::Scan) || state.released.contains(tier) {
             return Err(hub.tiers[tier].blame(outage::unavailable(&state, tier)));
         }
         drop(state);

@@ -22,7 +22,7 @@ pub(crate) use self::{
     probe::forget_shared,
     reader::{ReadBatch, is_lost, read_all, wait_for},
     recovery::{most_useful_first, recover},
-    repair::{copy_down, renew},
+    repair::{copy_down, copy_pinned, renew},
     room::{Need, reserve},
     serving::{Serving, report_use},
     shared_lookup::SharedLookup,

@@ -4,6 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use kvrack_backend::{ChunkId, Key, Read};
+use kvrack_index::TierSet;
 use tokio::time::timeout;
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
 use crate::{
     hub::Hub,
     outage,
-    state::State,
+    state::{BATCH, State},
     tier::{Access, Tier},
 };
 
@@ -75,6 +76,36 @@ pub(crate) fn copy_down(hub: &Arc<Hub>, keys: Vec<Key>) {
         hub.runtime.spawn(async move {
             copy(&task, keys).await;
             drop(alone);
+        });
+    }
+}
+
+/// Gives the pinned chunks to the slower tiers that lack them, as one does that is new in the config.
+/// Those that RAM holds are owed at once, and the others are read in the background.
+pub(crate) fn copy_pinned(hub: &Arc<Hub>) {
+    let pins: Vec<_> = hub.state.lock().pins.iter().map(|(pin, _)| pin.clone()).collect();
+    let keys: Vec<_> = pins.iter().flat_map(|pin| pin.keys()).collect();
+    let mut unread = Vec::new();
+    for batch in keys.chunks(BATCH) {
+        let mut state = hub.state.lock();
+        let entries = state.index.entries();
+        let chunks = batch.iter().filter_map(|key| entries.find(key));
+        let ranks = chunks.flat_map(|id| entries.rank_ids(id.chunk));
+        let ranks = ranks.filter_map(|id| Some((id, entries.key(id)?, entries.rank(id))));
+        for (id, key, rank) in ranks.collect::<Vec<_>>() {
+            let wanted = state.lacking_for_pins(&key, rank.bytes()) & state.lacking(&key);
+            if rank.holders().meets(state.ram()) {
+                state.replicate(id, wanted, TierSet::NONE);
+            } else if !wanted.is_empty() {
+                unread.push(key);
+            }
+        }
+    }
+    if !unread.is_empty() {
+        let task = hub.clone();
+        hub.runtime.spawn(async move {
+            let _alone = task.repairing.lock().await;
+            copy(&task, unread).await;
         });
     }
 }

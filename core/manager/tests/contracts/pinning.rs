@@ -154,6 +154,33 @@ async fn pins_stay_within_each_tiers_limit() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_pin_that_was_over_the_limit_gets_the_room_of_an_unpin_and_of_a_resize() {
+    let (rig, first, second) = (Rig::new(), chain(1, 4), chain(2, 8));
+    let manager = rig.open(&[cpu(16 * PAGE)]).await;
+    for prompt in [&first, &second] {
+        manager.pin(prompt, None).await.unwrap();
+        put(&manager, prompt, PAGE).await;
+    }
+    manager.unpin(&first).await.unwrap();
+    assert_eq!(status(&manager).pins[0].held_tokens, 4);
+    manager.resize("cpu", 32 * PAGE as u64, Duration::from_secs(9)).await.unwrap();
+    pass(2).await;
+    flood(&manager, 100, 400).await;
+    assert_eq!(hits(&manager, &second).await, 8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pin_that_runs_out_in_one_manager_leaves_the_file_that_another_has_renewed() {
+    let (rig, prompt) = (Rig::new(), chain(1, 2));
+    let one = rig.open(&[cpu(MIB)]).await;
+    one.pin(&prompt, Some(Duration::from_secs(5))).await.unwrap();
+    let other = rig.open(&[cpu(MIB)]).await;
+    one.pin(&prompt, None).await.unwrap();
+    pass(10).await;
+    assert_eq!([status(&one).pins.len(), status(&other).pins.len(), files(&rig)], [1, 0, 1]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_pin_that_cannot_be_saved_is_refused_and_a_damaged_one_stops_no_start() {
     let rig = Rig::new();
     let (manager, folder) = (rig.open(&[cpu(MIB)]).await, rig.state.path().join("pins"));

@@ -23,16 +23,16 @@ async fn models_are_listed_by_name_for_as_long_as_they_have_chunks() {
     hits(&manager, &prompt("small", "a secret", 1)).await;
     pass(1).await;
     let now = status(&manager);
-    for rows in [&now.models, &now.tenants] {
+    for rows in [&now.by_model, &now.by_tenant] {
         assert_eq!(Vec::from_iter(rows.iter().map(figures)), [[6, 10, 6, 6], [2, 2, 2, 0]]);
     }
-    assert_eq!([&now.models[1].name, &now.tenants[0].name], ["small", "(no salt)"]);
+    assert_eq!([&now.by_model[1].name, &now.by_tenant[0].name], ["small", "(no salt)"]);
     assert!(!format!("{now:?}").contains("secret"));
     manager.close().await.unwrap();
 
     let manager = rig.open(&tiers).await;
     manager.clear(Scope::Model("large".into())).await.unwrap();
-    let models = status(&manager).models;
+    let models = status(&manager).by_model;
     assert_eq!(
         Vec::from_iter(models.iter().map(|it| (&*it.name, figures(it)))),
         [("small", [1, 0, 0, 0])]
@@ -49,8 +49,8 @@ async fn any_number_of_tenants_gives_a_bounded_list_that_adds_up() {
         get(&manager, &prompt, PAGE).await;
     }
     let now = status(&manager);
-    assert_eq!((now.tenants.len(), figures(&now.tenants[0])[0]), (65, 9));
-    assert_eq!(now.tenants[64].name, Usage::OTHERS);
-    let sums = [0, 1, 2, 3].map(|at| now.tenants.iter().map(|it| figures(it)[at]).sum::<u64>());
-    assert_eq!((sums, figures(&now.models[0])), ([2508, 5016, 5016, 5016], sums));
+    assert_eq!((now.by_tenant.len(), figures(&now.by_tenant[0])[0]), (65, 9));
+    assert_eq!(now.by_tenant[64].name, Usage::OTHERS);
+    let sums = [0, 1, 2, 3].map(|at| now.by_tenant.iter().map(|it| figures(it)[at]).sum::<u64>());
+    assert_eq!((sums, figures(&now.by_model[0])), ([2508, 5016, 5016, 5016], sums));
 }

@@ -19,8 +19,8 @@ pub(super) struct Labels {
 impl Labels {
     /// Replaces the rows that have no label with one row, which has only their bytes.
     pub(super) fn bound(&mut self, status: &mut Status) {
-        bound(&mut self.models, &mut status.models);
-        bound(&mut self.tenants, &mut status.tenants);
+        bound(&mut self.models, &mut status.by_model);
+        bound(&mut self.tenants, &mut status.by_tenant);
     }
 }
 
@@ -51,11 +51,11 @@ mod tests {
             for tenant in scrape * 20..scrape * 20 + 40 {
                 let mut row = Usage::default();
                 (row.name, row.bytes) = (tenant.to_string(), 1);
-                status.tenants.push(row);
+                status.by_tenant.push(row);
             }
             labels.bound(&mut status);
-            assert_eq!(status.tenants.iter().map(|row| row.bytes).sum::<u64>(), 40);
-            seen.extend(status.tenants.into_iter().map(|row| row.name));
+            assert_eq!(status.by_tenant.iter().map(|row| row.bytes).sum::<u64>(), 40);
+            seen.extend(status.by_tenant.into_iter().map(|row| row.name));
         }
         assert_eq!(seen.len(), MAX_LABELS + 1);
     }

@@ -40,8 +40,8 @@ impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let mut out = Writer { encoder, tiers: &self.0.status.tiers };
         of_server(&mut out, &self.0)?;
-        of_usage(&mut out, "model", &self.0.status.models)?;
-        of_usage(&mut out, "tenant", &self.0.status.tenants)?;
+        of_usage(&mut out, "model", &self.0.status.by_model)?;
+        of_usage(&mut out, "tenant", &self.0.status.by_tenant)?;
         of_tiers(&mut out)
     }
 }

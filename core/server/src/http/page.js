@@ -204,6 +204,7 @@ function tierRow(tier) {
     html("div", title, bar, html("small", room)),
     html("dl", ...facts.map(([name, value]) => html("div", html("dt", name), html("dd", value)))),
     tier.pinned_bytes > 0 && html("p.quiet", `Pins hold ${size(tier.pinned_bytes)} of the ${size(tier.pin_limit_bytes)} that they may.`),
+    tier.write_budget && html("p.quiet", `It may write ${size(tier.write_budget.bytes_a_day)} a day, and has declined ${some(tier.declined_writes, "chunk")}.`),
     ...tier.notices.map((notice) => html("p.quiet", notice)),
     tier.state === "bypassed" && html("p.bad", tier.last_error));
 }
@@ -248,9 +249,9 @@ function show(report) {
     `Pool: ${size(pool.used_bytes)} of ${size(pool.capacity_bytes)} in use. `,
     `${some(report.stored_chunks, "chunk")} stored, ${count(report.dropped_chunks)} dropped.`);
   showPeers(tiers.find((tier) => tier.type === "peers"));
-  const headings = ["Name", "Size", "Hits", "Tokens saved"];
-  fill("models", table(headings, report.models.map(usageRow), "No model has chunks."));
-  fill("tenants", table(headings, report.tenants.map(usageRow), "No tenant has chunks."));
+  const headings = ["Name", "In all tiers", "Hits", "Tokens saved"];
+  fill("models", table(headings, report.by_model.map(usageRow), "No model has chunks."));
+  fill("tenants", table(headings, report.by_tenant.map(usageRow), "No tenant has chunks."));
   fill("pins", table(["Model", "Tokens held", "Until"], report.pins.map(pinRow), "No prompt is pinned."));
   fill("clients", table(["Process", "User", "Leases", "Granted"], clients.map(clientRow), "There are none."));
   fill("errors", table(["Error", "Times"], report.recent_errors.map(errorRow), "None since the start."));

@@ -181,8 +181,9 @@ impl Exchanges {
             Request::Clear { scope, shared } => {
                 // It must reach the disk, whether or not the client stays to hear of it.
                 let clear = async move {
-                    let service::Cleared { chunks, notes } =
-                        service::of(&manager).clear(scope, shared).await?;
+                    let cleared = service::of(&manager).clear(scope, shared).await;
+                    let service::Cleared { chunks, notes } = cleared
+                        .inspect_err(|error| tracing::warn!("a clear has failed: {error}"))?;
                     Ok(Reply::Done { chunks: Some(chunks), notes })
                 };
                 let clear = with_stores(client.host.clone(), clear);

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, process, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, Result};
 use kvrack_lock::Mutex;
-use kvrack_manager::{Config, Manager, service};
+use kvrack_manager::{Config, Manager, Usage, service};
 use kvrack_memory::Pool;
 use tokio::{
     sync::{Notify, RwLock, watch},
@@ -154,6 +154,8 @@ impl Host {
         let accounts = self.accounts.lock();
         let others = accounts.iter().filter(|(number, _)| Some(**number) != asker);
         let clients = others.map(|(_, account)| account.status()).collect();
-        Ok(Report { server: self.about(), status, clients })
+        let models = status.by_model.iter().map(|model| model.name.clone());
+        let models = models.filter(|name| name != Usage::OTHERS).collect();
+        Ok(Report { server: self.about(), status, clients, models })
     }
 }

@@ -111,11 +111,8 @@ impl Orders {
                 }
             }
             Job::UpgradeEnded(status) => {
-                let status = status.map_or_else(|error| error.to_string(), |it| it.to_string());
-                let message =
-                    format!("the new process has ended ({status}); the server's log says why");
                 let asker = self.upgrade.take().map(|(_, asker)| asker);
-                failure = Some(("upgrade", Error::new(ErrorKind::Io, message), asker));
+                failure = Some(("upgrade", why_it_ended(program, status), asker));
             }
             Job::Reopen => {}
         }
@@ -137,6 +134,18 @@ impl Orders {
             asker.fail(&error);
         }
     }
+}
+
+/// The config is checked only now, since a newer kvrack may take one that this one refuses.
+fn why_it_ended(program: &dyn Program, status: io::Result<ExitStatus>) -> Error {
+    let is_mistake = status.as_ref().is_ok_and(|it| it.code() == Some(2));
+    let check = || program.builder(program.config()?).successor(None).map(drop);
+    if is_mistake && let Err(mistake) = check() {
+        return mistake.context("the new process has not started");
+    }
+    let status = status.map_or_else(|error| error.to_string(), |it| it.to_string());
+    let message = format!("the new process has ended ({status}); its lines in the log say why");
+    Error::new(ErrorKind::Io, message)
 }
 
 fn start_successor(program: &dyn Program, has_started_one: bool) -> Result<Detached> {

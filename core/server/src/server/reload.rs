@@ -23,11 +23,17 @@ pub(super) async fn reload(running: &mut Running, program: &dyn Program) -> Resu
     };
     let is_in =
         |tiers: &[TierConfig], tier: &TierConfig| tiers.iter().any(|it| it.name == tier.name);
+    // The config's capacity also takes the place of one from a resize.
+    let present = running.host.manager.status().await?.tiers;
+    let is_resized = |tier: &TierConfig| {
+        let capacity = present.iter().find(|it| it.name == tier.name).map(|it| it.capacity_bytes);
+        tier.capacity.is_some() && capacity != Some(tier.capacity)
+    };
     let changes = Reloaded {
         config: config.origin(),
         added: names(new, &|tier| !is_in(old, tier)),
         removed: names(old, &|tier| !is_in(new, tier)),
-        changed: names(new, &|tier| is_in(old, tier) && !old.contains(tier)),
+        changed: names(new, &|tier| is_in(old, tier) && (!old.contains(tier) || is_resized(tier))),
         ..Reloaded::default()
     };
     let successor = program.builder(config).successor(None)?;

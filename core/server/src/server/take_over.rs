@@ -169,6 +169,9 @@ async fn open_tiers(
     };
     check(&config, &offer)?;
     tracing::info!(pid = offer.pid, "taking over from the running server");
+    if let (Some(address), None) = (offer.http, config.server.http) {
+        tracing::warn!("HTTP at {address} ends, since this server has no server.http or --http");
+    }
     let is_same_network = offer.network == network();
     let is_bound = |wanted: &std::net::SocketAddr| {
         let is_same = |bound: std::net::SocketAddr| {

@@ -92,7 +92,8 @@ pub(super) fn choose(containers: Vec<Container>, wanted: Option<&str>) -> Result
     if by_name.values().any(|settings| Some(settings) != by_name.values().next()) {
         let names = listed(&by_name);
         let fix = "choose one with --container NAME";
-        return Err(Error::config(format!("{names} have different settings for LMCache; {fix}")));
+        let problem = format!("the containers {names} have different settings for LMCache");
+        return Err(Error::config(format!("{problem}; {fix}")));
     }
     let chosen = by_name.keys().next().map(|name| (*name).to_owned());
     let kept = containers.into_iter().filter(|it| it.name.is_none() || it.name == chosen);

@@ -99,9 +99,7 @@ fn note_unfull_chunks(settings: &mut Settings) -> Result<()> {
              the last whole block of a prompt",
         );
         if let Some(size) = settings.take("chunk_size") {
-            size.note(
-                "not carried over: with chunk_tokens, a hit would end at the last whole chunk",
-            );
+            size.note("not carried over: kvrack stores single blocks, which gives longer hits");
         }
     } else {
         setting.note("needs nothing: kvrack too stores only whole chunks");

@@ -44,6 +44,11 @@ pub(super) struct Config {
 impl Config {
     pub(super) fn read(path: &Path) -> Result<Self> {
         let outer = read_json(path)?;
+        if ["tokenizer_class", "added_tokens"].iter().any(|it| !outer[it].is_null())
+            && outer["model_type"].is_null()
+        {
+            return Err(Error::input("it is a tokenizer's file; give the model's config.json"));
+        }
         let mut fields = &outer;
         while let Some(inner) = NESTS.iter().map(|it| &fields[it]).find(|it| it.is_object()) {
             fields = inner;
