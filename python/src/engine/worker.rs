@@ -36,7 +36,7 @@ type Ended = ((u64, bool, usize, usize), Option<String>, Vec<u32>);
 #[pymethods]
 impl Worker {
     /// `groups` has, for each layer group, a tensor for each layer. If those are on a device, this
-    /// pins the pool, which takes about 0.1 s for each GiB.
+    /// pins the pool, which takes about 0.04 s for each GiB.
     #[new]
     #[pyo3(signature = (
         store, geometry, rank, groups, blocks, threads, *,

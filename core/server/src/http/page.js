@@ -249,7 +249,7 @@ function show(report) {
     `Pool: ${size(pool.used_bytes)} of ${size(pool.capacity_bytes)} in use. `,
     `${some(report.stored_chunks, "chunk")} stored, ${count(report.dropped_chunks)} dropped.`);
   showPeers(tiers.find((tier) => tier.type === "peers"));
-  const headings = ["Name", "In all tiers", "Hits", "Tokens saved"];
+  const headings = ["Name", "Size", "Hits", "Tokens saved"];
   fill("models", table(headings, report.by_model.map(usageRow), "No model has chunks."));
   fill("tenants", table(headings, report.by_tenant.map(usageRow), "No tenant has chunks."));
   fill("pins", table(["Model", "Tokens held", "Until"], report.pins.map(pinRow), "No prompt is pinned."));
