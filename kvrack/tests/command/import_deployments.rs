@@ -215,7 +215,7 @@ fn the_servers_adapters_become_tiers_and_keep_their_encryption() {
 fn unfull_chunks_and_pins_are_explained() {
     let text = "chunk_size: 256\nsave_unfull_chunk: true\npin_timeout_sec: 600";
     let notes =
-        ["leave chunk_tokens unset", "chunk_size: not carried over: with", "kvrack pin --for"];
+        ["leave chunk_tokens unset", "chunk_size: not carried over: kvrack", "kvrack pin --for"];
     import(text, "", &notes);
     import(text.replace("true", "false"), "", &["only whole chunks", "put chunk_tokens"]);
 }

@@ -83,8 +83,12 @@ impl Server {
 /// The bytes of these files, without their holes.
 pub(super) fn contents(files: Vec<PathBuf>) -> Vec<u8> {
     let mut bytes = Vec::new();
-    for file in files.into_iter().map(|path| fs::File::open(path).unwrap()) {
-        let mut end = 0;
+    for path in files {
+        if path.is_dir() {
+            bytes.extend(contents(path.read_dir().unwrap().map(|it| it.unwrap().path()).collect()));
+            continue;
+        }
+        let (file, mut end) = (fs::File::open(path).unwrap(), 0);
         while let Ok(start) = rustix::fs::seek(&file, SeekFrom::Data(end)) {
             end = rustix::fs::seek(&file, SeekFrom::Hole(start)).unwrap();
             rustix::fs::seek(&file, SeekFrom::Start(start)).unwrap();
