@@ -112,7 +112,13 @@ def test_every_value_reaches_kvrack_or_the_cluster(api, tmp_path):
     token = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
     values = {
         "imagePullSecrets": [{"name": "login"}],
-        "ram": {"capacity": "1GiB", "eviction": "lru", "ttl": "1h", "pin_limit": "50%", "quotas": {"each": "5%"}},
+        "ram": {
+            "capacity": "1GiB",
+            "eviction": "lru",
+            "ttl": "1h",
+            "pin_limit": "50%",
+            "quotas": {"each": "5%"},
+        },
         "disk": {
             "hostPaths": ["/mnt/a/kvrack", "/mnt/b/kvrack"],
             "write": "on_evict",
