@@ -65,7 +65,7 @@ def _round_trips(machine: Machine, store: kvrack.Store, as_array: Callable[[Any]
     with cache.lookup(tokens) as hit:
         behind_a_slow_kernel(target.zero_)
         hit.read_into(loaded_rows)
-    return has_pages and torch.equal(target, expected)
+    return bool(has_pages and torch.equal(target, expected))
 
 
 class ElasticModel:
