@@ -217,7 +217,7 @@ def test_a_cache_whose_past_is_unknown_is_not_saved(ram):
         with refused("changed outside a call"):
             cache.save(past)
     with pytest.raises(IndexError):
-        model(IDS + 1000, past_key_values=(past := cache.load(IDS)))
+        model(IDS + 1000, past_key_values=(past := cache.load(IDS[:, :17])))
     with refused("failed midway"):
         cache.save(past)
 
