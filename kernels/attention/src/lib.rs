@@ -59,3 +59,25 @@ pub fn attend(
 pub fn instruction_set() -> &'static str {
     kernel::best().name()
 }
+
+/// The vector instructions that this CPU has, the fastest first.
+#[doc(hidden)]
+pub fn instruction_sets() -> impl Iterator<Item = &'static str> {
+    kernel::detected().map(|kernel| kernel.name())
+}
+
+/// As [`attend`], with one of the [`instruction_sets`]. Any other name stands for the fastest.
+#[doc(hidden)]
+pub fn attend_using(
+    instruction_set: &str,
+    shape: &Shape,
+    queries: &[f32],
+    pages: &[Page],
+    tables: &[&[Address]],
+    out: &mut [f32],
+) -> Result<(), Error> {
+    let call = call::Call::new(shape, queries, pages, tables, out)?;
+    let named = kernel::detected().find(|kernel| kernel.name() == instruction_set);
+    named.unwrap_or_else(kernel::best).attend(&call, out);
+    Ok(())
+}

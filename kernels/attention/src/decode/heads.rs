@@ -1,46 +1,50 @@
 //! The online softmax of up to four query heads that share their rows, with dims across the lanes.
 
-use crate::{Dtype, simd::Simd};
+use crate::{Address, Dtype, call::Call, simd::Simd};
 
 /// Query heads that a loaded vector serves at once. Scores are `[token][HEADS]`.
 pub(super) const HEADS: usize = 4;
 /// Tokens of a tile.
 pub(super) const TILE: usize = 32;
+/// The most tokens whose scores fill one vector.
+const BLOCK: usize = 4;
 const CACHE_LINE: usize = 64;
 
 /// One head's softmax over a span, before the division.
-pub(super) struct Part<'a> {
+pub(super) struct Part {
     pub(super) max: f32,
     pub(super) total: f32,
-    pub(super) out: &'a [f32],
+    pub(super) out: Vec<f32>,
 }
 
-/// Where a tile's keys and values lie.
+/// Where a tile's keys and values lie, for one KV head.
 #[derive(Default)]
 pub(super) struct Rows<'a> {
     len: usize,
+    /// The last token is repeated up to a multiple of [`BLOCK`].
     keys: [&'a [u8]; TILE],
     values: [&'a [u8]; TILE],
 }
 
 impl<'a> Rows<'a> {
     #[inline]
-    pub(super) fn fill(&mut self, rows: impl ExactSizeIterator<Item = [&'a [u8]; 2]>) {
-        self.len = rows.len();
-        for ((key, value), row) in self.keys.iter_mut().zip(&mut self.values).zip(rows) {
-            [*key, *value] = row;
+    pub(super) fn fill(&mut self, call: &Call<'a>, addresses: &[Address], kv_head: usize) {
+        self.len = addresses.len();
+        for ((key, value), address) in self.keys.iter_mut().zip(&mut self.values).zip(addresses) {
+            [*key, *value] = call.row(*address, kv_head);
         }
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.len == 0
+        for at in self.len..self.len.next_multiple_of(BLOCK) {
+            self.keys[at] = self.keys[at - 1];
+        }
     }
 }
 
 pub(super) struct Heads<S: Simd> {
     simd: S,
+    dtype: Dtype,
+    dim: usize,
     count: usize,
-    /// `[vector of dims][head]`.
+    /// `[vector of dims][head]`. Here and in `out`, each dim is in its [lane](Self::lane_of).
     queries: Vec<[S::Vector; HEADS]>,
     /// `[head][vector of dims]`: the weighted values so far, not yet divided by `total`.
     out: Vec<S::Vector>,
@@ -52,42 +56,59 @@ pub(super) struct Heads<S: Simd> {
 }
 
 impl<S: Simd> Heads<S> {
-    pub(super) fn new(simd: S, numbers: &[f32], dim: usize, scale: f32) -> Self {
-        let (zero, vectors, count) = (simd.splat(0.0), dim.div_ceil(S::LANES), numbers.len() / dim);
-        let mut queries = vec![[zero; HEADS]; vectors];
+    pub(super) fn new(simd: S, numbers: &[f32], call: &Call) -> Self {
+        let (dim, dtype, zero) = (call.shape.head_dim, call.shape.dtype, simd.splat(0.0));
+        let (vectors, count) = (dim.div_ceil(S::LANES), numbers.len() / dim);
+        let (out, scores) = (vec![zero; count * vectors], vec![zero; TILE * HEADS / S::LANES]);
+        let (queries, max) = (vec![[zero; HEADS]; vectors], simd.splat(f32::MIN));
+        let mut heads = Self { simd, dtype, dim, count, queries, out, max, total: zero, scores };
         for (head, query) in numbers.chunks(dim).enumerate() {
-            for (heads, numbers) in queries.iter_mut().zip(query.chunks(S::LANES)) {
-                let lanes = simd.lanes_mut(&mut heads[head..]);
-                lanes.iter_mut().zip(numbers).for_each(|(lane, number)| *lane = number * scale);
+            for (at, number) in query.iter().enumerate() {
+                let lane = heads.lane_of(at);
+                let vector = &mut heads.queries[lane / S::LANES][head..];
+                simd.lanes_mut(vector)[lane % S::LANES] = number * call.scale();
             }
         }
-        let (out, scores) = (vec![zero; count * vectors], vec![zero; TILE * HEADS / S::LANES]);
-        Self { simd, count, queries, out, max: simd.splat(f32::MIN), total: zero, scores }
+        heads
     }
 
-    pub(super) fn result(&self, head: usize) -> Part<'_> {
-        let (simd, both) = (self.simd, [self.max, self.total]);
-        let (max, totals) = simd.lanes(&both).split_at(S::LANES);
-        let total = totals[head..].iter().step_by(HEADS).sum();
-        Part { max: max[head], total, out: simd.lanes(&self.out[head * self.queries.len()..]) }
+    pub(super) fn results(&self) -> impl Iterator<Item = Part> {
+        (0..self.count).map(|head| {
+            let (simd, both) = (self.simd, [self.max, self.total]);
+            let (max, totals) = simd.lanes(&both).split_at(S::LANES);
+            let total = totals[head..].iter().step_by(HEADS).sum();
+            let lanes = simd.lanes(&self.out[head * self.queries.len()..]);
+            Part {
+                max: max[head],
+                total,
+                out: (0..self.dim).map(|at| lanes[self.lane_of(at)]).collect(),
+            }
+        })
     }
 
-    /// Takes in `tile`. The CPU cannot guess where a page lies, so the values are prefetched while
-    /// the keys are read, and the keys of `next` while the values are.
-    pub(super) fn absorb(&mut self, dtype: Dtype, tile: &Rows, next: &Rows) {
+    /// Where a row's number is once it is loaded: in pairs of vectors, as far as those are whole.
+    fn lane_of(&self, at: usize) -> usize {
+        let (pair, within) = (at - at % (2 * S::LANES), at % (2 * S::LANES));
+        let is_split = S::splits_pairs(self.dtype) && pair + 2 * S::LANES <= self.dim;
+        if is_split { pair + within % 2 * S::LANES + within / 2 } else { at }
+    }
+
+    /// Takes in `tile`. The CPU cannot guess where a page lies, so the keys of `next` are prefetched
+    /// while these keys are read, and likewise the values.
+    pub(super) fn absorb(&mut self, tile: &Rows, next: &Rows) {
         match self.count {
-            1 => self.absorb_for::<1>(dtype, tile, next),
-            2 => self.absorb_for::<2>(dtype, tile, next),
-            3 => self.absorb_for::<3>(dtype, tile, next),
-            _ => self.absorb_for::<HEADS>(dtype, tile, next),
+            1 => self.absorb_for::<1>(tile, next),
+            2 => self.absorb_for::<2>(tile, next),
+            3 => self.absorb_for::<3>(tile, next),
+            _ => self.absorb_for::<HEADS>(tile, next),
         }
     }
 
-    fn absorb_for<const N: usize>(&mut self, dtype: Dtype, tile: &Rows, next: &Rows) {
+    fn absorb_for<const N: usize>(&mut self, tile: &Rows, next: &Rows) {
         // Each arm is compiled for its own format.
         self.simd.enabled(
             #[inline(always)]
-            || match dtype {
+            || match self.dtype {
                 Dtype::F32 => self.absorb_as::<N>(Dtype::F32, tile, next),
                 Dtype::Bf16 => self.absorb_as::<N>(Dtype::Bf16, tile, next),
                 Dtype::F16 => self.absorb_as::<N>(Dtype::F16, tile, next),
@@ -97,56 +118,54 @@ impl<S: Simd> Heads<S> {
 
     #[inline(always)]
     fn absorb_as<const N: usize>(&mut self, dtype: Dtype, tile: &Rows, next: &Rows) {
-        let (values, vectors) = (&tile.values[..tile.len], self.queries.len());
-        self.score::<N>(dtype, &tile.keys[..tile.len], values);
+        self.score::<N>(dtype, tile, next);
         let fade = self.weigh(tile.len);
-        let pairs = values[0].len() / (2 * S::LANES * dtype.size());
-        let mut ahead = next.keys[..next.len].iter();
-        // One key for each row's worth of values: in a burst, the CPU would drop some requests.
-        let mut wait = 1;
-        for pair in 0..pairs {
-            let simd = self.simd;
-            self.gather::<N, 2>(
-                dtype,
-                values,
-                2 * pair,
-                fade,
-                #[inline(always)]
-                || {
-                    wait -= 1;
-                    if wait == 0 {
-                        wait = pairs;
-                        prefetch(simd, ahead.next().copied().unwrap_or_default());
-                    }
-                },
-            );
+        // Only AVX-512 has the registers for the sums of four vectors.
+        let (whole, mut first) = (self.dim / S::LANES, 0);
+        while S::LANES == 16 && first + 4 <= whole {
+            self.gather::<N, 4>(dtype, [tile, next], first, fade);
+            first += 4;
         }
-        for vector in 2 * pairs..vectors {
-            self.gather::<N, 1>(dtype, values, vector, fade, || ());
+        while first + 2 <= whole {
+            self.gather::<N, 2>(dtype, [tile, next], first, fade);
+            first += 2;
+        }
+        for vector in first..self.queries.len() {
+            self.gather::<N, 1>(dtype, [tile, next], vector, fade);
         }
     }
 
-    /// Two keys at a time, for enough independent sums. An odd last one is taken twice.
+    /// Takes as many keys at a time as have their scores in one vector.
     #[inline(always)]
-    fn score<const N: usize>(&mut self, dtype: Dtype, keys: &[&[u8]], values: &[&[u8]]) {
-        let (simd, step) = (self.simd, S::LANES * dtype.size());
-        for (at, (pair, values)) in keys.chunks(2).zip(values.chunks(2)).enumerate() {
-            for value in values {
-                prefetch(simd, value);
+    fn score<const N: usize>(&mut self, dtype: Dtype, tile: &Rows, next: &Rows) {
+        let (simd, step, block) = (self.simd, S::LANES * dtype.size(), S::LANES / HEADS);
+        let (pairs, zero) = (self.dim / (2 * S::LANES), simd.splat(0.0));
+        let (paired, single) = self.queries.split_at(2 * pairs);
+        let blocks = tile.keys[..tile.len.next_multiple_of(block)].chunks_exact(block);
+        for ((keys, ahead), scores) in
+            blocks.zip(next.keys.chunks_exact(block)).zip(&mut self.scores)
+        {
+            let (mut sums, mut rows) = ([[zero; HEADS]; BLOCK], [&[][..]; BLOCK]);
+            for token in 0..block {
+                rows[token] = &keys[token][..self.dim * dtype.size()];
             }
-            let [a, b] = [pair[0], pair[pair.len() - 1]].map(|key| key.chunks_exact(step));
-            let (rest_a, rest_b) = (a.remainder(), b.remainder());
-            let mut sums = [[simd.splat(0.0); HEADS]; 2];
-            for ((a, b), queries) in a.zip(b).zip(&self.queries) {
-                let keys = [simd.load(dtype, a), simd.load(dtype, b)];
-                add_products::<S, N, 2>(simd, &mut sums, keys, queries);
+            for (pair, queries) in paired.as_chunks::<2>().0.iter().enumerate() {
+                let bytes = 2 * pair * step..2 * (pair + 1) * step;
+                for token in 0..block {
+                    prefetch(simd, ahead[token], bytes.start, 2 * step);
+                    let loaded = simd.load_pair(dtype, &rows[token][bytes.clone()]);
+                    add_products::<S, N>(simd, &mut sums[token], loaded[0], &queries[0]);
+                    add_products::<S, N>(simd, &mut sums[token], loaded[1], &queries[1]);
+                }
             }
-            if let (false, Some(queries)) = (rest_a.is_empty(), self.queries.last()) {
-                let keys = [simd.load_padded(dtype, rest_a), simd.load_padded(dtype, rest_b)];
-                add_products::<S, N, 2>(simd, &mut sums, keys, queries);
+            for (vector, queries) in (2 * pairs..).zip(single) {
+                for token in 0..block {
+                    prefetch(simd, ahead[token], vector * step, step);
+                    let loaded = simd.load_padded(dtype, &rows[token][vector * step..]);
+                    add_products::<S, N>(simd, &mut sums[token], loaded, queries);
+                }
             }
-            let scores = simd.lanes_mut(&mut self.scores).as_chunks_mut().0;
-            [scores[2 * at], scores[2 * at + 1]] = [simd.sums(sums[0]), simd.sums(sums[1])];
+            *scores = simd.sums(&sums);
         }
     }
 
@@ -179,28 +198,32 @@ impl<S: Simd> Heads<S> {
     fn gather<const N: usize, const W: usize>(
         &mut self,
         dtype: Dtype,
-        values: &[&[u8]],
+        [tile, next]: [&Rows; 2],
         first: usize,
         fade: [f32; HEADS],
-        mut at_each_token: impl FnMut(),
     ) {
         let (simd, step, zero) = (self.simd, S::LANES * dtype.size(), self.simd.splat(0.0));
-        let mut sums = [[zero; HEADS]; W];
-        for (value, weights) in values.iter().zip(simd.lanes(&self.scores).as_chunks::<HEADS>().0) {
-            at_each_token();
-            let (mut loaded, mut spread) = ([zero; W], [zero; HEADS]);
-            if W == 1 {
-                loaded[0] = simd.load_padded(dtype, &value[first * step..]);
-            } else {
-                let bytes = &value[first * step..(first + W) * step];
-                for (i, loaded) in loaded.iter_mut().enumerate() {
-                    *loaded = simd.load(dtype, &bytes[i * step..]);
-                }
-            }
+        let (mut sums, weights) =
+            ([[zero; HEADS]; W], simd.lanes(&self.scores).as_chunks::<HEADS>().0);
+        for ((value, ahead), weights) in
+            tile.values[..tile.len].iter().zip(&next.values).zip(weights)
+        {
+            prefetch(simd, ahead, first * step, W * step);
+            let mut spread = [zero; HEADS];
             for head in 0..N {
                 spread[head] = simd.splat(weights[head]);
             }
-            add_products::<S, N, W>(simd, &mut sums, loaded, &spread);
+            if W == 1 {
+                let loaded = simd.load_padded(dtype, &value[first * step..]);
+                add_products::<S, N>(simd, &mut sums[0], loaded, &spread);
+                continue;
+            }
+            let bytes = &value[first * step..(first + W) * step];
+            for pair in 0..W / 2 {
+                let loaded = simd.load_pair(dtype, &bytes[2 * pair * step..]);
+                add_products::<S, N>(simd, &mut sums[2 * pair], loaded[0], &spread);
+                add_products::<S, N>(simd, &mut sums[2 * pair + 1], loaded[1], &spread);
+            }
         }
         for head in 0..N {
             let out = &mut self.out[head * self.queries.len() + first..][..W];
@@ -212,24 +235,20 @@ impl<S: Simd> Heads<S> {
 }
 
 #[inline(always)]
-fn add_products<S: Simd, const N: usize, const W: usize>(
+fn add_products<S: Simd, const N: usize>(
     simd: S,
-    sums: &mut [[S::Vector; HEADS]; W],
-    loaded: [S::Vector; W],
+    sums: &mut [S::Vector; HEADS],
+    loaded: S::Vector,
     heads: &[S::Vector; HEADS],
 ) {
     for head in 0..N {
-        for i in 0..W {
-            sums[i][head] = simd.mul_add(loaded[i], heads[head], sums[i][head]);
-        }
+        sums[head] = simd.mul_add(loaded, heads[head], sums[head]);
     }
 }
 
 #[inline(always)]
-fn prefetch<S: Simd>(simd: S, row: &[u8]) {
-    let mut at = 0;
-    while let Some(byte) = row.get(at) {
-        simd.prefetch(byte);
-        at += CACHE_LINE;
+fn prefetch<S: Simd>(simd: S, row: &[u8], start: usize, len: usize) {
+    for line in 0..len.div_ceil(CACHE_LINE) {
+        simd.prefetch(row.as_ptr().wrapping_add(start + line * CACHE_LINE));
     }
 }

@@ -1,6 +1,6 @@
 //! Eight lanes, with AVX2, FMA and F16C.
 
-use std::{arch::x86_64::*, mem::transmute, ptr};
+use std::arch::x86_64::*;
 
 use super::{Simd, on_registers};
 use crate::Dtype;
@@ -50,9 +50,29 @@ unsafe impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn prefetch(self, byte: &u8) {
+    fn splits_pairs(dtype: Dtype) -> bool {
+        dtype == Dtype::Bf16
+    }
+
+    /// Two bf16 in a lane take a shift and a mask, and none has to change its lane.
+    #[inline(always)]
+    fn load_pair(self, dtype: Dtype, bytes: &[u8]) -> [__m256; 2] {
+        if dtype != Dtype::Bf16 {
+            return self.load_two(dtype, bytes);
+        }
+        let from = bytes[..size_of::<__m256>()].as_ptr();
+        // SAFETY: `detect` found the features. The load is unaligned, and of the length above.
+        unsafe {
+            let both = _mm256_loadu_si256(from.cast());
+            let odd = _mm256_and_si256(both, _mm256_set1_epi32(!0xffff));
+            [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(both)), _mm256_castsi256_ps(odd)]
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
         // SAFETY: every x86-64 has it, and it changes nothing.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(ptr::from_ref(byte).cast()) }
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 
     on_registers! {
@@ -66,10 +86,11 @@ unsafe impl Simd for Avx2 {
             _mm256_blendv_ps(no, yes, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
         fn to_exponent(a: __m256) -> __m256 =
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)));
-        fn sums([a, b, c, d]: [__m256; 4]) -> [f32; 4] = {
-            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
-            let (low, high) = (_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves));
-            transmute::<__m128, [f32; 4]>(_mm_add_ps(low, high))
+        fn sums([[a, b, c, d], [e, f, g, h], ..]: &[[__m256; 4]; 4]) -> __m256 = {
+            let first = _mm256_hadd_ps(_mm256_hadd_ps(*a, *b), _mm256_hadd_ps(*c, *d));
+            let second = _mm256_hadd_ps(_mm256_hadd_ps(*e, *f), _mm256_hadd_ps(*g, *h));
+            let crossed = _mm256_permute2f128_ps::<0x21>(first, second);
+            _mm256_add_ps(_mm256_blend_ps::<0xf0>(first, second), crossed)
         };
     }
 }

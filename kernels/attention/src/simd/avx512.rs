@@ -13,14 +13,22 @@ impl Avx512 {
         Avx2::detect().filter(|_| is_x86_feature_detected!("avx512f")).map(Self)
     }
 
-    /// The sum of the two halves.
+    /// In each quarter, lane `i` is the sum of that quarter of the `i`th vector.
     #[inline(always)]
-    fn fold(self, a: __m512) -> __m256 {
+    fn sum_quarters(self, &[a, b, c, d]: &[__m512; 4]) -> __m512 {
         // SAFETY: `detect` found the feature.
         unsafe {
-            let high = _mm256_castpd_ps(_mm512_extractf64x4_pd::<1>(_mm512_castps_pd(a)));
-            self.0.add(_mm512_castps512_ps256(a), high)
+            let ab = self.add(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = self.add(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            self.add(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd))
         }
+    }
+
+    /// Adds each two neighbouring quarters of `a`, and then of `b`.
+    #[inline(always)]
+    fn add_neighbours(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `detect` found the feature.
+        unsafe { self.add(_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b)) }
     }
 }
 
@@ -57,13 +65,34 @@ unsafe impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn sums(self, [a, b, c, d]: [__m512; 4]) -> [f32; 4] {
-        self.0.sums([self.fold(a), self.fold(b), self.fold(c), self.fold(d)])
+    fn splits_pairs(dtype: Dtype) -> bool {
+        dtype == Dtype::Bf16
+    }
+
+    /// Two bf16 in a lane take a shift and a mask, and none has to change its lane.
+    #[inline(always)]
+    fn load_pair(self, dtype: Dtype, bytes: &[u8]) -> [__m512; 2] {
+        if dtype != Dtype::Bf16 {
+            return self.load_two(dtype, bytes);
+        }
+        let from = bytes[..size_of::<__m512>()].as_ptr();
+        // SAFETY: `detect` found the features. The load is unaligned, and of the length above.
+        unsafe {
+            let both = _mm512_loadu_si512(from.cast());
+            let odd = _mm512_and_si512(both, _mm512_set1_epi32(!0xffff));
+            [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(both)), _mm512_castsi512_ps(odd)]
+        }
     }
 
     #[inline(always)]
-    fn prefetch(self, byte: &u8) {
-        self.0.prefetch(byte);
+    fn sums(self, [a, b, c, d]: &[[__m512; 4]; 4]) -> __m512 {
+        let first = self.add_neighbours(self.sum_quarters(a), self.sum_quarters(b));
+        self.add_neighbours(first, self.add_neighbours(self.sum_quarters(c), self.sum_quarters(d)))
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        self.0.prefetch(address);
     }
 
     on_registers! {

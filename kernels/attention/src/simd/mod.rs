@@ -46,12 +46,30 @@ pub(crate) unsafe trait Simd: Copy + Send + Sync {
     fn if_less(self, a_b: [Self::Vector; 2], yes: Self::Vector, no: Self::Vector) -> Self::Vector;
     /// Shifts each lane's lowest bits into the place of its exponent.
     fn to_exponent(self, a: Self::Vector) -> Self::Vector;
-    /// The sum of each vector's lanes.
-    fn sums(self, vectors: [Self::Vector; 4]) -> [f32; 4];
+    /// In lane `i`, the sum of the lanes of the `i`th vector. Only the first `LANES` are read.
+    fn sums(self, vectors: &[[Self::Vector; 4]; 4]) -> Self::Vector;
 
-    /// Asks for the cache line of `byte`.
+    /// Asks for the cache line at an address, which need not be valid.
     #[inline(always)]
-    fn prefetch(self, _byte: &u8) {}
+    fn prefetch(self, _address: *const u8) {}
+
+    /// Whether `load_pair` gives the even numbers in one vector and the odd ones in the other.
+    #[inline(always)]
+    fn splits_pairs(_dtype: Dtype) -> bool {
+        false
+    }
+
+    /// Widens the `2 * LANES` numbers that `bytes` begins with.
+    #[inline(always)]
+    fn load_pair(self, dtype: Dtype, bytes: &[u8]) -> [Self::Vector; 2] {
+        self.load_two(dtype, bytes)
+    }
+
+    /// The same, in their own order.
+    #[inline(always)]
+    fn load_two(self, dtype: Dtype, bytes: &[u8]) -> [Self::Vector; 2] {
+        [self.load(dtype, bytes), self.load(dtype, &bytes[Self::LANES * dtype.size()..])]
+    }
 
     /// As `load`, with zeros where `bytes` ends early.
     #[inline(always)]

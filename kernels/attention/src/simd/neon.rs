@@ -1,9 +1,6 @@
 //! Four lanes, with the NEON of 64-bit Arm.
 
-use std::{
-    arch::{aarch64::*, asm, is_aarch64_feature_detected},
-    mem::transmute,
-};
+use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
 use super::{Simd, on_registers};
 use crate::Dtype;
@@ -61,9 +58,9 @@ unsafe impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn prefetch(self, byte: &u8) {
+    fn prefetch(self, address: *const u8) {
         // SAFETY: it changes nothing.
-        unsafe { asm!("prfm pldl1keep, [{}]", in(reg) byte, options(readonly, nostack)) }
+        unsafe { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack)) }
     }
 
     on_registers! {
@@ -77,7 +74,7 @@ unsafe impl Simd for Neon {
             vbslq_f32(vcltq_f32(a, b), yes, no);
         fn to_exponent(a: Four) -> Four =
             vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)));
-        fn sums([a, b, c, d]: [Four; 4]) -> [f32; 4] =
-            transmute::<Four, [f32; 4]>(vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)));
+        fn sums([[a, b, c, d], ..]: &[[Four; 4]; 4]) -> Four =
+            vpaddq_f32(vpaddq_f32(*a, *b), vpaddq_f32(*c, *d));
     }
 }

@@ -66,7 +66,7 @@ unsafe impl<const N: usize> Simd for Portable<N> {
     }
 
     #[inline]
-    fn sums(self, vectors: [[f32; N]; 4]) -> [f32; 4] {
-        vectors.map(|lanes| lanes.iter().sum())
+    fn sums(self, vectors: &[[[f32; N]; 4]; 4]) -> [f32; N] {
+        std::array::from_fn(|at| vectors.as_flattened()[at].iter().sum())
     }
 }

@@ -58,6 +58,17 @@ impl Copier {
         })
     }
 
+    /// What large copies can use on this CPU, the fastest first.
+    pub fn instruction_sets() -> impl Iterator<Item = &'static str> {
+        Instructions::available().map(Instructions::name)
+    }
+
+    /// The same with another of the [instruction sets](Self::instruction_sets).
+    pub fn using(self, name: &str) -> Option<Self> {
+        let instructions = Instructions::available().find(|it| it.name() == name)?;
+        Some(Self { instructions, ..self })
+    }
+
     /// What large copies use on this CPU: `avx512`, `avx2` or `portable`.
     pub fn instruction_set(&self) -> &'static str {
         self.instructions.name()

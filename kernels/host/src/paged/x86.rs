@@ -6,7 +6,7 @@ use std::{
         __m256i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_stream_si256, _mm512_loadu_si512,
         _mm512_stream_si512,
     },
-    ptr,
+    array, ptr,
 };
 
 use super::Span;
@@ -15,6 +15,11 @@ const LINE: usize = 64;
 
 /// In a shorter span, the partial lines at the ends cost more than streaming saves.
 const SHORTEST: usize = 4 * LINE;
+
+/// How many spans ahead an address is first touched, so that its translation is there in time.
+const LOOKAHEAD: usize = 3;
+/// The CPU notices no stream in a span of one page, so all of that is prefetched.
+const PAGE: usize = 4096;
 
 /// Vector instructions that this CPU has been found to have.
 #[derive(Clone, Copy, Debug)]
@@ -46,10 +51,13 @@ impl Vectors {
     ///
     /// That of [`Instructions::copy`](super::stream::Instructions::copy).
     pub(super) unsafe fn copy(self, spans: impl Iterator<Item = Span>) {
-        let mut spans = spans.peekable();
-        while let Some(span) = spans.next() {
+        let mut spans = spans.inspect(touch_ends).fuse();
+        let mut coming: [_; LOOKAHEAD] = array::from_fn(|_| spans.next());
+        while let Some(span) = coming[0] {
+            coming =
+                array::from_fn(|at| coming.get(at + 1).copied().unwrap_or_else(|| spans.next()));
             // SAFETY: the caller's promise. Nothing touches a destination again before the fence.
-            unsafe { self.copy_one(span, spans.peek().copied().unwrap_or(span)) };
+            unsafe { self.copy_one(span, coming[0].unwrap_or(span)) };
         }
         // No lock or atomic is bound to publish streaming stores. Only their own thread's fence is.
         // SAFETY: every x86-64 CPU has SSE.
@@ -69,7 +77,8 @@ impl Vectors {
         }
         let head = to.addr().wrapping_neg() % LINE;
         let tail = len - (len - head) % LINE;
-        let last = tail - self.ahead.min(tail - head);
+        let ahead = if next.len <= PAGE { PAGE } else { self.ahead };
+        let last = tail - ahead.min(tail - head);
         // SAFETY: the four parts tile the span, the middle two are whole lines of the destination,
         // and the CPU has the instructions.
         unsafe {
@@ -84,6 +93,14 @@ impl Vectors {
             ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
         }
     }
+}
+
+#[inline(always)]
+fn touch_ends(&Span { from, to, len }: &Span) {
+    let last = len.saturating_sub(1);
+    [from, from.wrapping_add(last), to.wrapping_add(last).cast_const()]
+        .into_iter()
+        .for_each(prefetch);
 }
 
 #[inline(always)]

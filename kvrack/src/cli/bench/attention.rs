@@ -2,7 +2,9 @@
 
 use std::{hint::black_box, time::Instant};
 
-use kvrack_attention::{Address, Dtype, Page, Shape, attend, instruction_set};
+use kvrack_attention::{
+    Address, Dtype, Page, Shape, attend_using, instruction_set, instruction_sets,
+};
 use kvrack_backend::{Error, Result};
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
@@ -22,18 +24,20 @@ const ALIGNMENT: usize = 4096;
 
 pub(super) async fn run(args: &Args) -> Result<Vec<Row>> {
     let (mut rows, only) = (Vec::new(), args.only.as_deref().unwrap_or_default());
-    for threads in thread_counts()? {
+    // The slower instruction sets stand for older CPUs, and run on one thread.
+    let fastest = thread_counts()?.into_iter().map(|threads| (threads, instruction_set()));
+    for (threads, set) in fastest.chain(instruction_sets().skip(1).map(|set| (1, set))) {
         let pool = ThreadPoolBuilder::new().num_threads(threads).build().map_err(failed)?;
         for (phase, [sequence, context]) in PHASES {
             for (model, [heads, kv_heads, dim]) in MODELS {
                 for dtype in [Dtype::F32, Dtype::Bf16, Dtype::F16] {
-                    let (format, set) = (dtype.name(), instruction_set());
+                    let format = dtype.name();
                     let name = format!(
                         "{phase} {context}, {model}, {format}, {threads} of the CPUs, {set}"
                     );
                     if name.contains(only) {
                         let shape = Shape::new(sequence, heads, kv_heads, dim, dtype);
-                        let work = Work::new(&pool, shape, context, args.data)?;
+                        let work = Work::new(&pool, set, shape, context, args.data)?;
                         rows.extend(work.measure(&name, args.rounds).await?);
                     }
                 }
@@ -52,6 +56,7 @@ pub(super) async fn run(args: &Args) -> Result<Vec<Row>> {
 /// A decode round takes as many layers as fill `--data`, so that it reads RAM and not a cache.
 struct Work<'a> {
     pool: &'a ThreadPool,
+    instruction_set: &'a str,
     shape: Shape,
     queries: Vec<f32>,
     table: Vec<Address>,
@@ -69,7 +74,13 @@ struct Memory {
 }
 
 impl<'a> Work<'a> {
-    fn new(pool: &'a ThreadPool, shape: Shape, context: usize, data: usize) -> Result<Self> {
+    fn new(
+        pool: &'a ThreadPool,
+        instruction_set: &'a str,
+        shape: Shape,
+        context: usize,
+        data: usize,
+    ) -> Result<Self> {
         let page_bytes = 2 * PAGE_TOKENS * shape.kv_heads * shape.head_dim * shape.dtype.size();
         let layer_pages = context / PAGE_TOKENS;
         let layers = if shape.sequence == 1 { (data / layer_pages / page_bytes).max(1) } else { 1 };
@@ -96,7 +107,17 @@ impl<'a> Work<'a> {
         });
         let table = (0..context).map(|at| Address::new(at / PAGE_TOKENS, at % PAGE_TOKENS));
         let table = table.collect::<Result<_, _>>().map_err(failed)?;
-        Ok(Self { pool, shape, queries, table, layers, page_bytes, in_order, shuffled })
+        Ok(Self {
+            pool,
+            instruction_set,
+            shape,
+            queries,
+            table,
+            layers,
+            page_bytes,
+            in_order,
+            shuffled,
+        })
     }
 
     async fn measure(&self, name: &str, rounds: u16) -> Result<Vec<Row>> {
@@ -130,7 +151,15 @@ impl<'a> Work<'a> {
                 Page::new(keys, values)
             };
             let pages: Vec<_> = starts.iter().map(page).collect();
-            attend(&self.shape, &self.queries, &pages, &[&self.table], out).map_err(failed)?;
+            attend_using(
+                self.instruction_set,
+                &self.shape,
+                &self.queries,
+                &pages,
+                &[&self.table],
+                out,
+            )
+            .map_err(failed)?;
         }
         Ok(())
     }
