@@ -4,6 +4,7 @@ use std::{borrow::Cow, ops::RangeInclusive};
 
 use kvrack::Error;
 use pyo3::{
+    ffi,
     prelude::*,
     types::{PyList, PySequence, PyString},
 };
@@ -103,6 +104,10 @@ fn from_list(list: &Bound<'_, PyAny>, name: &str, range: &Bounds) -> PyResult<Ve
     let len = list.len().unwrap_or(usize::MAX);
     check_len(len, name).or_raise()?;
     let mut numbers = Vec::with_capacity(len);
+    if let Ok(list) = list.cast::<PyList>() {
+        read_plain_ints(list, range, &mut numbers);
+    }
+    let plain = numbers.len();
     let mut push = |item: Bound<'_, PyAny>| {
         let index = numbers.len();
         match item.extract::<i64>() {
@@ -119,10 +124,32 @@ fn from_list(list: &Bound<'_, PyAny>, name: &str, range: &Bounds) -> PyResult<Ve
         Ok(())
     };
     match list.cast::<PyList>() {
-        Ok(list) => list.iter().try_for_each(push)?,
+        Ok(list) => list.iter().skip(plain).try_for_each(push)?,
         Err(_) => at_most(list.try_iter()?, len, name).try_for_each(|item| push(item?))?,
     }
     Ok(numbers)
+}
+
+/// Reads a list up to its first item that is no plain `int` within `range`. It counts no references,
+/// which would write to each item and take most of the time.
+#[allow(unsafe_code)]
+fn read_plain_ints(list: &Bound<'_, PyList>, range: &Bounds, numbers: &mut Vec<u32>) {
+    for index in 0..list.len() as ffi::Py_ssize_t {
+        let mut overflow = 0;
+        // SAFETY: this thread has the GIL, which the stable ABI always has. No call here runs Python
+        // code or raises, so the list keeps its length and its items.
+        let number = unsafe {
+            let item = ffi::PyList_GetItem(list.as_ptr(), index);
+            if ffi::PyLong_CheckExact(item) == 0 {
+                return;
+            }
+            ffi::PyLong_AsLongAndOverflow(item, &raw mut overflow)
+        };
+        if overflow != 0 || !range.contains(&number) {
+            return;
+        }
+        numbers.push(number as u32);
+    }
 }
 
 fn from_buffer<'a>(

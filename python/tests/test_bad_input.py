@@ -169,3 +169,13 @@ def test_none_clears_nothing_and_odd_salts_and_huge_numbers_are_no_surprise(stor
     assert odd.lookup([1]).chunks == 1
     store.clear(salt="\ud800")
     assert odd.lookup([1]).chunks == 0
+
+
+def test_a_list_is_read_alike_before_and_after_an_item_that_is_no_plain_int(cache):
+    tokens = [7, 1 << 31, 0] * 200
+    cache.put(tokens, [b"a"] * 150)
+    mixed = [*tokens[:2], False, *tokens[3:]]
+    with cache.lookup(mixed) as hit, cache.lookup(tokens) as plain:
+        assert hit.chunks == plain.chunks == 150
+    with pytest.raises(kvrack.InputError, match=r"\[4\] is 18446744073709551616"):
+        cache.lookup([1, 2, True, 3, 1 << 64])

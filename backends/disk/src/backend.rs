@@ -7,7 +7,7 @@ use kvrack_backend::{
 };
 use kvrack_store::{Config, IoEngine};
 
-use crate::engine::{Ring, Threads};
+use crate::engine::Engine;
 
 /// Which engine moves the payloads.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,7 +28,7 @@ impl Factory for DiskFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Resize, Capability::Wipe]
+        &[Capability::Resize, Capability::Wipe, Capability::Metrics]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {
@@ -51,8 +51,8 @@ fn read_options(settings: &Settings) -> Result<(Io, Config)> {
 
 async fn start_engine(io: Io, notices: &mut Vec<String>) -> Result<Box<dyn IoEngine>> {
     if io != Io::Threads {
-        let refusal = match Ring::start().await {
-            Ok(ring) => return Ok(Box::new(ring)),
+        let refusal = match Engine::with_rings().await {
+            Ok(engine) => return Ok(Box::new(engine)),
             Err(error) => format!("io_uring is not available: {error}"),
         };
         if io == Io::Uring {
@@ -60,6 +60,5 @@ async fn start_engine(io: Io, notices: &mut Vec<String>) -> Result<Box<dyn IoEng
         }
         notices.push(format!("{refusal}; threads read and write in its place"));
     }
-    let threads = Threads::start().map_err(|it| Error::from(it).context("starting I/O threads"))?;
-    Ok(Box::new(threads))
+    Ok(Box::new(Engine::with_threads()))
 }

@@ -19,7 +19,13 @@ impl Factory for GdsFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Segments, Capability::Devices, Capability::Resize, Capability::Wipe]
+        &[
+            Capability::Segments,
+            Capability::Devices,
+            Capability::Resize,
+            Capability::Wipe,
+            Capability::Metrics,
+        ]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

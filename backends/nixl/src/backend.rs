@@ -18,7 +18,7 @@ impl Factory for NixlFactory {
     }
 
     fn capabilities(&self) -> &[Capability] {
-        &[Capability::Segments, Capability::Resize, Capability::Wipe]
+        &[Capability::Segments, Capability::Resize, Capability::Wipe, Capability::Metrics]
     }
 
     fn describe(&self, settings: &Settings) -> Result<Description> {

@@ -10,11 +10,10 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use crate::{
     Config, IoEngine,
-    config::{no_capacity, room_in},
+    parts::{Entered, Parts, io_ended},
     payloads,
     recovery::recover,
     resize::Resizer,
-    space::footprint,
     store::ExtentStore,
     task::{blocking, to_the_end},
     wipe::Wiper,
@@ -27,15 +26,12 @@ pub async fn open(
     engine: Box<dyn IoEngine>,
     notices: Vec<String>,
 ) -> Result<Arc<dyn Backend>> {
-    let room = room_in(config.capacity.ok_or_else(no_capacity)?, config.folders.len())?;
-
     let mut info = Info::new(Storage::Persistent);
     info.alignment = ALIGNMENT;
-    info.footprint = footprint(config.folders.len());
     info.resizable = true;
     info.notices = notices;
     let (store, mut info) =
-        blocking(move || recover(&config, room, &mut info).map(|store| (store, info))).await?;
+        blocking(move || recover(config, &mut info).map(|store| (store, info))).await?;
     info.store_id = Some(format!("{:016x}", store.id));
     let parts = Parts {
         engine,
@@ -57,32 +53,12 @@ struct StoreBackend {
     parts: Arc<RwLock<Option<Parts>>>,
 }
 
-struct Parts {
-    engine: Box<dyn IoEngine>,
-    store: Arc<ExtentStore>,
-    resizer: Resizer,
-    wiper: Wiper,
-}
-
 impl Parts {
     async fn attach(&self) -> Result<()> {
         for files in &self.store.folders {
             self.engine.attach(files.folder.path(), &files.data.0).await?;
         }
         Ok(())
-    }
-
-    async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
-        let results = payloads::put(&self.store, &*self.engine, records).await;
-        self.wiper.io_ended();
-        results
-    }
-
-    async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
-        let answers = payloads::get(&self.store, &*self.engine, reads).await;
-        self.resizer.read_ended();
-        self.wiper.io_ended();
-        answers
     }
 
     fn close(self) -> Result<()> {
@@ -92,8 +68,9 @@ impl Parts {
 }
 
 impl StoreBackend {
-    async fn enter(&self) -> Result<OwnedRwLockReadGuard<Option<Parts>, Parts>> {
+    async fn enter(&self) -> Result<Entered> {
         OwnedRwLockReadGuard::try_map(self.parts.clone().read_owned().await, Option::as_ref)
+            .map(Arc::new)
             .map_err(|_| Error::new(ErrorKind::Closed, "the store is closed"))
     }
 
@@ -102,7 +79,12 @@ impl StoreBackend {
         work: impl FnOnce(&ExtentStore) -> T + Send + 'static,
     ) -> Result<T> {
         let parts = self.enter().await?;
-        Ok(blocking(move || work(&parts.store)).await)
+        Ok(blocking(move || {
+            let output = work(&parts.store);
+            io_ended(&parts);
+            output
+        })
+        .await)
     }
 }
 
@@ -114,14 +96,28 @@ impl Backend for StoreBackend {
 
     async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
         match self.enter().await {
-            Ok(it) => to_the_end(async move { it.put(records).await }).await,
+            Ok(it) => {
+                to_the_end(async move {
+                    let results = payloads::put(&it, records).await;
+                    io_ended(&it);
+                    results
+                })
+                .await
+            }
             Err(error) => fail_all(records.len(), &error),
         }
     }
 
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
         match self.enter().await {
-            Ok(it) => to_the_end(async move { it.get(reads).await }).await,
+            Ok(it) => {
+                to_the_end(async move {
+                    let answers = payloads::get(&it, reads).await;
+                    io_ended(&it);
+                    answers
+                })
+                .await
+            }
             Err(error) => fail_all(reads.len(), &error),
         }
     }
@@ -129,8 +125,9 @@ impl Backend for StoreBackend {
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
         match self.enter().await {
             Ok(parts) => {
-                let index = parts.store.index.read();
-                let len = |key: &Key| Some(index.get(key.as_bytes())?.extent.len.get() as usize);
+                let (index, fingerprints) = (parts.store.index.read(), &parts.store.fingerprints);
+                let len =
+                    |key: &Key| Some(index.get(&fingerprints.of(key))?.extent.len.get() as usize);
                 keys.iter().map(len).map(Ok).collect()
             }
             Err(error) => fail_all(keys.len(), &error),
@@ -167,6 +164,16 @@ impl Backend for StoreBackend {
 
     async fn unregister(&self, segment: u64) -> Result<()> {
         self.enter().await?.engine.unregister(segment).await
+    }
+
+    fn metrics(&self) -> Vec<(String, f64)> {
+        let parts = self.parts.try_read().ok();
+        let stores = parts.iter().flat_map(|parts| parts.iter().map(|it| &it.store));
+        let count = |store: &Arc<ExtentStore>| {
+            let out_of_use = (0..store.folders.len()).filter(|folder| !store.is_in_use(*folder));
+            ("failed_folders".to_owned(), (out_of_use.count() + store.left_out.len()) as f64)
+        };
+        stores.filter(|store| store.folders.len() + store.left_out.len() > 1).map(count).collect()
     }
 
     async fn close(&self) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The options that every backend built on the store shares.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use kvrack_backend::{
     Description, Error, Footprint, Options, Result, Settings, Storage, show_size,
@@ -28,6 +28,7 @@ pub struct Config {
     pub(crate) folders: Vec<PathBuf>,
     pub(crate) capacity: Option<u64>,
     pub(crate) direct: Direct,
+    pub(crate) timeout: Duration,
     /// What the tier's factory says of it, with the engine's options.
     pub description: Description,
 }
@@ -56,7 +57,8 @@ impl Config {
         }
         let capacity = settings.capacity;
         capacity.map(|capacity| room_in(capacity, count)).transpose()?;
-        Ok(Self { tier: settings.tier.clone(), folders, capacity, direct, description })
+        let (tier, timeout) = (settings.tier.clone(), settings.timeout);
+        Ok(Self { tier, folders, capacity, direct, timeout, description })
     }
 }
 

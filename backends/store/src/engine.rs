@@ -17,6 +17,12 @@ pub trait IoEngine: Send + Sync + 'static {
     /// ended, even if the runtime shuts down. A transfer that is not moved whole has failed.
     async fn submit(&self, batch: Arc<Batch>);
 
+    /// Whether I/O that hangs on one data file leaves that on the others alone. Only then can the
+    /// store tell which drive it is.
+    fn has_a_queue_for_each_file(&self) -> bool {
+        false
+    }
+
     /// Adds its own limits, abilities and notices, after every file is attached.
     fn describe(&self, _info: &mut Info) {}
 

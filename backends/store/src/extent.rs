@@ -23,6 +23,10 @@ impl Extent {
         (self.address >> 56) as usize
     }
 
+    pub(crate) fn padded_len(self) -> usize {
+        (blocks_for(self.len) * BLOCK) as usize
+    }
+
     pub(crate) fn blocks(self) -> Range<u64> {
         let start = self.address & ((1 << 56) - 1);
         start..start + blocks_for(self.len)

@@ -68,6 +68,24 @@ impl Ledger {
         Ok(())
     }
 
+    /// Writes to the drive, and acknowledges nothing new. An earlier failure counts too, unless the
+    /// folder `is_emptied` of all that it may have cost. Blocks.
+    pub(crate) fn probe(&self, is_emptied: bool) -> io::Result<()> {
+        let state = &mut *self.state.lock();
+        let boot = match &state.failure {
+            Some(failure) if !is_emptied => return Err(io::Error::other(failure.clone())),
+            Some(_) => Mark::SYNC_FAILED,
+            None => *BOOT,
+        };
+        self.write(Mark { synced: state.synced, boot })?;
+        self.sync_noting(&self.table, state)
+    }
+
+    /// For a folder that has no records, and whose table has been written and synced again.
+    pub(crate) fn forget_failure(&self) {
+        self.state.lock().failure = None;
+    }
+
     /// Syncs one of the folder's files, and acknowledges nothing. Blocks.
     pub(crate) fn sync(&self, file: &File) -> io::Result<()> {
         self.sync_noting(file, &mut self.state.lock())

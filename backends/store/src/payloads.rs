@@ -10,13 +10,13 @@ use kvrack_backend::{
 };
 
 use crate::{
-    IoEngine,
-    batch::{Batch, Moved, Payload, Transfer},
+    batch::{Direction, Moved, Payload},
     config::MAX_FOLDERS,
-    extent::{Extent, blocks_for},
-    format::BLOCK,
+    extent::Extent,
+    parts::Entered,
     store::{ExtentStore, Stored},
     task::blocking,
+    transfers::{no_answer, run},
 };
 
 /// An admitted record, with its extent if it has one yet.
@@ -29,11 +29,21 @@ struct Claim {
     unaligned: Option<BufferMut>,
 }
 
-pub(crate) async fn put(
-    store: &Arc<ExtentStore>,
-    engine: &dyn IoEngine,
-    records: Vec<Record>,
-) -> Vec<Result<()>> {
+/// A record that one of several folders fails to take is tried once more, and so goes to another.
+pub(crate) async fn put(parts: &Entered, records: Vec<Record>) -> Vec<Result<()>> {
+    let copies = if parts.store.folders.len() > 1 { records.clone() } else { Vec::new() };
+    let mut results = try_put(parts, records).await;
+    let is_drives = |it: &Error| matches!(it.kind(), ErrorKind::Io | ErrorKind::Timeout);
+    let failed = results.iter_mut().zip(copies).filter(|(it, _)| it.as_ref().is_err_and(is_drives));
+    let (failed, copies): (Vec<_>, Vec<_>) = failed.unzip();
+    if !copies.is_empty() {
+        failed.into_iter().zip(try_put(parts, copies).await).for_each(|(old, new)| *old = new);
+    }
+    results
+}
+
+async fn try_put(parts: &Entered, records: Vec<Record>) -> Vec<Result<()>> {
+    let store = &parts.store;
     let admitted: Vec<_> = records.into_iter().map(|record| admit(store, record)).collect();
     let is_ready = |(record, _, extent): &Admitted| extent.is_some() && record.payload.is_aligned();
     let blocks = !admitted.iter().flatten().all(is_ready);
@@ -42,16 +52,16 @@ pub(crate) async fn put(
     let (mut results, mut records, mut transfers) = (Vec::new(), Vec::new(), Vec::new());
     for item in prepared {
         results.push(item.map(|(stored, buffer)| {
-            transfers.push(transfer(store, stored.extent, Payload::Source(buffer)));
+            transfers.push((stored.extent, Payload::Source(buffer)));
             records.push(stored);
         }));
     }
-    let moved = run(engine, transfers).await;
+    let moved = run(parts, transfers).await;
 
     let mut written = Vec::with_capacity(records.len());
     let waiting = results.iter_mut().filter(|result| result.is_ok());
     for ((result, stored), (_, count)) in waiting.zip(records).zip(moved) {
-        *result = check_count(store, &stored, "writing", count, ErrorKind::Io);
+        *result = check_count(store, &stored, Direction::Write, count);
         match result {
             Ok(()) => written.push(stored),
             Err(_) => {
@@ -70,11 +80,8 @@ pub(crate) async fn put(
     results
 }
 
-pub(crate) async fn get(
-    store: &Arc<ExtentStore>,
-    engine: &dyn IoEngine,
-    reads: Vec<Read>,
-) -> Vec<Result<Option<Found>>> {
+pub(crate) async fn get(parts: &Entered, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
+    let store = &parts.store;
     let found: Vec<_> = reads.into_iter().map(|read| (store.find_cached(read.key), read)).collect();
     let bounces = found.iter().any(|(_, read)| !read.into.is_aligned());
     let blocks = bounces || found.iter().any(|(cached, _)| cached.is_none());
@@ -87,11 +94,11 @@ pub(crate) async fn get(
     for item in claimed.await {
         claims.push(item.transpose().map(|item| {
             let (claim, buffer) = item?;
-            transfers.push(transfer(store, claim.stored.extent, Payload::Target(buffer)));
+            transfers.push((claim.stored.extent, Payload::Target(buffer)));
             Ok(claim)
         }));
     }
-    let mut answers = run(engine, transfers).await.into_iter();
+    let mut answers = run(parts, transfers).await.into_iter();
 
     let mut answer = |claim: Result<Claim>| claim.map(|claim| (claim, answers.next()));
     let answered = claims.into_iter().map(|claim| claim.map(&mut answer).transpose()).collect();
@@ -99,15 +106,6 @@ pub(crate) async fn get(
         item?.map(|(claim, answer)| deliver(store, claim, answer)).transpose()
     })
     .await
-}
-
-async fn run(engine: &dyn IoEngine, transfers: Vec<Transfer>) -> Vec<Moved> {
-    if transfers.is_empty() {
-        return Vec::new();
-    }
-    let (batch, moved) = Batch::new(transfers);
-    engine.submit(batch).await;
-    moved.await
 }
 
 /// Maps `items`, off the async thread if that `blocks`.
@@ -167,7 +165,7 @@ fn deliver(store: &ExtentStore, claim: Claim, answer: Option<Moved>) -> Result<F
     let Claim { stored, unaligned } = claim;
     store.space.lock().unpin(stored.extent);
     let (buffer, count) = answer.ok_or_else(no_answer)?;
-    check_count(store, &stored, "reading", count, ErrorKind::Damaged)?;
+    check_count(store, &stored, Direction::Read, count)?;
     let Some(Payload::Target(buffer)) = buffer else { return Err(no_answer().into()) };
     let Stored { key, header, extent } = stored;
     match unaligned {
@@ -176,32 +174,27 @@ fn deliver(store: &ExtentStore, claim: Claim, answer: Option<Moved>) -> Result<F
     }
 }
 
-fn transfer(store: &ExtentStore, extent: Extent, buffer: Payload) -> Transfer {
-    let file = store.folders[extent.folder()].data.0.clone();
-    Transfer { file, offset: extent.blocks().start * BLOCK, len: padded_len(extent), buffer }
-}
-
-fn padded_len(extent: Extent) -> usize {
-    (blocks_for(extent.len) * BLOCK) as usize
-}
-
-/// Only a whole transfer is a success. Any other count is an error of the kind `short`.
+/// Only a whole transfer is a success.
 fn check_count(
     store: &ExtentStore,
     &Stored { key, extent, .. }: &Stored,
-    doing: &str,
+    direction: Direction,
     count: io::Result<usize>,
-    short: ErrorKind,
 ) -> Result<()> {
-    let len = padded_len(extent);
-    let error = match count {
-        Ok(count) if count == len => return Ok(()),
-        Ok(count) => Error::new(short, format!("it ended after {count} of {len} bytes")),
-        Err(error) => error.into(),
+    let (folder, len) = (extent.folder(), extent.padded_len());
+    let (doing, short) = match direction {
+        Direction::Read => ("reading", ErrorKind::Damaged),
+        Direction::Write => ("writing", ErrorKind::Io),
     };
-    Err(store.failed(extent.folder(), &format!("{doing} record {key}"), error))
-}
-
-fn no_answer() -> io::Error {
-    io::Error::other("the I/O engine gave no result")
+    let what = || format!("{doing} record {key}");
+    Err(match count {
+        Ok(count) if count == len => return Ok(()),
+        Ok(count) => store.failed(
+            folder,
+            &what(),
+            Error::new(short, format!("it ended after {count} of {len} bytes")),
+        ),
+        Err(error) if direction == Direction::Read => store.read_failed(folder, &what(), error),
+        Err(error) => store.failed(folder, &what(), error),
+    })
 }

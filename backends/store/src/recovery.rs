@@ -1,27 +1,31 @@
 //! Opening a store: rebuilds the index from the tables, the same way after a crash as after a
 //! clean shutdown. No payload is read.
 
-use std::{cmp::Reverse, io, os::unix::fs::FileExt, sync::Arc};
+use std::{cmp::Reverse, io, os::unix::fs::FileExt, path::PathBuf, sync::Arc, time::Duration};
 
 use kvrack_backend::{Error, Info, Result};
-use kvrack_collections::KeyMap;
 use kvrack_lock::{Mutex, RwLock};
 
 use crate::{
-    config::{Config, Direct},
+    config::{Config, Direct, no_capacity, room_in},
     data::DataFile,
+    deadline::Deadline,
+    drives::drive_error,
     extent::{Extent, blocks_for},
     format::{self, BLOCK, Mark, SUPERBLOCK_LEN, Slot},
+    index::{Entry, Fingerprints, Index},
     ledger::Ledger,
     locked::{LockedFolder, new_store_id},
-    space::Space,
-    store::{Entry, ExtentStore, Files, Tables},
+    space::{Space, footprint},
+    store::{ExtentStore, Files, Tables},
     table::{Table, TableFile},
 };
 
-/// Opens the store, and adds to `info` what the operator should know of it. `room` is the capacity
-/// without its fixed part. Blocks.
-pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<ExtentStore> {
+/// Opens the store, and adds to `info` what the operator should know of it. Blocks.
+pub(crate) fn recover(mut config: Config, info: &mut Info) -> Result<ExtentStore> {
+    let left_out = leave_out_broken(&mut config, info);
+    let room = room_in(config.capacity.ok_or_else(no_capacity)?, config.folders.len())?;
+    info.footprint = footprint(config.folders.len());
     // Every folder is checked before any is written.
     let locked =
         config.folders.iter().map(|path| LockedFolder::lock(path, LockedFolder::signature));
@@ -29,12 +33,15 @@ pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<Ext
     locked.iter().try_for_each(|it| it.check_fits_memory(config.capacity.unwrap_or(room)))?;
     let found = locked.iter().map(LockedFolder::store_id).collect::<Result<Vec<_>>>()?;
     let (id, space) = (agree_on_id(&locked, &found)?, Space::new(room));
-    let mut recovery = Recovery { id, space, ..Recovery::default() };
+    let mut recovery =
+        Recovery { id, space, deadline: config.timeout / 4, left_out, ..Recovery::default() };
 
     let mut folders = Vec::new();
     for (folder, found) in locked.into_iter().zip(found) {
         let (table, data) = folder.open_files(id, &config.tier)?;
-        let (table, data) = (TableFile(Arc::new(table)), DataFile(Arc::new(data)));
+        let deadline = (config.folders.len() > 1).then(|| Deadline::start(recovery.deadline));
+        let deadline = deadline.transpose().map_err(|it| failed(&folder, it))?.unwrap_or_default();
+        let (table, data) = (TableFile(Arc::new(table), deadline), DataFile(Arc::new(data)));
         let ledger = Ledger::read(table.0.clone(), id).map_err(|it| failed(&folder, it))?;
         let files = Files { data, table, ledger, folder };
         recovery.choose_caching(&files, config.direct)?;
@@ -44,6 +51,22 @@ pub(crate) fn recover(config: &Config, room: u64, info: &mut Info) -> Result<Ext
     recovery.settle_overlaps();
     recovery.drop_unflushed(&folders);
     recovery.finish(folders, info)
+}
+
+/// Takes the folders whose drives are broken out of the config, unless that is all of them.
+fn leave_out_broken(config: &mut Config, info: &mut Info) -> Vec<PathBuf> {
+    let folders = config.folders.iter().filter(|_| config.folders.len() > 1);
+    let mut broken: Vec<_> =
+        folders.filter_map(|it| Some((it.clone(), drive_error(it)?))).collect();
+    if broken.len() == config.folders.len() {
+        broken.clear();
+    }
+    for (path, error) in &broken {
+        config.folders.retain(|other| other != path);
+        info.notices
+            .push(format!("{}: its drive has failed, so it is left out: {error}", path.display()));
+    }
+    broken.into_iter().map(|(path, _)| path).collect()
 }
 
 /// The id that the folders share. New ones join the store of the others.
@@ -66,7 +89,10 @@ fn failed(folder: &LockedFolder, error: io::Error) -> Error {
 #[derive(Default)]
 struct Recovery {
     id: u64,
-    index: KeyMap<Entry>,
+    index: Index,
+    fingerprints: Fingerprints,
+    deadline: Duration,
+    left_out: Vec<PathBuf>,
     /// By id in the index.
     sequences: Vec<u64>,
     /// For each folder, with the slots that are to be erased.
@@ -140,7 +166,7 @@ impl Recovery {
     /// Of two records with one key, the later stays.
     fn add(&mut self, folder: usize, number: u32, slot: &Slot) {
         let entry = Entry { extent: Extent::new(folder, slot.start, slot.len), slot: number };
-        let key = *slot.key.as_bytes();
+        let key = self.fingerprints.of(&slot.key);
         match self.index.id(&key).map(|id| &mut self.sequences[id as usize]) {
             Some(rival) if *rival >= slot.sequence => return self.outranked.push(entry),
             Some(rival) => *rival = slot.sequence,
@@ -204,7 +230,10 @@ impl Recovery {
             folders,
             tables: Mutex::new(Tables { by_folder, last_sequence }),
             index: RwLock::new(self.index),
+            fingerprints: self.fingerprints,
             space: Mutex::new(self.space),
+            deadline: self.deadline,
+            left_out: self.left_out,
         };
         // Which free blocks are backed is not recorded, so they all count until they are punched.
         store.trim()?;

@@ -61,7 +61,7 @@ impl ExtentStore {
     /// Refuses a room that the file systems could not back as they are now. Blocks.
     fn check_disks(&self, room: u64) -> Result<()> {
         let mut by_device = BTreeMap::new();
-        for (folder, files) in self.folders.iter().enumerate() {
+        for (folder, files) in self.folders.iter().enumerate().filter(|it| self.is_in_use(it.0)) {
             files.folder.check_fits_memory(room)?;
             let ask = || io::Result::Ok((files.data.0.metadata()?.dev(), files.data.available()?));
             let (device, bytes) =

@@ -9,9 +9,10 @@ use kvrack_backend::{Error, ErrorKind, Result};
 
 use crate::{
     config::MAX_FOLDERS,
+    data::DataFile,
     extent::Extent,
     space::{Shrink, Space, Step},
-    store::{ExtentStore, Tables},
+    store::{ExtentStore, Files, Tables},
 };
 
 impl ExtentStore {
@@ -70,11 +71,12 @@ impl ExtentStore {
 
     /// Backs `extent` and, if the disk has room for them, the `planned` blocks after it.
     fn grow(&self, extent: Extent, planned: u64) -> io::Result<()> {
-        let (data, blocks) = (&self.folders[extent.folder()].data, extent.blocks());
+        let (Files { data, table, .. }, blocks) = (&self.folders[extent.folder()], extent.blocks());
         let reserve = |ahead| {
-            let blocks = blocks.start..blocks.end + ahead;
+            let (data, blocks) = (DataFile(data.0.clone()), blocks.start..blocks.end + ahead);
             // A failure can leave part of the range backed.
-            data.reserve(&blocks).map(|()| ahead).inspect_err(|_| drop(data.punch(&blocks)))
+            let reserve = move || data.reserve(&blocks).inspect_err(|_| drop(data.punch(&blocks)));
+            table.1.call(reserve).map(|()| ahead)
         };
         let reserved = reserve(planned).or_else(|_| reserve(0));
         let mut space = self.space.lock();

@@ -23,6 +23,7 @@ use crate::{
     data::Erased,
     extent::{Extent, blocks_for},
     format::{BLOCK, SLOT_LEN},
+    health::{Condition, Health},
 };
 
 /// What the file system may spend on mapping one block, in a file that is all fragments.
@@ -93,6 +94,7 @@ struct Area {
     slots: u64,
     can_punch: bool,
     avoided_until: Option<Instant>,
+    health: Health,
     /// The blocks that have become dirty since the last wipe began.
     dirty: BlockSet,
     /// Those that were dirty when it began, and still are.
@@ -103,6 +105,10 @@ impl Area {
     fn mark_clean(&mut self, blocks: &Range<u64>) {
         self.dirty.remove(blocks);
         self.to_wipe.remove(blocks);
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.health.condition == Condition::InUse
     }
 
     fn is_sound(&self) -> bool {
@@ -214,9 +220,26 @@ impl Space {
         self.admitted - leaving.map(|(extent, _)| charge_for(extent.len)).sum::<u64>()
     }
 
-    /// The bytes that the files take, beyond the fixed part.
+    /// The bytes that the files of the folders in use take, beyond the fixed part.
     pub(crate) fn usage(&self) -> u64 {
-        self.areas.iter().map(Area::usage).sum()
+        self.in_use().map(|(_, area)| area.usage()).sum()
+    }
+
+    pub(crate) fn condition(&self, folder: usize) -> Condition {
+        self.areas[folder].health.condition
+    }
+
+    pub(crate) fn health(&mut self, folder: usize) -> &mut Health {
+        &mut self.areas[folder].health
+    }
+
+    /// Gives a folder a `condition` in which it is passed over, unless it is the last one in use.
+    pub(crate) fn take_out_of_use(&mut self, folder: usize, condition: Condition) -> bool {
+        let has_other = self.in_use().any(|(other, _)| other != folder);
+        if has_other {
+            self.areas[folder].health.condition = condition;
+        }
+        has_other
     }
 
     /// Sends new records elsewhere for a while, as long as another folder remains.
@@ -239,7 +262,8 @@ impl Space {
         let has_choice = emptiest.is_some_and(|folder| self.areas[folder].is_sound());
         emptiest.into_iter().chain(candidates).find_map(|folder| {
             let area = &mut self.areas[folder];
-            let may_take = slack >= area.slot_cost() && (area.is_sound() || !has_choice);
+            let may_take =
+                area.is_in_use() && slack >= area.slot_cost() && (area.is_sound() || !has_choice);
             let start = may_take.then(|| area.idle.allocate(blocks_for(len)))??;
             area.records += 1;
             Some(Extent::new(folder, start, len))
@@ -252,7 +276,7 @@ impl Space {
             let long_enough = area.idle.by_len().filter(|it| it.end - it.start >= blocks_for(len));
             Some((!area.is_sound(), long_enough.map(|idle| idle.start).min()?, folder))
         };
-        let (_, start, folder) = self.areas.iter().enumerate().filter_map(lowest).min()?;
+        let (_, start, folder) = self.in_use().filter_map(lowest).min()?;
         let extent = Extent::new(folder, start, len);
         self.areas[folder].idle.take(extent.blocks());
         self.areas[folder].records += 1;
@@ -327,7 +351,7 @@ impl Space {
 
     /// Sets aside up to `most` blocks of the longest idle range, if that has `least`.
     fn punch(&mut self, least: u64, most: u64) -> Option<Shrink> {
-        let areas = self.areas.iter().enumerate();
+        let areas = self.in_use();
         let (folder, idle) = (areas.filter_map(|(folder, area)| Some((folder, area.punchable()?))))
             .filter(|(_, idle)| idle.end - idle.start >= least)
             .max_by_key(|(folder, idle)| (self.areas[*folder].is_sound(), idle.end - idle.start))?;
@@ -337,7 +361,7 @@ impl Space {
     }
 
     fn compact(&self) -> Option<Shrink> {
-        self.areas.iter().position(Area::has_slots_to_spare).map(Shrink::Compact)
+        self.in_use().find(|(_, area)| area.has_slots_to_spare()).map(|it| Shrink::Compact(it.0))
     }
 
     /// Blocks that were set aside have become a hole, or else are idle.
@@ -396,19 +420,27 @@ impl Space {
     }
 
     pub(crate) fn is_wiped(&self) -> bool {
-        self.areas.iter().all(|area| area.to_wipe.is_empty())
+        self.in_use().all(|(_, area)| area.to_wipe.is_empty())
     }
 
     /// Sets aside up to `most` of the wipe's blocks. Those that are not idle have I/O in flight.
     pub(crate) fn next_erasure(&mut self, most: u64) -> Option<Erasure> {
-        self.areas.iter_mut().enumerate().find_map(|(folder, area)| {
-            let idle_in = |dirty: Range<u64>| area.idle.overlapping(dirty).next();
-            let (idle, dirty) =
-                area.to_wipe.ranges().find_map(|dirty| Some((idle_in(dirty.clone())?, dirty)))?;
-            let start = dirty.start.max(idle.start);
-            area.idle.take(idle.clone());
-            Some(Erasure { folder, blocks: start..dirty.end.min(idle.end).min(start + most), idle })
-        })
+        self.areas.iter_mut().enumerate().filter(|(_, area)| area.is_in_use()).find_map(
+            |(folder, area)| {
+                let idle_in = |dirty: Range<u64>| area.idle.overlapping(dirty).next();
+                let (idle, dirty) = area
+                    .to_wipe
+                    .ranges()
+                    .find_map(|dirty| Some((idle_in(dirty.clone())?, dirty)))?;
+                let start = dirty.start.max(idle.start);
+                area.idle.take(idle.clone());
+                Some(Erasure {
+                    folder,
+                    blocks: start..dirty.end.min(idle.end).min(start + most),
+                    idle,
+                })
+            },
+        )
     }
 
     /// `erased` is `None` after a failure.
@@ -431,6 +463,10 @@ impl Space {
         self.areas.iter().all(|area| area.can_punch)
     }
 
+    fn in_use(&self) -> impl Iterator<Item = (usize, &Area)> {
+        self.areas.iter().enumerate().filter(|(_, area)| area.is_in_use())
+    }
+
     /// The bytes by which the files may still grow.
     fn slack(&self) -> i64 {
         self.limit as i64 - self.usage() as i64
@@ -441,7 +477,7 @@ impl Space {
     }
 
     fn emptiest(&self, may_grow: &[bool]) -> Option<usize> {
-        let areas = self.areas.iter().enumerate().filter(|&(folder, _)| may_grow[folder]);
+        let areas = self.in_use().filter(|&(folder, _)| may_grow[folder]);
         areas
             .min_by_key(|(_, area)| (!area.is_sound(), area.backed - area.idle.total()))
             .map(|(folder, _)| folder)

@@ -3,16 +3,21 @@
 //! Locks are taken in the order `tables`, `index`, `space`. Only `tables` is held during system
 //! calls, so only functions that say "Blocks" take it. Whoever changes the index holds it too.
 
-use std::{io, time::Instant};
+use std::{
+    io,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use kvrack_backend::{Cursor, Error, ErrorKind, Header, Key, Listing, Page, Result};
-use kvrack_collections::KeyMap;
 use kvrack_lock::{Mutex, RwLock};
 
 use crate::{
     data::DataFile,
     extent::Extent,
     format::{Slot, SlotBytes},
+    health::{Condition, is_broken, out_of_use},
+    index::{Entry, Fingerprints, Index},
     ledger::Ledger,
     locked::LockedFolder,
     space::Space,
@@ -26,8 +31,13 @@ pub(crate) struct ExtentStore {
     pub(crate) id: u64,
     pub(crate) folders: Vec<Files>,
     pub(crate) tables: Mutex<Tables>,
-    pub(crate) index: RwLock<KeyMap<Entry>>,
+    pub(crate) index: RwLock<Index>,
+    pub(crate) fingerprints: Fingerprints,
     pub(crate) space: Mutex<Space>,
+    /// How long one of several folders may go without ending a transfer.
+    pub(crate) deadline: Duration,
+    /// The folders that could not be read at start.
+    pub(crate) left_out: Vec<PathBuf>,
 }
 
 /// One folder's three descriptors.
@@ -42,15 +52,6 @@ pub(crate) struct Tables {
     pub(crate) by_folder: Vec<Table>,
     pub(crate) last_sequence: u64,
 }
-
-/// All that RAM holds of a record, beside its key.
-#[derive(Clone, Copy)]
-pub(crate) struct Entry {
-    pub(crate) extent: Extent,
-    pub(crate) slot: u32,
-}
-
-const _: () = assert!(size_of::<Option<Entry>>() == 16);
 
 /// What a record's slot is made of.
 pub(crate) struct Stored {
@@ -73,13 +74,17 @@ impl ExtentStore {
             placed.push((key, extent, slots[extent.folder()].len()));
             slots[extent.folder()].push(slot.encode(self.id));
         }
-        let numbers = self.each_table(tables, |folder, table| table.insert(&slots[folder]));
+        let numbers = self.each_table(tables, |folder, table| match self.is_in_use(folder) {
+            true => table.insert(&slots[folder]),
+            false if slots[folder].is_empty() => Ok(Vec::new()),
+            false => Err(out_of_use()),
+        });
 
         let (mut index, mut replaced) = (self.index.write(), Vec::new());
         let publish = |(key, extent, at): (Key, Extent, usize)| match &numbers[extent.folder()] {
             Ok(numbers) => {
                 let entry = Entry { extent, slot: numbers[at] };
-                replaced.extend(index.insert(*key.as_bytes(), entry).1);
+                replaced.extend(index.insert(self.fingerprints.of(&key), entry).1);
                 Ok(())
             }
             Err(error) => {
@@ -98,7 +103,8 @@ impl ExtentStore {
     pub(crate) fn remove(&self, keys: &[Key]) -> Vec<Result<()>> {
         let mut tables = self.tables.lock();
         let mut index = self.index.write();
-        let entries: Vec<_> = keys.iter().map(|key| index.remove(key.as_bytes())).collect();
+        let entries: Vec<_> =
+            keys.iter().map(|key| index.remove(&self.fingerprints.of(key))).collect();
         drop(index);
         let erased =
             self.discard(&mut tables, &entries.iter().flatten().copied().collect::<Vec<_>>());
@@ -124,7 +130,7 @@ impl ExtentStore {
     /// A record with its extent pinned. Blocks.
     pub(crate) fn find(&self, key: Key) -> Result<Option<Stored>> {
         let _tables = self.tables.lock();
-        let Some(entry) = self.index.read().get(key.as_bytes()).copied() else { return Ok(None) };
+        let Some(entry) = self.readable(&self.index.read(), &key) else { return Ok(None) };
         let Entry { extent, slot } = entry;
         let slots = self.read_slots(extent.folder(), &[slot])?;
         let header = self.header_in(&slots[0], &key, entry).ok_or_else(|| {
@@ -140,22 +146,25 @@ impl ExtentStore {
         let tables = &mut *self.tables.lock();
         let first = u32::try_from(cursor.position()).unwrap_or(u32::MAX);
         let page: Vec<_> = (self.index.read().iter_from(first).take(PAGE))
-            .map(|(id, key, entry)| (id, Key::new(*key), *entry))
+            .map(|(id, key, entry)| (id, *key, *entry))
             .collect();
         let (mut listings, mut damaged) = (Vec::with_capacity(page.len()), Vec::new());
         for run in page.chunk_by(|a, b| a.2.extent.folder() == b.2.extent.folder()) {
             let numbers: Vec<u32> = run.iter().map(|(_, _, entry)| entry.slot).collect();
             let slots = self.read_slots(run[0].2.extent.folder(), &numbers)?;
-            for (&(_, key, entry), bytes) in run.iter().zip(&slots) {
+            for (&(_, fingerprint, entry), bytes) in run.iter().zip(&slots) {
                 let len = entry.extent.len.get() as usize;
-                match self.header_in(bytes, &key, entry) {
-                    Some(header) => listings.push(Listing { key, header, len }),
-                    None => damaged.push(key),
+                match self
+                    .slot_of(bytes, entry)
+                    .filter(|it| self.fingerprints.of(&it.key) == fingerprint)
+                {
+                    Some(Slot { key, header, .. }) => listings.push(Listing { key, header, len }),
+                    None => damaged.push(fingerprint),
                 }
             }
         }
         // No one would ever remove a record that is not listed.
-        let unlisted = damaged.iter().filter_map(|key| self.index.write().remove(key.as_bytes()));
+        let unlisted = damaged.iter().filter_map(|it| self.index.write().remove(it));
         self.discard(tables, &unlisted.collect::<Vec<_>>());
         let next = page.get(PAGE - 1).map(|&(id, ..)| Cursor::at(u64::from(id) + 1));
         Ok(Page { listings, next })
@@ -170,7 +179,13 @@ impl ExtentStore {
         let shrunk = self.shrink_to_fit();
         // One folder's failure does not keep the others from the disk.
         let synced = self.folders.iter().enumerate().map(|(folder, files)| {
-            let synced = files.ledger.flush(&files.data.0, sequence);
+            let condition = self.space.lock().condition(folder);
+            let synced = match condition {
+                Condition::InUse => files.ledger.flush(&files.data.0, sequence),
+                Condition::Stalled(_) => Err(out_of_use()),
+                // It has no records.
+                Condition::Failed(_) => Ok(()),
+            };
             synced.map_err(|error| self.write_failed(folder, "flushing", error))
         });
         erased.into_iter().chain([shrunk]).chain(synced).fold(Ok(()), Result::and)
@@ -181,15 +196,36 @@ impl ExtentStore {
         let shrunk = self.trim();
         let flushed = self.flush();
         for files in &self.folders {
+            files.table.1.wait();
             // Closing would not be enough while a forked child shares the descriptor.
             let _ = files.data.0.unlock();
         }
         shrunk.and(flushed)
     }
 
-    /// An error that says what failed in which folder.
+    /// No system call is made for a folder that is not, since that might never return.
+    pub(crate) fn is_in_use(&self, folder: usize) -> bool {
+        self.folders.len() == 1 || self.space.lock().condition(folder) == Condition::InUse
+    }
+
+    /// An error that says what failed in which folder. That folder is then probed.
     pub(crate) fn failed(&self, folder: usize, what: &str, error: impl Into<Error>) -> Error {
-        error.into().context(what).context(self.folders[folder].folder.path().display())
+        let (error, mut space) = (error.into(), self.space.lock());
+        space.health(folder).is_suspect = true;
+        if error.kind() == ErrorKind::Timeout && space.condition(folder) == Condition::InUse {
+            space.take_out_of_use(folder, Condition::Stalled(tokio::time::Instant::now()));
+        }
+        error.context(what).context(self.folders[folder].folder.path().display())
+    }
+
+    /// The error for a read that has failed. What one of several drives cannot read is a lost record,
+    /// and says nothing of the whole store.
+    pub(crate) fn read_failed(&self, folder: usize, what: &str, error: io::Error) -> Error {
+        let has_other = (0..self.folders.len()).any(|it| it != folder && self.is_in_use(it));
+        match has_other && (is_broken(&error) || !self.is_in_use(folder)) {
+            true => self.failed(folder, what, Error::new(ErrorKind::Damaged, error.to_string())),
+            false => self.failed(folder, what, error),
+        }
     }
 
     /// As [`failed`](Self::failed), and new records avoid the folder for a while.
@@ -200,10 +236,11 @@ impl ExtentStore {
 
     /// Erases the slots of records that have left the index, and only then frees their extents.
     /// There is one result for each folder.
-    fn discard(&self, tables: &mut Tables, entries: &[Entry]) -> Vec<Result<()>> {
+    pub(crate) fn discard(&self, tables: &mut Tables, entries: &[Entry]) -> Vec<Result<()>> {
         let erased = self.each_table(tables, |folder, table| {
             let here = entries.iter().filter(|entry| entry.extent.folder() == folder);
-            table.erase(here.map(|entry| entry.slot))
+            table.erase_later(here.map(|entry| entry.slot));
+            if self.is_in_use(folder) { table.erase([]) } else { Ok(()) }
         });
         let mut space = self.space.lock();
         entries.iter().for_each(|entry| space.free(entry.extent));
@@ -224,19 +261,28 @@ impl ExtentStore {
     }
 
     fn read_slots(&self, folder: usize, numbers: &[u32]) -> Result<Vec<SlotBytes>> {
-        let slots = self.folders[folder].table.read(numbers);
-        slots.map_err(|error| self.failed(folder, "reading the table", error))
+        let table = &self.folders[folder].table;
+        let slots = if self.is_in_use(folder) { table.read(numbers) } else { Err(out_of_use()) };
+        slots.map_err(|error| self.read_failed(folder, "reading the table", error))
+    }
+
+    fn readable(&self, index: &Index, key: &Key) -> Option<Entry> {
+        let entry = index.get(&self.fingerprints.of(key)).copied();
+        entry.filter(|entry| self.is_in_use(entry.extent.folder()))
     }
 
     fn pin(&self, key: &Key) -> Option<Entry> {
         let index = self.index.read();
-        index.get(key.as_bytes()).copied().inspect(|entry| self.space.lock().pin(entry.extent))
+        self.readable(&index, key).inspect(|entry| self.space.lock().pin(entry.extent))
     }
 
     /// The header in a slot, if the slot is that of this very record.
     fn header_in(&self, bytes: &SlotBytes, key: &Key, entry: Entry) -> Option<Header> {
-        let slot = Slot::decode(bytes, self.id)?;
-        let expected = (*key, entry.extent.blocks().start, entry.extent.len);
-        ((slot.key, slot.start, slot.len) == expected).then_some(slot.header)
+        self.slot_of(bytes, entry).filter(|slot| slot.key == *key).map(|slot| slot.header)
+    }
+
+    fn slot_of(&self, bytes: &SlotBytes, Entry { extent, .. }: Entry) -> Option<Slot> {
+        Slot::decode(bytes, self.id)
+            .filter(|it| (it.start, it.len) == (extent.blocks().start, extent.len))
     }
 }

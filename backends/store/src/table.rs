@@ -11,6 +11,7 @@ use kvrack_collections::FreeSpace;
 use rustix::io::{ReadWriteFlags, preadv2};
 
 use crate::{
+    deadline::Deadline,
     format::{SLOT_LEN, SLOTS_AT, SlotBytes, VACANT},
     ledger::Ledger,
 };
@@ -20,7 +21,7 @@ const RUN: usize = 1024;
 
 /// Reading and writing slots by number.
 #[derive(Clone)]
-pub(crate) struct TableFile(pub(crate) Arc<File>);
+pub(crate) struct TableFile(pub(crate) Arc<File>, pub(crate) Deadline);
 
 impl TableFile {
     /// A slot, if reading it needs no wait.
@@ -44,9 +45,22 @@ impl TableFile {
     }
 
     fn write(&self, numbers: &[u32], slots: &[SlotBytes]) -> io::Result<()> {
-        runs(numbers).try_for_each(|(first, at)| {
-            self.0.write_all_at(slots[at].as_flattened(), offset(first))
+        if numbers.is_empty() {
+            return Ok(());
+        }
+        let (file, numbers, slots) =
+            (self.0.clone(), numbers.to_vec(), slots[..numbers.len()].to_vec());
+        self.1.call(move || {
+            runs(&numbers).try_for_each(|(first, at)| {
+                file.write_all_at(slots[at].as_flattened(), offset(first))
+            })
         })
+    }
+
+    /// Cuts off all slots from this number on.
+    fn cut(&self, len: u32) -> io::Result<()> {
+        let file = self.0.clone();
+        self.1.call(move || file.set_len(offset(len)))
     }
 }
 
@@ -101,7 +115,7 @@ impl Table {
             false => Err(io::ErrorKind::FileTooLarge.into()),
         };
         // On a full disk, slots past the old end can be cut off but not erased.
-        if written.is_err() && self.file.0.set_len(offset(self.len)).is_ok() {
+        if written.is_err() && self.file.cut(self.len).is_ok() {
             numbers.truncate(reused);
         }
         self.len += (numbers.len() - reused) as u32;
@@ -121,6 +135,11 @@ impl Table {
             self.vacant.free(number.into()..u64::from(number) + 1);
         }
         Ok(())
+    }
+
+    /// Leaves slots to the next [`erase`](Self::erase).
+    pub(crate) fn erase_later(&mut self, numbers: impl IntoIterator<Item = u32>) {
+        self.stale.extend(numbers);
     }
 
     /// Writes every slot again, so that the next sync covers pages whose write-back once failed.

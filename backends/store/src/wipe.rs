@@ -44,18 +44,27 @@ impl Wiper {
             // Made before the step, so that no I/O can end unheard.
             let (io_ended, store) = (self.io_ended.notified(), store.clone());
             // The lock on the tables is not fair, so a loop on one thread would keep it from puts.
-            match blocking(move || store.erase_some()).await? {
+            match blocking(move || store.wipe_some()).await? {
                 Progress::More => {}
                 Progress::Blocked => io_ended.await,
-                Progress::Done => break,
+                Progress::Done => return Ok(()),
             }
         }
-        let store = store.clone();
-        blocking(move || store.flush()).await
     }
 }
 
 impl ExtentStore {
+    /// Erases some blocks, and flushes once none is left. Blocks.
+    fn wipe_some(&self) -> Result<Progress> {
+        // Asked first, since a folder that comes back meanwhile may have been passed over.
+        let was_in_use = self.check_all_in_use();
+        let progress = self.erase_some()?;
+        if let Progress::Done = progress {
+            self.flush().and(was_in_use).and(self.check_all_in_use())?;
+        }
+        Ok(progress)
+    }
+
     /// One step of a wipe. It holds the lock on the tables, so a put that needs the blocks which
     /// are set aside waits for them, and does not find the store full. Blocks.
     fn erase_some(&self) -> Result<Progress> {

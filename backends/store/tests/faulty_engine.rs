@@ -2,7 +2,17 @@
 #![cfg(test)]
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, io, os::unix::fs::FileExt, sync::Arc};
+use std::{
+    collections::VecDeque,
+    io,
+    mem::ManuallyDrop,
+    os::{
+        fd::{FromRawFd, OwnedFd, RawFd},
+        unix::fs::FileExt,
+    },
+    sync::Arc,
+    time::Duration,
+};
 
 use kvrack_backend::{
     Backend, BufferMut, ErrorKind, Header, Key, Read, Record, Settings, async_trait,
@@ -22,6 +32,8 @@ enum Fault {
     Short,
     /// Moves half of the bytes, and fails.
     Fail(io::ErrorKind),
+    /// Fails as a drive does.
+    Broken,
     /// Says that it has begun, and moves nothing until it is told to.
     Hold(oneshot::Sender<()>, oneshot::Receiver<()>),
 }
@@ -38,6 +50,7 @@ impl Scripted {
             Fault::None => (len, Ok(len)),
             Fault::Short => (len / 2, Ok(len / 2)),
             Fault::Fail(kind) => (len / 2, Err(kind.into())),
+            Fault::Broken => (0, Err(rustix::io::Errno::IO.into())),
             Fault::Hold(begun, release) => {
                 begun.send(()).unwrap();
                 release.await.unwrap();
@@ -49,6 +62,10 @@ impl Scripted {
 
 #[async_trait]
 impl IoEngine for Scripted {
+    fn has_a_queue_for_each_file(&self) -> bool {
+        true
+    }
+
     async fn submit(&self, batch: Arc<Batch>) {
         for (index, Transfer { file, offset, len, buffer }) in batch.transfers().iter().enumerate()
         {
@@ -232,14 +249,90 @@ async fn a_dropped_put_keeps_its_extent_and_close_waits_for_it() {
 }
 
 #[tokio::test]
-async fn after_a_bad_write_new_records_go_to_another_folder() {
+async fn after_a_bad_write_that_record_and_new_ones_go_to_another_folder() {
     let rig = Rig::open_in(Arc::new(tempfile::tempdir().unwrap()), &["a", "b"], 8 << 20).await;
     rig.script([Fault::Fail(io::ErrorKind::Other)]);
-    assert_eq!(rig.put(&[(1, 10)]).await, [Err(ErrorKind::Io)]);
+    assert_eq!(rig.put(&[(1, 10)]).await, [Ok(())]);
     assert_eq!(rig.put(&[(2, 20), (3, 30)]).await, [Ok(()), Ok(())]);
     rig.backend.close().await.unwrap();
     let other = Rig::open_in(rig.folder, &["b"], 8 << 20).await;
-    assert_eq!(other.get(&[2, 3]).await, [Ok(Some(20)), Ok(Some(30))]);
+    assert_eq!(other.get(&[1, 2, 3]).await, [Ok(Some(10)), Ok(Some(20)), Ok(Some(30))]);
+}
+
+/// Record 1 is in the folder `a`, and record 2 in `b`.
+async fn on_two_drives() -> Rig {
+    let rig = Rig::open_in(Arc::new(tempfile::tempdir().unwrap()), &["a", "b"], 8 << 20).await;
+    assert_eq!(rig.put(&[(1, 10), (2, 20)]).await, [Ok(()), Ok(())]);
+    assert!(rig.has_byte(10) && !rig.has_byte(20));
+    rig
+}
+
+#[tokio::test]
+async fn a_read_that_one_of_two_drives_fails_is_a_lost_record_and_no_failure_of_the_store() {
+    let rig = on_two_drives().await;
+    rig.script([Fault::Broken]);
+    assert_eq!(rig.get(&[1, 2]).await, [Err(ErrorKind::Damaged), Ok(Some(20))]);
+    // This one is the engine's own.
+    rig.script([Fault::Fail(io::ErrorKind::Other)]);
+    assert_eq!(rig.get(&[1]).await, [Err(ErrorKind::Io)]);
+}
+
+#[tokio::test]
+async fn a_drive_that_hangs_holds_up_no_other_and_keeps_its_records_if_it_goes_on() {
+    let rig = on_two_drives().await;
+    let failed_folders = || rig.backend.metrics()[0].1;
+    let (read, release) = rig.hold(|rig| async move { rig.get(&[1, 2]).await }).await;
+    tokio::time::pause();
+    assert_eq!(read.await.unwrap(), [Err(ErrorKind::Damaged), Ok(Some(20))]);
+    tokio::time::resume();
+    assert_eq!(rig.put(&[(3, 30)]).await, [Ok(())]);
+    assert_eq!(rig.get(&[1, 2, 3]).await, [Ok(None), Ok(Some(20)), Ok(Some(30))]);
+    assert!(failed_folders() == 1.0 && !rig.has_byte(30));
+    assert!(rig.backend.wipe().await.unwrap_err().to_string().contains("does not answer"));
+
+    release.send(()).unwrap();
+    while failed_folders() > 0.0 {
+        tokio::task::yield_now().await;
+    }
+    assert_eq!(rig.get(&[1]).await, [Ok(Some(10))]);
+    rig.backend.wipe().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_drive_that_fails_costs_only_its_own_records_and_comes_back_empty() {
+    let rig = on_two_drives().await;
+    let is_table = |fd: &RawFd| {
+        let path = std::fs::read_link(format!("/proc/self/fd/{fd}")).unwrap_or_default();
+        path.starts_with(rig.folder.path().join("a"))
+            && path.extension().is_some_and(|it| it == "table")
+    };
+    // SAFETY: the store keeps it open, and this test only changes what it refers to.
+    let mut table =
+        ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd((0..4096).find(is_table).unwrap()) });
+    let sound = table.try_clone().unwrap();
+    rustix::io::dup2(io::pipe().unwrap().0, &mut table).unwrap();
+
+    rig.backend.flush().await.unwrap_err();
+    let keys = || [1, 2].map(|key| Key::new([key; 32])).to_vec();
+    while rig.backend.contains(keys()).await != [Ok(None), Ok(Some(LEN))] {
+        tokio::task::yield_now().await;
+    }
+    assert_eq!(rig.put(&[(3, 30)]).await, [Ok(())]);
+    assert_eq!(rig.get(&[1, 2, 3]).await, [Ok(None), Ok(Some(20)), Ok(Some(30))]);
+    rig.backend.flush().await.unwrap();
+    rig.backend.wipe().await.unwrap_err();
+
+    rustix::io::dup2(sound, &mut table).unwrap();
+    tokio::time::pause();
+    tokio::time::advance(Duration::from_secs(10)).await;
+    tokio::time::resume();
+    while rig.backend.wipe().await.is_err() {
+        assert_eq!(rig.get(&[1]).await, [Ok(None)]);
+    }
+    assert!(!rig.has_byte(10));
+    rig.backend.close().await.unwrap();
+    let again = Rig::open_in(rig.folder, &["a", "b"], 8 << 20).await;
+    assert_eq!(again.get(&[1, 2, 3]).await, [Ok(None), Ok(Some(20)), Ok(Some(30))]);
 }
 
 /// Room for one record and no more.

@@ -35,6 +35,6 @@ pub use listener::{Change, Event, Listener, ListenerFactory, Reason};
 pub use options::{Options, Secret};
 #[doc(hidden)]
 pub use options::{did_you_mean, parse_size, resolve_path, show_size};
-pub use policy::{Candidate, ChunkId, EvictionPolicy, Parent};
+pub use policy::{Candidate, ChunkId, Completion, EvictionPolicy, Parent};
 pub use record::{Cursor, Found, Header, Hint, Listing, Page, Purged, Read, Record};
 pub use segment::{Location, Segment};

@@ -43,6 +43,25 @@ impl Candidate {
     }
 }
 
+/// What an engine knows of a request once its reply has ended.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The last key of the request's lookup.
+    pub key: Key,
+    /// The length of its prompt, with the tokens after the last chunk.
+    pub prompt_tokens: u32,
+    /// The length of its reply.
+    pub output_tokens: u32,
+}
+
+impl Completion {
+    /// A completion with these fields.
+    pub fn new(key: Key, prompt_tokens: u32, output_tokens: u32) -> Self {
+        Self { key, prompt_tokens, output_tokens }
+    }
+}
+
 /// Orders the chunks of one tier for eviction.
 ///
 /// It is called under the index's lock, so it must be quick. `now` is the time since some fixed
@@ -56,6 +75,10 @@ pub trait EvictionPolicy: Send + 'static {
     /// A store has these keys, up to the last that it may add. It comes before
     /// [`extend`](Self::extend).
     fn store(&mut self, _keys: &[Key], _now: Duration) {}
+
+    /// A request that was looked up has been answered. Only an engine says so, and not for every
+    /// request.
+    fn complete(&mut self, _request: &Completion, _now: Duration) {}
 
     /// The tier takes a chunk. If that overfills it, calls to [`victim`](Self::victim) follow, and
     /// naming the new chunk there turns it away.
@@ -81,4 +104,14 @@ pub trait EvictionPolicy: Send + 'static {
 
     /// A chunk has left the tier.
     fn remove(&mut self, id: ChunkId, reason: Reason, now: Duration);
+
+    /// What it has learnt, in at most 1 MiB, for a later run to [`load`](Self::load). A clear does
+    /// not erase this, so it must tell nothing of any one prompt.
+    fn save(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// Takes what a policy of the same name has [saved](Self::save) for this tier, before any other
+    /// call. That may have been another version of it.
+    fn load(&mut self, _saved: &[u8]) {}
 }

@@ -49,6 +49,7 @@ pub struct Chain {
     /// The group and the rank.
     pub(crate) part: Option<(u8, u16)>,
     pub(crate) is_handover: bool,
+    pub(crate) node: Option<u32>,
 }
 
 impl Namespace {
@@ -95,7 +96,7 @@ impl Namespace {
 impl Chain {
     fn new(namespace: &Namespace, keys: Arc<[Key]>, linked: bool) -> Self {
         let part = matches!(*namespace.groups, [Group { ranks: 1, .. }]).then_some((0, 0));
-        Self { namespace: namespace.clone(), keys, linked, part, is_handover: false }
+        Self { namespace: namespace.clone(), keys, linked, part, is_handover: false, node: None }
     }
 
     /// The keys.
@@ -139,6 +140,20 @@ impl Chain {
     #[doc(hidden)]
     pub fn is_handover(&self) -> bool {
         self.is_handover
+    }
+
+    /// The same chunks, for a device on this NUMA node. Their buffers are then placed there, instead
+    /// of on the node of the calling thread.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn near(self, node: Option<u32>) -> Self {
+        Self { node, ..self }
+    }
+
+    /// What it was said to be [near](Self::near).
+    #[doc(hidden)]
+    pub fn node(&self) -> Option<u32> {
+        self.node
     }
 
     /// The same chunks, for one layer group on one rank.

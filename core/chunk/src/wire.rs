@@ -17,7 +17,7 @@ const LOCAL: u32 = 1 << 31;
 /// to a disk therefore refuses the chain.
 const TRANSIENT: u16 = 1 << 15;
 
-/// The chain as bytes, for another process. The namespace's fields are left out.
+/// The chain as bytes, for another process. The namespace's fields and the node are left out.
 pub fn encode(chain: &Chain) -> Vec<u8> {
     let Namespace { root, owner, chunk_tokens, groups, .. } = &chain.namespace;
     let (group, rank) = chain.part.unwrap_or_default();
@@ -70,7 +70,7 @@ fn read(mut rest: &[u8]) -> Option<Chain> {
     let keys = keys.iter().copied().map(Key::new).collect();
     let part = (flags & 2 != 0).then_some((group, rank));
     let (linked, is_handover) = (flags & 1 != 0, flags & 4 != 0);
-    is_valid.then_some(Chain { namespace, keys, linked, part, is_handover })
+    is_valid.then_some(Chain { namespace, keys, linked, part, is_handover, node: None })
 }
 
 #[cfg(test)]

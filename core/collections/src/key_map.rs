@@ -1,11 +1,9 @@
-//! A map from 256-bit keys that spends about ten bytes an entry beyond the key and the value, and
+//! A map from uniform keys that spends about ten bytes an entry beyond the key and the value, and
 //! that grows in small steps.
 
 use hashbrown::HashTable;
 
 use crate::paged::PagedVec;
-
-type Key = [u8; 32];
 
 /// The mean size of a table. One insertion rehashes about twice as many entries at most.
 const TABLE_ENTRIES: usize = 512;
@@ -15,20 +13,28 @@ const TABLE_ENTRIES: usize = 512;
 ///
 /// It grows by linear hashing: it adds one small table at a time, which takes over half of the
 /// entries of an older one.
-pub struct KeyMap<V> {
+pub struct KeyMap<V, const N: usize = 32> {
     tables: Vec<HashTable<u32>>,
-    entries: PagedVec<(Key, Option<V>)>,
+    entries: PagedVec<Entry<V, N>>,
     vacant: PagedVec<u32>,
 }
 
-impl<V> Default for KeyMap<V> {
+struct Entry<V, const N: usize>([u8; N], Option<V>);
+
+impl<V, const N: usize> Default for Entry<V, N> {
+    fn default() -> Self {
+        Self([0; N], None)
+    }
+}
+
+impl<V, const N: usize> Default for KeyMap<V, N> {
     fn default() -> Self {
         let (entries, vacant) = Default::default();
         Self { tables: vec![HashTable::new()], entries, vacant }
     }
 }
 
-impl<V> KeyMap<V> {
+impl<V, const N: usize> KeyMap<V, N> {
     /// The number of entries.
     pub fn len(&self) -> usize {
         (self.entries.len() - self.vacant.len()) as usize
@@ -46,7 +52,7 @@ impl<V> KeyMap<V> {
 
     /// The id of `key`'s entry.
     #[inline]
-    pub fn id(&self, key: &Key) -> Option<u32> {
+    pub fn id(&self, key: &[u8; N]) -> Option<u32> {
         let (hash, is_it) = (hash(key), |id: &u32| has_key(&self.entries, *id, key));
         self.tables[table_of(hash, self.tables.len())].find(hash, is_it).copied()
     }
@@ -54,21 +60,21 @@ impl<V> KeyMap<V> {
     /// The same, but it first tries the two ids beside `neighbour`. That spares reading the hash
     /// tables for keys that came one after the other, or that took the ids of such keys.
     #[inline]
-    pub fn id_near(&self, key: &Key, neighbour: u32) -> Option<u32> {
+    pub fn id_near(&self, key: &[u8; N], neighbour: u32) -> Option<u32> {
         let beside = [neighbour.wrapping_add(1), neighbour.wrapping_sub(1)];
         let is_it = |id: &u32| self.at(*id).is_some_and(|(own, _)| own == key);
         beside.into_iter().find(is_it).or_else(|| self.id(key))
     }
 
     /// The value for `key`.
-    pub fn get(&self, key: &Key) -> Option<&V> {
+    pub fn get(&self, key: &[u8; N]) -> Option<&V> {
         self.at(self.id(key)?).map(|(_, value)| value)
     }
 
     /// The entry with this id.
     #[inline]
-    pub fn at(&self, id: u32) -> Option<(&Key, &V)> {
-        let (key, value) = self.entries.get(id)?;
+    pub fn at(&self, id: u32) -> Option<(&[u8; N], &V)> {
+        let Entry(key, value) = self.entries.get(id)?;
         Some((key, value.as_ref()?))
     }
 
@@ -79,7 +85,7 @@ impl<V> KeyMap<V> {
     }
 
     /// Sets the value for `key`, and gives its id and the value that it replaced.
-    pub fn insert(&mut self, key: Key, value: V) -> (u32, Option<V>) {
+    pub fn insert(&mut self, key: [u8; N], value: V) -> (u32, Option<V>) {
         let known = self.id(&key);
         let id = known.or_else(|| self.vacant.pop());
         let id = id.unwrap_or_else(|| self.entries.push(Default::default()));
@@ -97,7 +103,7 @@ impl<V> KeyMap<V> {
     }
 
     /// Takes `key`'s entry out.
-    pub fn remove(&mut self, key: &Key) -> Option<V> {
+    pub fn remove(&mut self, key: &[u8; N]) -> Option<V> {
         let (hash, is_it) = (hash(key), |id: &u32| has_key(&self.entries, *id, key));
         let table = table_of(hash, self.tables.len());
         let (id, _) = self.tables[table].find_entry(hash, is_it).ok()?.remove();
@@ -106,7 +112,7 @@ impl<V> KeyMap<V> {
     }
 
     /// The entries whose id is at least `first`, in the order of their ids.
-    pub fn iter_from(&self, first: u32) -> impl Iterator<Item = (u32, &Key, &V)> {
+    pub fn iter_from(&self, first: u32) -> impl Iterator<Item = (u32, &[u8; N], &V)> {
         (first..self.end()).filter_map(|id| self.at(id).map(|(key, value)| (id, key, value)))
     }
 
@@ -135,17 +141,17 @@ fn table_of(hash: u64, tables: usize) -> usize {
 }
 
 #[inline]
-fn has_key<V>(entries: &PagedVec<(Key, Option<V>)>, id: u32, key: &Key) -> bool {
-    entries.get(id).is_some_and(|(own, _)| own == key)
+fn has_key<V, const N: usize>(entries: &PagedVec<Entry<V, N>>, id: u32, key: &[u8; N]) -> bool {
+    entries.get(id).is_some_and(|Entry(own, _)| own == key)
 }
 
-fn hash_at<V>(entries: &PagedVec<(Key, Option<V>)>, id: u32) -> u64 {
-    entries.get(id).map_or(0, |(key, _)| hash(key))
+fn hash_at<V, const N: usize>(entries: &PagedVec<Entry<V, N>>, id: u32) -> u64 {
+    entries.get(id).map_or(0, |Entry(key, _)| hash(key))
 }
 
 /// Real keys are uniform already. Mixing all their words also spreads the counters that tests use.
 #[inline]
-fn hash(key: &Key) -> u64 {
+fn hash<const N: usize>(key: &[u8; N]) -> u64 {
     let words = key.as_chunks::<8>().0.iter().map(|word| u64::from_le_bytes(*word));
     let folded = words.fold(0, |sum: u64, word| sum.rotate_left(17) ^ word);
     let product = u128::from(folded) * 0x9e37_79b9_7f4a_7c15;
@@ -161,7 +167,7 @@ mod tests {
     #[test]
     fn every_key_is_found_while_it_grows_and_no_table_grows_with_it() {
         let key = |number: u32| std::array::from_fn(|at| number.to_le_bytes()[at % 4]);
-        let mut map = KeyMap::default();
+        let mut map = KeyMap::<u32>::default();
         for number in 0..50_000 {
             map.insert(key(number), number);
             assert_eq!(map.get(&key(number / 3)), Some(&(number / 3)));

@@ -42,6 +42,13 @@ impl Connector {
         Ok(Self { manager, copier: Arc::new(copier), gpu: gpu::Options::default() })
     }
 
+    /// Copies host memory with this copier.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_copier(self, copier: Copier) -> Self {
+        Self { copier: Arc::new(copier), ..self }
+    }
+
     /// On a device, runs shorter than `bytes` go through a kernel: none with 0, and with
     /// `usize::MAX` all that one can reach.
     #[doc(hidden)]
@@ -123,7 +130,8 @@ impl Connector {
         layout.check_count(&range, block_ids)?;
         layout.strides().check_source(block_ids).map_err(refused)?;
         let (first, each) = (range.start, layout.chunk_blocks());
-        let mut store = self.manager.store(chain, range, layout.chunk_bytes(), wait)?;
+        let chain = chain.clone().near(memory.node());
+        let mut store = self.manager.store(&chain, range, layout.chunk_bytes(), wait)?;
         let pages = match side {
             Side::Host(pages) => pages,
             Side::Device(memory) => {

@@ -32,6 +32,14 @@ pub(crate) enum Side<'a> {
 }
 
 impl<'a> PagedMemory<'a> {
+    /// The NUMA node of its device, if it is on one.
+    pub(crate) fn node(&self) -> Option<u32> {
+        match &self.side {
+            Side::Host(_) => None,
+            Side::Device(device) => device.host_node(),
+        }
+    }
+
     /// Host memory, with the allocations in the layout's order. Refuses a wrong number of them,
     /// and any that the layout would reach past.
     pub fn new(

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, iter, ops::Range, time::Duration};
 
-use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason};
+use kvrack_backend::{Candidate, ChunkId, Completion, EvictionPolicy, Key, Parent, Reason};
 use kvrack_chunk::{Chain, Meta, Owner, Stored};
 
 use crate::{
@@ -258,6 +258,16 @@ impl Index {
         self.tell_policies(&ids, |policy, held, now| policy.touch(held, now));
         self.keep_alive(&ids);
         ids
+    }
+
+    /// Tells the policies that a request has been answered.
+    pub fn complete(&mut self, request: &Completion) {
+        self.spaces.iter_mut().for_each(|it| it.policy.complete(request, self.now.policy));
+    }
+
+    /// What a tier's policy has learnt, for a later run.
+    pub fn save_policy(&self, tier: usize) -> Option<Vec<u8>> {
+        self.spaces[tier].policy.save()
     }
 
     /// Leases the leading `keys` that the `usable` tiers hold, and says how many those are. What an

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason};
+use kvrack_backend::{Candidate, ChunkId, Completion, EvictionPolicy, Key, Parent, Reason};
 use kvrack_collections::SparseArray;
 
 /// One part in this many of the tier stays with its own policy, for the hottest chunks.
@@ -101,6 +101,15 @@ impl EvictionPolicy for Policies {
     fn store(&mut self, keys: &[Key], now: Duration) {
         self.own.store(keys, now);
         self.probation.iter_mut().for_each(|probation| probation.order.store(keys, now));
+    }
+
+    fn complete(&mut self, request: &Completion, now: Duration) {
+        self.own.complete(request, now);
+        self.probation.iter_mut().for_each(|probation| probation.order.complete(request, now));
+    }
+
+    fn save(&self) -> Option<Vec<u8>> {
+        self.own.save()
     }
 
     fn insert(&mut self, chunk: &Candidate, now: Duration) {

@@ -24,6 +24,7 @@ use crate::{
     lock::StateLock,
     marks::Marks,
     outage,
+    policy_files::PolicyFile,
     state::{BATCH, State, closed},
     tier::Tier,
 };
@@ -50,6 +51,8 @@ pub(crate) struct Hub {
     pub(crate) mark_files: sync::Mutex<Vec<PathBuf>>,
     /// By tier, the marks in its own store, held while they are read or written.
     pub(crate) stored_marks: Vec<sync::Mutex<StoredMarks>>,
+    /// The tiers whose policies are saved, each with its file and what was last written to that.
+    pub(crate) policy_files: sync::Mutex<Vec<(usize, PolicyFile, Vec<u8>)>>,
     /// Told when the marks have changed.
     pub(crate) marked: Notify,
     /// The bytes that one load may read ahead, and that one tier may be reading ahead for all.
@@ -78,6 +81,7 @@ impl Hub {
             runtime: Handle::current(),
             stored_marks: tiers.iter().map(|_| Default::default()).collect(),
             marked: Notify::new(),
+            policy_files: Default::default(),
             tiers,
             state,
             progress: Notify::new(),

@@ -10,6 +10,7 @@
 //! | `pins`, `departures`, `activity` | The pinned prompts, why chunks have left, and who has asked for what, as plain data |
 //! | `catalog` | The namespaces that have been used, by their fields |
 //! | `placement` | The one function that says which tiers get a chunk |
+//! | `policy_files` | What the eviction policies have learnt, over a restart |
 //! | `budgets`, `credit_file` | Which of those tiers' write budgets decline it, and their credit over a restart |
 //! | `state` | Carries a placement out, on the index and the queues, under the one `lock` |
 //! | `outage`, `expiry` | What failing calls, and time, do to that state |
@@ -39,6 +40,7 @@ mod outage;
 mod params;
 mod pins;
 mod placement;
+mod policy_files;
 mod saved;
 #[doc(hidden)]
 pub mod service;

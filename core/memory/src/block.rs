@@ -29,6 +29,8 @@ pub(crate) struct Segment {
     pub(crate) id: u64,
     pub(crate) mapping: Arc<Mapping>,
     pub(crate) file: OwnedFd,
+    /// Its NUMA node, unless the kernel has chosen.
+    pub(crate) node: Option<u32>,
     pub(crate) pool: Weak<dyn Owner>,
 }
 

@@ -13,6 +13,10 @@ use crate::{
     space::{overlaps, padded},
 };
 
+/// Looking at this many buffers takes about as long as clearing one run.
+const PIECES_A_RUN: usize = 1024;
+const MOST_RUNS: usize = 64;
+
 /// A part of the pool from which no buffer is given out until this drops. A pool has one at a time.
 pub struct Fence {
     pool: Arc<Shared>,
@@ -29,6 +33,9 @@ impl Pool {
     /// Fences off the part that gives room for `len` bytes with the least moving, if there is one
     /// that holds only buffers from `movable`. Once its buffers are dropped, and then the fence,
     /// there is that room.
+    ///
+    /// Going through many buffers takes longer than moving a few. So among those it fences off room
+    /// for several such buffers at once, up to half of what is free.
     pub fn fence<'a>(
         &self,
         len: usize,
@@ -47,10 +54,12 @@ impl Pool {
             (space.staying().map(|segment| segment.addresses()).collect(), space.unmapped())
         };
         pieces.sort_unstable_by_key(|piece| piece.range.start);
-        let ranges = match cheapest_run(&pieces, len) {
-            Some(run) => vec![run],
-            None => cheapest_segments(&pieces, segments, len.saturating_sub(unmapped))?,
-        };
+        let free = pieces.iter().filter(|it| it.cost == 0).map(|it| it.range.end - it.range.start);
+        let count = (pieces.len() / PIECES_A_RUN).min((free.sum::<u64>() / 2 / len) as usize);
+        let mut ranges = cheapest_runs(&pieces, len, count.clamp(1, MOST_RUNS));
+        if ranges.is_empty() {
+            ranges = cheapest_segments(&pieces, segments, len.saturating_sub(unmapped))?;
+        }
         self.0.state.lock().space.fence(&ranges);
         Some(Fence { pool: self.0.clone(), ranges })
     }
@@ -75,23 +84,28 @@ fn addresses(buffer: &Buffer) -> Option<Range<u64>> {
     Some(start..start + padded(buffer.len()))
 }
 
-/// Adjoining pieces that are at least `len` long together.
-fn cheapest_run(pieces: &[Piece], len: u64) -> Option<Range<u64>> {
-    let mut best: Option<Piece> = None;
+/// Up to `count` runs that do not overlap, each of adjoining pieces that are at least `len` long.
+fn cheapest_runs(pieces: &[Piece], len: u64, count: usize) -> Vec<Range<u64>> {
+    let mut candidates = Vec::new();
     for run in pieces.chunk_by(|a, b| a.range.end == b.range.start) {
         let (mut first, mut cost) = (0, 0);
         for last in run {
             cost += last.cost;
             while first < run.len() && run[first].range.start + len <= last.range.end {
-                if best.as_ref().is_none_or(|best| cost < best.cost) {
-                    best = Some(Piece { range: run[first].range.start..last.range.end, cost });
-                }
+                candidates.push(Piece { range: run[first].range.start..last.range.end, cost });
                 cost -= run[first].cost;
                 first += 1;
             }
         }
     }
-    best.map(|best| best.range)
+    candidates.sort_by_key(|run| run.cost);
+    let mut runs = Vec::new();
+    for Piece { range, .. } in candidates {
+        if runs.len() < count && !overlaps(&runs, &range) {
+            runs.push(range);
+        }
+    }
+    runs
 }
 
 /// Whole segments that add up to `bytes`, and can then make way for a longer one.
@@ -114,4 +128,17 @@ fn cheapest_segments(
         total >= bytes
     })?;
     Some(whole.into_iter().take(last + 1).map(|segment| segment.range).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cheapest_runs_come_first_and_never_overlap() {
+        let piece = |(at, cost)| Piece { range: at..at + 1, cost };
+        let pieces: Vec<_> = (0..).zip([1, 1, 1, 0, 1, 1, 0, 0, 1]).map(piece).collect();
+        assert_eq!(cheapest_runs(&pieces, 2, 3), [6..8, 2..4, 0..2]);
+        assert_eq!(cheapest_runs(&pieces, 10, 3), []);
+    }
 }

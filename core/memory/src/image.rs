@@ -122,8 +122,15 @@ impl Pool {
             if mapping.len() as u64 > MAX_SEGMENT || !is_newest {
                 return Err(unsound());
             }
-            let segment =
-                Segment { epoch: image.epoch, id, mapping: mapping.into(), file, pool: owner };
+            let node = (pool.0.paging.nodes.len() > 1).then(|| mapping.node()).flatten();
+            let segment = Segment {
+                epoch: image.epoch,
+                id,
+                mapping: mapping.into(),
+                file,
+                node,
+                pool: owner,
+            };
             state.space.add_used(segment, is_leaving);
         }
         let free =

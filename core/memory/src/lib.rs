@@ -19,7 +19,7 @@ mod wipe;
 
 pub use fence::Fence;
 pub use image::{Adopted, Extent, PoolImage};
-pub use placement::Numa;
+pub use placement::{Numa, current_node};
 pub use pool::{Pool, PoolOptions, Shortage, Usage};
 pub use ram::memory_limit;
 pub use view::{Loan, View};

@@ -25,16 +25,20 @@ pub(crate) struct Mapping {
 
 impl Mapping {
     /// Blocks until every page is there, so that no copy into it ever waits for a fault.
-    pub(crate) fn new(len: usize, paging: &Paging) -> io::Result<(Self, OwnedFd)> {
+    pub(crate) fn new(
+        len: usize,
+        paging: &Paging,
+        node: Option<u32>,
+    ) -> io::Result<(Self, OwnedFd)> {
         if paging.huge {
-            let error = match Self::create(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, paging)
-            {
-                Ok(made) => return Ok(made),
-                Err(error) => error,
-            };
+            let error =
+                match Self::create(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, paging, node) {
+                    Ok(made) => return Ok(made),
+                    Err(error) => error,
+                };
             tracing::warn!("pool: a segment gets ordinary pages in place of huge ones: {error}");
         }
-        Self::create(len, MemfdFlags::empty(), paging)
+        Self::create(len, MemfdFlags::empty(), paging, node)
     }
 
     /// Maps the whole of a file that another process has made with [`new`](Self::new).
@@ -64,6 +68,24 @@ impl Mapping {
         unsafe { Segment::new(id, span, Location::Host, self.clone(), Arc::<T>::downgrade(user)) }
     }
 
+    /// The NUMA node of its first page.
+    pub(crate) fn node(&self) -> Option<u32> {
+        const NODE_OF_ADDRESS: usize = 3;
+        let (mut node, start, no_mask) = (0_u32, self.start().as_ptr(), 0_usize);
+        // SAFETY: it writes one integer, and only looks the address up.
+        let status = unsafe {
+            libc::syscall(
+                libc::SYS_get_mempolicy,
+                &raw mut node,
+                no_mask,
+                no_mask,
+                start,
+                NODE_OF_ADDRESS,
+            )
+        };
+        (status == 0).then_some(node)
+    }
+
     pub(crate) fn start(&self) -> NonNull<u8> {
         self.addresses.start()
     }
@@ -72,14 +94,19 @@ impl Mapping {
         self.addresses.len()
     }
 
-    fn create(len: usize, flags: MemfdFlags, paging: &Paging) -> io::Result<(Self, OwnedFd)> {
+    fn create(
+        len: usize,
+        flags: MemfdFlags,
+        paging: &Paging,
+        node: Option<u32>,
+    ) -> io::Result<(Self, OwnedFd)> {
         let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = fs::memfd_create("kvrack-pool", flags)?;
         fs::ftruncate(&file, len as u64)?;
         // No process that is given the file can then shrink it under the others.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let mapping = Self::map(&file, len)?;
-        mapping.place(&file, paging)?;
+        mapping.place(&file, paging, node)?;
         Ok((mapping, file))
     }
 
@@ -97,9 +124,11 @@ impl Mapping {
         Ok(mapping)
     }
 
-    fn place(&self, file: &OwnedFd, paging: &Paging) -> io::Result<()> {
-        if let Err(error) = self.spread_over(&paging.nodes) {
-            tracing::warn!("pool: a segment cannot be placed on nodes {:?}: {error}", paging.nodes);
+    fn place(&self, file: &OwnedFd, paging: &Paging, node: Option<u32>) -> io::Result<()> {
+        if let Some(node) = node
+            && let Err(error) = self.prefer(node)
+        {
+            tracing::warn!("pool: a segment cannot be placed on node {node}: {error}");
         }
         if paging.transparent {
             self.collapse();
@@ -136,14 +165,12 @@ impl Mapping {
         unsafe { mm::madvise(self.start().as_ptr().cast(), self.len(), advice) }
     }
 
-    fn spread_over(&self, nodes: &[u32]) -> io::Result<()> {
-        let Some(last) = nodes.iter().max() else { return Ok(()) };
-        let mut mask = vec![0_u64; *last as usize / 64 + 1];
-        for node in nodes {
-            mask[*node as usize / 64] |= 1 << (node % 64);
-        }
+    /// Pages that the node has no room for come from another.
+    fn prefer(&self, node: u32) -> io::Result<()> {
+        let mut mask = vec![0_u64; node as usize / 64 + 1];
+        mask[node as usize / 64] = 1 << (node % 64);
         let (start, mode, bits) =
-            (self.start().as_ptr(), libc::MPOL_INTERLEAVE, mask.len() * 64 + 1);
+            (self.start().as_ptr(), libc::MPOL_PREFERRED, mask.len() * 64 + 1);
         // SAFETY: the range is this mapping, and the kernel reads one bit fewer than it is told.
         match unsafe {
             libc::syscall(libc::SYS_mbind, start, self.len(), mode, mask.as_ptr(), bits, 0)

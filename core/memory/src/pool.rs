@@ -1,6 +1,7 @@
 //! Gives out buffers, and grows to its capacity.
 
 use std::{
+    collections::BTreeSet,
     io,
     ops::Range,
     os::fd::OwnedFd,
@@ -92,6 +93,8 @@ pub(crate) struct State {
     /// The segments that a shrink has retired, and their lengths.
     pub(crate) retired: Vec<(Weak<Mapping>, u64)>,
     refused_at: Option<Instant>,
+    /// The NUMA nodes that buffers have been asked for.
+    wanted_nodes: BTreeSet<u32>,
 }
 
 impl Pool {
@@ -117,8 +120,14 @@ impl Pool {
         let granule = paging.granule() as usize;
         let space =
             Space::new(PageBudget::with_page_size(options.capacity as usize / granule, granule)?);
-        let state =
-            State { space, segments_made: 0, coming: 0, retired: Vec::new(), refused_at: None };
+        let state = State {
+            space,
+            segments_made: 0,
+            coming: 0,
+            retired: Vec::new(),
+            refused_at: None,
+            wanted_nodes: BTreeSet::new(),
+        };
         let shared = Arc::new(Shared {
             epoch,
             preallocates: options.preallocate,
@@ -134,6 +143,11 @@ impl Pool {
 
     /// A buffer of 1 to [`MAX_PAYLOAD`] bytes, if that needs no wait. What it holds is arbitrary.
     pub fn reserve(&self, len: usize) -> Result<BufferMut, Shortage> {
+        self.reserve_near(len, None)
+    }
+
+    /// The same, from the memory of a NUMA node if that has room. The pool grows on that node.
+    pub fn reserve_near(&self, len: usize, node: Option<u32>) -> Result<BufferMut, Shortage> {
         if len == 0 || len > MAX_PAYLOAD {
             return Err(Shortage::Full);
         }
@@ -141,13 +155,17 @@ impl Pool {
         if state.space.is_frozen() {
             return Err(Shortage::Growing);
         }
-        let block = state.space.allocate(len);
+        let nodes = &self.0.paging.nodes;
+        let node = node.filter(|node| nodes.len() > 1 && nodes.contains(node));
+        state.wanted_nodes.extend(node);
+        let block = state.space.allocate(len, node);
         let awaits_wipe = block.is_none() && state.space.awaits_wipe(padded(len));
         let is_needed = block.is_none() && !awaits_wipe;
         // Growing ahead of need hides the time that faulting a segment in takes.
-        let is_low = state.space.available() < self.0.segment_len(&state, padded(len)) / 2;
-        let growth =
-            (is_needed || is_low).then(|| self.0.plan_growth(&mut state, padded(len), is_needed));
+        let is_low = state.space.unmapped() > 0
+            && state.space.available(node) < self.0.segment_len(&state, padded(len)) / 2;
+        let growth = (is_needed || is_low)
+            .then(|| self.0.plan_growth(&mut state, padded(len), is_needed, node));
         let shortage =
             if state.coming > 0 || awaits_wipe { Shortage::Growing } else { Shortage::Full };
         drop(state);
@@ -162,8 +180,10 @@ impl Pool {
     pub async fn grow_ahead(&self, len: usize) {
         let (growth, before) = {
             let mut state = self.0.state.lock();
-            let is_low = len <= MAX_PAYLOAD && state.space.available() < HEADROOM;
-            let growth = is_low.then(|| self.0.plan_growth(&mut state, padded(len), false));
+            let node = self.0.neediest_node(&state);
+            let counted = node.filter(|_| !state.wanted_nodes.is_empty());
+            let is_low = len <= MAX_PAYLOAD && state.space.available(counted) < HEADROOM;
+            let growth = is_low.then(|| self.0.plan_growth(&mut state, padded(len), false, node));
             (growth.flatten(), state.segments_made)
         };
         if let Some(growth) = growth {
@@ -267,6 +287,14 @@ impl Shared {
         ((target / buffer).max(1) * buffer).next_multiple_of(self.paging.granule())
     }
 
+    /// The node with the least free memory, among those that are in use if any are.
+    fn neediest_node(&self, state: &State) -> Option<u32> {
+        let is_wanted =
+            |node: &u32| state.wanted_nodes.is_empty() || state.wanted_nodes.contains(node);
+        let nodes = self.paging.nodes.iter().copied().filter(is_wanted);
+        nodes.min_by_key(|node| state.space.available(Some(*node)))
+    }
+
     /// The blocking work that maps a segment for buffers of this size. If it is `needed`, empty
     /// segments, which must be too short, make way for it.
     fn plan_growth(
@@ -274,6 +302,7 @@ impl Shared {
         state: &mut State,
         buffer: u64,
         needed: bool,
+        node: Option<u32>,
     ) -> Option<impl FnOnce() + use<>> {
         let lacking = buffer.saturating_sub(state.space.unmapped());
         let paused = state.refused_at.is_some_and(|at| at.elapsed() < PAUSE);
@@ -283,11 +312,11 @@ impl Shared {
         let retired = state.space.retire(lacking)?;
         let len = self.segment_len(state, buffer);
         let pages = state.claim(len)?;
-        let pool = self.clone();
+        let (pool, node) = (self.clone(), node.or_else(|| self.neediest_node(state)));
         Some(move || {
             pool.discard(retired);
             let len = pool.len_of(&pages);
-            if let Err(error) = pool.add_segment(pages) {
+            if let Err(error) = pool.add_segment(pages, node) {
                 tracing::warn!("pool: cannot grow by {}: {error}", show_size(len));
             }
         })
@@ -307,7 +336,8 @@ impl Shared {
         // The chunk size is not known yet. Long segments waste the least at their ends.
         let claim = || self.state.lock().claim(MAX_SEGMENT);
         while let Some(pages) = self.preallocates.then(claim).flatten() {
-            self.add_segment(pages)?;
+            let node = self.neediest_node(&self.state.lock());
+            self.add_segment(pages, node)?;
         }
         Ok(())
     }
@@ -317,20 +347,75 @@ impl Shared {
     }
 
     /// Maps a segment that has been [claimed](State::claim).
-    fn add_segment(self: &Arc<Self>, pages: Pages) -> io::Result<()> {
-        let made = Mapping::new(self.len_of(&pages) as usize, &self.paging);
+    fn add_segment(self: &Arc<Self>, pages: Pages, node: Option<u32>) -> io::Result<()> {
+        let made = Mapping::new(self.len_of(&pages) as usize, &self.paging, node);
         let mut state = self.state.lock();
         state.coming -= 1;
         state.refused_at = made.is_err().then(Instant::now);
         let added = made.map(|(mapping, file)| {
             let (id, pool) = (state.segments_made, Arc::<Self>::downgrade(self));
             state.segments_made += 1;
-            state
-                .space
-                .add(Segment { epoch: self.epoch, id, mapping: mapping.into(), file, pool }, pages);
+            state.space.add(
+                Segment { epoch: self.epoch, id, mapping: mapping.into(), file, node, pool },
+                pages,
+            );
         });
         drop(state);
         self.changed.notify_waiters();
         added
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    /// The machine may lack the second node. The kernel then places those segments itself.
+    fn on_two_nodes(capacity: u64) -> Pool {
+        let options = PoolOptions { capacity, ..PoolOptions::default() };
+        let paging = Paging::resolve(Some(false), Numa::Off, capacity).map(|mut paging| {
+            paging.nodes = vec![0, 1];
+            paging
+        });
+        Pool::empty(&options, paging.unwrap(), 0, Handle::current()).unwrap()
+    }
+
+    async fn reserve(pool: &Pool, node: u32) -> (BufferMut, Option<u32>) {
+        loop {
+            pool.wait_while(|state| state.coming > 0).await;
+            if let Ok(buffer) = pool.reserve_near(MIB / 4, Some(node)) {
+                let segment =
+                    pool.0.state.lock().space.segment(buffer.placement().unwrap().segment);
+                return (buffer, segment.unwrap().node);
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_client_gets_its_own_nodes_memory_and_the_others_once_that_has_none() {
+        let (pool, mut held) = (on_two_nodes(8 << 20), Vec::new());
+        // The first buffer of a node may come from the other, while its own segment is on its way.
+        for node in [0, 1] {
+            drop(reserve(&pool, node).await);
+        }
+        for node in [0, 1, 1, 0].repeat(8) {
+            let (buffer, placed) = reserve(&pool, node).await;
+            assert_eq!(placed, Some(node));
+            held.push(buffer);
+        }
+        held.drain(..2);
+        assert_eq!(reserve(&pool, 1).await.1, Some(1));
+        let (_own, other) = (reserve(&pool, 0).await, reserve(&pool, 0).await);
+        assert_eq!(other.1, Some(1));
+    }
+
+    #[tokio::test]
+    async fn the_kernel_tells_on_which_node_a_segment_lies() {
+        let (mapping, _file) = Mapping::new(MIB, &on_two_nodes(0).0.paging, Some(0)).unwrap();
+        // A sandbox may refuse the question.
+        let is_refused = || io::Error::last_os_error().kind() != io::ErrorKind::InvalidInput;
+        assert!(mapping.node().map_or_else(is_refused, |node| node == 0));
     }
 }

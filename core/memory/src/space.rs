@@ -21,6 +21,9 @@ use crate::{
 pub(crate) const SEGMENTS: u64 = 64;
 pub(crate) const MAX_SEGMENT: u64 = MAX_PAYLOAD as u64;
 
+/// The most free ranges that one look for those of a node goes through, from each end.
+const MOST_SEARCHED: usize = 256;
+
 /// The bytes that a buffer of `len` takes.
 pub(crate) fn padded(len: usize) -> u64 {
     len.max(1).next_multiple_of(ALIGNMENT) as u64
@@ -172,14 +175,29 @@ impl Space {
         self.taken_out.iter().filter_map(Weak::upgrade).collect()
     }
 
-    pub(crate) fn allocate(&mut self, len: usize) -> Option<Block> {
+    pub(crate) fn allocate(&mut self, len: usize, node: Option<u32>) -> Option<Block> {
         let start = match self.is_being_wiped {
-            false => self.free.allocate(padded(len))?,
+            false => {
+                self.allocate_on(padded(len), node).or_else(|| self.free.allocate(padded(len)))?
+            }
             true => self.allocate_during_wipe(padded(len))?,
         };
         let segment = self.segments.get(&(start >> 32))?.clone();
         self.used += padded(len);
         Some(Block { segment, offset: start as u32, len: len as u32 })
+    }
+
+    /// Best fit within a node. Among very many free ranges it sees only the shortest and the longest.
+    fn allocate_on(&mut self, len: u64, node: Option<u32>) -> Option<u64> {
+        let (node, longest) = (node?, self.free.by_len().rev().take(MOST_SEARCHED));
+        let mut ranges = self.free.at_least(len).take(MOST_SEARCHED).chain(longest);
+        let start = ranges.find(|it| it.end - it.start >= len && self.is_on(it, node))?.start;
+        drop(ranges);
+        self.free.take(start..start + len).then_some(start)
+    }
+
+    fn is_on(&self, range: &Range<u64>, node: u32) -> bool {
+        self.segments.get(&(range.start >> 32)).is_some_and(|segment| segment.node == Some(node))
     }
 
     /// Best fit, but it skips whole buffers' lengths to get past a granule that is being zeroed.
@@ -296,9 +314,11 @@ impl Space {
         pages.filter(|pages| pages.count() > 0)
     }
 
-    /// What it can give out now.
-    pub(crate) fn available(&self) -> u64 {
-        self.free.total()
+    /// What it can give out now, on one node or on any.
+    pub(crate) fn available(&self, node: Option<u32>) -> u64 {
+        let Some(node) = node else { return self.free.total() };
+        let longest = self.free.by_len().rev().take(MOST_SEARCHED);
+        longest.filter(|range| self.is_on(range, node)).map(|range| range.end - range.start).sum()
     }
 
     /// What buffers could still take of the capacity.

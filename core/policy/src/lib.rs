@@ -16,7 +16,7 @@ use kvrack_backend::EvictionPolicy;
 
 pub use self::{
     budget::{Credit, Offer, Request, WriteBudget},
-    simulation::{Simulation, policies},
+    simulation::{Simulation, TOKEN_TIME, policies},
 };
 use self::{
     learned::Learned,

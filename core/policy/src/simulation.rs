@@ -1,9 +1,12 @@
 //! One tier with no payloads, for `kvrack plan`. Its policy gets the calls that the index makes
 //! when each request is looked up, loaded, and then stored from its first miss on.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason};
+use kvrack_backend::{Candidate, ChunkId, Completion, EvictionPolicy, Key, Parent, Reason};
+
+/// A trace does not say when a reply has ended, so replies take this long for each token.
+pub const TOKEN_TIME: Duration = Duration::from_millis(30);
 
 /// The names of the built-in policies.
 pub fn policies() -> Vec<String> {
@@ -21,6 +24,8 @@ pub struct Simulation<'a> {
     /// By id.
     numbers: Vec<Option<u32>>,
     free: Vec<ChunkId>,
+    /// The requests that are being answered, by the time of their end and their last chunk.
+    running: BTreeMap<(Duration, u32), Completion>,
     /// For one request, and kept so that none allocates.
     prompt: Vec<Key>,
     held: Vec<ChunkId>,
@@ -38,6 +43,7 @@ impl<'a> Simulation<'a> {
             ids: vec![None; keys.len()],
             numbers: Vec::new(),
             free: Vec::new(),
+            running: BTreeMap::new(),
             prompt: Vec::new(),
             held: Vec::new(),
         })
@@ -51,6 +57,10 @@ impl<'a> Simulation<'a> {
     pub fn serve(&mut self, chunks: &[u32], at: Duration) -> usize {
         self.now = self.now.max(at);
         let now = self.now;
+        while let Some(ended) = self.running.first_entry().filter(|it| it.key().0 <= now) {
+            let ((end, _), completion) = ended.remove_entry();
+            self.policy.complete(&completion, end);
+        }
         self.prompt.clear();
         self.prompt.extend(chunks.iter().map(|chunk| self.keys[*chunk as usize]));
         self.held.clear();
@@ -64,6 +74,13 @@ impl<'a> Simulation<'a> {
             self.store(chunks, hits, now);
         }
         hits
+    }
+
+    /// Gives the lengths of the request that was just served, whose `last` chunk has this number.
+    pub fn answer(&mut self, last: u32, prompt_tokens: u32, output_tokens: u32) {
+        let completion = Completion::new(self.keys[last as usize], prompt_tokens, output_tokens);
+        self.running
+            .insert((self.now.saturating_add(TOKEN_TIME * output_tokens), last), completion);
     }
 
     fn store(&mut self, chunks: &[u32], hits: usize, now: Duration) {

@@ -25,6 +25,7 @@ pub struct Device {
     ordinal: u32,
     /// Whether registered memory has its host address on the device too. Under WSL2 it does not.
     uses_host_addresses: bool,
+    host_node: Option<u32>,
 }
 
 // SAFETY: a context may be current on any number of threads.
@@ -54,7 +55,16 @@ impl Device {
             driver.cuDeviceGetAttribute(&mut value, attribute, device)?;
             driver.cuDevicePrimaryCtxRetain(&mut context, device)?;
         }
-        Ok(Self { driver, context, ordinal, uses_host_addresses: value != 0 })
+        let (attribute, mut node) = (CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, -1);
+        // SAFETY: it writes one integer. A driver from before CUDA 12.2 refuses, and writes none.
+        let _ = unsafe { driver.cuDeviceGetAttribute(&mut node, attribute, device) };
+        let host_node = u32::try_from(node).ok();
+        Ok(Self { driver, context, ordinal, uses_host_addresses: value != 0, host_node })
+    }
+
+    /// The host's NUMA node that is closest to it, if the driver knows.
+    pub fn host_node(&self) -> Option<u32> {
+        self.host_node
     }
 
     /// The number that it was opened by.

@@ -41,6 +41,7 @@ fn the_attention_case_measures_only_the_work_that_is_named() {
         ("decode 8192, Llama-3-8B, bf16, 1 of", &["pages in order", "reading the memory"][..]),
         ("prefill 2048, SmolLM2, f32, 1 of", &["pages in order"]),
     ] {
+        let only = &format!("{only} the CPUs, {}", kvrack_attention::instruction_set());
         let mut command = sandbox.command("bench attention --rounds 1 --data 32MiB --json --only");
         let rows = Run::of(command.arg(only)).ok().json();
         assert_eq!(rows.as_array().unwrap().len(), baselines.len());

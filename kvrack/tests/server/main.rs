@@ -3,6 +3,7 @@
 
 mod borrowing;
 mod browser;
+mod completions;
 mod crash;
 mod deaths;
 mod deploy;

@@ -28,7 +28,8 @@ _IN_ALL: Table = {
     _CONNECTORS + "factory.py:KVConnectorFactory": "register_connector",
     _CONNECTORS + "utils.py:": "get_current_attn_backends",
     _CONNECTORS + "v1/base.py:": "KVConnectorMetadata KVConnectorWorkerMetadata",
-    _CONNECTORS + "v1/base.py:KVConnectorBase_V1": """bind_kv_cache_manager build_connector_meta
+    _CONNECTORS + "v1/base.py:KVConnectorBase_V1": """bind_connector_metadata
+        bind_kv_cache_manager build_connector_meta
         build_connector_worker_meta build_kv_connector_stats build_prom_metrics
         get_block_ids_with_load_errors get_kv_connector_stats get_num_new_matched_tokens
         get_transfer_results handle_preemptions

@@ -191,6 +191,9 @@ class SchedulerHooks:
             self._save_states(request, self._blocks.last_states(request))
         self._terms.pop(request.request_id, None)
         params = self._handovers.finish(request)
+        self._scheduler.complete(
+            request.request_id, request.num_prompt_tokens, request.num_output_tokens
+        )
         self._scheduler.finish(request.request_id)
         self._apply_pins()
         return False, params

@@ -113,16 +113,22 @@ class WorkerHooks:
         if pages:
             torch._foreach_zero_(pages)
 
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        """Loads start here, so that they run beside the forward pass and are reported at its end.
+
+        vLLM has zeroed the step's new blocks by now, and would start a synchronous load next. On a
+        GPU, loads follow the current stream, where earlier steps may use their blocks.
+        """
+        self._connector_metadata = step = connector_metadata
+        self._is_idle = step.is_idle
+        self._check_step()
+        self._registered.begin(step.plan)
+
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """On a GPU, loads follow the current stream, where earlier steps may use their blocks."""
-        if (step := self._connector_metadata) is not None:
-            self._is_idle = step.is_idle
-            self._check_step()
-            self._registered.begin(step.plan)
-            if step.is_idle:
-                # Its saves are those of requests that have ended.
-                self._registered.computed()
-                self._collect(_IDLE_MILLISECONDS)
+        if self._connector_metadata is not None and self._is_idle:
+            # Its saves are those of requests that have ended.
+            self._registered.computed()
+            self._collect(_IDLE_MILLISECONDS)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not computed until all of its load has ended."""

@@ -152,6 +152,14 @@ impl Scheduler {
         self.0.with(|scheduler| scheduler.stop_storing(id))
     }
 
+    fn complete(&self, id: &str, prompt_tokens: u32, output_tokens: u32) -> PyResult<()> {
+        self.0.with(|scheduler| {
+            if let Some(request) = scheduler.completion(id, prompt_tokens, output_tokens) {
+                scheduler.complete(request);
+            }
+        })
+    }
+
     fn finish(&self, id: &str) -> PyResult<()> {
         self.0.with(|scheduler| scheduler.finish(id))
     }

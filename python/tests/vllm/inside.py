@@ -261,11 +261,11 @@ def kill_during_next_load(server):
 
     connector = get_kv_transfer_group()
 
-    def start_load_kv(context):
-        del connector.start_load_kv
+    def bind_connector_metadata(step):
+        del connector.bind_connector_metadata
         assert vllm_scheduler().kv_holding_waiting, "the step has no load"
         os.kill(server, signal.SIGSTOP)
-        connector.start_load_kv(context)
+        connector.bind_connector_metadata(step)
         os.kill(server, signal.SIGKILL)
 
     match = vllm_scheduler().connector.update_state_after_alloc
@@ -273,7 +273,7 @@ def kill_during_next_load(server):
     def update_state_after_alloc(request, blocks, tokens):
         if tokens:
             del vllm_scheduler().connector.update_state_after_alloc
-            connector.start_load_kv = start_load_kv
+            connector.bind_connector_metadata = bind_connector_metadata
         match(request, blocks, tokens)
 
     vllm_scheduler().connector.update_state_after_alloc = update_state_after_alloc

@@ -93,6 +93,7 @@ EXPORT Status cuDeviceGetAttribute(int* value, int attribute, int device) {
     case 41:                       // Unified addressing.
     case 99: *value = 1; break;    // Registers host memory.
     case 91: *value = state.controls.uses_host_addresses; break;
+    case 134: *value = device; break;  // The host's NUMA node.
     case 110:                      // GPUDirect RDMA for virtual memory,
     case 116: *value = device == 0; break;  // and at all: only the first device has it.
     default: report("device attribute %d is not modelled", attribute);

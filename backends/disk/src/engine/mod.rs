@@ -1,8 +1,9 @@
-//! The two I/O engines. Both cut a batch of transfers into pieces, and differ only in the queue
-//! that runs them. Dropping an engine waits for the pieces that it has started.
+//! The I/O engine. It cuts a batch of transfers into pieces, which a ring or threads then run.
+//! Dropping it waits for the pieces that it has started.
 
+mod folders;
 mod piece;
 mod ring;
 mod threads;
 
-pub(crate) use self::{ring::Ring, threads::Threads};
+pub(crate) use self::folders::Engine;

@@ -36,15 +36,7 @@ pub(super) fn cut(batch: Arc<Batch>) -> Vec<Piece> {
             pieces.push(piece);
         }
     }
-    take_turns(pieces)
-}
-
-/// Interleaves the pieces of different files, which keeps the disks of all folders busy.
-fn take_turns(pieces: Vec<Piece>) -> Vec<Piece> {
-    let turns = pieces.chunk_by(|a, b| a.fd == b.fd).flat_map(|of_one_file| 0..of_one_file.len());
-    let mut numbered: Vec<_> = turns.collect::<Vec<_>>().into_iter().zip(pieces).collect();
-    numbered.sort_by_key(|&(turn, _)| turn);
-    numbered.into_iter().map(|(_, piece)| piece).collect()
+    pieces
 }
 
 pub(super) struct Piece {
@@ -71,6 +63,10 @@ impl Piece {
 
     pub(super) fn direction(&self) -> Direction {
         self.batch.direction()
+    }
+
+    pub(super) fn fd(&self) -> RawFd {
+        self.fd
     }
 
     pub(super) fn len(&self) -> usize {

@@ -11,16 +11,11 @@ use std::{
 };
 
 use io_uring::{IoUring, opcode, squeue, types::Fd};
-use kvrack_backend::async_trait;
 use kvrack_lock::Mutex;
-use kvrack_store::{Batch, IoEngine};
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::oneshot;
 
-use super::{
-    piece::{Piece, cut},
-    threads::Joined,
-};
+use super::{piece::Piece, threads::Joined};
 
 /// Pieces in flight in each direction. Reads never wait behind a backlog of writes.
 const DEPTH: usize = 64;
@@ -30,7 +25,7 @@ const BYTES: usize = 60 << 20;
 /// The tag of the request that waits for the bell. Any other is a position in `in_flight`.
 const BELL: u64 = u64::MAX;
 
-pub(crate) struct Ring {
+pub(super) struct Ring {
     inbox: Arc<Inbox>,
     _thread: Joined,
 }
@@ -50,7 +45,7 @@ impl Inbox {
 
 impl Ring {
     /// Fails where the kernel or a sandbox refuses io_uring.
-    pub(crate) async fn start() -> io::Result<Self> {
+    pub(super) async fn start() -> io::Result<Self> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let inbox = Arc::new(Inbox { pieces: Mutex::new(Some(Vec::new())), bell });
         let ((report, started), shared) = (oneshot::channel(), inbox.clone());
@@ -64,12 +59,8 @@ impl Ring {
         let ring = Self { inbox, _thread: thread };
         started.await.map_err(io::Error::other)?.map(|()| ring)
     }
-}
 
-#[async_trait]
-impl IoEngine for Ring {
-    async fn submit(&self, batch: Arc<Batch>) {
-        let pieces = cut(batch);
+    pub(super) fn submit(&self, pieces: Vec<Piece>) {
         let was_empty = self.inbox.pieces.lock().as_mut().is_some_and(|waiting| {
             let was_empty = waiting.is_empty();
             waiting.extend(pieces);

@@ -6,35 +6,31 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use kvrack_backend::async_trait;
 use kvrack_lock::Mutex;
-use kvrack_store::{Batch, Direction, IoEngine};
+use kvrack_store::Direction;
 
-use super::piece::{Piece, cut};
+use super::piece::Piece;
 
 /// Threads for each direction.
 const DEPTH: usize = 8;
 
 /// Reads have threads of their own, so that they never wait behind a backlog of writes.
-pub(crate) struct Threads {
+pub(super) struct Threads {
     reads: Crew,
     writes: Crew,
 }
 
 impl Threads {
-    pub(crate) fn start() -> io::Result<Self> {
+    pub(super) fn start() -> io::Result<Self> {
         Ok(Self { reads: Crew::start("kvrack-read")?, writes: Crew::start("kvrack-write")? })
     }
-}
 
-#[async_trait]
-impl IoEngine for Threads {
-    async fn submit(&self, batch: Arc<Batch>) {
-        let crew = match batch.direction() {
-            Direction::Read => &self.reads,
-            Direction::Write => &self.writes,
-        };
-        for piece in cut(batch) {
+    pub(super) fn submit(&self, pieces: Vec<Piece>) {
+        for piece in pieces {
+            let crew = match piece.direction() {
+                Direction::Read => &self.reads,
+                Direction::Write => &self.writes,
+            };
             // The threads outlive the sender.
             let _ = crew.sender.send(piece);
         }

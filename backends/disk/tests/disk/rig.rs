@@ -99,7 +99,7 @@ impl Disk {
     }
 
     pub(crate) fn open_with(options: Value, capacity: usize) -> Result<Self> {
-        let runtime = Builder::new_current_thread().build().unwrap();
+        let runtime = Builder::new_current_thread().enable_time().build().unwrap();
         let settings = Settings::new("nvme", Some(capacity as u64), options);
         Ok(Self { backend: runtime.block_on(subject::factory().open(&settings))?, runtime })
     }

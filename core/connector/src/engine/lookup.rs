@@ -15,6 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use kvrack_backend::Completion;
 use kvrack_manager::{
     Chain, Lease, Manager,
     service::{self, Claim, Owner},
@@ -226,6 +227,10 @@ impl Lookups {
                 None => service::of(&self.manager).count_loaded(Some(owner), tokens),
             }
         }
+    }
+
+    pub(super) fn complete(&self, request: Completion) {
+        service::of(&self.manager).complete(request);
     }
 
     /// Passes a hint to every host. `chains` has one for each.

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, mem, ops::Range, time::Duration};
 
-use kvrack_backend::{Error, Result};
+use kvrack_backend::{Completion, Error, Key, Result};
 use kvrack_manager::{Chain, Manager, Namespace, NamespaceBuilder, service};
 use sha2::{Digest, Sha256};
 use tokio::runtime::Handle;
@@ -35,6 +35,8 @@ struct Request {
     load: bool,
     store: bool,
     lookup: Option<Lookup>,
+    /// The last key of its latest lookup on the scheduler's host.
+    last_key: Option<Key>,
     /// The tokens that the engine had itself when it last asked for a match.
     computed: usize,
     /// The chunks that are cached, or on their way, as far as is known.
@@ -57,6 +59,8 @@ impl Request {
             }
             None => Vec::new(),
         };
+        let is_own = geometry.hosts.all.first().is_some_and(|host| host.delegate.is_none());
+        self.last_key = chains.first().filter(|_| is_own).and_then(|it| it.keys().last().copied());
         self.lookup = Some(lookups.start(chains, expected));
         Ok(())
     }
@@ -120,6 +124,7 @@ impl Scheduler {
             load,
             store,
             lookup,
+            last_key: None,
             computed,
             stored,
             offered,
@@ -340,6 +345,16 @@ impl Scheduler {
         if let Some(Some(request)) = self.requests.get_mut(id) {
             (request.store, request.outgoing) = (false, None);
         }
+    }
+
+    /// What the eviction policies can learn from a request with these lengths, if it was looked up.
+    pub fn completion(&self, id: &str, prompt: u32, output: u32) -> Option<Completion> {
+        Some(Completion::new(self.requests.get(id)?.as_ref()?.last_key?, prompt, output))
+    }
+
+    /// Tells the policies of the scheduler's host that a request has been answered.
+    pub fn complete(&self, request: Completion) {
+        self.lookups.complete(request);
     }
 
     /// A request has ended, for any reason. Its load is cut short, and its saves go on.

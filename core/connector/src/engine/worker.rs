@@ -377,7 +377,7 @@ async fn load(
     may_be_partial: bool,
 ) -> Result<Outcome> {
     for Share { run, part, mut pages } in shares {
-        let (part, memory) = (keys_of(part, chains)?, &mut pages);
+        let (part, memory) = (keys_of(part, chains)?.near(pages.node()), &mut pages);
         let chunks = run.chunks(memory.layout().chunk_blocks());
         let lease = service::claim_uncounted(connector.manager(), &part, chunks.clone()).await;
         let needed = if may_be_partial { chunks.start + 1 } else { chunks.end };

@@ -19,6 +19,10 @@ pub(crate) struct OnDevice {
 }
 
 impl OnDevice {
+    pub(crate) fn host_node(&self) -> Option<u32> {
+        self.gpu.device.host_node()
+    }
+
     pub(crate) fn new(
         layout: &Layout,
         ordinal: u32,

@@ -37,6 +37,8 @@ pub struct Builder {
     listeners: kvrack_lock::Mutex<Vec<Box<dyn Listener>>>,
     clock: Option<Box<dyn Clock>>,
     times_lock_in_cpu: bool,
+    /// A server's tiers are the same from one start to the next, even those that keep no chunk.
+    is_server: bool,
     /// The name of the store that its only tier must be, if it opens one for another manager's clear.
     absent_store: Option<String>,
 }
@@ -53,6 +55,7 @@ impl Manager {
             listeners,
             clock: None,
             times_lock_in_cpu: false,
+            is_server: false,
             absent_store: None,
         }
     }

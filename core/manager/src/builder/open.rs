@@ -26,12 +26,15 @@ use crate::{
     events::Events,
     hub::Hub,
     io::{
-        Serving, copy_pinned, follow_drops, follow_expiry, follow_handovers, follow_marks,
-        follow_retirements, follow_state_dir, read_marks, recover, run_writer, store_marks,
+        Serving, copy_pinned, follow_drops, follow_expiry, follow_handovers, follow_losses,
+        follow_marks, follow_policies, follow_retirements, follow_state_dir, read_marks, recover,
+        run_writer, store_marks,
     },
     lock::StateLock,
     marks::{self, Marks},
-    outage, service,
+    outage,
+    policy_files::PolicyFile,
+    service,
     state::State,
     tier::{Access, Segments, Tier, blocking, scan, within},
 };
@@ -59,6 +62,7 @@ impl Builder {
     /// longer joins when it is done. With encryption it waits for them all, since only a scan shows
     /// that a key is missing.
     pub async fn open_early(mut self) -> Result<Manager> {
+        self.is_server = true;
         let is_plain = self.config.encryption.key_files.is_empty();
         let scan_time = if is_plain { Duration::from_millis(250) } else { Duration::MAX };
         self.start(scan_time).await.map_err(|error| self.blame(error))
@@ -133,7 +137,16 @@ impl Builder {
         }
         let (events, names) =
             (Events::default(), || tiers.iter().map(|it| it.name.clone()).collect());
-        let index = Index::new(tiers.iter().zip(&plans).map(|(tier, plan)| self.space(tier, plan)));
+        let (files, mut spaces): (Vec<_>, Vec<_>) = (tiers.iter().zip(&plans))
+            .map(|(tier, plan)| (self.policy_file(tier, plan), self.space(tier, plan)))
+            .unzip();
+        let load = blocking(move || {
+            let files = (0..).zip(files).filter_map(|(tier, file)| Some((tier, file?, Vec::new())));
+            let files = files.inspect(|(tier, file, _)| file.load_into(&mut *spaces[*tier].policy));
+            (files.collect(), spaces)
+        });
+        let (policy_files, spaces) = or_close(load.await, &tiers).await?;
+        let index = Index::new(spaces);
         let mut state = State::new(index, tiers.clone(), marks, events.clone());
         let credits = or_close(self.claim_credits(&tiers, &plans).await, &tiers).await?;
         state.budgets =
@@ -143,6 +156,8 @@ impl Builder {
         let listeners = or_close(listeners, &tiers).await?;
         let state = StateLock::new(state, self.clock.take(), self.times_lock_in_cpu).after(uptime);
         let hub = Arc::new(Hub::new(pool, self.config.pool.staging, tiers, state, mark_files));
+        *hub.policy_files.lock().await = policy_files;
+        tokio::spawn(follow_policies(hub.clone()));
         tokio::spawn(follow_retirements(hub.clone()));
         tokio::spawn(follow_state_dir(hub.clone()));
         tokio::spawn(follow_handovers(hub.clone()));
@@ -179,6 +194,18 @@ impl Builder {
             openings.push(blocking(claim).await?);
         }
         Ok(openings)
+    }
+
+    fn policy_file(&self, tier: &Tier, plan: &Plan) -> Option<PolicyFile> {
+        let name = match tier.is_persistent() {
+            _ if tier.is_shared() || self.absent_store.is_some() => return None,
+            true => store_name(tier, plan),
+            false if self.is_server => format!("{:?}:{}", self.config.server.socket, tier.name),
+            false => return None,
+        };
+        let config = self.config.tiers.iter().find(|config| *config.name == *tier.name)?;
+        let policy = config.eviction.as_deref().unwrap_or(kvrack_policy::DEFAULT);
+        Some(PolicyFile::new(&self.config.state_dir, &name, policy))
     }
 
     fn space(&self, tier: &Tier, plan: &Plan) -> SpaceOptions {
@@ -348,6 +375,8 @@ async fn bring_up(hub: Arc<Hub>, tier: usize) -> Result<()> {
     // What is known of a shared tier expires anyway.
     if hub.tiers[tier].info.drops_records && !hub.tiers[tier].is_shared() {
         tokio::spawn(follow_drops(hub.clone(), tier));
+    } else if hub.tiers[tier].is_persistent() {
+        tokio::spawn(follow_losses(hub.clone(), tier));
     }
     if hub.tiers[tier].ttl.is_some() || hub.tiers[tier].is_shared() {
         tokio::spawn(follow_expiry(hub.clone(), tier));

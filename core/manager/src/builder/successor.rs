@@ -54,7 +54,8 @@ impl Builder {
     /// Checks the config as a start would. With `keys`, it is one that has run with those before, and
     /// the key files are not needed.
     #[doc(hidden)]
-    pub fn successor(self, keys: Option<Keyring>) -> Result<Successor> {
+    pub fn successor(mut self, keys: Option<Keyring>) -> Result<Successor> {
+        self.is_server = true;
         let planned = match keys {
             Some(keys) => self.resolve().map(|(_, plans)| (plans, keys)),
             None => self.plan().and_then(|(it, _)| Ok((it, self.config.encryption.keyring()?))),

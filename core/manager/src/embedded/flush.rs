@@ -12,6 +12,7 @@ use crate::{
     credit_file,
     hub::Hub,
     io::most_useful_first,
+    io::save_policies,
     state::State,
     tier::{Tier, blocking},
 };
@@ -72,15 +73,16 @@ pub(super) async fn close(hub: Arc<Hub>, listeners: Vec<oneshot::Receiver<()>>) 
         flushed
     };
     let flushed = flushed.await;
-    leave_credits(&hub).await;
+    leave_to_next_start(&hub).await;
     let outcome = flushed.and(close_backends(&hub.tiers).await);
     hub.state.lock().events.close();
     let _ = timeout(hub.longest_timeout(), join_all(listeners)).await;
     outcome
 }
 
-/// Leaves what the write budgets have not spent to the next start.
-pub(super) async fn leave_credits(hub: &Hub) {
+/// Leaves to the next start what the policies have learnt, and what the write budgets have not spent.
+pub(super) async fn leave_to_next_start(hub: &Hub) {
+    save_policies(hub).await;
     let credits = {
         let state = &mut *hub.state.lock();
         state.budgets.close(&state.index)

@@ -64,6 +64,8 @@ pub(super) struct ChainLoad {
     staging: Option<Arc<dyn Staging>>,
     /// The tiers whose records it takes in place. There are none unless it borrows.
     lenders: TierSet,
+    /// The NUMA node for what it reads.
+    node: Option<u32>,
 }
 
 #[async_trait]
@@ -107,7 +109,8 @@ impl Loading for ChainLoad {
 impl ChainLoad {
     pub(super) fn new(request: Request, rest: Range<usize>, lenders: TierSet) -> Self {
         let (window, window_bytes, failed, staging) = Default::default();
-        Self { request, rest, window, window_bytes, failed, staging, lenders }
+        let node = request.chain.node().or_else(kvrack_memory::current_node);
+        Self { request, rest, window, window_bytes, failed, staging, lenders, node }
     }
 
     async fn fetch_first(&mut self) -> Option<Buffer> {
@@ -119,7 +122,7 @@ impl ChainLoad {
                 match obstacle? {
                     // Only the first chunk waits for memory, so loads cannot starve one another.
                     Obstacle::NoBuffer(len) => {
-                        spare = Some(io::reserve(&hub, len, Need::Load).await?)
+                        spare = Some(io::reserve_near(&hub, len, Need::Load, self.node).await?)
                     }
                     Obstacle::OnDevice => timeout(hub.longest_timeout(), progress).await.ok()?,
                     Obstacle::Gone => return None,
@@ -225,7 +228,12 @@ impl ChainLoad {
                 None if staging.is_some() && !is_first => (None, None),
                 None => {
                     let spare = spare.take().filter(|buffer| buffer.len() == len);
-                    (spare.or_else(|| may_read.then(|| hub.pool.reserve(len).ok())?), None)
+                    (
+                        spare.or_else(|| {
+                            may_read.then(|| hub.pool.reserve_near(len, self.node).ok())?
+                        }),
+                        None,
+                    )
                 }
             };
             let into = into.ok_or(Obstacle::NoBuffer(len))?;

@@ -7,8 +7,8 @@ use kvrack_backend::{Error, ErrorKind, Result};
 use kvrack_index::TierSet;
 use tokio::{sync::oneshot, time::timeout};
 
-use super::flush::{close_backends, leave_credits};
-use crate::{hub::Hub, state::closed, tier::blocking};
+use super::flush::{close_backends, leave_to_next_start};
+use crate::{hub::Hub, io::save_policies, state::closed, tier::blocking};
 
 /// How long the stores stay open for the leases on chunks that RAM lacks.
 const LEASE_GRACE: Duration = Duration::from_secs(5);
@@ -23,7 +23,7 @@ pub(super) async fn close_stores(hub: &Hub) {
         stores
     };
     if stores.is_empty() {
-        return;
+        return save_policies(hub).await;
     }
     let _ = tokio::join!(hub.settle(stores), timeout(LEASE_GRACE, leases_need_only_ram(hub)));
     {
@@ -33,7 +33,7 @@ pub(super) async fn close_stores(hub: &Hub) {
         stores.iter().for_each(|tier| state.traffic[tier].fail_flushes(&closed()));
     }
     hub.progress.notify_waiters();
-    leave_credits(hub).await;
+    leave_to_next_start(hub).await;
     // Other hosts can read RAM for as long as the peers are open.
     let peers = stores.filter(|tier| hub.tiers[tier].is_peers);
     for tiers in [stores - peers, peers] {

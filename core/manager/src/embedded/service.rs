@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, mem, net::TcpListener, ops::Range, sync::Arc, time::Duration};
 
-use kvrack_backend::{Hint, Key, Result, Segment, async_trait};
+use kvrack_backend::{Completion, Hint, Key, Result, Segment, async_trait};
 use kvrack_chunk::{Chain, Namespace, Owner};
 use kvrack_lock::Mutex;
 use kvrack_memory::Pool;
@@ -158,6 +158,10 @@ impl Service for Embedded {
     async fn generation(&self, chain: &Chain) -> Option<Generation> {
         let cleared = self.hub.state.lock().marks.version_of(chain.namespace().owner);
         Some(Generation { epoch: self.hub.pool.epoch(), cleared })
+    }
+
+    fn complete(&self, request: Completion) {
+        self.hub.state.lock().index.complete(&request);
     }
 
     fn count_loaded(&self, owner: Option<Owner>, tokens: u64) {

@@ -186,6 +186,10 @@ impl ChainStore {
         takers.all(|tier| tier.info.takes_device_buffers).then(|| staging.reserve(self.len))?
     }
 
+    fn node(&self) -> Option<u32> {
+        self.chain.node().or_else(kvrack_memory::current_node)
+    }
+
     fn slot(&mut self, route: Route, buffer: BufferMut) -> Slot {
         self.rest.start += 1;
         self.routes.push_back(route);
@@ -212,7 +216,7 @@ impl Storing for ChainStore {
         };
         let buffer = match self.staged(route) {
             Some(buffer) => Some(buffer),
-            None => io::reserve(&hub, self.len, Need::Store(self.wait)).await,
+            None => io::reserve_near(&hub, self.len, Need::Store(self.wait), self.node()).await,
         };
         if buffer.is_none() {
             self.drop_rest(&mut hub.state.lock(), route.wanted);
@@ -225,7 +229,9 @@ impl Storing for ChainStore {
             return None;
         }
         let Next::Write(route) = self.advance(self.wait == Wait::ForRoom) else { return None };
-        let buffer = self.staged(route).or_else(|| self.hub.pool.reserve(self.len).ok())?;
+        let buffer = self
+            .staged(route)
+            .or_else(|| self.hub.pool.reserve_near(self.len, self.node()).ok())?;
         Some(self.slot(route, buffer))
     }
 

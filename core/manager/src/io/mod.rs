@@ -23,9 +23,12 @@ pub(crate) use self::{
     reader::{ReadBatch, is_lost, read_all, wait_for},
     recovery::{most_useful_first, recover},
     repair::{copy_down, copy_pinned, renew},
-    room::{Need, reserve},
+    room::{Need, reserve, reserve_near},
     serving::{Serving, report_use},
     shared_lookup::SharedLookup,
-    upkeep::{follow_drops, follow_expiry, follow_handovers, follow_retirements},
+    upkeep::{
+        follow_drops, follow_expiry, follow_handovers, follow_losses, follow_policies,
+        follow_retirements, save_policies,
+    },
     writer::run_writer,
 };

@@ -281,7 +281,10 @@ fn end_read(
             }
             return;
         }
-        Ok(None) => Reason::Missing,
+        Ok(None) => {
+            state.traffic[tier].reads.missed.notify_one();
+            Reason::Missing
+        }
         Err(error) if is_lost(state, tier, key, error) => Reason::Damaged,
         Err(_) => return,
     };

@@ -27,7 +27,17 @@ pub(crate) enum Need {
 }
 
 pub(crate) async fn reserve(hub: &Arc<Hub>, len: usize, need: Need) -> Option<BufferMut> {
-    if let Ok(buffer) = hub.pool.reserve(len) {
+    reserve_near(hub, len, need, None).await
+}
+
+/// Prefers the memory of a NUMA `node`.
+pub(crate) async fn reserve_near(
+    hub: &Arc<Hub>,
+    len: usize,
+    need: Need,
+    node: Option<u32>,
+) -> Option<BufferMut> {
+    if let Ok(buffer) = hub.pool.reserve_near(len, node) {
         return Some(buffer);
     }
     let mut rounds = 0;
@@ -35,7 +45,7 @@ pub(crate) async fn reserve(hub: &Arc<Hub>, len: usize, need: Need) -> Option<Bu
         loop {
             let changed = hub.pool.changed();
             let (progress, released) = (hub.progress.notified(), hub.released.notified());
-            match hub.pool.reserve(len) {
+            match hub.pool.reserve_near(len, node) {
                 Ok(buffer) => return Some(buffer),
                 Err(Shortage::Growing) => {}
                 Err(Shortage::Full) if need == Need::Store(Wait::ForRoom) && is_writing(hub) => {}

@@ -11,7 +11,7 @@ use kvrack_chunk::{Chain, Namespace};
 pub use kvrack_chunk::{Owner, Staging, chain_after, decode, encode, key_after, with_tail};
 use kvrack_config::TierConfig;
 pub use kvrack_index::LEASE_TIME;
-pub use kvrack_policy::{Simulation, policies};
+pub use kvrack_policy::{Simulation, TOKEN_TIME, policies};
 
 pub use self::traits::{
     Claim, Cleared, Generation, Leased, Loading, RecordHead, Restart, Service, Storing,

@@ -4,7 +4,7 @@
 
 use std::{collections::HashSet, net::TcpListener, ops::Range, sync::Arc, time::Duration};
 
-use kvrack_backend::{Buffer, Hint, Key, Result, Segment, async_trait};
+use kvrack_backend::{Buffer, Completion, Hint, Key, Result, Segment, async_trait};
 use kvrack_chunk::{Chain, Namespace, Owner, Staging};
 use kvrack_memory::Pool;
 
@@ -52,6 +52,9 @@ pub trait Service: Send + Sync + 'static {
 
     /// Adds to [`Status::loaded_tokens`], for loads that were [uncounted](Claim::is_uncounted).
     fn count_loaded(&self, owner: Option<Owner>, tokens: u64);
+
+    /// Tells the eviction policies that a request has been answered.
+    fn complete(&self, request: Completion);
 
     async fn hint(&self, _keys: &[Key], _hint: Hint) {}
 

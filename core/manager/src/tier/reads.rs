@@ -1,10 +1,16 @@
 //! The reads that are under way in a tier, and the records that keep failing.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use kvrack_backend::Key;
 use kvrack_chunk::{Chunk, Staging, Stamp};
-use tokio::{sync::SetOnce, time::Instant};
+use tokio::{
+    sync::{Notify, SetOnce},
+    time::Instant,
+};
 
 use super::{health::STRIKES, pace::Pace};
 
@@ -28,6 +34,10 @@ pub(crate) struct PendingRead {
 
 #[derive(Default)]
 pub(crate) struct Reads {
+    /// The records that the backend is being asked for, and that have not left the tier meanwhile.
+    pub(crate) questioned: HashSet<Key>,
+    /// Told when the backend lacks a record that it should have.
+    pub(crate) missed: Arc<Notify>,
     /// For others to join. One whose chunk has left the tier is not listed.
     pub(crate) pending: HashMap<Key, Arc<PendingRead>>,
     /// The bytes of reads that have not ended, on time or late.
@@ -52,7 +62,8 @@ impl Reads {
     }
 
     pub(crate) fn forget(&mut self, key: &Key) {
-        if !self.pending.is_empty() || !self.failures.is_empty() {
+        if !(self.pending.is_empty() && self.failures.is_empty() && self.questioned.is_empty()) {
+            self.questioned.remove(key);
             self.pending.remove(key);
             self.failures.remove(key);
         }

@@ -60,3 +60,44 @@ async fn ram_serves_the_very_buffer_that_was_filled() {
     manager.flush().await.unwrap();
     assert_eq!(manager.lookup(&prompt).await.load(0..1).next().await.unwrap().span(), filled);
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_missing_record_shows_the_others_that_a_store_has_lost() {
+    let (rig, prompts) = (Rig::new(), [1, 2, 3].map(|prompt| chain(prompt, 4)));
+    let manager = rig.open(&[slow(MIB)]).await;
+    for prompt in &prompts {
+        put(&manager, prompt, PAGE).await;
+    }
+    manager.flush().await.unwrap();
+    assert!(prompts[..2].iter().all(|prompt| rig.slow.delete(prompt.keys()[2])));
+    assert_eq!(get(&manager, &prompts[0], PAGE).await, 2);
+    pass(1).await;
+    assert_eq!([hits(&manager, &prompts[1]).await, hits(&manager, &prompts[2]).await], [2, 4]);
+}
+
+#[tokio::test]
+async fn learned_knows_after_a_restart_which_prompts_return() {
+    /// Short and long prompts take turns, and the short ones come again just after `lru` has lost them.
+    async fn hits_in(manager: &kvrack_manager::Manager, requests: std::ops::Range<u32>) -> usize {
+        let mut all = 0;
+        for request in requests.clone() {
+            let prompt = chain(request, [3, 12][request as usize % 2]);
+            hits(manager, &prompt).await;
+            put(manager, &prompt, PAGE).await;
+            if request % 2 == 0 && request >= requests.start + 60 {
+                all += hits(manager, &chain(request - 60, 3)).await / 3;
+            }
+        }
+        all
+    }
+    let (trained, tiers) = (Rig::new(), [cpu(400 * PAGE)]);
+    let first = trained.builder(&tiers).open_early().await.unwrap();
+    hits_in(&first, 0..600).await;
+    // As a reload does, which never closes the manager.
+    kvrack_manager::service::of(&first).restart().unwrap().close_stores().await;
+    let mut results = Vec::new();
+    for rig in [trained, Rig::new()] {
+        results.push(hits_in(&rig.builder(&tiers).open_early().await.unwrap(), 1000..1120).await);
+    }
+    assert!(results[0] >= 25 && results[1] < 15, "{results:?} of 30");
+}

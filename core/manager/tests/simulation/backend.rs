@@ -35,7 +35,7 @@ pub(crate) struct Item {
     /// What is to go wrong with its bytes on their way out.
     read_fault: Option<Fault>,
     pub(crate) error: Option<ErrorKind>,
-    /// Whether a read found it damaged or lost, or damaged it.
+    /// Whether a call found it damaged or lost, or damaged it.
     pub(crate) is_spoiled: bool,
     /// That of the payload which a read gave.
     pub(crate) generation: Option<Generation>,
@@ -216,8 +216,11 @@ impl Backend for Simulated {
     }
 
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {
-        let len = |world: &mut World, position: usize, _: &mut Item| {
-            Ok(world.medium(self.device).live.get(&keys[position]).map(|it| it.payload.len()))
+        let len = |world: &mut World, position: usize, item: &mut Item| {
+            let (medium, key) = (world.medium(self.device), &keys[position]);
+            let len = medium.live.get(key).map(|it| it.payload.len());
+            item.is_spoiled = len.is_none() && medium.is_spoiled(key);
+            Ok(len)
         };
         self.call(Op::Contains, each(&keys), len).await
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kvrack_backend::{EvictionPolicy, Key};
 
-use super::{FEWEST_REUSES, Learned, SAME_REQUEST, history::fingerprint_of, visit::Visit};
+use super::{Learned, SAME_REQUEST, history::fingerprint_of, visit::Visit};
 
 /// It remembers as much as the policy of a tier with this many chunks would, which takes 9 MiB.
 const FEWEST_CHUNKS: usize = 1 << 15;
@@ -37,13 +37,9 @@ impl Forecast {
 
     /// The chance that another request asks for this chunk.
     pub(crate) fn chance_of(&self, key: &Key) -> f32 {
-        let Learned { history, model, now, .. } = &self.0;
-        match self.visit(key).zip(history.visits.get(0)) {
-            Some((visit, oldest)) if history.reuses >= FEWEST_REUSES => {
-                model.predict(visit).chance(now - visit.at, now - oldest.at)
-            }
-            _ => EVEN,
-        }
+        let Learned { model, now, .. } = &self.0;
+        let known = self.visit(key).zip(self.0.known_age());
+        known.map_or(EVEN, |(visit, oldest)| model.predict(visit).chance(now - visit.at, oldest))
     }
 
     fn visit(&self, key: &Key) -> Option<&Visit> {

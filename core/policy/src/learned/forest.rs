@@ -146,6 +146,10 @@ impl Forest {
 }
 
 impl Node {
+    pub(super) fn has_parent(&self) -> bool {
+        self.parent != NONE
+    }
+
     /// The chunks of one visit are all worth the same.
     fn share_worth(&mut self, other: &Self) {
         if self.visit == other.visit {

@@ -1,16 +1,18 @@
 //! The latest requests, cut into visits, whether or not their chunks are still cached.
 
-use kvrack_backend::Key;
+use kvrack_backend::{Completion, Key};
 
 use super::{
     age::span_of,
+    margin::Margin,
+    shadow::Shadow,
     table::{Entry, Table, VISIT_BITS},
     visit::{Level, Part, Turn, Visit, level},
     window::Window,
 };
 
 /// What is remembered for each chunk that the tier holds.
-const ENTRIES_A_CHUNK: usize = 18;
+const ENTRIES_A_CHUNK: usize = 16;
 const VISITS_A_CHUNK: usize = 4;
 /// A smaller tier remembers as much as one of this size.
 const FEWEST_CHUNKS: usize = 1024;
@@ -33,6 +35,8 @@ pub(super) struct History {
     pub(super) chunks: usize,
     /// How many visits have been reused.
     pub(super) reuses: u64,
+    pub(super) shadow: Shadow,
+    pub(super) margin: Margin,
 }
 
 impl History {
@@ -84,6 +88,7 @@ impl History {
             keys.iter().map(|key| self.table.get(fingerprint_of(key), self.latest)).collect();
         self.request.clear();
         self.request.shrink_to(4 * keys.len().max(1024));
+        self.compare_with_lru(&entries);
         self.note_reuses(&entries, now);
         let turn = self.turn(&mut entries, now);
         // A chunk was used no less often than those after it, though it may have been forgotten.
@@ -138,11 +143,48 @@ impl History {
                 self.latest,
             );
         }
+        self.shadow.add(self.behind(last.visit), generated.len());
         true
+    }
+
+    /// Gives the lengths of a request to its visits, unless a later one has used its last chunk.
+    pub(super) fn complete(&mut self, request: &Completion, now: u64) -> Option<()> {
+        let last = self.position(self.number_of(fingerprint_of(&request.key))?)?;
+        let &Visit { at, mut turn, part, .. } = self.visits.get(last)?;
+        if !matches!(part, Part::NewEnd | Part::OldEnd) || turn.reply.is_known() {
+            return None;
+        }
+        turn.complete(request, now - at);
+        for position in (0..=last).rev() {
+            match self.visits.get_mut(position) {
+                Some(visit) if visit.at == at && visit.part != Part::Shared => visit.turn = turn,
+                _ => break,
+            }
+        }
+        Some(())
+    }
+
+    /// Notes whether the policy has given a chunk up, and gives the number of its last visit.
+    pub(super) fn set_evicted(&mut self, fingerprint: u32, is_evicted: bool) -> Option<u32> {
+        let entry = Some(self.table.get(fingerprint, self.latest)).filter(|it| it.uses > 0)?;
+        if entry.is_evicted != is_evicted {
+            self.table.set(Entry { is_evicted, ..entry }, self.latest);
+        }
+        Some(entry.visit)
+    }
+
+    fn compare_with_lru(&mut self, entries: &[Entry]) {
+        let known = || entries.iter().take_while(|entry| entry.uses > 0);
+        let ours = known().take_while(|entry| !entry.is_evicted).count() as f32;
+        let theirs: f32 = known().map(|it| self.shadow.share_of(self.behind(it.visit))).sum();
+        let lead = if self.shadow.is_full() { ours - theirs } else { (ours - theirs).min(0.0) };
+        let replaced = (entries.len() as f32 - theirs) / self.chunks.max(FEWEST_CHUNKS) as f32;
+        self.margin.count(lead, replaced);
     }
 
     fn note_reuses(&mut self, entries: &[Entry], now: u64) {
         for entry in entries.iter().filter(|entry| entry.uses > 0) {
+            self.shadow.take_one(self.behind(entry.visit));
             let visit = self.position(entry.visit).and_then(|at| self.visits.get_mut(at));
             if let Some(visit) =
                 visit.filter(|it| it.probe == entry.fingerprint && it.reused.is_none())
@@ -166,6 +208,7 @@ impl History {
 
     fn push(&mut self, visit: Visit, run: &[Entry]) {
         self.visits.push(visit, self.most_visits());
+        self.shadow.push(run.len(), self.most_visits());
         self.latest = self.latest.wrapping_add(1);
         self.request.extend(run.iter().map(|entry| (entry.fingerprint, self.latest)));
         for entry in run {

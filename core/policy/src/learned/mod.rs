@@ -1,16 +1,19 @@
 //! `learned`: gives up the end of the prompt that promises the fewest hits for the time it is held.
 //!
 //! `history` cuts each request into visits, and sees when they are reused. `model` learns from those
-//! how the chance of a reuse changes with age. `forest` has the chunks that can go. Until it has
-//! seen some reuse, and wherever worths are equal, it does about as `lru` does.
+//! how the chance of a reuse changes with age. `forest` has the chunks that can go. It evicts as
+//! `lru` does unless another chunk looks worse by a `margin`, which depends on how it has fared.
 
 mod age;
 mod forecast;
 mod forest;
 mod history;
+mod margin;
 mod model;
 mod network;
 mod odds;
+mod saved;
+mod shadow;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -19,16 +22,19 @@ mod window;
 
 use std::{cmp::Reverse, mem, time::Duration};
 
-use kvrack_backend::{Candidate, ChunkId, EvictionPolicy, Key, Parent, Reason};
+use kvrack_backend::{Candidate, ChunkId, Completion, EvictionPolicy, Key, Parent, Reason};
 
 pub(crate) use self::forecast::Forecast;
 use self::{
     age::{ages_of, span_of},
-    forest::Forest,
+    forest::{Forest, Node},
     history::{History, fingerprint_of},
     model::Model,
     odds::Outcome,
+    saved::Saved,
+    visit::{Part, Reply, Visit},
 };
+use crate::ordered::{Order, Ordered};
 
 /// The least time between requests, in milliseconds. Where the clock stands still, they are one.
 const TICK: u64 = 16;
@@ -36,7 +42,7 @@ const TICK: u64 = 16;
 const SAME_REQUEST: Duration = Duration::from_secs(60);
 const FEWEST_REUSES: u64 = 32;
 /// The visits that it learns from at each request, and at each of the first requests.
-const TRAINING_STEPS: u64 = 16;
+const TRAINING_STEPS: u64 = 24;
 const FIRST_TRAINING_STEPS: u64 = 64;
 const FIRST_REQUESTS: u64 = 1000;
 /// Three steps in four are from this many of the latest visits, so that a large tier adapts too.
@@ -58,6 +64,8 @@ pub(super) struct Learned {
     /// The clock when the present period of `SAME_REQUEST` began, and `now` at that start and the one before.
     period: (Duration, [u64; 2]),
     requests: u64,
+    /// The greatest age that an earlier run has seen, if its model was loaded.
+    loaded_age: Option<u64>,
     restored: u32,
     evicted: usize,
     worst: Vec<ChunkId>,
@@ -67,6 +75,11 @@ pub(super) struct Learned {
     newest: Option<ChunkId>,
     /// Whether the newest lacks its parent, and so is of no use.
     is_orphan: bool,
+    lru: Ordered,
+    /// The count of requests at the latest completion.
+    completed_at: Option<u64>,
+    /// The mean number of ids for a chunk in the latest hits. Each layer group has one of its own.
+    ids_a_chunk: f32,
 }
 
 impl Default for Learned {
@@ -82,6 +95,7 @@ impl Default for Learned {
             now: 0,
             period: (Duration::ZERO, [0; 2]),
             requests: 0,
+            loaded_age: None,
             restored: 0,
             evicted: 0,
             worst: Vec::new(),
@@ -89,6 +103,9 @@ impl Default for Learned {
             chosen: None,
             newest: None,
             is_orphan: false,
+            lru: Ordered::new(Order::Lru),
+            completed_at: None,
+            ids_a_chunk: 1.0,
         }
     }
 }
@@ -99,7 +116,8 @@ impl Learned {
             return;
         }
         self.end_period(now);
-        self.now = (self.now + TICK).max(now.as_millis().min((u64::MAX / 2).into()) as u64);
+        self.now = (self.now + TICK).max(milliseconds(now));
+        self.history.shadow.fit((self.forest.len() as f32 / self.ids_a_chunk) as usize);
         self.history.add(keys, self.now, is_lookup, &mut self.random);
         (self.requests, self.chosen) = (self.requests + 1, None);
         if self.history.reuses > 0 {
@@ -117,40 +135,57 @@ impl Learned {
     }
 
     fn learn(&mut self) {
-        let visits = &self.history.visits;
-        let mut sample = || {
-            let among =
-                if self.random.u8(..4) == 0 { visits.len() } else { visits.len().min(RECENT) };
-            visits.get(visits.len() - 1 - self.random.usize(..among))
-        };
-        for _ in
-            0..if self.requests < FIRST_REQUESTS { FIRST_TRAINING_STEPS } else { TRAINING_STEPS }
-        {
+        let steps =
+            if self.requests < FIRST_REQUESTS { FIRST_TRAINING_STEPS } else { TRAINING_STEPS };
+        let hears_of_replies =
+            self.completed_at.is_some_and(|at| self.requests - at < RECENT as u64);
+        for _ in 0..steps {
             // Long runs matter more.
-            let Some((one, other)) = sample().zip(sample()) else { break };
-            let visit = std::cmp::max_by_key(one, other, |visit| visit.len);
+            let Some((one, other)) = self.sample().zip(self.sample()) else { break };
+            let mut visit = std::cmp::max_by_key(one, other, |visit| visit.len);
+            // The model is asked both before a reply has ended and after. For the first it learns
+            // from all visits alike, since those with no known reply are mostly the quickly reused.
+            if !hears_of_replies || self.random.bool() {
+                visit.turn.reply = Reply::default();
+            } else if !visit.turn.reply.is_known() && visit.part != Part::Shared {
+                continue;
+            }
             // Only spans that have ended count, or a reuse would be seen sooner than its absence.
             let ended = span_of(self.now - visit.at);
             let reused = visit.reused.map(usize::from).filter(|span| *span < ended);
-            self.model
-                .learn(visit, Outcome { spans: reused.unwrap_or(ended), reused: reused.is_some() });
+            let (first, spans) = (visit.turn.reply.ended.into(), reused.unwrap_or(ended));
+            self.model.learn(&visit, Outcome { first, spans, reused: reused.is_some() });
         }
         self.model.end_request(self.requests);
     }
 
+    fn sample(&mut self) -> Option<Visit> {
+        let visits = &self.history.visits;
+        let among = if self.random.u8(..4) == 0 { visits.len() } else { visits.len().min(RECENT) };
+        visits.get(visits.len() - 1 - self.random.usize(..among)).copied()
+    }
+
+    /// The greatest age that the model knows of, once it has seen enough reuse to be asked.
+    fn known_age(&self) -> Option<u64> {
+        let first = self.history.visits.get(0).filter(|_| self.history.reuses >= FEWEST_REUSES);
+        first.map(|visit| self.now - visit.at).max(self.loaded_age)
+    }
+
     fn score(&mut self, id: ChunkId) -> Option<Score> {
+        let known_age = self.known_age();
         let (node, history) = (self.forest.node(id)?, &self.history);
-        if node.fresh_until <= self.now && history.reuses >= FEWEST_REUSES {
-            (node.worth, node.fresh_until) =
-                match history.visit(node.visit).zip(history.visits.get(0)) {
-                    None => (0.0, u64::MAX),
-                    Some((visit, oldest)) => {
-                        let age = self.now - visit.at;
-                        let ages = ages_of(span_of(age));
-                        let worth = self.model.predict(visit).worth(age, self.now - oldest.at);
-                        (worth, self.now + (ages.end - ages.start) / 2)
-                    }
-                };
+        if node.fresh_until <= self.now
+            && let Some(oldest) = known_age
+        {
+            (node.worth, node.fresh_until) = match history.visit(node.visit) {
+                None => (0.0, u64::MAX),
+                Some(visit) => {
+                    let age = self.now - visit.at;
+                    let ages = ages_of(span_of(age));
+                    let worth = self.model.predict(visit).worth(age, oldest);
+                    (worth, self.now + (ages.end - ages.start) / 2)
+                }
+            };
         }
         // Until the tier has turned over once, too little is known of old ages to refuse what is new.
         let is_spared = self.evicted < history.chunks
@@ -201,6 +236,10 @@ impl Learned {
     }
 }
 
+fn milliseconds(time: Duration) -> u64 {
+    time.as_millis().min((u64::MAX / 2).into()) as u64
+}
+
 impl EvictionPolicy for Learned {
     fn look_up(&mut self, keys: &[Key], now: Duration) {
         self.request(keys, now, true);
@@ -221,22 +260,34 @@ impl EvictionPolicy for Learned {
         }
     }
 
-    fn insert(&mut self, chunk: &Candidate, _: Duration) {
+    fn complete(&mut self, request: &Completion, now: Duration) {
+        let now = self.now.max(milliseconds(now));
+        if self.history.complete(request, now).is_some() {
+            self.completed_at = Some(self.requests);
+        }
+    }
+
+    fn insert(&mut self, chunk: &Candidate, now: Duration) {
+        self.lru.insert(chunk, now);
         (self.newest, self.is_orphan) = (Some(chunk.id), chunk.parent == Parent::Absent);
-        let visit =
-            (!self.is_orphan).then(|| self.history.number_of(fingerprint_of(&chunk.key))).flatten();
+        let visit = self.history.set_evicted(fingerprint_of(&chunk.key), false);
+        let visit = visit.filter(|_| !self.is_orphan);
         self.add(chunk, visit.unwrap_or(self.history.before_all(self.restored + 1)));
     }
 
-    fn restore(&mut self, chunk: &Candidate, _: Duration) {
+    fn restore(&mut self, chunk: &Candidate, now: Duration) {
+        self.lru.restore(chunk, now);
         self.restored += 1;
         self.add(chunk, self.history.before_all(self.restored));
     }
 
-    fn touch(&mut self, chain: &[ChunkId], _: Duration) {
+    fn touch(&mut self, chain: &[ChunkId], now: Duration) {
+        self.lru.touch(chain, now);
         self.is_orphan = false;
+        let (mut chunks, mut before) = (0, None);
         for (at, id) in chain.iter().enumerate() {
             let Some(node) = self.forest.node(*id) else { continue };
+            chunks += usize::from(before.replace(node.fingerprint) != Some(node.fingerprint));
             let latest = self
                 .history
                 .request
@@ -249,9 +300,12 @@ impl EvictionPolicy for Learned {
                 (node.visit, node.fresh_until) = (visit, 0);
             }
         }
+        if chunks > 0 {
+            self.ids_a_chunk += (chain.len() as f32 / chunks as f32 - self.ids_a_chunk) / 16.0;
+        }
     }
 
-    fn victim(&mut self, evictable: &dyn Fn(ChunkId) -> bool, _: Duration) -> Option<ChunkId> {
+    fn victim(&mut self, evictable: &dyn Fn(ChunkId) -> bool, now: Duration) -> Option<ChunkId> {
         self.history.fill(self.forest.len());
         if let Some(orphan) = self.newest.filter(|id| self.is_orphan && evictable(*id)) {
             return Some(orphan);
@@ -263,11 +317,34 @@ impl EvictionPolicy for Learned {
         // Only once, since a large chunk that was turned away later would have evicted for nothing.
         let newest = self.newest.take();
         let newest = self.scored_leaf(newest, evictable).filter(|(its, _)| *its < score);
-        Some(newest.map_or(id, |(_, newest)| newest))
+        let ((worth, Reverse(behind)), id) = newest.unwrap_or((score, id));
+        if self.history.shadow.share_of(behind) == 0.0 {
+            return Some(id);
+        }
+        let oldest = self.lru.victim(evictable, now);
+        // When the tier first fills, no reuse has been seen at the ages at which `lru` still hits.
+        let filling_time = self.history.visits.get(0).map_or(0, |first| self.now - first.at);
+        let is_early =
+            self.evicted < self.forest.len() / 4 && self.loaded_age < Some(2 * filling_time);
+        let limit = f32::from_bits(worth) * self.history.margin.ratio();
+        let oldest = self.scored_leaf(oldest, evictable);
+        Some(
+            oldest
+                .filter(|((its, _), _)| is_early || f32::from_bits(*its) <= limit)
+                .map_or(id, |it| it.1),
+        )
     }
 
-    fn remove(&mut self, id: ChunkId, reason: Reason, _: Duration) {
-        self.evicted += usize::from(reason == Reason::Evicted);
+    fn remove(&mut self, id: ChunkId, reason: Reason, now: Duration) {
+        self.lru.remove(id, reason, now);
+        if reason == Reason::Evicted {
+            self.evicted += 1;
+            // A chunk can hit without its part of a window, and those parts have no parent.
+            let is_needed = |node: &&mut Node| node.has_parent() || self.ids_a_chunk < 1.01;
+            if let Some(node) = self.forest.node(id).filter(is_needed) {
+                self.history.set_evicted(node.fingerprint, true);
+            }
+        }
         let new_leaf = self.forest.remove(id);
         self.newest.take_if(|newest| *newest == id);
         if self.next == Some(id) {
@@ -277,6 +354,17 @@ impl EvictionPolicy for Learned {
             self.worst.retain(|worst| *worst != id);
             self.worst.truncate(KEPT);
             self.worst.push(new_leaf);
+        }
+    }
+
+    fn save(&self) -> Option<Vec<u8>> {
+        let (model, requests) = (self.model.clone(), self.requests);
+        Some(Saved { model, requests, oldest: self.known_age()? }.encode())
+    }
+
+    fn load(&mut self, saved: &[u8]) {
+        if let Some(Saved { model, requests, oldest }) = Saved::decode(saved, self.model.clone()) {
+            (self.model, self.requests, self.loaded_age) = (model, requests, Some(oldest));
         }
     }
 }

@@ -14,6 +14,7 @@ const FOLLOWING: f32 = 0.007;
 /// A little more than all, since an average is more timid than what it follows.
 const MOST_TRUST: f32 = 1.15;
 
+#[derive(Clone)]
 pub(super) struct Model {
     learner: Network,
     /// The learner without the jitter of its steps. It is the one that is asked.
@@ -64,6 +65,14 @@ impl Model {
     /// At first the average keeps close, since the learner then gains more than it jitters.
     pub(super) fn end_request(&mut self, requests: u64) {
         self.average.follow(&self.learner, (8.0 / requests as f32).clamp(FOLLOWING, 1.0));
+    }
+
+    /// All that training changes.
+    pub(super) fn parameters(&mut self) -> impl Iterator<Item = &mut f32> {
+        let Self { learner, average, witness, plain, energies, merit, .. } = self;
+        let networks = [learner, average, witness].into_iter().flat_map(Network::parameters);
+        let energies = energies.iter_mut().chain([&mut merit.1]).map(|energy| &mut energy.0);
+        networks.chain(&mut plain.0).chain(energies).chain([&mut merit.0])
     }
 
     fn judge(&mut self, inputs: &Inputs, outcome: Outcome) {

@@ -4,18 +4,18 @@ use std::array;
 
 use super::{
     odds::{KNOTS, Odds, Outcome, PRIOR},
-    visit::{INPUTS, Inputs},
+    visit::{INPUTS, Inputs, REPLY_INPUTS},
 };
 
 const WIDTH: usize = 16;
-const KNOT_RATE: f32 = 0.25;
+const KNOT_RATE: f32 = 0.125;
 const INPUT_RATE: f32 = 0.45;
 const FADE: f32 = 2e-4;
 
 /// The sum of a weight's squared gradients. Steps shrink as it grows, and it fades, so that the
 /// weight stays able to move.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Energy(f32);
+pub(super) struct Energy(pub(super) f32);
 
 impl Energy {
     /// What to multiply a gradient by, given its square.
@@ -62,7 +62,13 @@ pub(super) struct Network {
 impl Network {
     pub(super) fn new(random: &mut fastrand::Rng) -> Self {
         let zero = Row::default();
-        let mut row = |_| Row { weights: array::from_fn(|_| (random.f32() - 0.5) * 0.3), ..zero };
+        let mut row = |at| match at < INPUTS - REPLY_INPUTS {
+            true => {
+                Row { weights: array::from_fn(|_| (random.f32() - 0.5) * 0.3), ..Row::default() }
+            }
+            // Replies often tell nothing, so these start silent and move slowly.
+            false => Row { energy: Energy(30.0), ..Row::default() },
+        };
         let common = Row { weights: array::from_fn(|unit| f32::from(unit == 1)), ..zero };
         Self { inputs: array::from_fn(&mut row), knots: [zero; KNOTS], common }
     }
@@ -102,6 +108,12 @@ impl Network {
                 .zip(theirs.weights)
                 .for_each(|(it, to)| *it += (to - *it) * share);
         }
+    }
+
+    /// All that training changes.
+    pub(super) fn parameters(&mut self) -> impl Iterator<Item = &mut f32> {
+        let rows = self.inputs.iter_mut().chain(&mut self.knots).chain([&mut self.common]);
+        rows.flat_map(|row| row.weights.iter_mut().chain([&mut row.energy.0]))
     }
 
     /// Each unit is bent to lie within ±2. The first is a constant.

@@ -15,6 +15,8 @@ pub(super) const PRIOR: f32 = -4.0;
 /// What became of a visit: it passed some spans unused, and was reused in the next or not yet.
 #[derive(Clone, Copy)]
 pub(super) struct Outcome {
+    /// The spans before this one do not count.
+    pub(super) first: usize,
     pub(super) spans: usize,
     pub(super) reused: bool,
 }
@@ -24,9 +26,11 @@ pub(super) struct Odds(pub(super) [f32; KNOTS]);
 
 impl Odds {
     /// The gradient of the surprise at `outcome`, for each knot.
-    pub(super) fn errors(&self, Outcome { spans, reused }: Outcome) -> [f32; KNOTS] {
+    pub(super) fn errors(&self, Outcome { first, spans, reused }: Outcome) -> [f32; KNOTS] {
         let (mut errors, chances) = ([0.0; KNOTS], self.chances());
-        for (span, chance) in chances.into_iter().enumerate().take(spans + usize::from(reused)) {
+        for (span, chance) in
+            chances.into_iter().enumerate().take(spans + usize::from(reused)).skip(first)
+        {
             let (error, (knot, share)) = (chance - f32::from(span == spans), place(span));
             errors[knot] += error * (1.0 - share);
             errors[knot + 1] += error * share;

@@ -9,8 +9,9 @@ const BUCKETS_A_STEP: u32 = 128;
 /// A visit's number is kept in this many bits.
 pub(super) const VISIT_BITS: u32 = 24;
 const VISIT_MASK: u32 = (1 << VISIT_BITS) - 1;
-const MOST_USES: u8 = 63;
+const MOST_USES: u8 = 31;
 const MOST_FORKS: u8 = 3;
+const EVICTED: u8 = 1 << 7;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Entry {
@@ -22,6 +23,8 @@ pub(super) struct Entry {
     pub(super) uses: u8,
     /// How many prompts went on from here with a chunk that was new.
     pub(super) forks: u8,
+    /// Whether the policy has given it up, and has not been offered it since.
+    pub(super) is_evicted: bool,
 }
 
 /// One line of the CPU's cache: fingerprints, and the rest of their entries. A free way has zeros.
@@ -71,7 +74,8 @@ impl Table {
         let bits = bucket.way_of(fingerprint).map_or(0, |way| bucket.bits[way]);
         let (visit, counts) =
             (latest.wrapping_sub(behind(bits, latest)), (bits >> VISIT_BITS) as u8);
-        Entry { fingerprint, visit, uses: counts >> 2, forks: counts & MOST_FORKS }
+        let (uses, forks) = (counts >> 2 & MOST_USES, counts & MOST_FORKS);
+        Entry { fingerprint, visit, uses, forks, is_evicted: counts & EVICTED != 0 }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -80,6 +84,7 @@ impl Table {
 
     pub(super) fn set(&mut self, entry: Entry, latest: u32) {
         let counts = entry.uses.min(MOST_USES) << 2 | entry.forks.min(MOST_FORKS);
+        let counts = if entry.is_evicted { counts | EVICTED } else { counts };
         self.place(
             entry.fingerprint,
             u32::from(counts) << VISIT_BITS | entry.visit & VISIT_MASK,
@@ -138,7 +143,7 @@ mod tests {
         table.grow_to(40_000);
         let fingerprints: Vec<_> = (1..=6000_u32).map(|it| it.wrapping_mul(0x9e37_79b9)).collect();
         for (at, &fingerprint) in fingerprints.iter().enumerate() {
-            table.set(Entry { fingerprint, visit: 7, uses: 1, forks: 0 }, 7);
+            table.set(Entry { fingerprint, visit: 7, uses: 1, ..Entry::default() }, 7);
             match at {
                 1000 => table.grow_to(180_000),
                 _ if at % 100 == 0 => table.grow_a_step(7),

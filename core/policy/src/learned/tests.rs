@@ -187,3 +187,67 @@ fn whatever_leaves_in_whatever_order_it_names_an_evictable_chunk_if_there_is_one
         .for_each(|at| policy.remove(ChunkId(at as u32), Reason::Cleared, Duration::ZERO));
     assert_eq!((policy.forest.len(), policy.forest.leaves.len()), (0, 0));
 }
+
+#[test]
+fn it_learns_that_the_length_of_a_reply_tells_which_prompts_return() {
+    let hits_if = |is_told: bool| {
+        let (mut tier, mut hits) = (Tier::new(Learned::default(), 200), 0);
+        let returns = |request: u64| fastrand::Rng::with_seed(request).u8(..4) == 0;
+        for request in 0..3000 {
+            let (keys, now) = (prompt(request, 4), Duration::from_secs(request));
+            tier.serve(&keys, now);
+            if is_told {
+                let reply = if returns(request) { 1000 } else { 10 };
+                tier.policy.complete(&Completion::new(keys[3], 2048, reply), now);
+            }
+            if let Some(earlier) = request.checked_sub(120).filter(|it| returns(*it)) {
+                hits += tier.serve(&prompt(earlier, 4), now) * usize::from(request >= 2000);
+            }
+        }
+        hits
+    };
+    let (told, untold) = (hits_if(true), hits_if(false));
+    assert!(told > 800 && told > 2 * untold, "{told} and {untold} of about 1000");
+}
+
+#[test]
+fn where_nothing_but_age_predicts_a_reuse_it_hits_as_much_as_lru() {
+    for (seed, capacity) in [(1, 300), (2, 1000), (3, 3000)] {
+        let mut tiers = [
+            Tier::new(Learned::default(), capacity),
+            Tier::new(Ordered::new(Order::Lru), capacity),
+        ];
+        let (mut random, mut seen) = (fastrand::Rng::with_seed(seed), vec![0]);
+        let (mut hits, mut chunks) = ([0, 0], 0);
+        for second in 1..3000 {
+            let back = (random.f64() * 7.0).exp() as usize;
+            let earlier = seen.len().checked_sub(back).filter(|_| random.bool());
+            let number = earlier.map_or(second, |at| seen.remove(at));
+            seen.push(number);
+            let keys = prompt(number, 2 + number as usize % 13);
+            chunks += keys.len();
+            for (hits, tier) in hits.iter_mut().zip(&mut tiers) {
+                *hits += tier.serve(&keys, Duration::from_secs(second));
+            }
+        }
+        assert!(hits[0] + chunks / 1000 >= hits[1], "{hits:?} of {chunks} in {capacity}");
+    }
+}
+
+#[test]
+fn only_a_whole_and_finite_model_is_loaded() {
+    let mut tier = Tier::new(Learned::default(), 400);
+    assert_eq!(tier.policy.save(), None);
+    phase(&mut tier, 0..200, 3, 1);
+    let saved = tier.policy.save().unwrap();
+    let reloaded = |bytes: &[u8]| {
+        let mut policy = Learned::default();
+        policy.load(bytes);
+        policy.save()
+    };
+    assert_eq!(reloaded(&saved).as_ref(), Some(&saved));
+    let (cut, longer) = (&saved[..saved.len() - 4], [&saved[..], &[0; 4]].concat());
+    for bad in [cut, &longer, &[cut, &f32::NAN.to_le_bytes()].concat(), &saved[1..], &[]] {
+        assert_eq!(reloaded(bad), None);
+    }
+}

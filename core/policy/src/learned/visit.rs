@@ -1,8 +1,11 @@
 //! One request's use of a run of chunks that are alike, and all that could be known of it then.
 
+use kvrack_backend::Completion;
+
 use super::age::span_of;
 
-pub(super) const INPUTS: usize = PARTS + 2 * MEASURES;
+pub(super) const INPUTS: usize = PARTS + 2 * MEASURES + REPLY_INPUTS;
+pub(super) const REPLY_INPUTS: usize = 3;
 const PARTS: usize = 5;
 const MEASURES: usize = 9;
 
@@ -40,6 +43,36 @@ pub(super) struct Turn {
     pub(super) shared: Level,
     /// Its chunks, up to what fits.
     pub(super) len: u16,
+    /// The tokens of the chat up to the end of the latest reply, modulo 2¹⁶, or 0 if unknown.
+    pub(super) tokens: u16,
+    pub(super) reply: Reply,
+}
+
+/// What is known of a request once it has been answered. Until then it has only zeros.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Reply {
+    /// The span of age in which it ended.
+    pub(super) ended: u8,
+    /// Its tokens, and those that the prompt has added to the reply before.
+    len: Level,
+    message: Level,
+}
+
+impl Reply {
+    pub(super) fn is_known(self) -> bool {
+        self.len > 0
+    }
+
+    /// Short replies and long ones each have a slope of their own.
+    fn inputs(self) -> [f32; REPLY_INPUTS] {
+        let (len, message) = (f32::from(self.len), f32::from(self.message));
+        let inputs = [
+            (len.clamp(9.0, 13.0) - 13.0) * 0.4,
+            (len.max(12.0) - 17.0) * 0.25,
+            if self.message == 0 { 0.0 } else { (message - 13.0) * 0.2 },
+        ];
+        if self.is_known() { inputs } else { [0.0; REPLY_INPUTS] }
+    }
 }
 
 impl Turn {
@@ -49,7 +82,21 @@ impl Turn {
         let pace = if self.pace == 0 { gap } else { (usize::from(self.pace) * 3 + gap + 2) / 4 };
         let dropped = level(usize::from(self.len).saturating_sub(known));
         let (number, added) = (self.number.saturating_add(1), level(len - known));
-        Self { number, pace: pace as u8, added, dropped, ..*self }
+        let tokens = if self.reply.is_known() { self.tokens } else { 0 };
+        Self { number, pace: pace as u8, added, dropped, tokens, reply: Reply::default(), ..*self }
+    }
+
+    /// Its reply has ended, at this `age`.
+    pub(super) fn complete(&mut self, request: &Completion, age: u64) {
+        let added = Some((request.prompt_tokens as u16).wrapping_sub(self.tokens));
+        // A prompt that is shorter than the chat so far has wrapped around.
+        let added = added.filter(|added| self.tokens > 0 && *added < 1 << 15);
+        self.reply = Reply {
+            ended: span_of(age) as u8,
+            len: level(request.output_tokens as usize),
+            message: added.map_or(0, |tokens| level(tokens as usize)),
+        };
+        self.tokens = request.prompt_tokens.wrapping_add(request.output_tokens) as u16;
     }
 }
 
@@ -73,7 +120,7 @@ pub(super) struct Visit {
 impl Visit {
     /// Its part, and for each measure whether it applies and how far it is from the usual.
     pub(super) fn inputs(&self) -> Inputs {
-        let Turn { number, pace, added, dropped, shared, len } = self.turn;
+        let Turn { number, pace, added, dropped, shared, len, reply, .. } = self.turn;
         let of = |count: usize| if count == 0 { 0.0 } else { f32::from(level(count)) };
         let uses = if self.part == Part::Shared { self.uses } else { 0 };
         let measures: [(f32, f32, f32); MEASURES] = [
@@ -94,6 +141,7 @@ impl Visit {
                 pair.copy_from_slice(&[0.8, (value - usual) * scale]);
             }
         }
+        inputs[INPUTS - REPLY_INPUTS..].copy_from_slice(&reply.inputs());
         inputs
     }
 }

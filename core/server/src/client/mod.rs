@@ -13,7 +13,7 @@ mod unflushed;
 
 use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
-use kvrack_backend::{Error, Result, Segment, async_trait, show_size};
+use kvrack_backend::{Completion, Error, Result, Segment, async_trait, show_size};
 use kvrack_manager::{
     Chain, Config, Explanation, Manager, PinStatus, Resized, Scope, Status, Verified, Wait,
     service::{self, Claim, Cleared, Fields, Generation, Leased, Owner, Service, Storing},
@@ -112,6 +112,10 @@ impl Client {
     }
 }
 
+fn node_of(chain: &Chain) -> Option<u32> {
+    chain.node().or_else(kvrack_memory::current_node)
+}
+
 impl Drop for Client {
     fn drop(&mut self) {
         self.0.close();
@@ -121,12 +125,14 @@ impl Drop for Client {
 #[async_trait]
 impl Service for Client {
     async fn lookup(&self, chain: &Chain) -> Box<dyn Leased> {
-        self.lease(Request::Lookup {}, chain).await
+        self.lease(Request::Lookup { node: node_of(chain) }, chain).await
     }
 
     async fn claim(&self, part: &Chain, chunks: Range<usize>, claim: Claim) -> Box<dyn Leased> {
         let Claim { is_use, is_uncounted, skips_shared_tiers } = claim;
-        self.lease(Request::Claim { chunks, is_use, is_uncounted, skips_shared_tiers }, part).await
+        let node = node_of(part);
+        self.lease(Request::Claim { chunks, is_use, is_uncounted, skips_shared_tiers, node }, part)
+            .await
     }
 
     fn store(
@@ -146,7 +152,7 @@ impl Service for Client {
                 show_size(pool)
             )));
         }
-        let request = Request::Store { chunks, chunk_bytes, wait };
+        let request = Request::Store { chunks, chunk_bytes, wait, node: node_of(part) };
         Ok(Box::new(ClientPut::new(self.0.clone(), request, part.clone())))
     }
 
@@ -231,6 +237,14 @@ impl Service for Client {
         let (answer, exchange) = self.ask(Request::Generation {}, &chain.prefix(0)).await?;
         let Answer::Reply(Reply::Generation { cleared }) = answer else { return None };
         Some(Generation { epoch: exchange.connection.welcome.epoch, cleared })
+    }
+
+    fn complete(&self, request: Completion) {
+        let Completion { key, prompt_tokens, output_tokens, .. } = request;
+        if let Ok(Some(connection)) = self.0.current() {
+            let request = Request::Completed { prompt_tokens, output_tokens };
+            let _ = connection.outbox.send_with(NO_EXCHANGE, &request, key.as_bytes(), None);
+        }
     }
 
     fn count_loaded(&self, owner: Option<Owner>, tokens: u64) {

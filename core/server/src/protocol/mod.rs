@@ -55,7 +55,11 @@ pub(crate) enum Request {
     },
     Ping {},
     /// A chain follows the JSON of this and the next two.
-    Lookup {},
+    Lookup {
+        /// The client's NUMA node, here and in the next two.
+        #[serde(default)]
+        node: Option<u32>,
+    },
     Claim {
         chunks: Range<usize>,
         is_use: bool,
@@ -63,12 +67,16 @@ pub(crate) enum Request {
         is_uncounted: bool,
         #[serde(default)]
         skips_shared_tiers: bool,
+        #[serde(default)]
+        node: Option<u32>,
     },
     /// Has no reply. A refusal is the reply to `Finish`.
     Store {
         chunks: Range<usize>,
         chunk_bytes: usize,
         wait: Wait,
+        #[serde(default)]
+        node: Option<u32>,
     },
     /// Has no reply.
     Load {
@@ -132,6 +140,11 @@ pub(crate) enum Request {
         tokens: u64,
         #[serde(default)]
         owner: Option<Owner>,
+    },
+    /// An engine has answered a request. The last key of its lookup follows the JSON.
+    Completed {
+        prompt_tokens: u32,
+        output_tokens: u32,
     },
     /// Names a namespace that the client uses, for reports.
     Describe {

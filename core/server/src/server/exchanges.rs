@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use kvrack_backend::{Error, ErrorKind, Result};
+use kvrack_backend::{Completion, Error, ErrorKind, Key, Result};
 use kvrack_manager::{
     Lease,
     service::{self, Claim, Feed, Source, decode},
@@ -134,25 +134,25 @@ impl Exchanges {
         let done = |()| Reply::DONE;
         match request {
             Request::Ping {} => client.outbox.send(id, &Reply::DONE),
-            Request::Lookup {} => {
-                let chain = decode(tail)?;
+            Request::Lookup { node } => {
+                let chain = decode(tail)?.near(node);
                 client.host.recorder.iter().for_each(|recorder| recorder.note(&chain));
                 self.lease(id, async move {
                     let lease = manager.lookup(&chain).await;
                     (service::sources(&lease), lease)
                 });
             }
-            Request::Claim { chunks, is_use, is_uncounted, skips_shared_tiers } => {
+            Request::Claim { chunks, is_use, is_uncounted, skips_shared_tiers, node } => {
                 let (part, claim) =
-                    (decode(tail)?, Claim { is_use, is_uncounted, skips_shared_tiers });
+                    (decode(tail)?.near(node), Claim { is_use, is_uncounted, skips_shared_tiers });
                 self.lease(id, async move {
                     (Vec::new(), service::claim(&manager, &part, chunks, claim).await)
                 });
             }
             Request::Load { lease, chunks } => self.open(id, self.load(lease, chunks)),
-            Request::Store { chunks, chunk_bytes, wait } => {
+            Request::Store { chunks, chunk_bytes, wait, node } => {
                 let begin = |part| manager.store(&part, chunks.clone(), chunk_bytes, wait);
-                let store = decode(tail).and_then(begin);
+                let store = decode(tail).map(|part| part.near(node)).and_then(begin);
                 self.open(
                     id,
                     store.map(|it| Transfer::store(it, chunks, chunk_bytes, wait, max_wait)),
@@ -251,6 +251,11 @@ impl Exchanges {
                 return Err(Error::input("only a server that an engine has started gives way"));
             }
             Request::Loaded { tokens, owner } => service::of(&manager).count_loaded(owner, tokens),
+            Request::Completed { prompt_tokens, output_tokens } => {
+                let key = tail.try_into().map_err(|_| Error::input("a key has 32 bytes"))?;
+                let request = Completion::new(Key::new(key), prompt_tokens, output_tokens);
+                service::of(&manager).complete(request);
+            }
             Request::End {} => self.end(id),
             Request::Describe { fields } => {
                 client.account.describe(&fields);

@@ -16,6 +16,8 @@ pub(super) enum Case {
     Lookup,
     /// Find the longest hold of the index's lock, in CPU time, while the index grows and evicts
     Index,
+    /// Open a disk tier with --entries chunks, with nothing in the page cache
+    Restart,
     /// Time and weigh the `learned` policy, on a short trace and on one ten times as long
     Eviction,
     /// Store from and load into paged memory, against memcpy, through a server and while it is scraped

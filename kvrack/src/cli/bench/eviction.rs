@@ -73,10 +73,11 @@ fn measure(capacity: usize, rounds: u16) -> Result<Vec<Row>> {
 fn round(workload: &Workload, capacity: usize) -> Result<[Spent; 2]> {
     let tier = Simulation::new("learned", capacity, &workload.keys);
     let mut tier = tier.ok_or_else(|| damaged("there is no policy `learned`".to_owned()))?;
-    let (mut requests, before, mut seconds) = (workload.iter(), heap_bytes()?, 0.0);
+    let (mut requests, before, mut seconds) = (0..workload.requests.len(), heap_bytes()?, 0.0);
     let mut serve = |count| -> Result<Spent> {
         let start = thread_seconds();
-        let hits: usize = requests.by_ref().take(count).map(|(at, it)| tier.serve(it, at)).sum();
+        let hits: usize =
+            requests.by_ref().take(count).map(|it| workload.serve(it, &mut tier)).sum();
         seconds += thread_seconds() - start;
         ensure(hits > 0, "some hits")?;
         Ok(Spent { seconds, bytes: heap_bytes()?.saturating_sub(before).max(1) as f64 })

@@ -21,6 +21,7 @@ mod plugin;
 mod raw;
 #[cfg(all(feature = "s3", feature = "valkey"))]
 mod remote;
+mod restart;
 mod round_trip;
 mod scrape;
 mod served;
@@ -98,7 +99,7 @@ impl Case {
             Self::Memory => (0, ""),
             Self::Lookup => (u64::from(args.entries) * 5000, "--entries")
                 .max(((args.data as u64).saturating_mul(3), "--data")),
-            Self::Index => (u64::from(args.entries) * 1000, "--entries"),
+            Self::Index | Self::Restart => (u64::from(args.entries) * 1000, "--entries"),
             Self::Eviction => (u64::from(args.entries) * 200, "--entries"),
             Self::Attention => ((args.data as u64).saturating_mul(2), "--data"),
             _ => ((args.data as u64).saturating_mul(5), "--data"),
@@ -157,6 +158,7 @@ impl Case {
                 Ok(rows)
             }
             Self::Index => index::run(args, scratch.path()).await,
+            Self::Restart => restart::run(args, scratch.path()).await,
             Self::Eviction => eviction::run(args).await,
             Self::Paged => paged::run(args, scratch.path()).await,
             Self::ChunkSize => chunk_size::run(args, scratch.path()).await,

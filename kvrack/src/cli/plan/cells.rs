@@ -1,12 +1,8 @@
 //! Runs the trace once for each policy at each capacity, on all cores.
 
-use std::{
-    ops::Range,
-    sync::{
-        Mutex, OnceLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Mutex, OnceLock,
+    atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use kvrack_manager::service::Simulation;
@@ -62,14 +58,14 @@ pub(super) fn run(
 
 impl Runner<'_> {
     fn cell(&self, policy: &str, capacity: u64) -> Cell {
-        let Workload { keys, chunks, requests } = self.workload;
+        let Workload { keys, chunks, requests, .. } = self.workload;
         let (hits, seconds) = match Simulation::new(policy, capacity as usize, keys) {
-            Some(mut tier) => self.timed(|at, places| tier.serve(&chunks[places], at)),
+            Some(mut tier) => self.timed(|request| self.workload.serve(request, &mut tier)),
             // The only other name that the arguments let through.
             None => {
                 let future = self.future.get_or_init(|| Future::of(self.workload));
                 let mut tier = Optimal::new(future, capacity as usize);
-                self.timed(|_, places| tier.serve(places))
+                self.timed(|request| tier.serve(requests[request].1.clone()))
             }
         };
         Cell {
@@ -83,10 +79,11 @@ impl Runner<'_> {
     }
 
     /// The hits of all requests, and the seconds that they took.
-    fn timed(&self, mut serve: impl FnMut(Duration, Range<usize>) -> usize) -> (usize, f64) {
+    fn timed(&self, mut serve: impl FnMut(usize) -> usize) -> (usize, f64) {
         let (mut hits, start) = (0, thread_seconds());
-        for requests in self.workload.requests.chunks(BATCH) {
-            hits += requests.iter().map(|(at, places)| serve(*at, places.clone())).sum::<usize>();
+        for first in (0..self.workload.requests.len()).step_by(BATCH) {
+            let requests = first..self.workload.requests.len().min(first + BATCH);
+            hits += requests.clone().map(&mut serve).sum::<usize>();
             let served = self.served.fetch_add(requests.len(), Relaxed);
             if let Ok(mut progress) = self.progress.try_lock() {
                 let done = served as f64 / (self.runs * self.workload.requests.len()) as f64;

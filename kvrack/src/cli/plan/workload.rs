@@ -3,7 +3,10 @@
 use std::{collections::HashMap, ops::Range, time::Duration};
 
 use kvrack_backend::{Error, Key, Result};
-use kvrack_manager::{Namespace, service::chain_after};
+use kvrack_manager::{
+    Namespace,
+    service::{Simulation, chain_after},
+};
 
 use crate::cli::{output::count, progress::Progress, trace::Request};
 
@@ -18,6 +21,8 @@ pub(crate) struct Workload {
     pub(crate) chunks: Vec<u32>,
     /// When each request came, and its places in `chunks`.
     pub(crate) requests: Vec<(Duration, Range<usize>)>,
+    /// The tokens of each request's prompt and reply.
+    lengths: Vec<(u32, u32)>,
 }
 
 impl Workload {
@@ -26,8 +31,9 @@ impl Workload {
         let (mut workload, mut progress) = (Self::default(), Progress::new("reading"));
         let mut numbers = HashMap::new();
         for request in requests {
-            let Request { at, ids, read, .. } = request?;
-            let Self { keys, chunks, requests } = &mut workload;
+            let (request, Self { keys, chunks, requests, lengths }) = (request?, &mut workload);
+            lengths.push(request.lengths());
+            let Request { at, ids, read, .. } = request;
             let (start, mut parent) = (chunks.len(), None);
             if start + ids.len() > MAX_CHUNKS {
                 let fix = format!("give --requests {}", requests.len());
@@ -52,8 +58,12 @@ impl Workload {
         Ok(workload)
     }
 
-    /// Each request's time and chunks.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (Duration, &[u32])> {
-        self.requests.iter().map(|(at, places)| (*at, &self.chunks[places.clone()]))
+    /// Has `tier` serve the request with this number, and gives its hits.
+    pub(crate) fn serve(&self, request: usize, tier: &mut Simulation<'_>) -> usize {
+        let ((at, places), (prompt, output)) = (&self.requests[request], self.lengths[request]);
+        let chunks = &self.chunks[places.clone()];
+        let hits = tier.serve(chunks, *at);
+        chunks.last().into_iter().for_each(|last| tier.answer(*last, prompt, output));
+        hits
     }
 }

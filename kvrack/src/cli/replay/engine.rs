@@ -5,12 +5,15 @@
 
 use std::{collections::BTreeMap, num::NonZeroUsize, ops::Range, thread, time::Duration};
 
-use kvrack_backend::{Error, Key, Result};
+use kvrack_backend::{Completion, Error, Key, Result};
 use kvrack_connector::{
     Connector,
     engine::{BlockingWorker, Geometry, Group, Kind, Prompt, Ranks, Scheduler},
 };
-use kvrack_manager::{Manager, ManualClock, Namespace, Wait, service::key_after};
+use kvrack_manager::{
+    Manager, ManualClock, Namespace, Wait,
+    service::{TOKEN_TIME, key_after},
+};
 use lru::LruCache;
 use tokio::runtime::Handle;
 
@@ -21,7 +24,6 @@ const MODEL: &str = "kvrack-replay";
 /// Names the payload function.
 const REVISION: &str = "2";
 const MAX_COPY_THREADS: usize = 4;
-const TIME_PER_TOKEN: Duration = Duration::from_millis(30);
 const LOOKUP_POLL: Duration = Duration::from_micros(100);
 
 #[derive(clap::Args)]
@@ -56,6 +58,7 @@ pub(super) struct Engine {
     clock: ManualClock,
     /// Requests that generate, by the time that their next chunk is full and by their number. Each
     /// has the ids of the chunks that it has yet to generate.
+    answering: BTreeMap<(Duration, u64), Completion>,
     decoding: BTreeMap<(Duration, u64), (Running, Vec<u64>)>,
     pub(super) tally: Tally,
 }
@@ -98,6 +101,7 @@ impl Engine {
             step_tokens: step_tokens.unwrap_or(u32::MAX) as usize,
             clock,
             decoding: BTreeMap::new(),
+            answering: BTreeMap::new(),
             tally: Tally::default(),
         })
     }
@@ -129,13 +133,19 @@ impl Engine {
         self.tally.hit_chunks += loaded as u64;
         self.tally.engine_hit_chunks += own_hits as u64;
 
+        let (prompt_tokens, output_tokens) = request.lengths();
+        let end = request.at.saturating_add(TOKEN_TIME * output_tokens);
+        let completion = self.scheduler.completion(&running.id, prompt_tokens, output_tokens);
+        self.answering.extend(completion.map(|it| ((end, number), it)));
+
         let tokens_to_go = (CHUNK_TOKENS - request.partial_tokens) as u32;
-        let due = request.at.saturating_add(TIME_PER_TOKEN * tokens_to_go);
+        let due = request.at.saturating_add(TOKEN_TIME * tokens_to_go);
         self.continue_or_finish(running, reply, (due, number));
         Ok(())
     }
 
-    /// Saves the generated chunks that are full by `now`, in the order of their times.
+    /// Saves the generated chunks that are full by `now`, in the order of their times, and tells of
+    /// the replies that have ended.
     pub(super) fn decode_until(&mut self, now: Duration) -> Result<()> {
         while let Some(next) = self.decoding.first_entry().filter(|next| next.key().0 <= now) {
             let ((at, number), (mut running, mut reply)) = next.remove_entry();
@@ -144,8 +154,12 @@ impl Engine {
             let end = running.saved + 1;
             self.save(&mut running, end)?;
             self.tally.generated_chunks += 1;
-            let due = at.saturating_add(TIME_PER_TOKEN * CHUNK_TOKENS as u32);
+            let due = at.saturating_add(TOKEN_TIME * CHUNK_TOKENS as u32);
             self.continue_or_finish(running, reply, (due, number));
+        }
+        while let Some(ended) = self.answering.first_entry().filter(|next| next.key().0 <= now) {
+            self.clock.set(ended.key().0);
+            self.scheduler.complete(ended.remove());
         }
         Ok(())
     }

@@ -29,3 +29,10 @@ pub(crate) struct Request {
     /// The share of the trace that has been read, if its size is known.
     pub(super) read: Option<f64>,
 }
+
+impl Request {
+    /// The tokens of its prompt and of its reply.
+    pub(super) fn lengths(&self) -> (u32, u32) {
+        ((self.ids.len() * CHUNK_TOKENS + self.partial_tokens) as u32, self.output_tokens as u32)
+    }
+}
