@@ -27,6 +27,7 @@ from typing import NamedTuple
 
 import prefill_decode as served
 from harness import compare, take_turns
+from vllm_serve import metric
 
 NIXL = [
     {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
@@ -46,7 +47,7 @@ class Sample(NamedTuple):
 def ask(urls: served.Deployment, lengths: list[int], seeds: Iterator[int]) -> list[Sample]:
     samples = []
     urls.signal_engines(signal.SIGCONT)
-    prefill = functools.partial(served.metric, urls.prefiller, "time_to_first_token_seconds_sum")
+    prefill = functools.partial(metric, urls.prefiller, "time_to_first_token_seconds_sum")
     # An engine that was stopped is slow on its next few requests, whatever its connector.
     for length in [*WARM_UP, *lengths]:
         prompt = random.Random(next(seeds)).choices(range(1000), k=length)

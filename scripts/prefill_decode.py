@@ -1,25 +1,32 @@
 """A prefiller and a decoder behind an unmodified vllm-router, all on loopback.
 
-The benchmark of the handover and its test both use this. The engines are `vllm serve`, in
-processes that are forked from one that has imported vLLM.
+The benchmark of the handover and its test both use this.
 """
 
 import contextlib
 import json
-import multiprocessing
 import os
-import re
 import signal
 import socket
 import struct
 import subprocess
 import sys
-import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from vllm_serve import (
+    MODEL_NAME,
+    OPENER,
+    PATIENCE,
+    VllmServer,
+    free_port,
+    is_healthy,
+    metric,
+    wait_until_ready,
+)
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -39,11 +46,6 @@ ENVIRONMENT = {
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp,self",
 }
-MODEL_NAME = "model"
-# Only a hang takes this long.
-PATIENCE = 300
-
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Reply(NamedTuple):
@@ -51,15 +53,10 @@ class Reply(NamedTuple):
     logprobs: list[dict[str, float]]
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return int(free.getsockname()[1])
-
-
 def post(url: str, body: Mapping[str, Any]) -> Any:
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-    return _OPENER.open(request, timeout=PATIENCE)
+    return OPENER.open(request, timeout=PATIENCE)
 
 
 def complete(url: str, prompt: Sequence[int], tokens: int, **more: Any) -> Reply:
@@ -75,13 +72,6 @@ def complete(url: str, prompt: Sequence[int], tokens: int, **more: Any) -> Reply
                 for choice in json.loads(line.removeprefix(b"data: "))["choices"]:
                     logprobs += choice["logprobs"]["top_logprobs"]
     return Reply(times[0], logprobs)
-
-
-def metric(url: str, name: str, label: str = "") -> float:
-    """The one sample of an engine's metric that has this `label`."""
-    with _OPENER.open(f"{url}/metrics", timeout=PATIENCE) as response:
-        [value] = re.findall(rf"vllm:{name}{{.*{label}.*}} (\S+)", response.read().decode())
-    return float(value)
 
 
 def prompt_tokens(url: str, source: str) -> int:
@@ -127,7 +117,7 @@ def kvrack_server(folder: Path, tiers: list[dict[str, Any]]) -> Iterator[Path]:
 
     log = folder / "kvrack.log"
     with _program(["kvrack", "serve", "--config", str(config)], log) as process:
-        _wait(listens, lambda: process.poll() is None, log)
+        wait_until_ready(listens, lambda: process.poll() is None, log)
         yield path
 
 
@@ -151,27 +141,19 @@ def deployment(
     """`connectors` has the prefiller's and the decoder's. `router_path` has vllm-router."""
     folder.mkdir(exist_ok=True)
     with contextlib.ExitStack() as running:
-        engines, groups = [], []
+        engines = []
         for name, connector in zip(("prefiller", "decoder"), connectors, strict=True):
-            port, log = free_port(), folder / f"{name}.log"
-            arguments = [*flags, "--served-model-name", MODEL_NAME, "--host", "127.0.0.1"]
-            arguments += ["--port", str(port), "--kv-transfer-config", json.dumps(connector)]
+            arguments = [*flags, "--kv-transfer-config", json.dumps(connector)]
             nixl = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
-            process = multiprocessing.get_context("forkserver").Process(
-                target=_serve, args=(arguments, os.environ | ENVIRONMENT | nixl, log)
-            )
-            process.start()
-            assert process.pid
-            groups.append(process.pid)
-            running.callback(_stop_engine, process)
-            engines.append((f"http://127.0.0.1:{port}", process, log))
-        for url, process, log in engines:
-            _wait(lambda url=url: _is_healthy(url), process.is_alive, log)  # type: ignore[misc]
+            engines.append(VllmServer(arguments, ENVIRONMENT | nixl, folder / f"{name}.log"))
+            running.callback(engines[-1].stop)
+        for engine in engines:
+            engine.wait()
 
         port, log, (prefiller, decoder) = (
             free_port(),
             folder / "router.log",
-            (e[0] for e in engines),
+            (e.url for e in engines),
         )
         command = ["vllm_router.launch_router", "--host", "127.0.0.1", "--port", str(port)]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
@@ -180,44 +162,8 @@ def deployment(
         command += ["--vllm-pd-disaggregation", "--prefill", prefiller, "--decode", decoder]
         router = running.enter_context(_program(command, log, PYTHONPATH=router_path))
         url = f"http://127.0.0.1:{port}"
-        _wait(lambda: _is_healthy(url), lambda: router.poll() is None, log)
-        yield Deployment(url, prefiller, decoder, groups)
-
-
-def _serve(arguments: list[str], environment: dict[str, str], log: Path) -> None:
-    os.setpgid(0, 0)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    os.environ.clear()
-    os.environ.update(environment)
-    with log.open("w") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    from vllm import ModelRegistry
-    from vllm.entrypoints.cli.main import main
-    from vllm.model_executor.models.llama import LlamaForCausalLM
-    from vllm.v1.engine import utils
-    from vllm.v1.executor import multiproc_executor
-
-    # On the CPU vLLM spawns its processes, and each would import it again.
-    for module in (utils, multiproc_executor):
-        module.get_mp_context = lambda: multiprocessing.get_context("fork")
-    # Given a class, vLLM starts no process to inspect it.
-    ModelRegistry.register_model(LlamaForCausalLM.__name__, LlamaForCausalLM)
-    sys.argv = ["vllm", "serve", *arguments]
-    main()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os.killpg(0, signal.SIGKILL)
-
-
-def _stop_engine(process: Any) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-    process.join()
+        wait_until_ready(lambda: is_healthy(url), lambda: router.poll() is None, log)
+        yield Deployment(url, prefiller, decoder, [engine.group for engine in engines])
 
 
 @contextlib.contextmanager
@@ -231,17 +177,3 @@ def _program(module: list[str], log: Path, **variables: str) -> Iterator[subproc
             yield process
         finally:
             process.kill()
-
-
-def _is_healthy(url: str) -> bool:
-    with contextlib.suppress(OSError), _OPENER.open(f"{url}/health", timeout=5):
-        return True
-    return False
-
-
-def _wait(is_ready: Callable[[], bool], is_alive: Callable[[], bool], log: Path) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not is_ready():
-        if not is_alive() or time.monotonic() > deadline:
-            raise RuntimeError(f"the {log.stem} has not started:\n{log.read_text()[-4000:]}")
-        time.sleep(0.05)

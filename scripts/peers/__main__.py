@@ -16,6 +16,7 @@ from pathlib import Path
 
 import kvrack
 
+from .plot import draw
 from .report import HEADING, Note, Row
 from .settings import CASES, Settings, parse
 from .system import remove_shared_memory
@@ -109,6 +110,9 @@ def main() -> int:
         rows = [dataclasses.asdict(each) for each in results if isinstance(each, Row)]
         notes = [dataclasses.asdict(each) for each in results if isinstance(each, Note)]
         print(json.dumps({"versions": versions, "rows": rows, "notes": notes}, indent=2))
+    loaded = [each for each in results if isinstance(each, Row) and each.case == "load"]
+    if settings.plot and loaded:
+        settings.plot.write_text(draw(loaded))
     return int(any(map(is_failure, results)))
 
 

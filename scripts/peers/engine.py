@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from harness import timed
+from vllm_serve import run_overrides_once
 
+from .connectors import Connector
 from .rounds import Match, wait_for
 from .settings import VLLM_BLOCK_TOKENS
 
@@ -40,24 +42,17 @@ class EngineError(Exception):
 class Engine:
     """Starts in the background. `wait` must come before the other calls."""
 
-    def __init__(self, match: Match, name: str, connector: str | None = None, **extra: Any) -> None:
-        transfer = connector and {
-            "engine_id": f"{match.folder.name}-{name}",
-            "kv_connector": connector,
-            "kv_connector_extra_config": extra,
-            "kv_load_failure_policy": "recompute",
-            "kv_role": "kv_both",
-        }
+    def __init__(self, match: Match, connector: Connector | None) -> None:
         options = {
             "model": match.settings.model,
             "enforce_eager": True,
             "kv_cache_memory_bytes": KV_BYTES,
-            "kv_transfer_config": transfer,
+            "kv_transfer_config": connector and connector.transfer_config(match),
             "max_model_len": max(match.settings.tokens + 1, 1024),
             "skip_tokenizer_init": True,
         }
         self.pipe, theirs = CONTEXT.Pipe()
-        log = match.folder / f"{name}-engine.log"
+        log = match.folder / f"{connector.name if connector else 'plain'}-engine.log"
         process = CONTEXT.Process(target=serve, args=(theirs, log, options))
         process.start()
         theirs.close()
@@ -92,9 +87,7 @@ class Inside:
         from vllm import LLM, SamplingParams
         from vllm.platforms import current_platform
 
-        # This scans all modules, and trips over one that LMCache imports. So it runs first, once.
-        current_platform.register_triton_kernel_overrides()
-        current_platform.register_triton_kernel_overrides = lambda: None
+        run_overrides_once(current_platform)
         self.llm = LLM(**options)
         self.first_token = SamplingParams(temperature=0, max_tokens=1, logprobs=5, detokenize=False)
 
@@ -129,6 +122,8 @@ class Inside:
         with torch.inference_mode():
             for layer in self.layers():
                 layer.zero_()
+        # After a call to its workers, kvrack hashes the weights again at the next request.
+        self.ask([0])
 
 
 def serve(pipe: Connection, log: Path, options: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ class Unit:
 
 
 MILLISECONDS, BYTES, MEBIBYTES = Unit("ms", 1e3), Unit("bytes"), Unit("MiB", 1 / MIB)
+PERCENT = Unit("%", 100)
 
 
 def throughput(size: int) -> Unit:

@@ -39,9 +39,12 @@ def launch(stack: ExitStack, log: Path, arguments: Sequence[str], ready: Callabl
 
 
 class KvrackServer:
-    def __init__(self, stack: ExitStack, stem: Path, tiers: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, stack: ExitStack, stem: Path, tiers: list[dict[str, Any]], **pool: Any
+    ) -> None:
         self.socket, config = stem.with_suffix(".sock"), stem.with_suffix(".json")
-        config.write_text(json.dumps({"server": {"socket": str(self.socket)}, "tiers": tiers}))
+        settings = {"server": {"socket": str(self.socket)}, "pool": pool, "tiers": tiers}
+        config.write_text(json.dumps(settings))
         arguments = ["-m", "kvrack", "serve", "--config", str(config)]
         self.pid = launch(stack, stem.with_suffix(".log"), arguments, self.answers)
 

@@ -10,6 +10,7 @@ MIB, GIB = 1 << 20, 1 << 30
 CHUNK_TOKENS = 256
 # vLLM's block on the CPU.
 VLLM_BLOCK_TOKENS = 128
+MOST_CHATS = 96
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ CASES = {
     "ttft-ram": Case("vLLM's first token, from RAM", "ttft.from_ram", 7, keeps_memory=True),
     "ttft-disk": Case("vLLM's first token, from disk", "ttft.from_disk", 7, keeps_memory=True),
     "ttft-miss": Case("vLLM's first token, on a miss", "ttft.on_a_miss", 4, keeps_memory=True),
+    "load": Case("many chats at once through vllm serve", "load.with_hits", 11, keeps_memory=True),
+    "load-miss": Case("the same, when nothing hits", "load.with_misses", 41, keeps_memory=True),
 }
 
 
@@ -49,9 +52,11 @@ class Settings:
     mib: int
     entries: int
     tokens: int
+    chats: int
     model: str
     wheel: Path | None
     module: Path | None
+    plot: Path | None
 
 
 def multiple_of(step: int) -> Callable[[str], int]:
@@ -83,10 +88,12 @@ def parse(arguments: list[str] | None = None) -> Settings:
     option("--rounds", multiple_of(1), None, "in place of each case's own number")
     option("--wheel", Path, None, "a wheel of kvrack, in place of building one")
     option("--module", Path, None, "a built lib_native.so, to run this checkout's package with")
+    option("--plot", Path, None, "an SVG file to draw the figures of load in")
     option("--dir", Path, tempfile.gettempdir(), "a folder on the disk to measure")
     option("--mib", multiple_of(32), 512, "MiB in a round of paged, disk and network")
     option("--entries", multiple_of(512), 1 << 18, "entries in index")
     option("--tokens", multiple_of(1), 6000, "the prompt's length in ttft")
+    option("--chats", multiple_of(8), 40, "the chats in a round of load and load-miss")
     option("--model", str, "HuggingFaceTB/SmolLM2-135M-Instruct", "the model in ttft")
     given = parser.parse_intermixed_args(arguments)
 
@@ -106,4 +113,10 @@ def parse(arguments: list[str] | None = None) -> Settings:
             "such as 800, so that every cache hits the same tokens"
         )
     given.cases = given.cases or list(CASES)
+    if given.chats > MOST_CHATS:
+        parser.error(f"--chats: give at most {MOST_CHATS}, so that they fit in every cache")
+    if given.plot and "load" not in given.cases:
+        parser.error("--plot draws the case load; name that too")
+    if given.plot and (given.plot.is_dir() or not given.plot.parent.is_dir()):
+        parser.error(f"--plot: {given.plot} is not a file in a folder that exists")
     return Settings(**vars(given))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from . import caches
 from .caches import Cached
+from .connectors import TRANSFERS
 from .report import MILLISECONDS
 from .rounds import Match, Turn, expect
 from .settings import CHUNK_TOKENS
@@ -85,7 +86,7 @@ def compare_hits(match: Match, place: str, disk: Path | None) -> None:
 
     lmcache = {
         f"LMCache, {transfer}": partial(caches.with_lmcache, match, transfer, folder(transfer))
-        for transfer in caches.TRANSFERS
+        for transfer in TRANSFERS
     }
     stand_in = caches.offloading_is_refused(match)
     offloading = "vLLM's offloading" + (", stand-in copies" if stand_in else "")
