@@ -74,6 +74,20 @@ impl StoreBackend {
             .map_err(|_| Error::new(ErrorKind::Closed, "the store is closed"))
     }
 
+    async fn transfer<F>(&self, start: impl FnOnce(Entered) -> F) -> Result<F::Output>
+    where
+        F: Future<Output: Send + 'static> + Send + 'static,
+    {
+        let parts = self.enter().await?;
+        let work = start(parts.clone());
+        Ok(to_the_end(async move {
+            let output = work.await;
+            io_ended(&parts);
+            output
+        })
+        .await)
+    }
+
     async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&ExtentStore) -> T + Send + 'static,
@@ -95,31 +109,15 @@ impl Backend for StoreBackend {
     }
 
     async fn put(&self, records: Vec<Record>) -> Vec<Result<()>> {
-        match self.enter().await {
-            Ok(it) => {
-                to_the_end(async move {
-                    let results = payloads::put(&it, records).await;
-                    io_ended(&it);
-                    results
-                })
-                .await
-            }
-            Err(error) => fail_all(records.len(), &error),
-        }
+        let count = records.len();
+        let results = self.transfer(|it| async move { payloads::put(&it, records).await }).await;
+        results.unwrap_or_else(|error| fail_all(count, &error))
     }
 
     async fn get(&self, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
-        match self.enter().await {
-            Ok(it) => {
-                to_the_end(async move {
-                    let answers = payloads::get(&it, reads).await;
-                    io_ended(&it);
-                    answers
-                })
-                .await
-            }
-            Err(error) => fail_all(reads.len(), &error),
-        }
+        let count = reads.len();
+        let answers = self.transfer(|it| async move { payloads::get(&it, reads).await }).await;
+        answers.unwrap_or_else(|error| fail_all(count, &error))
     }
 
     async fn contains(&self, keys: Vec<Key>) -> Vec<Result<Option<usize>>> {

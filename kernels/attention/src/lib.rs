@@ -50,9 +50,7 @@ pub fn attend(
     tables: &[&[Address]],
     out: &mut [f32],
 ) -> Result<(), Error> {
-    let call = call::Call::new(shape, queries, pages, tables, out)?;
-    kernel::best().attend(&call, out);
-    Ok(())
+    attend_using(instruction_set(), shape, queries, pages, tables, out)
 }
 
 /// What [`attend`] uses on this CPU: `avx512`, `avx2`, `neon` or `portable`.
