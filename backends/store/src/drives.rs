@@ -1,47 +1,21 @@
 //! Takes a folder whose drive fails out of use, and back once it works. The last folder in use
 //! always stays, so that a store which fails as a whole is the manager's to bypass.
 
-use std::{
-    fs,
-    io::{
-        self,
-        ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull},
-    },
-    os::unix::fs::FileExt,
-    path::Path,
+use std::io::{
+    self,
+    ErrorKind::{QuotaExceeded, StorageFull},
 };
 
 use kvrack_backend::{Error, Result};
 use tokio::time::Instant;
 
 use crate::{
-    folder::is_disk_file,
-    health::{Action, Condition, is_broken, out_of_use},
+    health::{Action, Condition, STALL_DEADLINES, out_of_use},
     store::{ExtentStore, Files},
 };
 
 /// The most records that leave the index in one hold of its lock.
 const BATCH: usize = 4096;
-/// A stalled folder is given up after this many deadlines. By default that outlasts the 30 seconds
-/// after which the kernel resets an NVMe drive.
-const STALL_DEADLINES: u32 = 16;
-
-/// The error of a folder whose drive is broken, as opposed to a path that is wrong. Blocks.
-pub(crate) fn drive_error(folder: &Path) -> Option<io::Error> {
-    let try_files = || {
-        for entry in fs::read_dir(folder)? {
-            let entry = entry?;
-            if entry.file_name().to_str().is_some_and(is_disk_file) && entry.file_type()?.is_file()
-            {
-                let file = fs::File::options().read(true).write(true).open(entry.path())?;
-                file.read_at(&mut [0], 0).and_then(|_| file.sync_data())?;
-            }
-        }
-        Ok(())
-    };
-    // A file system turns read-only when it finds errors.
-    try_files().err().filter(|error| is_broken(error) || error.kind() == ReadOnlyFilesystem)
-}
 
 impl ExtentStore {
     /// What is due for each folder. The caller must [carry it out](Self::act).

@@ -7,6 +7,9 @@ use tokio::time::Instant;
 
 /// How long a folder that has failed is left alone.
 const PAUSE: Duration = Duration::from_secs(10);
+/// A folder that does not answer is given up after this many deadlines. By default that outlasts the
+/// 30 seconds after which the kernel resets an NVMe drive.
+pub(crate) const STALL_DEADLINES: u32 = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Condition {

@@ -29,6 +29,7 @@ mod recovery;
 mod resize;
 mod room;
 mod space;
+mod startup_check;
 mod store;
 mod table;
 mod task;

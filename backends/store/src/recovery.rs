@@ -10,20 +10,22 @@ use crate::{
     config::{Config, Direct, no_capacity, room_in},
     data::DataFile,
     deadline::Deadline,
-    drives::drive_error,
     extent::{Extent, blocks_for},
     format::{self, BLOCK, Mark, SUPERBLOCK_LEN, Slot},
+    health::STALL_DEADLINES,
     index::{Entry, Fingerprints, Index},
     ledger::Ledger,
     locked::{LockedFolder, new_store_id},
     space::{Space, footprint},
+    startup_check::failed_drives,
     store::{ExtentStore, Files, Tables},
     table::{Table, TableFile},
 };
 
 /// Opens the store, and adds to `info` what the operator should know of it. Blocks.
 pub(crate) fn recover(mut config: Config, info: &mut Info) -> Result<ExtentStore> {
-    let left_out = leave_out_broken(&mut config, info);
+    let deadline = config.timeout / 4;
+    let left_out = leave_out_failed(&mut config, deadline.saturating_mul(STALL_DEADLINES), info)?;
     let room = room_in(config.capacity.ok_or_else(no_capacity)?, config.folders.len())?;
     info.footprint = footprint(config.folders.len());
     // Every folder is checked before any is written.
@@ -33,8 +35,7 @@ pub(crate) fn recover(mut config: Config, info: &mut Info) -> Result<ExtentStore
     locked.iter().try_for_each(|it| it.check_fits_memory(config.capacity.unwrap_or(room)))?;
     let found = locked.iter().map(LockedFolder::store_id).collect::<Result<Vec<_>>>()?;
     let (id, space) = (agree_on_id(&locked, &found)?, Space::new(room));
-    let mut recovery =
-        Recovery { id, space, deadline: config.timeout / 4, left_out, ..Recovery::default() };
+    let mut recovery = Recovery { id, space, deadline, left_out, ..Recovery::default() };
 
     let mut folders = Vec::new();
     for (folder, found) in locked.into_iter().zip(found) {
@@ -53,20 +54,21 @@ pub(crate) fn recover(mut config: Config, info: &mut Info) -> Result<ExtentStore
     recovery.finish(folders, info)
 }
 
-/// Takes the folders whose drives are broken out of the config, unless that is all of them.
-fn leave_out_broken(config: &mut Config, info: &mut Info) -> Vec<PathBuf> {
-    let folders = config.folders.iter().filter(|_| config.folders.len() > 1);
-    let mut broken: Vec<_> =
-        folders.filter_map(|it| Some((it.clone(), drive_error(it)?))).collect();
-    if broken.len() == config.folders.len() {
-        broken.clear();
+/// Takes the folders whose drives are broken or hang out of the config, unless that is all of them.
+fn leave_out_failed(config: &mut Config, limit: Duration, info: &mut Info) -> Result<Vec<PathBuf>> {
+    if config.folders.len() == 1 {
+        return Ok(Vec::new());
     }
-    for (path, error) in &broken {
+    let mut failed = failed_drives(&config.folders, limit)?;
+    if failed.len() == config.folders.len() {
+        failed.clear();
+    }
+    for (path, error) in &failed {
         config.folders.retain(|other| other != path);
         info.notices
             .push(format!("{}: its drive has failed, so it is left out: {error}", path.display()));
     }
-    broken.into_iter().map(|(path, _)| path).collect()
+    Ok(failed.into_iter().map(|(path, _)| path).collect())
 }
 
 /// The id that the folders share. New ones join the store of the others.

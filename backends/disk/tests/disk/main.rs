@@ -8,6 +8,7 @@ mod crash;
 mod damage;
 mod folders;
 mod format;
+mod hung_drive;
 mod kill;
 mod model;
 mod refusals;

@@ -99,9 +99,12 @@ impl Disk {
     }
 
     pub(crate) fn open_with(options: Value, capacity: usize) -> Result<Self> {
+        Self::open_as(&Settings::new("nvme", Some(capacity as u64), options))
+    }
+
+    pub(crate) fn open_as(settings: &Settings) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_time().build().unwrap();
-        let settings = Settings::new("nvme", Some(capacity as u64), options);
-        Ok(Self { backend: runtime.block_on(subject::factory().open(&settings))?, runtime })
+        Ok(Self { backend: runtime.block_on(subject::factory().open(settings))?, runtime })
     }
 
     pub(crate) fn refusal(options: Value) -> Error {

@@ -1,0 +1,59 @@
+//! Finds the folders whose drives have failed or hang, before the store opens.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind::ReadOnlyFilesystem},
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant, SystemTime},
+};
+
+use crate::{deadline::overdue, folder::is_disk_file, health::is_broken, locked::create_folder};
+
+/// The folders whose drives are broken or do not answer within `limit`, each with its error. A path
+/// that is merely wrong is not among them. Blocks.
+///
+/// A check that hangs is left behind. It takes no lock and changes no file's content, so it may end
+/// at any time.
+pub(crate) fn failed_drives(
+    folders: &[PathBuf],
+    limit: Duration,
+) -> io::Result<Vec<(PathBuf, io::Error)>> {
+    let start = |folder: &PathBuf| {
+        let (folder, (reply, answer)) = (folder.clone(), mpsc::channel());
+        let check = move || drop(reply.send(read_error(&folder).or_else(|| write_error(&folder))));
+        thread::Builder::new().name("kvrack-check".into()).spawn(check).map(|_| answer)
+    };
+    let answers = folders.iter().map(start).collect::<io::Result<Vec<_>>>()?;
+    let started = Instant::now();
+    let failed = folders.iter().zip(answers).filter_map(|(folder, answer)| {
+        let answer = answer.recv_timeout(limit.saturating_sub(started.elapsed()));
+        Some((folder.clone(), answer.unwrap_or_else(|_| Some(overdue(limit)))?))
+    });
+    Ok(failed.collect())
+}
+
+fn read_error(folder: &Path) -> Option<io::Error> {
+    let try_files = || {
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            if entry.file_name().to_str().is_some_and(is_disk_file) && entry.file_type()?.is_file()
+            {
+                let file = File::options().read(true).write(true).open(entry.path())?;
+                file.read_at(&mut [0], 0).and_then(|_| file.sync_data())?;
+            }
+        }
+        Ok(())
+    };
+    // A file system turns read-only when it finds errors.
+    try_files().err().filter(|error| is_broken(error) || error.kind() == ReadOnlyFilesystem)
+}
+
+/// Reads may be answered from the page cache, and a frozen file system blocks only writes. The
+/// folder's time is the one thing that can be written without owning the store.
+fn write_error(folder: &Path) -> Option<io::Error> {
+    let touch = |folder: File| folder.set_modified(SystemTime::now()).and(folder.sync_all());
+    create_folder(folder).and_then(touch).err().filter(is_broken)
+}
