@@ -125,7 +125,7 @@ pub fn split_file_name(name: &str) -> Option<(u64, &str)> {
 }
 
 /// Opens a folder, after creating what is missing of its path so that it survives power loss.
-pub(crate) fn create_folder(path: &Path) -> io::Result<File> {
+fn create_folder(path: &Path) -> io::Result<File> {
     let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
     if missing > 0 {
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;

@@ -34,7 +34,7 @@ pub(crate) fn recover(mut config: Config, info: &mut Info) -> Result<ExtentStore
     let locked = locked.collect::<Result<Vec<_>>>()?;
     locked.iter().try_for_each(|it| it.check_fits_memory(config.capacity.unwrap_or(room)))?;
     let found = locked.iter().map(LockedFolder::store_id).collect::<Result<Vec<_>>>()?;
-    let (id, space) = (agree_on_id(&locked, &found)?, Space::new(room));
+    let (id, space) = (agree_on_id(&locked, &found, &left_out)?, Space::new(room));
     let mut recovery = Recovery { id, space, deadline, left_out, ..Recovery::default() };
 
     let mut folders = Vec::new();
@@ -59,9 +59,13 @@ fn leave_out_failed(config: &mut Config, limit: Duration, info: &mut Info) -> Re
     if config.folders.len() == 1 {
         return Ok(Vec::new());
     }
-    let mut failed = failed_drives(&config.folders, limit)?;
+    let failed = failed_drives(&config.folders, limit)?;
     if failed.len() == config.folders.len() {
-        failed.clear();
+        // Opening them gives the more exact error, unless it would hang too.
+        let hung = failed.into_iter().find(|(_, error)| error.kind() == io::ErrorKind::TimedOut);
+        return hung.map_or(Ok(Vec::new()), |(path, error)| {
+            Err(Error::from(error).context("opening the store").context(path.display()))
+        });
     }
     for (path, error) in &failed {
         config.folders.retain(|other| other != path);
@@ -72,9 +76,22 @@ fn leave_out_failed(config: &mut Config, limit: Duration, info: &mut Info) -> Re
 }
 
 /// The id that the folders share. New ones join the store of the others.
-fn agree_on_id(folders: &[LockedFolder], found: &[Option<u64>]) -> Result<u64> {
+fn agree_on_id(
+    folders: &[LockedFolder],
+    found: &[Option<u64>],
+    left_out: &[PathBuf],
+) -> Result<u64> {
     let mut stores = folders.iter().zip(found).filter_map(|(folder, id)| Some((folder, (*id)?)));
-    let Some((first, id)) = stores.next() else { return new_store_id() };
+    let Some((first, id)) = stores.next() else {
+        // If that folder came back with a store, it could never join a new one.
+        return left_out.first().map_or_else(new_store_id, |path| {
+            Err(Error::config(format!(
+                "options.path: the drive of {} has failed or does not answer, and no other folder \
+                 holds the store; mend that drive, or take its folder out of the list",
+                path.display()
+            )))
+        });
+    };
     match stores.find(|&(_, other)| other != id) {
         None => Ok(id),
         Some((other, _)) => Err(other.error(format!(

@@ -10,13 +10,15 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use crate::{deadline::overdue, folder::is_disk_file, health::is_broken, locked::create_folder};
+use rustix::fs::{Mode, OFlags};
+
+use crate::{deadline::overdue, folder::is_disk_file, health::is_broken};
 
 /// The folders whose drives are broken or do not answer within `limit`, each with its error. A path
 /// that is merely wrong is not among them. Blocks.
 ///
-/// A check that hangs is left behind. It takes no lock and changes no file's content, so it may end
-/// at any time.
+/// A check that hangs is left behind. It takes no lock, creates nothing and changes no file's
+/// content, so it may end at any time.
 pub(crate) fn failed_drives(
     folders: &[PathBuf],
     limit: Duration,
@@ -54,6 +56,10 @@ fn read_error(folder: &Path) -> Option<io::Error> {
 /// Reads may be answered from the page cache, and a frozen file system blocks only writes. The
 /// folder's time is the one thing that can be written without owning the store.
 fn write_error(folder: &Path) -> Option<io::Error> {
-    let touch = |folder: File| folder.set_modified(SystemTime::now()).and(folder.sync_all());
-    create_folder(folder).and_then(touch).err().filter(is_broken)
+    let touch = || {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let folder = File::from(rustix::fs::open(folder, flags, Mode::empty())?);
+        folder.set_modified(SystemTime::now()).and(folder.sync_all())
+    };
+    touch().err().filter(is_broken)
 }
