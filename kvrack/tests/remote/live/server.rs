@@ -3,7 +3,7 @@
 
 use std::{
     fs,
-    io::Read,
+    io::{ErrorKind, Read},
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -80,7 +80,8 @@ impl Server {
     }
 }
 
-/// The bytes of these files, without their holes.
+/// The bytes of these files, without their holes. A running server may delete or shorten one at any
+/// time, as it does when a clear has emptied it.
 pub(super) fn contents(files: Vec<PathBuf>) -> Vec<u8> {
     let mut bytes = Vec::new();
     for path in files {
@@ -88,9 +89,14 @@ pub(super) fn contents(files: Vec<PathBuf>) -> Vec<u8> {
             bytes.extend(contents(path.read_dir().unwrap().map(|it| it.unwrap().path()).collect()));
             continue;
         }
-        let (file, mut end) = (fs::File::open(path).unwrap(), 0);
-        while let Ok(start) = rustix::fs::seek(&file, SeekFrom::Data(end)) {
-            end = rustix::fs::seek(&file, SeekFrom::Hole(start)).unwrap();
+        let (file, mut end) = match fs::File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            opened => (opened.unwrap(), 0),
+        };
+        while let Ok(start) = rustix::fs::seek(&file, SeekFrom::Data(end))
+            && let Ok(hole) = rustix::fs::seek(&file, SeekFrom::Hole(start))
+        {
+            end = hole;
             rustix::fs::seek(&file, SeekFrom::Start(start)).unwrap();
             (&file).take(end - start).read_to_end(&mut bytes).unwrap();
         }
