@@ -204,7 +204,12 @@ struct PeersTier {
 impl PeersTier {
     async fn holdings(&self, keys: Vec<Key>) -> Vec<Result<Option<Holding>>> {
         let (fleet, count) = (self.fleet.clone(), keys.len());
-        match self.threads.run(async move { lookup::locate(&fleet, &keys).await }).await.flatten() {
+        match self
+            .threads
+            .run(async move { lookup::locate(&fleet, &keys, &[]).await })
+            .await
+            .flatten()
+        {
             Ok(holdings) => holdings.into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error); count],
         }

@@ -33,7 +33,14 @@ pub(crate) fn by_member(members: impl IntoIterator<Item = Option<Arc<Member>>>) 
 
 /// Asks who has each key, and remembers whom to read it from. A member that fails has nothing. An
 /// error is the directory's.
-pub(crate) async fn locate(fleet: &Fleet, keys: &[Key]) -> Result<Vec<Option<Holding>>> {
+///
+/// A member may answer this and still break off reads, so those to `avoid` are chosen only where no
+/// other has the copy.
+pub(crate) async fn locate(
+    fleet: &Fleet,
+    keys: &[Key],
+    avoid: &[Arc<Member>],
+) -> Result<Vec<Option<Holding>>> {
     let mut asked = match &fleet.directory {
         Some(directory) => hinted(fleet, directory, keys).await?,
         None => {
@@ -54,10 +61,14 @@ pub(crate) async fn locate(fleet: &Fleet, keys: &[Key]) -> Result<Vec<Option<Hol
         }
     }
     let mut bytes = 0;
+    let is_avoided = |member: &Arc<Member>| avoid.iter().any(|it| Arc::ptr_eq(it, member));
     let choose = |mut copies: Vec<(&Arc<Member>, Holding)>| {
         // The greatest header is that of the copy which has outlasted the most clears.
         let latest = copies.iter().map(|(_, it)| it.header.as_bytes()).max()?.to_vec();
         copies.retain(|(_, it)| it.header.as_bytes() == latest);
+        if copies.iter().any(|(member, _)| !is_avoided(member)) {
+            copies.retain(|(member, _)| !is_avoided(member));
+        }
         let (member, holding) = copies.swap_remove(bytes / STRIPE % copies.len());
         bytes += holding.len;
         Some((member.clone(), holding))

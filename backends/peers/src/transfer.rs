@@ -28,11 +28,11 @@ struct Wanted {
 pub(crate) async fn get(fleet: &Fleet, reads: Vec<Read>) -> Vec<Result<Option<Found>>> {
     let mut all: Vec<_> = reads.into_iter().map(|read| Wanted { read, outcome: None }).collect();
     let attempts = async {
-        read_missing(fleet, &mut all).await;
+        let failed = read_missing(fleet, &mut all).await;
         // Another member may have what the remembered one has lost.
         let missing: Vec<_> =
             all.iter().filter(|it| it.outcome.is_none()).map(|it| it.read.key).collect();
-        if !missing.is_empty() && locate(fleet, &missing).await.is_ok() {
+        if !missing.is_empty() && locate(fleet, &missing, &failed).await.is_ok() {
             read_missing(fleet, &mut all).await;
         }
     };
@@ -47,14 +47,16 @@ pub(crate) async fn get(fleet: &Fleet, reads: Vec<Read>) -> Vec<Result<Option<Fo
     all.into_iter().map(result).collect()
 }
 
-async fn read_missing(fleet: &Fleet, all: &mut [Wanted]) {
+/// Gives the members whose reads have failed.
+async fn read_missing(fleet: &Fleet, all: &mut [Wanted]) -> Vec<Arc<Member>> {
     let mut missing: Vec<_> = all.iter_mut().filter(|it| it.outcome.is_none()).map(Some).collect();
     let keys: Vec<_> = missing.iter().flatten().map(|it| it.read.key).collect();
     let share = |(member, positions): (Arc<Member>, Vec<usize>)| {
         let wanted = positions.into_iter().filter_map(|at| missing[at].take()).collect();
-        async move { member.judge(read_from(&member, wanted)).await }
+        async move { member.judge(read_from(&member, wanted)).await.is_err().then_some(member) }
     };
-    join_all(by_member(fleet.holders(&keys)).into_iter().map(share)).await;
+    let failed = join_all(by_member(fleet.holders(&keys)).into_iter().map(share)).await;
+    failed.into_iter().flatten().collect()
 }
 
 async fn read_from(member: &Member, mut wanted: Vec<&mut Wanted>) -> io::Result<()> {

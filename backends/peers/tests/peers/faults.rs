@@ -31,6 +31,8 @@ async fn reader(options: Value, seconds: u64) -> Arc<dyn Backend> {
 struct Relay {
     /// How many more of the holder's bytes it passes.
     budget: AtomicUsize,
+    /// It hangs up on a connection that has carried more bytes than this.
+    connection_limit: Mutex<Option<usize>>,
     /// All that it has passed.
     seen: Mutex<Vec<u8>>,
 }
@@ -62,8 +64,12 @@ impl Relay {
         let ((mut requests, mut to_reader), (mut answers, mut to_holder)) =
             (reader.split(), holder.split());
         let answer = async {
-            let mut buffer = vec![0; 64 << 10];
+            let (mut buffer, mut carried) = (vec![0; 64 << 10], 0);
             while let count @ 1.. = answers.read(&mut buffer).await? {
+                carried += count;
+                if self.connection_limit.lock().is_some_and(|limit| carried > limit) {
+                    return Ok(());
+                }
                 while self.budget.load(Relaxed) < count {
                     if cuts {
                         return Ok(());
@@ -147,6 +153,24 @@ async fn only_tls_hides_the_payloads() {
         );
         assert_eq!(relay.seen.lock().windows(32).any(|it| it == [7; 32]), !tls);
     }
+}
+
+#[tokio::test]
+async fn a_member_that_answers_lookups_and_breaks_off_reads_is_not_chosen_for_the_second_try() {
+    let (_failing, failing) = serve(Holder::of(1..=16, LEN), true).await;
+    let (_sound, sound) = serve(Holder::of(1..=16, LEN), true).await;
+    let (relay, failing) = Relay::start(failing, true).await;
+    let reader = reader(json!({"members": [failing, sound]}), 200).await;
+    eventually(async || {
+        read(&*reader, 1..=16, LEN).await;
+        let found = reader.contains((1..=16).map(key).collect()).await;
+        found.iter().all(|it| *it == Ok(Some(LEN))) && relay.seen.lock().len() > LEN
+    })
+    .await;
+
+    *relay.connection_limit.lock() = Some(LEN / 2);
+    assert_eq!(read(&*reader, 1..=16, LEN).await, Vec::from_iter(1..=16));
+    assert!(metric(&*reader, "failed_requests_total") >= 1.0);
 }
 
 #[tokio::test]
