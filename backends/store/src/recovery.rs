@@ -17,7 +17,7 @@ use crate::{
     ledger::Ledger,
     locked::{LockedFolder, new_store_id},
     space::{Space, footprint},
-    startup_check::failed_drives,
+    startup_check::{failed_drives, unmounted_drives},
     store::{ExtentStore, Files, Tables},
     table::{Table, TableFile},
 };
@@ -54,7 +54,8 @@ pub(crate) fn recover(mut config: Config, info: &mut Info) -> Result<ExtentStore
     recovery.finish(folders, info)
 }
 
-/// Takes the folders whose drives are broken or hang out of the config, unless that is all of them.
+/// Takes the folders whose drives are broken, hang or are not mounted out of the config, unless
+/// that is all of them.
 fn leave_out_failed(config: &mut Config, limit: Duration, info: &mut Info) -> Result<Vec<PathBuf>> {
     if config.folders.len() == 1 {
         return Ok(Vec::new());
@@ -72,7 +73,17 @@ fn leave_out_failed(config: &mut Config, limit: Duration, info: &mut Info) -> Re
         info.notices
             .push(format!("{}: its drive has failed, so it is left out: {error}", path.display()));
     }
-    Ok(failed.into_iter().map(|(path, _)| path).collect())
+    // This comes second, since it would wait for a drive that hangs.
+    let unmounted = unmounted_drives(&config.folders);
+    config.folders.retain(|path| !unmounted.contains(path));
+    info.notices.extend(unmounted.iter().map(|path| {
+        format!(
+            "{}: its drive does not seem to be mounted, so it is left out; if it belongs on the \
+             root file system, create it",
+            path.display()
+        )
+    }));
+    Ok(failed.into_iter().map(|(path, _)| path).chain(unmounted).collect())
 }
 
 /// The id that the folders share. New ones join the store of the others.

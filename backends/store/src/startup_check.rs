@@ -1,9 +1,9 @@
-//! Finds the folders whose drives have failed or hang, before the store opens.
+//! Finds the folders whose drives have failed, hang or are not mounted, before the store opens.
 
 use std::{
     fs::{self, File},
     io::{self, ErrorKind::ReadOnlyFilesystem},
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     sync::mpsc,
     thread,
@@ -35,6 +35,24 @@ pub(crate) fn failed_drives(
         Some((folder.clone(), answer.unwrap_or_else(|_| Some(overdue(limit)))?))
     });
     Ok(failed.collect())
+}
+
+/// The missing folders that would be made on the root file system, although the store lies only on
+/// others. Such a folder is taken to be that of a drive which is not mounted. Chunks there would fill
+/// the system's disk, and no clear could reach them once the drive was mounted over them. Blocks.
+pub(crate) fn unmounted_drives(folders: &[PathBuf]) -> Vec<PathBuf> {
+    let device = |path: &Path| path.ancestors().find_map(|it| Some(it.metadata().ok()?.dev()));
+    let is_on_root = |folder: &PathBuf| device(folder) == device(Path::new("/"));
+    let has_store = |folder: &&PathBuf| {
+        let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        entries.any(|entry| entry.file_name().to_str().is_some_and(is_disk_file))
+    };
+    let with_store: Vec<_> = folders.iter().filter(has_store).collect();
+    if with_store.is_empty() || with_store.into_iter().any(is_on_root) {
+        return Vec::new();
+    }
+    let is_missing = |folder: &PathBuf| folder.try_exists().is_ok_and(|exists| !exists);
+    folders.iter().filter(|folder| is_missing(folder) && is_on_root(folder)).cloned().collect()
 }
 
 fn read_error(folder: &Path) -> Option<io::Error> {

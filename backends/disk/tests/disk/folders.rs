@@ -118,6 +118,22 @@ fn chunks_spread_evenly_and_outlast_a_change_of_the_list() {
 }
 
 #[test]
+fn the_folder_of_a_drive_that_is_not_mounted_is_not_made_on_the_root_file_system() {
+    let mounted = tempfile::tempdir_in("/dev/shm").unwrap();
+    let disk = Disk::open(&mounted, MIB);
+    disk.put(&[(1, 10)]);
+    disk.close();
+
+    let absent = format!("/kvrack-test-{}/kv", std::process::id());
+    let added = mounted.path().join("added");
+    let disk = Disk::open_with(json!({"path": [absent, mounted.path(), added]}), MIB).unwrap();
+    assert!(disk.notices().contains(&format!("{absent}: its drive does not seem to be mounted")));
+    assert_eq!(disk.backend.metrics(), [("failed_folders".to_owned(), 1.0)]);
+    assert!(!fs::exists(absent).unwrap() && added.is_dir());
+    disk.assert_holds(&[(1, 10)]);
+}
+
+#[test]
 fn two_stores_are_never_mixed() {
     let (a, b) = (folder(), folder());
     [&a, &b].into_iter().for_each(|folder| Disk::open(folder, MIB).close());
